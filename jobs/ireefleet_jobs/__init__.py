@@ -1,0 +1,1 @@
+"""The vocabulary of ireefleet, as values and pure functions."""

@@ -1,0 +1,138 @@
+"""Whether actual outputs agree with expected ones, and whether that agreement says much."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ireefleet_jobs.tensors.literals import show_element
+from ireefleet_jobs.tensors.types import Array, DType, TensorType
+from ireefleet_jobs.value import Value
+
+_CHUNK = 1 << 20
+"""Elements compared at a time, so that the wide temporaries of a huge tensor stay small."""
+
+
+class Tolerance(Value):
+    """What a case states. None means the default for the element type."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Elements agree when `|got − want| ≤ atol + rtol·|want|`."""
+
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How the values of two tensors of one type differ."""
+
+    count: int
+    total: int
+    index: tuple[int, ...]
+    """Of the element that is furthest beyond its tolerance."""
+    got: str
+    want: str
+    bounds: Bounds
+
+    def __str__(self) -> str:
+        verb = "differs" if self.count == 1 else "differ"
+        rtol, atol = self.bounds.rtol, self.bounds.atol
+        allowed = f"rtol {rtol:.3g}, atol {atol:.3g}" if rtol or atol else "must be equal"
+        return (
+            f"{self.count:,} of {self.total:,} elements {verb}; the worst is at {list(self.index)}: "
+            f"got {self.got}, expected {self.want} ({allowed})"
+        )
+
+
+def bounds_for(want: Array, tolerance: Tolerance, precision: DType) -> Bounds:
+    """The bounds for an expected tensor that was computed in the given element type."""
+    if precision.is_exact:
+        if tolerance.atol is None:
+            return Bounds(0.0, 0.0)
+        return Bounds(tolerance.rtol or 0.0, tolerance.atol)
+    rtol = precision.rtol if tolerance.rtol is None else tolerance.rtol
+    atol = rtol * (_root_mean_square(want) or 1.0) if tolerance.atol is None else tolerance.atol
+    return Bounds(rtol, atol)
+
+
+def compare_values(got: Array, want: Array, bounds: Bounds) -> Difference | None:
+    """How two tensors of one shape and type differ, or None if they agree."""
+    exact = TensorType.of(want).dtype.is_exact
+    count, worst_excess, worst_at = 0, -1.0, 0
+    for start, got_part, want_part in zip(
+        range(0, want.size, _CHUNK), _chunks(got), _chunks(want), strict=True
+    ):
+        excess = (_integer_excess if exact else _float_excess)(got_part, want_part, bounds)
+        count += int(np.count_nonzero(excess > 0))
+        if (most := float(excess.max())) > worst_excess:
+            worst_excess, worst_at = most, start + int(excess.argmax())
+    if not count:
+        return None
+    index = tuple(int(i) for i in np.unravel_index(worst_at, want.shape))
+    return Difference(
+        count, want.size, index, show_element(got[index]), show_element(want[index]), bounds
+    )
+
+
+def zeros_would_pass(want: Array, bounds: Bounds) -> bool:
+    zeros = np.broadcast_to(np.zeros((), want.dtype), want.shape)
+    return want.size > 0 and compare_values(zeros, want, bounds) is None
+
+
+def is_one_constant(want: Array, bounds: Bounds) -> bool:
+    """Whether a tensor of several elements is, within the bounds, its first one repeated."""
+    if want.size < 2:
+        return False
+    return compare_values(np.broadcast_to(want.flat[0], want.shape), want, bounds) is None
+
+
+def _chunks(array: Array) -> Iterator[Array]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+
+
+def _widen(array: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _root_mean_square(array: Array) -> float:
+    """Of the finite values. Scaled first, as the squares of 1e300 and 1e-300 are no floats."""
+
+    def magnitudes() -> Iterator[Array]:
+        for part in _chunks(array):
+            sizes = np.abs(_widen(part))
+            yield sizes[np.isfinite(sizes)]
+
+    scale = max((float(sizes.max(initial=0)) for sizes in magnitudes()), default=0.0)
+    if not scale:
+        return 0.0
+    count, squares = 0, 0.0
+    for sizes in magnitudes():
+        count += sizes.size
+        squares += float(np.square(sizes / scale).sum())
+    return scale * float(np.sqrt(squares / count))
+
+
+def _integer_excess(got: Array, want: Array, bounds: Bounds) -> Array:
+    """How far beyond its tolerance each element is; zero or less where it agrees."""
+    # Subtracting in wrapping 64-bit integers is exact; floats lose an off-by-one above 2**53.
+    larger, smaller = np.maximum(got, want), np.minimum(got, want)
+    distance = (larger.astype(np.uint64) - smaller.astype(np.uint64)).astype(np.float64)
+    excess: Array = distance - (bounds.atol + bounds.rtol * np.abs(_widen(want)))
+    return excess
+
+
+def _float_excess(got: Array, want: Array, bounds: Bounds) -> Array:
+    got, want = _widen(got), _widen(want)
+    with np.errstate(all="ignore"):
+        excess = np.abs(got - want) - (bounds.atol + bounds.rtol * np.abs(want))
+    finite = np.isfinite(got) & np.isfinite(want) & ~np.isnan(excess)
+    same = (got == want) | (np.isnan(got) & np.isnan(want))
+    return np.where(same, 0.0, np.where(finite, excess, np.inf))

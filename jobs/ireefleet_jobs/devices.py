@@ -1,0 +1,79 @@
+"""What nodes have, as probed, and what tasks need of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ireefleet_jobs.value import Value
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+class Device(Value):
+    id: str
+    """`NODE/KIND[/PATH]`, the same across restarts."""
+    kind: str
+    name: str
+    arch: str
+    uri: str
+    """How IREE's runtime opens it."""
+    physical: str
+    """The hardware behind it, which a benchmark holds alone: `cpu` for all that the CPU runs."""
+    facts: dict[str, str] = {}
+    features: frozenset[str] = frozenset()
+
+
+class Node(Value):
+    name: str
+    slots: int
+    """How many tasks it runs at once."""
+    memory: int
+    devices: tuple[Device, ...]
+    software: dict[str, str]
+    """Toolchains (`iree 3.14.0`) and frontends (`tensorflow`), with their fingerprints."""
+    labels: dict[str, str] = {}
+    notes: tuple[str, ...] = ()
+    """Why drivers that the probe tried gave no device."""
+
+
+class Code(Value):
+    """What a compiled module says it runs on. An empty field asks for nothing."""
+
+    kind: str
+    arch: str = ""
+    machine: str = ""
+    features: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        detail = " ".join(word for word in (self.machine, self.arch) if word)
+        return f"{self.kind} ({detail})" if detail else self.kind
+
+
+class Needs(Value):
+    """Where a task can run."""
+
+    software: Pairs = ()
+    """Names with fingerprints, where an empty fingerprint accepts any."""
+    code: Code | None = None
+    on: Pairs = ()
+    device_id: str = ""
+    alone: bool = False
+
+
+class Site(Value):
+    """A node, and for work that runs code, one device of it."""
+
+    node: Node
+    device: Device | None = None
+
+
+def toolchain_software(version: str) -> str:
+    return f"iree {version}"
+
+
+def describe_devices(devices: Iterable[Device]) -> str:
+    counts = [f"{kind} ×{count}" for kind, count in Counter(d.kind for d in devices).items()]
+    return join_with_and(counts) or "no devices"
+
+
+def join_with_and(words: Sequence[str]) -> str:
+    return " and ".join(part for part in (", ".join(words[:-1]), *words[-1:]) if part)

@@ -1,0 +1,60 @@
+"""The errors that users meet. Each message says what is wrong and what to do next."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+Place = tuple[str | int, ...]
+"""A path of keys and indices into a job spec."""
+
+
+class FleetError(Exception):
+    """The base of every error that ireefleet raises on purpose."""
+
+
+class RequestError(FleetError):
+    """The request is wrong, and nothing was submitted or changed."""
+
+
+class NotFoundError(RequestError):
+    """The job, result or artifact that was asked for does not exist."""
+
+
+class UnavailableError(FleetError):
+    """The store, the scheduler or the server cannot be used right now."""
+
+
+class SpecError(RequestError):
+    """A job spec is wrong at one place."""
+
+    def __init__(self, problem: str, place: Place = (), origin: str = "") -> None:
+        super().__init__(problem, place, origin)
+        self.problem = problem
+        self.place = place
+        self.origin = origin
+
+    def __str__(self) -> str:
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.place)
+        return ": ".join(part for part in (self.origin, path.lstrip("."), self.problem) if part)
+
+
+@contextmanager
+def at(*place: str | int) -> Iterator[None]:
+    """Attribute a problem raised in the block to a place in the spec. Blocks nest."""
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(error.problem, (*place, *error.place), error.origin) from None
+    except ValueError as error:
+        raise SpecError(str(error), place) from None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a mistyped word, or else lists them."""
+    known = list(choices)
+    by_folded = {choice.lower(): choice for choice in known}
+    if close := get_close_matches(word.lower(), by_folded, n=1):
+        return f"Did you mean '{by_folded[close[0]]}'?"
+    if not known:
+        return "There is nothing to choose from."
+    return f"Choose from: {', '.join(known[:24])}{', …' if len(known) > 24 else ''}."

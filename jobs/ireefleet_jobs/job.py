@@ -1,0 +1,101 @@
+"""A job as the store keeps it: checked, with its defaults filled in and its files as digests."""
+
+from collections.abc import Iterator
+
+from ireefleet_jobs.comparison import Tolerance
+from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.spec import Benchmark
+from ireefleet_jobs.tensors.sources import GivenTensors
+from ireefleet_jobs.value import Digest, Value
+
+Files = dict[str, Digest]
+"""Artifacts by their relative path in a task's scratch folder."""
+
+
+class Model(Value):
+    frontend: str
+    name: str
+    """The file or folder among `files` that is the source."""
+    files: Files
+    symbol: str = ""
+    """The `Name` of `file.py:Name`."""
+
+
+class Parameters(Value):
+    scope: str
+    digest: Digest
+    format: str
+
+
+class JobLimits(Value):
+    compile_timeout: float
+    run_timeout: float
+    device_timeout: float
+    memory: int
+
+    def widest(self, other: "JobLimits") -> "JobLimits":
+        return JobLimits(**{name: max(value, getattr(other, name)) for name, value in self})
+
+
+class JobCall(Value):
+    function: str | None = None
+    inputs: GivenTensors | None = None
+    expect: GivenTensors | None = None
+
+
+class JobCase(Value):
+    name: str | None
+    calls: tuple[JobCall, ...]
+    tolerance: Tolerance = Tolerance()
+    benchmark: Benchmark | None = None
+    xfail: dict[str, Step] = {}
+
+    def label(self, only_function: str | None = None) -> str | None:
+        return self.name or self.calls[0].function or only_function
+
+
+class JobTarget(Value):
+    name: str
+    device: str
+    arch: str | None
+    flags: tuple[str, ...]
+    files: Files
+    on: dict[str, str]
+    spread: str
+    run: bool
+    toolchain: str
+    implied: bool = False
+    """The job named no target, so a ready module may go to the kind of device that it is for."""
+
+
+class JobProgram(Value):
+    name: str
+    model: Model
+    flags: tuple[str, ...]
+    files: Files
+    """What the compiler finds beside its input."""
+    parameters: tuple[Parameters, ...]
+    cases: tuple[JobCase, ...]
+    benchmark: Benchmark | None
+    xfail: dict[str, Step]
+    targets: tuple[str, ...]
+    limits: JobLimits
+
+
+class Job(Value):
+    name: str
+    priority: int
+    cache: bool
+    import_only: bool
+    keep_outputs: bool
+    targets: tuple[JobTarget, ...]
+    programs: tuple[JobProgram, ...]
+
+    def pairs(self) -> Iterator[tuple[tuple[int, int], JobProgram, JobTarget]]:
+        """Each program with each of its targets, and their indices. An import needs but one."""
+        for p, program in enumerate(self.programs):
+            for t, target in enumerate(self.targets):
+                if not program.targets or target.name in program.targets:
+                    yield (p, t), program, target
+                    if self.import_only:
+                        break

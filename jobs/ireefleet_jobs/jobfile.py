@@ -1,0 +1,80 @@
+"""Job files: reading one, and finding the line that a problem is about."""
+
+import json
+import tomllib
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ireefleet_jobs.errors import Place, SpecError
+from ireefleet_jobs.spec import JobSpec
+from ireefleet_jobs.text import decode_text
+
+SUFFIXES = (".toml", ".json")
+
+
+@dataclass(frozen=True)
+class JobFile:
+    path: Path
+    text: str
+
+    @staticmethod
+    def read(path: Path) -> "JobFile":
+        try:
+            return JobFile(path, decode_text(path.read_bytes()))
+        except OSError as error:
+            raise SpecError(f"{error.strerror}. Check the path.", origin=str(path)) from None
+        except ValueError as error:
+            raise SpecError(str(error), origin=str(path)) from None
+
+    def spec(self) -> JobSpec:
+        syntax = self.path.suffix[1:].upper()
+        try:
+            data = json.loads(self.text) if syntax == "JSON" else tomllib.loads(self.text)
+        except (ValueError, RecursionError) as error:
+            fix = "Text needs straight quotes, and paths need / in place of \\."
+            problem = f"not valid {syntax}: {error}. Correct that line. {fix}"
+            raise SpecError(problem, origin=str(self.path)) from None
+        with self.locating():
+            if not isinstance(data, dict) or not data:
+                raise SpecError('it holds no job. Add a [[program]] with source = "model.mlir".')
+            spec = JobSpec(**data)
+        return spec if spec.name else spec.replace(name=self.path.stem)
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Add this file, and the line where possible, to a `SpecError` raised in the block."""
+        try:
+            yield
+        except SpecError as error:
+            line = self._line_of(error.place)
+            origin = f"{self.path}:{line}" if line else str(self.path)
+            raise SpecError(error.problem, error.place, origin) from None
+
+    def _line_of(self, place: Place) -> int | None:
+        """Parsers keep no positions, so this is the length of the shortest start that has it."""
+        lines = self.text.split("\n")
+
+        def depth_within(count: int) -> int:
+            for end in range(count, min(count + 200, len(lines) + 1)):
+                for closers in ("", "\n]", "\n]}]"):
+                    with suppress(tomllib.TOMLDecodeError):
+                        return _depth(tomllib.loads("\n".join(lines[:end]) + closers), place)
+            return 0
+
+        if self.path.suffix.lower() != ".toml" or not (depth := depth_within(len(lines))):
+            return None
+        return bisect_left(range(len(lines) + 1), depth, key=depth_within)
+
+
+def _depth(data: Any, place: Place) -> int:
+    """How many of the place's keys lead somewhere in the data."""
+    for depth, key in enumerate(place):
+        try:
+            data = data[key]
+        except (KeyError, IndexError, TypeError):
+            return depth
+    return len(place)

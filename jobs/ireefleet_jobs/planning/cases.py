@@ -1,0 +1,122 @@
+"""A program's cases against its functions: default cases, names, and the signature check."""
+
+from collections.abc import Iterator, Sequence
+
+from ireefleet_jobs.errors import suggest
+from ireefleet_jobs.job import JobCall, JobCase, JobProgram
+from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.tasks import BoundCall
+from ireefleet_jobs.tensors.literals import parse_values
+from ireefleet_jobs.tensors.sources import (
+    BareNumber,
+    GivenTensor,
+    GivenTensors,
+    Tensor,
+    Written,
+    drawn,
+)
+from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.text import counted
+
+_DYNAMIC_SIZE = 3
+
+
+def cases_of(program: JobProgram, functions: Sequence[Function]) -> list[JobCase]:
+    """The stated cases, or else one for each function, each with a name of its own."""
+    cases = program.cases or [
+        JobCase(name=None, calls=(JobCall(function=f.name),), benchmark=program.benchmark)
+        for f in functions
+    ]
+    only = functions[0].name if len(functions) == 1 else None
+    taken = {case.name for case in cases}
+    repeats: dict[str, int] = {}
+
+    def named(case: JobCase) -> JobCase:
+        name = base = case.label(only) or "case"
+        while name in taken:
+            repeats[base] = repeats.get(base, 1) + 1
+            name = f"{base}-{repeats[base]}"
+        taken.add(name)
+        return case.replace(name=name)
+
+    return [case if case.name else named(case) for case in cases]
+
+
+def bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function]) -> BoundCall:
+    """Check a call, since IREE would not. Raises ValueError with what is wrong."""
+    function = _function(call.function, functions)
+    compiled = next((f for f in built if f.name == function.name), function)
+    try:
+        if call.inputs is None and call.expect is not None and function.inputs:
+            raise ValueError("the case has `expect` but no `inputs`")
+        given = tuple(_random_inputs(function)) if call.inputs is None else call.inputs
+        ordered = _in_order(given, function.inputs, "input")
+        if len(ordered) != len(function.inputs):
+            raise ValueError(f"{counted(len(ordered), 'input')} given, {len(function.inputs)} taken")
+        inputs = tuple(map(_typed, ordered, function.inputs))
+        for index, (tensor, wanted) in enumerate(zip(inputs, function.inputs, strict=True)):
+            _check_input(index, tensor.type, wanted, compiled.inputs[index : index + 1])
+        expect = None
+        if call.expect is not None:
+            outputs = _in_order(call.expect, function.outputs, "output")
+            expect = tuple(map(_typed, outputs, (*function.outputs, *[Argument()] * len(outputs))))
+    except ValueError as error:
+        problem = str(error).removesuffix(".")
+        raise ValueError(f"{problem}. Make the case fit {function}.") from None
+    return BoundCall(function=function, inputs=inputs, expect=expect)
+
+
+def _function(name: str | None, functions: Sequence[Function]) -> Function:
+    by_name = {function.name: function for function in functions}
+    if name is None and len(functions) == 1:
+        return functions[0]
+    if name is None:
+        raise ValueError(f"Say which `function` the case calls. {suggest('', by_name)}")
+    if name not in by_name:
+        raise ValueError(f"There is no function '{name}'. {suggest(name, by_name)}")
+    return by_name[name]
+
+
+def _random_inputs(function: Function) -> Iterator[Tensor]:
+    for index, argument in enumerate(function.inputs):
+        if argument.type is None:
+            raise ValueError(f"the type of input {index} is unknown, so `inputs` must be given")
+        shape = tuple(_DYNAMIC_SIZE if size is None else size for size in argument.type.shape)
+        yield drawn(TensorType(shape, argument.type.dtype), seed=index)
+
+
+def _in_order(
+    given: GivenTensors, arguments: Sequence[Argument], noun: str
+) -> Sequence[GivenTensor]:
+    if not isinstance(given, dict):
+        return given
+    names = [argument.name for argument in arguments]
+    if not all(names):
+        raise ValueError(f"the {noun}s have no names, so they must be given as a list")
+    for name in given:
+        if name not in names:
+            raise ValueError(f"there is no {noun} '{name}'. {suggest(name, names)}".rstrip("?"))
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"{noun} '{missing[0]}' is not given")
+    return [given[name] for name in names]
+
+
+def _typed(tensor: GivenTensor, argument: Argument) -> Tensor:
+    """Let the signature settle what the spelling left open: a number's type, an integer's sign."""
+    if isinstance(tensor, BareNumber):
+        if argument.type is None or argument.type.shape:
+            raise ValueError(f"{tensor.value} needs a type, as in {argument.type or 'f32'}=…")
+        parse_values(argument.type, tensor.value)
+        return Written(type=argument.type, values=tensor.value)
+    dtype = argument.type.dtype if argument.type else tensor.type.dtype
+    if tensor.signless and dtype.differs_only_in_sign(tensor.type.dtype):
+        return tensor.replace(type=tensor.type.with_dtype(dtype))
+    return tensor
+
+
+def _check_input(
+    index: int, given: TensorType, wanted: Argument, as_built: Sequence[Argument]
+) -> None:
+    dtypes = {argument.type.dtype for argument in (wanted, *as_built) if argument.type}
+    if wanted.type and not (wanted.type.admits_shape(given.shape) and given.dtype in dtypes):
+        raise ValueError(f"input {wanted.name or index} is {given}, but must be {wanted.type}")

@@ -1,0 +1,91 @@
+"""Runs one job's flows as far as what is known allows."""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.job import Job
+from ireefleet_jobs.matching import explain_lack, sites_for
+from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found, Verdict
+from ireefleet_jobs.planning.pipeline import Pipeline
+from ireefleet_jobs.tasks import Answer, Done, TaskSpec, key_of
+
+
+@dataclass
+class Advance:
+    """What a plan newly wants and newly knows."""
+
+    tasks: dict[str, TaskSpec] = field(default_factory=dict)
+    verdicts: list[Verdict] = field(default_factory=list)
+
+
+class Plan:
+    """Each key is asked for once, however many of the job's flows need it."""
+
+    def __init__(self, job_id: str, job: Job) -> None:
+        self._job_id = job_id
+        self._cache = job.cache
+        self._ready: deque[tuple[Flow[None], object]] = deque(
+            (Pipeline(job, *pair).run(), None) for pair in job.pairs()
+        )
+        self._asking: dict[str, list[Flow[None]]] = {}
+        self._answers: dict[str, Done[Answer] | None] = {}
+        self._finding: dict[Find, list[Flow[None]]] = {}
+        self._finding_since: dict[Find, float] = {}
+
+    @property
+    def is_finished(self) -> bool:
+        return not (self._ready or self._asking or self._finding)
+
+    def task_finished(self, key: str, done: Done[Answer]) -> None:
+        if key in self._answers:
+            self._answers[key] = done
+        self._ready.extend((flow, done) for flow in self._asking.pop(key))
+
+    def advance(self, nodes: Collection[Node] | None, now: float) -> Advance:
+        """Go on until every flow waits. `nodes` is None while the fleet is still being probed."""
+        advance = Advance()
+        while True:
+            while self._ready:
+                self._resume(*self._ready.popleft(), advance)
+            if nodes is not None:
+                self._search(nodes, now)
+            if not self._ready:
+                return advance
+
+    def _resume(self, flow: Flow[None], value: object, advance: Advance) -> None:
+        try:
+            effect = flow.send(value)
+        except StopIteration:
+            return
+        match effect:
+            case TaskSpec():
+                self._ask(flow, effect, advance)
+            case Find():
+                self._finding.setdefault(effect, []).append(flow)
+            case Fork():
+                self._ready.extend((each, None) for each in (*effect.flows, flow))
+            case Verdict():
+                advance.verdicts.append(effect)
+                self._ready.append((flow, None))
+
+    def _ask(self, flow: Flow[None], task: TaskSpec, advance: Advance) -> None:
+        cacheable = task.request.cacheable
+        key = key_of(task.request, "" if cacheable and self._cache else self._job_id)
+        if done := self._answers.get(key):
+            self._ready.append((flow, done))
+            return
+        if key not in self._asking:
+            advance.tasks[key] = task
+            if cacheable:  # Only these can be asked for again, so only these are remembered.
+                self._answers[key] = None
+        self._asking.setdefault(key, []).append(flow)
+
+    def _search(self, nodes: Collection[Node], now: float) -> None:
+        for find in list(self._finding):
+            sites = sites_for(find.needs, nodes)
+            if sites or now - self._finding_since.setdefault(find, now) >= find.timeout:
+                found = Found(sites, "" if sites else explain_lack(find.needs, nodes))
+                self._ready.extend((flow, found) for flow in self._finding.pop(find))
+                self._finding_since.pop(find, None)

@@ -1,0 +1,84 @@
+"""Results in the making: what a flow has learned on its way to one, and what was expected."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ireefleet_jobs.job import Job, JobCase, JobProgram, JobTarget
+from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Outcome, Step
+from ireefleet_jobs.planning.cases import cases_of
+from ireefleet_jobs.planning.flow import Verdict
+from ireefleet_jobs.report import Result
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tasks import Answer, Done
+
+_ORDER = list(Step)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Immutable, so that flows which fork from one can each add to it."""
+
+    indices: tuple[int, int]
+    program: JobProgram
+    target: JobTarget
+    case: JobCase | None = None
+    case_index: int = 0
+    site: str = ""
+    """Tells apart the results of one case when a target is spread over devices."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    task_ids: tuple[int, ...] = ()
+
+    @property
+    def position(self) -> str:
+        """Sorts in the job's order, and is the same whichever scheduler reaches the result."""
+        return "{:07}.{:04}.{:07}.{}".format(*self.indices, self.case_index, self.site)
+
+    @property
+    def label(self) -> str:
+        case = f"/{self.case.name}" if self.case else ""
+        return f"{self.program.name}{case} on {self.target.name}"
+
+    def noting(self, *warnings: str, **fields: Any) -> "Draft":
+        return replace(self, fields={**self.fields, **fields}, warnings=self.warnings + warnings)
+
+    def after(self, done: Done[Answer]) -> "Draft":
+        noted = self.noting(*done.answer.warnings, node=done.node, device_id=done.device_id)
+        return replace(noted, task_ids=(*self.task_ids, done.task_id))
+
+    def per_result(self, job: Job, functions: Sequence[Function]) -> list["Draft"]:
+        """One draft for each case, or this one alone where there are no cases to run."""
+        runs = self.target.run and not job.import_only
+        cases = cases_of(self.program, functions) if runs else []
+        return [replace(self, case=c, case_index=i) for i, c in enumerate(cases)] or [self]
+
+    def verdict(self, step: Step, outcome: Outcome, message: str = "") -> Verdict:
+        xfail = self.program.xfail | (self.case.xfail if self.case else {})
+        listed = xfail.get(self.target.name)
+        as_expected = outcome in FINE
+        if listed and outcome in FINE and _ORDER.index(listed) <= _ORDER.index(step):
+            as_expected = False
+            message = f"It is listed as failing at {listed}, but did not. Remove it from `xfail`."
+        elif listed is step and outcome not in NO_VERDICT:
+            as_expected = True
+        result = Result(
+            program=self.program.name,
+            case=self.case.name if self.case else None,
+            target=self.target.name,
+            outcome=outcome.value,
+            step=step.value,
+            as_expected=as_expected,
+            message=message,
+            warnings=list(dict.fromkeys(self.warnings)),
+            **{"arch": self.target.arch, "toolchain": self.target.toolchain, **self.fields},
+        )
+        return Verdict(self.position, result, self.task_ids)
+
+
+def closing_verdicts(job: Job, outcome: Outcome, message: str) -> Iterator[Verdict]:
+    """A verdict for each result that is known without running anything, to end a job early."""
+    for indices, program, target in job.pairs():
+        step = Step.IMPORT if job.import_only else Step.VERIFY if target.run else Step.COMPILE
+        for draft in Draft(indices, program, target).per_result(job, ()):
+            yield draft.verdict(step, outcome, message)

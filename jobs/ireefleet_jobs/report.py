@@ -1,0 +1,149 @@
+"""What users get back: reports, results and listings. Their JSON form is the public format."""
+
+from collections.abc import Callable
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from pydantic import PrivateAttr
+
+from ireefleet_jobs.errors import NotFoundError
+from ireefleet_jobs.outcomes import FLEET_FAULTS
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tensors.types import Array, TensorType
+from ireefleet_jobs.value import Digest, Value
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_finished(self) -> bool:
+        return self not in (JobState.QUEUED, JobState.RUNNING)
+
+
+class Output(Value):
+    """One actual output. Its artifact holds the raw bytes; `array` and numpy read them."""
+
+    type: str
+    artifact: Digest
+    name: str = ""
+    values: str | None = None
+    """Written out, when there are few."""
+    _read: Callable[[Digest], bytes] | None = PrivateAttr(default=None)
+
+    def read_through(self, read: Callable[[Digest], bytes]) -> None:
+        self._read = read
+
+    @property
+    def array(self) -> Array:
+        if self._read is None:
+            raise NotFoundError(f"This report is detached. Call Fleet.read('{self.artifact}').")
+        return TensorType.parse(self.type).view(bytearray(self._read(self.artifact)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.array, dtype)
+
+
+class Timing(Value):
+    median_ms: float
+    ci_low_ms: float
+    ci_high_ms: float
+    reference_ms: float | None = None
+    speedup: float | None = None
+    reference: str | None = None
+    """The framework that was timed, and the device that it used."""
+    samples: int = 0
+
+
+class Result(Value):
+    id: str = ""
+    program: str
+    case: str | None
+    target: str
+    arch: str | None = None
+    toolchain: str | None = None
+    variant: str | None = None
+    outcome: str
+    step: str
+    as_expected: bool = False
+    message: str = ""
+    warnings: list[str] = []
+    node: str | None = None
+    device_id: str | None = None
+    artifact: Digest | None = None
+    outputs: list[Output] = []
+    timing: Timing | None = None
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The outputs that were kept, as numpy arrays."""
+        return [output.array for output in self.outputs]
+
+
+class StepCount(Value):
+    ran: int = 0
+    cached: int = 0
+
+
+class Report(Value):
+    format: int = 1
+    job: str
+    name: str
+    state: JobState
+    steps: dict[str, StepCount]
+    results: list[Result]
+
+    @property
+    def exit_status(self) -> int:
+        if not self.state.is_finished:
+            return 4
+        unexpected = {result.outcome for result in self.results if not result.as_expected}
+        if not unexpected:
+            return 0 if self.state is JobState.SUCCEEDED else 1
+        return 3 if unexpected <= FLEET_FAULTS else 1
+
+
+class JobSummary(Value):
+    id: str
+    name: str
+    state: JobState
+    submitted_at: datetime
+    finished_at: datetime | None
+    results: int
+    unexpected: int
+
+
+class Progress(Value):
+    state: JobState
+    tasks: dict[str, tuple[int, int]]
+    """By step: how many are done, of how many known so far."""
+    running: list[str]
+
+
+class AttemptLog(Value):
+    task: str
+    step: str
+    number: int
+    node: str
+    outcome: str
+    seconds: float | None
+    command: str
+    log: str
+
+
+class ArtifactRecord(Value):
+    """Where a compiled module came from."""
+
+    digest: Digest
+    size: int
+    source: str
+    source_digest: Digest
+    command: str
+    toolchain: str
+    functions: tuple[Function, ...]

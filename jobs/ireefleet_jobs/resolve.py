@@ -1,0 +1,230 @@
+"""From a submission to a job. All that can be refused without running anything is refused here."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from ireefleet_jobs.comparison import Tolerance
+from ireefleet_jobs.errors import SpecError, at, suggest
+from ireefleet_jobs.flags import check_flag, with_file
+from ireefleet_jobs.frontends import SAVED_MODEL, check_content, frontend_of
+from ireefleet_jobs.job import (
+    Files,
+    Job,
+    JobCall,
+    JobCase,
+    JobLimits,
+    JobProgram,
+    JobTarget,
+    Model,
+    Parameters,
+)
+from ireefleet_jobs.spec import Call, Case, Program, Random, Submission, Target
+from ireefleet_jobs.tensors.sources import GivenTensor, GivenTensors, Opener, drawn
+from ireefleet_jobs.tensors.spelling import read_archive, read_tensor
+from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.value import Digest
+
+MAX_RESULTS = 1_000_000
+_PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
+
+
+def split_source(source: str) -> tuple[str, str]:
+    """The path and the `Name` of `file.py:Name`; the name is empty for other sources."""
+    match = re.fullmatch(r"(.*\.py):([\w.]+)", source)
+    return (match[1], match[2]) if match else (source, "")
+
+
+@dataclass(frozen=True)
+class Resolver:
+    """Reads files only through `open`, by digest: a path in a submission is just a label."""
+
+    submission: Submission
+    open: Opener
+    toolchain: str
+    device_timeout: float
+
+    def job(self) -> Job:
+        spec = self.submission.spec
+        if not spec.program:
+            raise SpecError("a job needs a program. Add one with a source.", ("program",))
+        results = sum(len(program.case) or 1 for program in spec.program) * (len(spec.target) or 1)
+        if results > MAX_RESULTS:
+            raise SpecError(f"it makes {results:,} results; the limit is {MAX_RESULTS:,}. Split it.")
+        targets, programs = [], []
+        for index, target in enumerate(spec.target or (Target(),)):
+            with at("target", index):
+                targets.append(self._target(target))
+        _require_unique("target", [target.name for target in targets])
+        for index, program in enumerate(spec.program):
+            with at("program", index):
+                programs.append(self._program(program, [target.name for target in targets]))
+        _require_unique("program", [program.name for program in programs])
+        return Job(
+            name=spec.name or programs[0].name,
+            priority=spec.priority,
+            cache=spec.cache,
+            import_only=spec.import_only,
+            keep_outputs=spec.keep_outputs,
+            targets=tuple(targets),
+            programs=tuple(programs),
+        )
+
+    def _target(self, target: Target) -> JobTarget:
+        files: Files = {}
+        return JobTarget(
+            name=target.label,
+            device=target.device,
+            arch=target.arch,
+            flags=self._flags(target.flags, files, beside=None),
+            files=files,
+            on=target.on,
+            spread=target.spread,
+            run=target.run,
+            toolchain=target.toolchain or self.toolchain,
+            implied=not self.submission.spec.target,
+        )
+
+    def _program(self, program: Program, target_names: list[str]) -> JobProgram:
+        path, symbol = split_source(program.source)
+        beside = posixpath.dirname(path)
+        files: Files = {}
+        for index, extra in enumerate(program.files):
+            with at("files", index):
+                self._lay(extra, files, beside)
+        with at("source"):
+            model = self._model(path, symbol, files)
+        _require_targets("xfail", program.xfail, target_names)
+        _require_targets("targets", program.targets, target_names)
+        cases = []
+        for index, case in enumerate(program.case):
+            with at("case", index):
+                _require_targets("xfail", case.xfail, target_names)
+                cases.append(self._case(case, program))
+        _require_unique("case", [case.name for case in cases])
+        limits = self.submission.spec.limits.model_dump(exclude_none=True)
+        limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
+        return JobProgram(
+            name=program.name or posixpath.splitext(model.name)[0],
+            model=model,
+            flags=self._flags(program.flags, files, beside),
+            files=files,
+            parameters=tuple(self._parameters(program.parameters)),
+            cases=tuple(cases),
+            benchmark=program.benchmark,
+            xfail=program.xfail,
+            targets=program.targets,
+            limits=JobLimits(**{"device_timeout": self.device_timeout} | limits),
+        )
+
+    def _model(self, path: str, symbol: str, extra_files: Files) -> Model:
+        files = dict(extra_files)
+        name = self._lay(path, files, posixpath.dirname(path))
+        is_folder = path not in self.submission.files
+        main = f"{name}/{SAVED_MODEL}" if is_folder else name
+        if main not in files:
+            raise ValueError(f"{path} has no {SAVED_MODEL}, so it is no SavedModel. Name a model.")
+        with self.open(files[main]) as file:
+            head = file.read(512)
+        check_content(main, head)
+        frontend = "tensorflow" if is_folder else frontend_of(name, head).name
+        if name.endswith(".py") and not symbol:
+            raise ValueError(f"say which module of {name} to use, as in {name}:MyModule.")
+        return Model(frontend=frontend, name=name, files=files, symbol=symbol)
+
+    def _flags(self, flags: Sequence[str], files: Files, beside: str | None) -> tuple[str, ...]:
+        resolved = []
+        for index, flag in enumerate(flags):
+            with at("flags", index):
+                resolved.append(with_file(flag, lambda path: self._lay(path, files, beside)))
+                check_flag(resolved[-1])
+        return tuple(resolved)
+
+    def _lay(self, path: str, files: Files, beside: str | None) -> str:
+        """Add a file or folder under a name that does not depend on where the project lies."""
+        near = beside is not None and path.startswith(f"{beside}/")
+        name = path.removeprefix(f"{beside}/") if near else f"files/{posixpath.basename(path)}"
+        known = self.submission.files
+        members = [path] if path in known else [p for p in known if p.startswith(f"{path}/")]
+        for member in members or [path]:
+            laid, digest = name + member.removeprefix(path), self._digest(member)
+            if {"", ".", ".."} & set(laid.split("/")) or not laid.isprintable():
+                raise ValueError(f"{member!r} is not a usable file name. Rename the file.")
+            if files.setdefault(laid, digest) != digest:
+                raise ValueError(f"two files would both be called {laid}. Rename one.")
+        return name
+
+    def _parameters(self, scopes: Mapping[str, Sequence[str]]) -> Iterable[Parameters]:
+        for scope, paths in scopes.items():
+            with at("parameters", scope):
+                for path in paths:
+                    format = path.rpartition(".")[2].lower()
+                    if format not in _PARAMETER_FORMATS:
+                        raise ValueError(f"{path} must end in .{', .'.join(_PARAMETER_FORMATS)}.")
+                    yield Parameters(scope=scope, digest=self._digest(path), format=format)
+
+    def _case(self, case: Case, program: Program) -> JobCase:
+        if case.calls and (case.function or case.inputs is not None or case.expect is not None):
+            raise SpecError("move function, inputs and expect into one of the calls.", ("calls",))
+        calls = []
+        for index, call in enumerate(case.calls or (case,)):
+            with at(*(("calls", index) if case.calls else ())):
+                calls.append(self._call(call))
+        states_benchmark = "benchmark" in case.model_fields_set
+        return JobCase(
+            name=case.name,
+            calls=tuple(calls),
+            tolerance=Tolerance(rtol=case.rtol, atol=case.atol),
+            benchmark=case.benchmark if states_benchmark else program.benchmark,
+            xfail=case.xfail,
+        )
+
+    def _call(self, call: Call) -> JobCall:
+        with at("inputs"):
+            inputs = self._tensors(call.inputs)
+        with at("expect"):
+            expect = self._tensors(call.expect)
+        return JobCall(function=call.function, inputs=inputs, expect=expect)
+
+    def _tensors(self, given: Any) -> GivenTensors | None:
+        if given is None:
+            return None
+        by_name = isinstance(given, dict)
+        if not by_name and len(given) == 1 and isinstance(given[0], str):
+            archive = read_archive(given[0], self._find) or {}
+            if len(archive) > 1:
+                positional = all(re.fullmatch(r"arr_\d+", name) for name in archive)
+                return tuple(archive.values()) if positional else dict(archive)
+        tensors: dict[Any, GivenTensor] = {}
+        for position, (key, value) in enumerate(given.items() if by_name else enumerate(given)):
+            with at(key):
+                if isinstance(value, Random):
+                    seed = position if value.seed is None else value.seed
+                    tensors[key] = drawn(TensorType.parse(value.random), seed, value.low, value.high)
+                else:
+                    tensors[key] = read_tensor(value, self._find)
+        return tensors if by_name else tuple(tensors.values())
+
+    def _digest(self, path: str) -> Digest:
+        if path not in self.submission.files:
+            raise ValueError(f"{path} holds no file that came with the job. Check the path.")
+        return self.submission.files[path]
+
+    def _find(self, path: str) -> tuple[Digest, IO[bytes]]:
+        return self._digest(path), self.open(self._digest(path))
+
+
+def _require_unique(noun: str, names: Sequence[str | None]) -> None:
+    seen = set()
+    for index, name in enumerate(names):
+        if name is not None and name in seen:
+            raise SpecError(f"two {noun}s are called '{name}'. Give one a `name`.", (noun, index))
+        seen.add(name)
+
+
+def _require_targets(key: str, names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise SpecError(f"there is no target '{name}'. {suggest(name, known)}", (key,))

@@ -1,0 +1,239 @@
+"""A job as users write it: in TOML, in JSON and in Python alike. See docs/job-file.md."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SerializeAsAny,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
+
+from ireefleet_jobs.backends import BACKENDS
+from ireefleet_jobs.errors import SpecError, at, suggest
+from ireefleet_jobs.flags import split_flags
+from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.text import shorten
+from ireefleet_jobs.units import parse_duration, parse_size
+from ireefleet_jobs.value import Value
+
+T = TypeVar("T")
+
+_PROBLEMS = {
+    "missing": "this key is required. Add it.",
+    "model_type": "this must be a table, not {given}.",
+    "dict_type": "this must be a table, not {given}.",
+    "string_type": "this must be text in quotes, not {given}.",
+    "bool_type": "this must be true or false, without quotes, not {given}.",
+}
+
+
+class Spec(Value):
+    """A part of a job spec. What is wrong with one is raised as a `SpecError`."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, /, **values):
+            try:
+                super().__init__(**values)
+            except ValidationError as error:
+                raise _first_problem(error) from None
+
+        # Keeps pydantic from calling it for nested parts, which would lose their place.
+        __init__.__pydantic_base_init__ = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: object) -> object:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                advice = suggest(str(key), cls.model_fields)
+                raise _NestedError(SpecError(f"unknown key '{key}'. {advice}", (str(key),)))
+        return values
+
+
+class _NestedError(ValueError):
+    """Carries a `SpecError` through pydantic, which knows the place that leads to it."""
+
+
+def _first_problem(error: ValidationError) -> SpecError:
+    detail = error.errors()[0]
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, _NestedError):
+        return SpecError(cause.args[0].problem, (*detail["loc"], *cause.args[0].place))
+    given = shorten(repr(detail["input"]), 40)
+    fallback = detail["msg"].replace("Input should", "this must") + ", not {given}."
+    problem = _PROBLEMS.get(detail["type"], fallback).replace("{given}", given)
+    return SpecError(str(cause) if cause else problem, detail["loc"])
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _name(name: str) -> str:
+    if not name.strip() or not name.isprintable() or len(name) > 200:
+        raise ValueError("a name must be 1 to 200 printable characters, on one line.")
+    return name
+
+
+def _device(kind: str) -> str:
+    if kind not in BACKENDS:
+        raise ValueError(f"unknown device '{kind}'. {suggest(kind, BACKENDS)}")
+    return kind
+
+
+Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Name = Annotated[str, AfterValidator(_name)]
+FilePath = Annotated[str, BeforeValidator(_path)]
+Flags = Annotated[Many[str], AfterValidator(lambda words: tuple(split_flags(words)))]
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+Tolerated = Annotated[float, Field(ge=0)]
+ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_lowered)]]
+
+
+class Random(Spec):
+    """A tensor of seeded uniform values in `[low, high)`."""
+
+    random: str
+    low: float | None = None
+    high: float | None = None
+    seed: Annotated[StrictInt, Field(ge=0)] | None = None
+
+
+def _tensor(value: object) -> object:
+    if isinstance(value, str | Random | np.ndarray | np.generic):
+        return value
+    if isinstance(value, Mapping):
+        return Random(**value)
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    if isinstance(value, os.PathLike):
+        return f"@{os.fspath(value)}"
+    raise ValueError(f'{shorten(repr(value), 40)} is not a tensor. Write it like "3xf32=1 2 3".')
+
+
+def _tensors(values: Any) -> object:
+    by_name = isinstance(values, Mapping) and "random" not in values
+    if values is None:
+        return None
+    if not by_name and not isinstance(values, list | tuple):
+        values = [values]
+    tensors = {}
+    try:
+        for key, value in values.items() if by_name else enumerate(values):
+            with at(key):
+                tensors[key] = _tensor(value)
+    except SpecError as error:
+        raise _NestedError(error) from None
+    return tensors if by_name else tuple(tensors.values())
+
+
+Tensors = Annotated[SerializeAsAny[Any], PlainValidator(_tensors)]
+"""A list by position or a table by name, of spellings, `Random`s, paths or numpy arrays."""
+
+
+class Benchmark(Spec):
+    time: Annotated[Duration, Field(le=3600)] = 1.0
+    """How long to keep sampling."""
+    samples: Annotated[StrictInt, Field(ge=6, le=10_000)] = 10
+    """The fewest samples to take, however long they last."""
+
+
+def _switched(value: object) -> object:
+    return {} if value is True else value
+
+
+Benchmarked = Annotated[
+    Benchmark | None, BeforeValidator(lambda value: None if value is False else _switched(value))
+]
+
+
+class Limits(Spec):
+    compile_timeout: Annotated[Duration, Field(gt=0)] = 600.0
+    run_timeout: Annotated[Duration, Field(gt=0)] = 60.0
+    device_timeout: Duration | None = None
+    memory: Annotated[Size, Field(ge=1 << 20)] = 8 << 30
+
+
+class Target(Spec):
+    name: Name | None = None
+    device: Annotated[str, BeforeValidator(_lowered), AfterValidator(_device)] = "cpu"
+    arch: Annotated[Name, BeforeValidator(_lowered)] | None = None
+    flags: Flags = ()
+    on: dict[str, str] = {}
+    spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(_lowered)] = "any"
+    run: StrictBool = True
+    toolchain: Name | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or (f"{self.device}-{self.arch}" if self.arch else self.device)
+
+
+class Call(Spec):
+    function: Name | None = None
+    inputs: Tensors = None
+    expect: Tensors = None
+
+
+class Case(Call):
+    name: Name | None = None
+    calls: Many[Call] = ()
+    rtol: Tolerated | None = None
+    atol: Tolerated | None = None
+    benchmark: Benchmarked = None
+    xfail: ExpectedFailures = {}
+
+
+class Program(Spec):
+    source: Annotated[Any, BeforeValidator(_path)]
+    """A path, `file.py:Name`, or in Python also MLIR text or a live `tf.Module`."""
+    name: Name | None = None
+    flags: Flags = ()
+    files: Many[FilePath] = ()
+    parameters: dict[str, Many[FilePath]] = {}
+    xfail: ExpectedFailures = {}
+    targets: Many[str] = ()
+    benchmark: Benchmarked = None
+    limits: Limits | None = None
+    case: Many[Case] = ()
+
+
+class JobSpec(Spec):
+    format: Literal[1] = 1
+    name: Name | None = None
+    priority: Annotated[StrictInt, Field(ge=-1_000_000, le=1_000_000)] = 0
+    cache: StrictBool = True
+    import_only: StrictBool = False
+    keep_outputs: StrictBool = False
+    limits: Limits = Field(default_factory=Limits)
+    target: Many[Target] = ()
+    program: Many[Program]
+
+
+class Submission(Value):
+    """A spec that stands alone: every path in it is a key of `files`, or a folder of keys."""
+
+    spec: JobSpec
+    files: dict[str, str]

@@ -1,0 +1,53 @@
+"""From a target, its flags and a device to the compiler's command line."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ireefleet_jobs.backends import BACKENDS, BY_COMPILER_NAME, Backend
+from ireefleet_jobs.devices import Device
+from ireefleet_jobs.flags import layer, name_of, value_of
+
+_DEVICE = "--iree-hal-target-device"
+_BACKENDS = "--iree-hal-target-backends"
+_LOCAL_BACKENDS = "--iree-hal-local-target-device-backends"
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a target comes to once the user's flags have had their say."""
+
+    backend: Backend
+    arch: str | None
+    """None until a device is chosen."""
+    flags: tuple[str, ...]
+
+    @staticmethod
+    def of(kind: str, arch: str | None, flags: Sequence[str]) -> "Aim":
+        backend = _backend_in(flags, BACKENDS[kind])
+        stated = backend.stated_arch(arch if backend.kind == kind else None, flags)
+        return Aim(backend, stated, tuple(flags))
+
+    def arch_on(self, device: Device | None) -> str:
+        return self.arch or (self.backend.arch_for(device) if device else self.backend.baseline)
+
+    def compiler_flags(self, device: Device | None) -> tuple[str, ...]:
+        """Ours, then the user's, with `host` resolved to the device that will run the code."""
+        backend = self.backend
+        aimed = backend.arch_flags(self.arch_on(device), None if self.arch else device, self.flags)
+        # The user's flags of these names went into `aimed`, and must not replace it.
+        absorbed = {name_of(flag) for flag in aimed}
+        theirs = [
+            flag
+            for flag in self.flags
+            if name_of(flag) not in absorbed and not flag.endswith("-features=host")
+        ]
+        choice = () if value_of(theirs, _BACKENDS) else backend.device_flags
+        return layer([*choice, *aimed, *backend.fixed_flags], theirs)
+
+
+def _backend_in(flags: Sequence[str], default: Backend) -> Backend:
+    device = value_of(flags, _DEVICE)
+    if named := value_of(flags, _BACKENDS) or value_of(flags, _LOCAL_BACKENDS):
+        return BY_COMPILER_NAME.get(named.split(",")[0], default)
+    chosen = [b for b in (default, *BACKENDS.values()) if f"{_DEVICE}={device}" in b.device_flags]
+    return chosen[0] if chosen else default

@@ -1,0 +1,222 @@
+"""What a task asks of a node, what the node answers, and the key that makes equal work one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from ireefleet_jobs.comparison import Tolerance
+from ireefleet_jobs.devices import Code, Needs
+from ireefleet_jobs.job import Files, JobLimits, Model, Parameters
+from ireefleet_jobs.outcomes import Failure, Step
+from ireefleet_jobs.report import Output, Timing
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.spec import Benchmark
+from ireefleet_jobs.tensors.sources import Stored, Tensor
+from ireefleet_jobs.value import Digest, Value, digest_of
+
+
+class Answer(Value):
+    """The other fields of an answer keep their defaults when it has a failure."""
+
+    failure: Failure | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class Imported(Answer):
+    functions: tuple[Function, ...] = ()
+    element_types: frozenset[str] = frozenset()
+    """Of every value in the module, to tell whether a demotion touches it."""
+    name: str = ""
+    digest: Digest = ""
+    """The compiler's input, or the ready module."""
+    saved: Model | None = None
+    """The one copy of a model built by code, which may draw other weights each time it runs."""
+    code: tuple[Code, ...] = ()
+
+
+class Referenced(Answer):
+    outputs: tuple[tuple[Stored, ...], ...] = ()
+    """For each call."""
+
+
+class Compiled(Answer):
+    digest: Digest = ""
+    functions: tuple[Function, ...] = ()
+    code: tuple[Code, ...] = ()
+
+
+class Verified(Answer):
+    compared: bool = False
+    outputs: tuple[Output, ...] = ()
+
+
+class Timed(Answer):
+    timing: Timing | None = None
+    samples: tuple[float, ...] = ()
+    reference_samples: tuple[float, ...] = ()
+
+
+class BoundCall(Value):
+    """A call whose tensors are in the function's order and have been checked against it."""
+
+    function: Function
+    inputs: tuple[Tensor, ...]
+    expect: tuple[Tensor, ...] | None = None
+
+
+class Execution(Value):
+    """Calls to make on one fresh instance of a compiled module."""
+
+    module: Digest
+    parameters: tuple[Parameters, ...]
+    calls: tuple[BoundCall, ...]
+    built: tuple[Function, ...]
+    """For each call, its function as compiled: a demotion may have changed the types."""
+
+
+class Request(Value):
+    """All that can change a task's answer, and nothing else: the key is its digest."""
+
+    step: ClassVar[Step]
+    answer_type: ClassVar[type[Answer]]
+    cacheable: ClassVar[bool] = True
+
+    software: dict[str, str]
+    """Fingerprints of the toolchain and the frontend that do the work."""
+
+    def inputs(self) -> set[Digest]:
+        """The artifacts that the node needs."""
+        raise NotImplementedError
+
+
+class ImportRequest(Request):
+    step = Step.IMPORT
+    answer_type = Imported
+
+    model: Model
+
+    def inputs(self) -> set[Digest]:
+        return set(self.model.files.values())
+
+
+class ReferenceRequest(Request):
+    step = Step.REFERENCE
+    answer_type = Referenced
+
+    model: Model
+    calls: tuple[BoundCall, ...]
+
+    def inputs(self) -> set[Digest]:
+        return {*self.model.files.values(), *_stored_in(self.calls)}
+
+
+class CompileRequest(Request):
+    step = Step.COMPILE
+    answer_type = Compiled
+
+    source: str
+    files: Files
+    flags: tuple[str, ...]
+    functions: tuple[Function, ...]
+    """As the source declares them, for the modules that do not record their own signatures."""
+
+    def inputs(self) -> set[Digest]:
+        return set(self.files.values())
+
+
+class RunRequest(Request):
+    """A test of hardware, which is never cached or shared."""
+
+    cacheable = False
+
+    position: str
+    """Of its result, so that two equal cases both run."""
+    execution: Execution
+
+    def inputs(self) -> set[Digest]:
+        run = self.execution
+        return {run.module, *(p.digest for p in run.parameters), *_stored_in(run.calls)}
+
+
+class VerifyRequest(RunRequest):
+    step = Step.VERIFY
+    answer_type = Verified
+
+    tolerance: Tolerance
+    conversions: dict[str, str]
+    """The element types that the compiler replaced, which set the default tolerances."""
+    keep_outputs: bool
+    random_reference: bool
+    """The expected outputs are a framework's answer to random inputs."""
+
+
+class BenchmarkRequest(RunRequest):
+    step = Step.BENCHMARK
+    answer_type = Timed
+
+    settings: Benchmark
+    reference: Model | None
+
+    def inputs(self) -> set[Digest]:
+        return super().inputs() | set(self.reference.files.values() if self.reference else ())
+
+
+REQUEST_TYPES: dict[Step, type[Request]] = {
+    kind.step: kind
+    for kind in (ImportRequest, ReferenceRequest, CompileRequest, VerifyRequest, BenchmarkRequest)
+}
+
+
+def key_of(request: Request, scope: str = "") -> str:
+    """The task's key. Tasks with a scope, which is a job's id, are equal only within it."""
+    text = f"{scope}\n{request.step}\n{request.model_dump_json()}"
+    return digest_of(text.encode()).removeprefix("sha256:")
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A task as a job asks for it."""
+
+    request: Request
+    needs: Needs
+    limits: JobLimits
+    label: str
+
+
+A = TypeVar("A", bound=Answer, covariant=True)
+
+
+@dataclass(frozen=True)
+class Done(Generic[A]):
+    """A finished task, as a job hears of it."""
+
+    task_id: int
+    answer: A
+    node: str | None = None
+    device_id: str | None = None
+
+
+class Order(Value):
+    """One attempt, as a node receives it."""
+
+    id: str
+    request: Request
+    limits: JobLimits
+    device_id: str | None = None
+    fresh: bool = False
+    """Use a child that has run nothing else."""
+
+
+class Reply(Value):
+    """What a node has to say about one attempt."""
+
+    answer: Answer
+    command: str = ""
+    log: str = ""
+    artifacts: dict[Digest, int] = {}
+    """Those that the attempt made, with their sizes."""
+
+
+def _stored_in(calls: tuple[BoundCall, ...]) -> Iterator[Digest]:
+    for call in calls:
+        yield from (t.digest for t in (*call.inputs, *(call.expect or ())) if isinstance(t, Stored))

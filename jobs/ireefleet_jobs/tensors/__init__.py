@@ -1,0 +1,1 @@
+"""Tensors: their types, their spellings, and where their values come from."""

@@ -1,0 +1,150 @@
+"""Tensors in files: `.npy`, one array of an `.npz`, and ONNX's `.pb`."""
+
+import os
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import IO, Any, Literal
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of
+
+Format = Literal["raw", "npy", "npz", "pb"]
+
+
+def read_type(file: IO[bytes], format: Format, member: str = "") -> TensorType:
+    """The type of the tensor in a self-describing file, once the file is seen to be whole."""
+    if format == "pb":
+        return TensorType.of(_read_onnx(file))
+    if format == "npz":
+        with _archive(file) as archive, archive.open(f"{member}.npy") as inner:
+            return _read_npy_type(inner, archive.getinfo(inner.name).file_size)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return _read_npy_type(file, size)
+
+
+def read_array(file: IO[bytes], format: Format, type: TensorType, member: str = "") -> Array:
+    """The tensor in a file whose type is known, in native byte order."""
+    if format == "raw":
+        return type.view(file.read())
+    if format == "pb":
+        return _read_onnx(file)
+    if format == "npz":
+        with _archive(file) as archive, archive.open(f"{member}.npy") as inner:
+            array = npy.read_array(inner, allow_pickle=False)
+    else:
+        array = npy.read_array(file, allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def npz_members(file: IO[bytes]) -> list[str]:
+    with _archive(file) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+@contextmanager
+def _archive(file: IO[bytes]) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, NotImplementedError, EOFError):
+        raise ValueError("it is not a whole .npz file. Write it with numpy.savez.") from None
+
+
+def _read_npy_type(file: IO[bytes], size: int) -> TensorType:
+    try:
+        major, _ = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    except (ValueError, SyntaxError, tokenize.TokenError):
+        raise ValueError("it is not a .npy file. Write it with numpy.save.") from None
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never loaded. Save a numeric array.")
+    if dtype.kind == "V":
+        raise ValueError(
+            "it does not record its element type. Write the array with tofile(), "
+            "and name the type, as in 2x3xbf16=@data.bin."
+        )
+    type = TensorType(shape, dtype_of(dtype)).within_limits()
+    if min(shape, default=0) < 0 or size - file.tell() < type.byte_size:
+        raise ValueError(f"it is too short for {type}, so it was truncated. Save it again.")
+    return type
+
+
+# TensorProto.DataType, with the field that holds the values when `raw_data` does not.
+_ONNX_TYPES = {
+    1: ("f32", "float_data"),
+    2: ("ui8", "int32_data"),
+    3: ("i8", "int32_data"),
+    4: ("ui16", "int32_data"),
+    5: ("i16", "int32_data"),
+    6: ("i32", "int32_data"),
+    7: ("i64", "int64_data"),
+    9: ("i1", "int32_data"),
+    10: ("f16", "int32_data"),
+    11: ("f64", "double_data"),
+    12: ("ui32", "uint64_data"),
+    13: ("ui64", "uint64_data"),
+    14: ("complex<f32>", "float_data"),
+    15: ("complex<f64>", "double_data"),
+    16: ("bf16", "int32_data"),
+    17: ("f8E4M3FN", "int32_data"),
+    18: ("f8E4M3FNUZ", "int32_data"),
+    19: ("f8E5M2", "int32_data"),
+    20: ("f8E5M2FNUZ", "int32_data"),
+}
+ONNX_DTYPES = {code: DTYPES[name] for code, (name, _) in _ONNX_TYPES.items()}
+
+
+def _read_onnx(file: IO[bytes]) -> Array:
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensor = _tensor_proto().FromString(file.read())
+        dtype, field = ONNX_DTYPES[tensor.data_type], _ONNX_TYPES[tensor.data_type][1]
+    except (DecodeError, KeyError):
+        raise ValueError(
+            "it is not an ONNX TensorProto of a numeric type, or it is truncated. "
+            "Write it with onnx.save_tensor."
+        ) from None
+    type = TensorType(tuple(tensor.dims), dtype).within_limits()
+    data = tensor.raw_data
+    if not data:
+        values = np.array(getattr(tensor, field), field.removesuffix("_data"))
+        # Integer fields hold the bit patterns of whatever is narrower, small floats included.
+        narrow = {"float_data": "f4", "double_data": "f8"}.get(field, f"u{dtype.size}")
+        data = values.astype(narrow).tobytes()
+    if len(data) != type.byte_size:
+        raise ValueError(f"it does not hold the values of a whole {type}. Save it again.")
+    return type.view(data)
+
+
+@cache
+def _tensor_proto() -> Any:
+    """The fields of `onnx.TensorProto` that hold a tensor, so that reading one needs no ONNX."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    field = descriptor_pb2.FieldDescriptorProto
+    one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
+    file = descriptor_pb2.FileDescriptorProto(name="tensor.proto")
+    message = file.message_type.add(name="Tensor")
+    for name, number, type, label in (
+        ("dims", 1, field.TYPE_INT64, many),
+        ("data_type", 2, field.TYPE_INT32, one),
+        ("float_data", 4, field.TYPE_FLOAT, many),
+        ("int32_data", 5, field.TYPE_INT32, many),
+        ("int64_data", 7, field.TYPE_INT64, many),
+        ("raw_data", 9, field.TYPE_BYTES, one),
+        ("double_data", 10, field.TYPE_DOUBLE, many),
+        ("uint64_data", 11, field.TYPE_UINT64, many),
+    ):
+        message.field.add(name=name, number=number, type=type, label=label)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Tensor"))

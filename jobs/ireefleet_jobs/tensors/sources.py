@@ -1,0 +1,102 @@
+"""Where a tensor's values come from. A source is small; the tensor is made where it is used."""
+
+import math
+from collections.abc import Callable
+from typing import IO, Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ireefleet_jobs.tensors.files import Format, read_array
+from ireefleet_jobs.tensors.literals import parse_values
+from ireefleet_jobs.tensors.types import Array, TensorType
+from ireefleet_jobs.value import Digest, Value
+
+Opener = Callable[[Digest], IO[bytes]]
+
+
+class Written(Value):
+    """Values written out in the job."""
+
+    kind: Literal["written"] = "written"
+    type: TensorType
+    values: str
+    signless: bool = False
+    """Spelled `iN` with no negative value: it may stand for an unsigned tensor too."""
+
+    def load(self, open: Opener) -> Array:
+        return parse_values(self.type, self.values)
+
+
+class Stored(Value):
+    """Values in an artifact."""
+
+    kind: Literal["stored"] = "stored"
+    type: TensorType
+    digest: Digest
+    format: Format = "raw"
+    member: str = ""
+    signless: bool = False
+
+    def load(self, open: Opener) -> Array:
+        with open(self.digest) as file:
+            return read_array(file, self.format, self.type, self.member)
+
+
+class Drawn(Value):
+    """Values drawn uniformly from `[low, high)`."""
+
+    kind: Literal["drawn"] = "drawn"
+    type: TensorType
+    low: int | float
+    high: int | float
+    seed: int
+    signless: bool = False
+
+    def load(self, open: Opener) -> Array:
+        # The reference and the device may draw on different nodes. Of numpy's random streams,
+        # only a bit generator's raw one is promised to stay the same between its releases.
+        dtype = self.type.dtype
+        count = self.type.count * (2 if dtype.kind == "complex" else 1)
+        bits = np.asarray(np.random.PCG64(self.seed).random_raw(count))
+        values: Array
+        if dtype.is_exact:
+            low, span = math.ceil(self.low), math.ceil(self.high) - math.ceil(self.low)
+            values = (bits if span >> 64 else bits % np.uint64(span)) + np.uint64(low % 2**64)
+        else:
+            values = self.low + (bits >> np.uint64(11)) * 2.0**-53 * (self.high - self.low)
+        if dtype.kind == "complex":
+            values = values.view(np.complex128)
+        return values.astype(dtype.numpy).reshape(self.type.static_shape)
+
+
+class BareNumber(Value):
+    """A number such as `7`, whose type the function's signature will give."""
+
+    kind: Literal["bare"] = "bare"
+    value: str
+
+
+Tensor = Annotated[Written | Stored | Drawn, Field(discriminator="kind")]
+GivenTensor = Annotated[Written | Stored | Drawn | BareNumber, Field(discriminator="kind")]
+GivenTensors = tuple[GivenTensor, ...] | dict[str, GivenTensor]
+"""The inputs or expected outputs of a call, by position or by name."""
+
+
+def drawn(
+    type: TensorType, seed: int, low: float | None = None, high: float | None = None
+) -> Drawn:
+    """Random values: by default floats in [-1, 1), and integers 0 and 1, which index safely."""
+    dtype = type.within_limits().dtype
+    if low is None:
+        low = 0 if dtype.is_exact or (high is not None and high > 0) else -1
+    if high is None:
+        high = 2 if dtype.is_exact else 1
+    if not (math.isfinite(high - low) and low < high):
+        raise ValueError(f"low ({low}) must be less than high ({high}), and both finite.")
+    if dtype.is_exact:
+        bits = 1 if dtype.kind == "bool" else 8 * dtype.size
+        least = -(1 << bits - 1) if dtype.kind == "int" else 0
+        if not least <= math.ceil(low) < math.ceil(high) <= least + (1 << bits):
+            raise ValueError(f"[{low}, {high}) is not a range of {dtype} values. Change its ends.")
+    return Drawn(type=type, low=low, high=high, seed=seed, signless=dtype.kind == "int" and low >= 0)

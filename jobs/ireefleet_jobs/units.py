@@ -1,0 +1,65 @@
+"""Durations and sizes, as people write and read them."""
+
+import math
+import re
+
+_SECONDS = {
+    **dict.fromkeys(("ms",), 1e-3),
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_BYTES = {"": 1, "b": 1} | {
+    f"{letter}{suffix}": base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*"
+_LONGEST = 3650 * 86400.0
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a number of seconds or text such as `30 s`, `10m` or `1h30m`."""
+    seconds = math.nan
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str):
+        text = value.strip().lower()
+        parts = re.findall(_AMOUNT, text)
+        # A part without a unit is seconds only when alone: "1h30" could mean minutes.
+        known = all(unit in _SECONDS and (unit or len(parts) == 1) for _, unit in parts)
+        if parts and known and not re.sub(_AMOUNT, "", text):
+            seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    if not 0 <= seconds <= _LONGEST:
+        raise ValueError(f'{value!r} is not a duration. Write it like "30s", "10m" or "1h30m".')
+    return float(seconds)
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from a number of bytes or text such as `512MiB` or `8 GB`."""
+    size = math.nan
+    if isinstance(value, int) and not isinstance(value, bool):
+        size = value
+    elif isinstance(value, str):
+        match = re.fullmatch(_AMOUNT, value.strip().lower())
+        if match and match[2] in _BYTES:
+            size = float(match[1]) * _BYTES[match[2]]
+    if not 0 <= size < 2**62:
+        raise ValueError(f'{value!r} is not a size. Write it like "512MiB" or "8GiB".')
+    return int(size)
+
+
+def show_duration(seconds: float) -> str:
+    for limit, unit, length in ((1e-3, "µs", 1e-6), (1, "ms", 1e-3), (120, "s", 1), (7200, "m", 60)):
+        if seconds < limit * 0.9995:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds / 3600:.1f} h"
+
+
+def show_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if size >= 100 else f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.3g} PiB"
