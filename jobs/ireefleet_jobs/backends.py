@@ -98,7 +98,10 @@ class Cpu(Backend):
 
 class Vmvx(Backend):
     kind = compiler_name = baseline = "vmvx"
-    device_flags = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=vmvx")
+    device_flags = (
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=vmvx",
+    )
 
 
 class Cuda(Backend):

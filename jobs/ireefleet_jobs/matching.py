@@ -51,7 +51,9 @@ def _objection(needs: Needs, node: Node, device: Device) -> str:
     assert needs.code
     if needs.device_id not in ("", device.id):
         return f"is not {needs.device_id}"
-    facts = node.labels | device.facts | {"node": node.name, "name": device.name, "arch": device.arch}
+    facts = (
+        node.labels | device.facts | {"node": node.name, "name": device.name, "arch": device.arch}
+    )
     for key, value in needs.on:
         if facts.get(key) != value:
             return f"does not have {key} = {value}"

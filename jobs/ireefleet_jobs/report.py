@@ -79,6 +79,8 @@ class Result(Value):
     artifact: Digest | None = None
     outputs: list[Output] = []
     timing: Timing | None = None
+    functions: list[Function] = []
+    """The signatures, where the job only imports."""
 
     @property
     def arrays(self) -> list[Array]:
@@ -133,6 +135,7 @@ class AttemptLog(Value):
     node: str
     outcome: str
     seconds: float | None
+    message: str
     command: str
     log: str
 

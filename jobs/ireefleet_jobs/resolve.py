@@ -52,7 +52,9 @@ class Resolver:
             raise SpecError("a job needs a program. Add one with a source.", ("program",))
         results = sum(len(program.case) or 1 for program in spec.program) * (len(spec.target) or 1)
         if results > MAX_RESULTS:
-            raise SpecError(f"it makes {results:,} results; the limit is {MAX_RESULTS:,}. Split it.")
+            raise SpecError(
+                f"it makes {results:,} results; the limit is {MAX_RESULTS:,}. Split it."
+            )
         targets, programs = [], []
         for index, target in enumerate(spec.target or (Target(),)):
             with at("target", index):
@@ -202,7 +204,9 @@ class Resolver:
             with at(key):
                 if isinstance(value, Random):
                     seed = position if value.seed is None else value.seed
-                    tensors[key] = drawn(TensorType.parse(value.random), seed, value.low, value.high)
+                    tensors[key] = drawn(
+                        TensorType.parse(value.random), seed, value.low, value.high
+                    )
                 else:
                     tensors[key] = read_tensor(value, self._find)
         return tensors if by_name else tuple(tensors.values())

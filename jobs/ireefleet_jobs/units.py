@@ -51,7 +51,12 @@ def parse_size(value: object) -> int:
 
 
 def show_duration(seconds: float) -> str:
-    for limit, unit, length in ((1e-3, "µs", 1e-6), (1, "ms", 1e-3), (120, "s", 1), (7200, "m", 60)):
+    for limit, unit, length in (
+        (1e-3, "µs", 1e-6),
+        (1, "ms", 1e-3),
+        (120, "s", 1),
+        (7200, "m", 60),
+    ):
         if seconds < limit * 0.9995:
             return f"{seconds / length:.3g} {unit}"
     return f"{seconds / 3600:.1f} h"

@@ -52,7 +52,9 @@ def bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function]
         given = tuple(_random_inputs(function)) if call.inputs is None else call.inputs
         ordered = _in_order(given, function.inputs, "input")
         if len(ordered) != len(function.inputs):
-            raise ValueError(f"{counted(len(ordered), 'input')} given, {len(function.inputs)} taken")
+            raise ValueError(
+                f"{counted(len(ordered), 'input')} given, {len(function.inputs)} taken"
+            )
         inputs = tuple(map(_typed, ordered, function.inputs))
         for index, (tensor, wanted) in enumerate(zip(inputs, function.inputs, strict=True)):
             _check_input(index, tensor.type, wanted, compiled.inputs[index : index + 1])

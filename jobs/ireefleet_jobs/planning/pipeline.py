@@ -74,7 +74,8 @@ class Pipeline:
         if self.imported.failure and not goes_on:
             yield from self._fail(draft, Step.IMPORT, self.imported)
         elif self.job.import_only:
-            yield draft.noting(artifact=self.imported.digest).verdict(Step.IMPORT, Outcome.IMPORTED)
+            draft = draft.noting(artifact=self.imported.digest, functions=self.imported.functions)
+            yield draft.verdict(Step.IMPORT, Outcome.IMPORTED)
         elif frontend == "vmfb":
             yield from self._use_ready_module(draft)
         elif self.aim.arch or not self.target.run:
@@ -116,7 +117,9 @@ class Pipeline:
             yield from self._fail(draft, Step.COMPILE, done.answer)
             return
         conversions = type_conversions(flags)
-        conversions = {old: new for old, new in conversions.items() if old in imported.element_types}
+        conversions = {
+            old: new for old, new in conversions.items() if old in imported.element_types
+        }
         draft = draft.noting(*_demotion_warnings(conversions), artifact=done.answer.digest)
         yield from self._place(
             draft, Build(done.answer, conversions, self._needs_of(done.answer)), device

@@ -38,6 +38,10 @@ class Plan:
     def is_finished(self) -> bool:
         return not (self._ready or self._asking or self._finding)
 
+    @property
+    def is_searching(self) -> bool:
+        return bool(self._finding)
+
     def task_finished(self, key: str, done: Done[Answer]) -> None:
         if key in self._answers:
             self._answers[key] = done

@@ -33,7 +33,7 @@ class Draft:
     @property
     def position(self) -> str:
         """Sorts in the job's order, and is the same whichever scheduler reaches the result."""
-        return "{:07}.{:04}.{:07}.{}".format(*self.indices, self.case_index, self.site)
+        return "{:07}.{:04}.{:07}|{}".format(*self.indices, self.case_index, self.site)
 
     @property
     def label(self) -> str:

@@ -78,7 +78,9 @@ def _integer(token: str, dtype: DType) -> int:
     try:
         value = int(token, 16) if "0x" in token.lower() else int(re.sub(r"\.0*$", "", token))
     except ValueError:
-        raise ValueError(f"'{shorten(token, 40)}' is not an integer, which {dtype} needs.") from None
+        raise ValueError(
+            f"'{shorten(token, 40)}' is not an integer, which {dtype} needs."
+        ) from None
     bits = 8 * dtype.size
     if not (0 if dtype.kind == "uint" else -(1 << bits - 1)) <= value < 1 << bits:
         raise ValueError(f"{shorten(token, 40)} does not fit in {dtype}. Use another type.")

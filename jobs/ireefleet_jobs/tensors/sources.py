@@ -99,4 +99,6 @@ def drawn(
         least = -(1 << bits - 1) if dtype.kind == "int" else 0
         if not least <= math.ceil(low) < math.ceil(high) <= least + (1 << bits):
             raise ValueError(f"[{low}, {high}) is not a range of {dtype} values. Change its ends.")
-    return Drawn(type=type, low=low, high=high, seed=seed, signless=dtype.kind == "int" and low >= 0)
+    return Drawn(
+        type=type, low=low, high=high, seed=seed, signless=dtype.kind == "int" and low >= 0
+    )

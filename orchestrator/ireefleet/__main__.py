@@ -1,0 +1,5 @@
+"""`python -m ireefleet`."""
+
+from ireefleet.cli import main
+
+main()

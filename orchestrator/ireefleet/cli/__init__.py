@@ -1,0 +1,67 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ireefleet.cli import browse, machine, run
+from ireefleet.cli.options import Db, Home
+from ireefleet_jobs.errors import FleetError, RequestError
+from ireefleet_jobs.text import printable
+
+app = typer.Typer(
+    help="Compile models with IREE, check them on the hardware you have, and keep the results.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    run.run,
+    browse.show,
+    browse.jobs,
+    browse.logs,
+    browse.inspect,
+    machine.devices,
+    machine.doctor,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ireefleet {version('ireefleet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    home: Home = None,
+    db: Db = None,
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Takes the fleet's options before a command's name, as each command does after it."""
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="ireefleet")
+    except FleetError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, RequestError) else 3)
+    except BrokenPipeError:
+        os._exit(1)

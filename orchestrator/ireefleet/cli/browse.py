@@ -1,0 +1,83 @@
+"""Commands that read what the fleet has done."""
+
+from typing import Annotated
+
+import typer
+
+from ireefleet.cli.options import Db, Home, Json, Out, open_fleet
+
+
+def show(
+    job: Annotated[str, typer.Argument(help="A job's id, the start of one, or a job's name.")],
+    json: Json = None,
+    out: Out = None,
+    home: Home = None,
+    db: Db = None,
+) -> None:
+    """Print a job's results so far."""
+    from ireefleet.cli.output import emit_report, prepare_outputs
+
+    with open_fleet() as fleet:
+        report = fleet.job(job).report()
+        prepare_outputs(json, out)
+        emit_report(fleet, report, json, out)
+    raise typer.Exit(report.exit_status)
+
+
+def jobs(
+    limit: Annotated[int, typer.Option(min=1, max=100_000, help="How many to list.")] = 20,
+    json: Json = None,
+    home: Home = None,
+    db: Db = None,
+) -> None:
+    """List the latest jobs."""
+    from ireefleet.cli.output import emit
+    from ireefleet.reports.listings import render_jobs
+
+    with open_fleet() as fleet:
+        summaries = fleet.jobs(limit)
+    emit(render_jobs(summaries), summaries, json)
+
+
+def logs(
+    reference: Annotated[
+        str, typer.Argument(metavar="RESULT|JOB", help="A result's id, or a job.")
+    ],
+    match: Annotated[
+        str, typer.Argument(help="Only the tasks whose step or name has this text.")
+    ] = "",
+    json: Json = None,
+    home: Home = None,
+    db: Db = None,
+) -> None:
+    """Print the command and the output of each attempt."""
+    from ireefleet.cli.output import emit
+    from ireefleet.reports.listings import render_attempts
+
+    with open_fleet() as fleet:
+        attempts = [each for each in fleet.logs(reference) if match in f"{each.step} {each.task}"]
+    emit(render_attempts(attempts), attempts, json)
+
+
+def inspect(
+    source: Annotated[str, typer.Argument(help="A model, or a module's digest (sha256:…).")],
+    json: Json = None,
+    home: Home = None,
+    db: Db = None,
+) -> None:
+    """List the functions of a model or an artifact, with their signatures."""
+    from ireefleet.cli.output import emit, emit_report
+    from ireefleet.cli.overrides import Overrides
+    from ireefleet.reports.listings import render_functions, render_record
+
+    with open_fleet() as fleet:
+        if source.startswith("sha256:"):
+            record = fleet.artifact(source)
+            emit(render_record(record), record, json)
+            return
+        report = Overrides(import_only=True).submit(fleet, [source]).wait()
+        if not all(result.functions for result in report.results):
+            emit_report(fleet, report, json, None)
+            raise typer.Exit(report.exit_status)
+        functions = [function for result in report.results for function in result.functions]
+        emit(render_functions(functions), {"functions": functions}, json)

@@ -1,0 +1,102 @@
+"""What the command line's options change in a job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ireefleet.fleet import Fleet, JobHandle
+from ireefleet.sources import is_job_file
+from ireefleet_jobs.errors import Place, RequestError, SpecError, at
+from ireefleet_jobs.flags import split_flags
+from ireefleet_jobs.spec import Benchmark, Case, JobSpec, Program, Target
+
+_OPTION_OF_KEY = {
+    "inputs": "--input",
+    "expect": "--expect",
+    "flags": "--flag",
+    "target": "--target",
+}
+
+
+@dataclass(frozen=True)
+class Overrides:
+    targets: Sequence[str] = ()
+    function: str | None = None
+    inputs: Sequence[str] | None = None
+    expect: Sequence[str] | None = None
+    flags: Sequence[str] = ()
+    benchmark: bool = False
+    compile_only: bool = False
+    import_only: bool = False
+    keep_outputs: bool = False
+    no_cache: bool = False
+
+    def submit(self, fleet: Fleet, sources: Sequence[str]) -> JobHandle:
+        if self._states_a_case and any(map(is_job_file, sources)):
+            raise RequestError(
+                "--function, --input and --expect go with a model. A job file has cases."
+            )
+        if self.benchmark and (self.compile_only or self.import_only):
+            raise RequestError(
+                "--benchmark needs to run the program. Drop it, or the --…-only option."
+            )
+        try:
+            return fleet.submit(*sources, adjust=self._apply)
+        except SpecError as error:
+            if error.origin:
+                raise
+            raise SpecError(error.problem, origin=_option_at(error.place)) from None
+
+    @property
+    def _states_a_case(self) -> bool:
+        return bool(self.function or self.inputs or self.expect)
+
+    def _apply(self, spec: JobSpec) -> JobSpec:
+        with at("target"):
+            targets = [self._target(text, spec.target) for text in self.targets] or list(
+                spec.target
+            )
+        if self.compile_only:
+            targets = [target.replace(run=False) for target in targets or [Target()]]
+        programs = [self._program(program, targets) for program in spec.program]
+        return spec.replace(
+            cache=spec.cache and not self.no_cache,
+            import_only=spec.import_only or self.import_only,
+            keep_outputs=spec.keep_outputs or self.keep_outputs,
+            target=tuple(targets),
+            program=tuple(program for program in programs if program),
+        )
+
+    @staticmethod
+    def _target(text: str, stated: Sequence[Target]) -> Target:
+        """One of the job file's own targets by name, or else DEVICE[:ARCH]."""
+        device, _, arch = text.partition(":")
+        named = [target for target in stated if target.label == text]
+        return named[0] if named else Target(device=device, arch=arch or None)
+
+    def _program(self, program: Program, targets: Sequence[Target]) -> Program | None:
+        cases = program.case
+        if self._states_a_case:
+            cases = (Case(function=self.function, inputs=self.inputs, expect=self.expect),)
+        if self.benchmark:
+            program = program.replace(benchmark=program.benchmark or Benchmark())
+            cases = tuple(c.replace(benchmark=c.benchmark or program.benchmark) for c in cases)
+        if self.targets:  # What the file says of targets that are no longer there falls away.
+            names = {target.label for target in targets}
+            if program.targets and names.isdisjoint(program.targets):
+                return None
+            program = program.replace(
+                targets=tuple(name for name in program.targets if name in names),
+                xfail={name: step for name, step in program.xfail.items() if name in names},
+            )
+            cases = tuple(
+                case.replace(
+                    xfail={name: step for name, step in case.xfail.items() if name in names}
+                )
+                for case in cases
+            )
+        with at("flags"):
+            return program.replace(case=cases, flags=(*program.flags, *split_flags(self.flags)))
+
+
+def _option_at(place: Place) -> str:
+    return next((option for key, option in _OPTION_OF_KEY.items() if key in place), "")

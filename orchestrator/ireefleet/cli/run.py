@@ -1,0 +1,72 @@
+"""`run`: submit, watch, and report."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from ireefleet.cli.options import Db, Home, Json, Out, open_fleet
+
+Texts = list[str] | None
+
+
+def run(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Job files or models.")],
+    target: Annotated[
+        Texts, typer.Option(metavar="DEVICE[:ARCH]", help="Such as cpu or cuda:sm_80. Repeatable.")
+    ] = None,
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The function to call.")
+    ] = None,
+    input: Annotated[
+        Texts, typer.Option(metavar="TENSOR", help="Such as '2xf32=1 2' or @x.npy. Repeatable.")
+    ] = None,
+    expect: Annotated[
+        Texts, typer.Option(metavar="TENSOR", help="An expected output. Repeatable.")
+    ] = None,
+    flag: Annotated[
+        Texts, typer.Option(metavar="FLAG", help="A compiler flag. Repeatable.")
+    ] = None,
+    benchmark: Annotated[
+        bool, typer.Option("--benchmark", help="Time each case that verifies.")
+    ] = False,
+    compile_only: Annotated[bool, typer.Option("--compile-only", help="Run nothing.")] = False,
+    import_only: Annotated[bool, typer.Option("--import-only", help="Compile nothing.")] = False,
+    keep_outputs: Annotated[
+        bool, typer.Option("--keep-outputs", help="Keep the outputs of cases that pass, too.")
+    ] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Import and compile again.")] = False,
+    json: Json = None,
+    out: Out = None,
+    home: Home = None,
+    db: Db = None,
+) -> None:
+    """Submit a job, show its progress, and print its results."""
+    from ireefleet.cli.output import emit_report, prepare_outputs, showing_progress
+    from ireefleet.cli.overrides import Overrides
+
+    overrides = Overrides(
+        targets=target or [],
+        function=function,
+        inputs=input,
+        expect=expect,
+        flags=flag or [],
+        benchmark=benchmark,
+        compile_only=compile_only,
+        import_only=import_only,
+        keep_outputs=keep_outputs,
+        no_cache=no_cache,
+    )
+    prepare_outputs(json, out)
+    with open_fleet() as fleet:
+        job = overrides.submit(fleet, sources)
+        try:
+            with showing_progress() as show:
+                report = job.wait(on_progress=show)
+            status = report.exit_status
+        except KeyboardInterrupt:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one must not cut the clean-up.
+            job.cancel()
+            report, status = job.report(), 130
+        emit_report(fleet, report, json, out)
+    raise typer.Exit(status)

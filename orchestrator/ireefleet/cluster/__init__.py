@@ -1,0 +1,1 @@
+"""Ray carries out what the scheduler decides: membership, transport and failure detection."""

@@ -1,0 +1,84 @@
+"""What this machine has, what it lacks, and what to do about that."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from ireefleet.fleet import Fleet
+from ireefleet.settings import Settings
+from ireefleet.store import Store
+from ireefleet_jobs.backends import BACKENDS
+from ireefleet_jobs.errors import FleetError, UnavailableError
+from ireefleet_jobs.frontends import FRONTENDS, install_command
+from ireefleet_jobs.spec import Case, JobSpec, Program
+from ireefleet_jobs.units import show_size
+from ireefleet_jobs.value import Value
+from ireefleet_workers.probe import probe_this_machine
+from ireefleet_workers.software import installed_frontends, installed_toolchain
+
+_DRIVER_ADVICE = {
+    "vulkan": "Install a Vulkan driver; with no GPU, Debian's mesa-vulkan-drivers will do.",
+    "cuda": "It needs an NVIDIA GPU and its driver.",
+    "rocm": "It needs an AMD GPU and ROCm.",
+    "metal": "It needs a Mac.",
+}
+_DOUBLE = """
+func.func @double(%x: tensor<2xf32>) -> tensor<2xf32> {
+  %0 = arith.addf %x, %x : tensor<2xf32>
+  return %0 : tensor<2xf32>
+}"""
+
+
+class Finding(Value):
+    subject: str
+    status: Literal["ok", "missing", "broken"]
+    """What is missing limits what can be done; what is broken stops everything."""
+    detail: str
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    yield _check("store", lambda: _describe_store(settings))
+    yield (toolchain := _check("toolchain", lambda: f"IREE {installed_toolchain().version}"))
+    if toolchain.status == "broken":
+        return
+    present = installed_frontends()
+    for name in (name for name, frontend in FRONTENDS.items() if frontend.extra):
+        if name in present:
+            yield Finding(subject=name, status="ok", detail="installed")
+        else:
+            yield Finding(subject=name, status="missing", detail=install_command(name))
+    devices = probe_this_machine().devices
+    for kind in BACKENDS:
+        if names := [device.name for device in devices if device.kind == kind]:
+            yield Finding(subject=kind, status="ok", detail=", ".join(names))
+        else:
+            detail = f"Compiles, but cannot run. {_DRIVER_ADVICE[kind]}"
+            yield Finding(subject=kind, status="missing", detail=detail)
+    yield _check("a trial job", _run_trial_job)
+
+
+def _check(subject: str, describe: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject=subject, status="ok", detail=describe())
+    except FleetError as error:
+        return Finding(subject=subject, status="broken", detail=str(error))
+
+
+def _describe_store(settings: Settings) -> str:
+    store = Store.open(settings)
+    store.close()
+    return f"{store.database.name}, {show_size(shutil.disk_usage(settings.home).free)} free"
+
+
+def _run_trial_job() -> str:
+    case = Case(inputs=["2xf32=1 2"], expect=["2xf32=2 4"])
+    with (
+        tempfile.TemporaryDirectory(prefix="ireefleet-") as home,
+        Fleet(home=home, db=f"sqlite:///{home}/fleet.db") as fleet,
+    ):
+        job = fleet.submit(JobSpec(program=(Program(source=_DOUBLE, case=(case,)),)))
+        (result,) = job.wait(timeout=120).results
+    if not result.as_expected:
+        raise UnavailableError(f"{result.outcome} at {result.step}: {result.message}")
+    return "compiled through Ray, and passed on the CPU"

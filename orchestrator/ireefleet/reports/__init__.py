@@ -1,0 +1,1 @@
+"""Reports and listings, rendered for people and for programs."""

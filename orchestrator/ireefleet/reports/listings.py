@@ -1,0 +1,95 @@
+"""Jobs, attempts, devices and artifacts, for a terminal or a pipe."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from ireefleet.reports.terminal import table
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.text import printable
+from ireefleet_jobs.units import show_duration, show_size
+
+Rendered = Iterator[RenderableType]
+
+
+def render_jobs(jobs: Sequence[JobSummary]) -> Rendered:
+    if not jobs:
+        yield Text("No jobs yet. Start one with: ireefleet run MODEL")
+        return
+    rows = (
+        (
+            job.id,
+            job.name,
+            job.state.value,
+            f"{job.submitted_at.astimezone():%Y-%m-%d %H:%M:%S}",
+            show_duration((job.finished_at - job.submitted_at).total_seconds())
+            if job.finished_at
+            else "",
+            str(job.results),
+            str(job.unexpected),
+        )
+        for job in jobs
+    )
+    yield table(("JOB", "NAME", "STATE", "SUBMITTED", "TOOK", "RESULTS", "UNEXPECTED"), rows)
+
+
+def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
+    if not attempts:
+        yield Text("No task has been attempted for that.")
+    for each in attempts:
+        took = f" in {show_duration(each.seconds)}" if each.seconds else ""
+        heading = (
+            f"== {each.step} {each.task}, attempt {each.number} on {each.node}: {each.outcome}"
+        )
+        yield Text(printable(heading + took), "bold")
+        message = "" if each.message in each.log else each.message
+        for text in filter(
+            None, (each.command and f"$ {each.command}", each.log.rstrip(), message)
+        ):
+            yield Text(printable(text))
+
+
+def device_records(nodes: Sequence[Node]) -> list[dict[str, object]]:
+    return [
+        {"node": node.name, **device.model_dump(), "features": sorted(device.features)}
+        for node in nodes
+        for device in node.devices
+    ]
+
+
+def render_devices(nodes: Sequence[Node]) -> Rendered:
+    rows = (
+        (
+            device.id,
+            device.kind,
+            device.arch,
+            device.name,
+            "software" * ("software" in device.facts),
+        )
+        for node in nodes
+        for device in node.devices
+    )
+    yield table(("DEVICE", "KIND", "ARCH", "NAME", "NOTE"), rows)
+    for node in nodes:
+        has = f"{node.slots} slots, {show_size(node.memory)}, {', '.join(node.software)}"
+        yield Text(printable(f"\n{node.name}: {has}"))
+        yield from (Text(printable(f"  no {note}"), "dim") for note in node.notes)
+
+
+def render_functions(functions: Sequence[Function]) -> Rendered:
+    return (Text(printable(str(function))) for function in functions)
+
+
+def render_record(record: ArtifactRecord) -> Rendered:
+    for label, value in (
+        ("artifact", f"{record.digest} ({show_size(record.size)})"),
+        ("source", f"{record.source} ({record.source_digest})"),
+        ("toolchain", record.toolchain),
+        ("command", record.command),
+    ):
+        yield Text.assemble((f"{label:11}", "bold"), printable(value))
+    yield Text()
+    yield from render_functions(record.functions)

@@ -1,0 +1,1 @@
+"""Decide what runs where and when. The decisions are pure; `engine` alone acts on them."""

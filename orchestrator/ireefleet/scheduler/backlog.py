@@ -1,0 +1,95 @@
+"""The waiting tasks, kept so that finding the next costs the same however many there are."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import count
+
+from ireefleet.scheduler.lifecycle import Claim, Task
+from ireefleet_jobs.devices import Needs
+from ireefleet_jobs.outcomes import Step
+
+# Within a job, later steps go first so that results come early. Benchmarks go last, since each
+# one empties a node.
+_RANKS = {Step.VERIFY: 0, Step.REFERENCE: 1, Step.COMPILE: 2, Step.IMPORT: 3, Step.BENCHMARK: 4}
+
+_Tasks = OrderedDict[int, Task]
+_Lane = dict[int, OrderedDict[str, OrderedDict[str, _Tasks]]]
+"""The tasks with one set of needs: by priority, then submitter, then job, each taking turns."""
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._lanes: dict[Needs, _Lane] = {}
+        self._filed_under: dict[int, Claim] = {}
+        self._turns = count(1)
+        self._last_turn: dict[tuple[str, str], int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    def add(self, task: Task) -> None:
+        """File a task under its most urgent claim. One that is here already is filed anew."""
+        claim = max(task.claims.values(), key=lambda claim: claim.priority)
+        if self._filed_under.get(task.id) == claim:
+            return
+        self.discard(task)
+        self._filed_under[task.id] = claim
+        submitters = self._lanes.setdefault(task.spec.needs, {}).setdefault(
+            claim.priority, OrderedDict()
+        )
+        jobs = submitters.setdefault(claim.submitter, OrderedDict())
+        jobs.setdefault(claim.job_id, OrderedDict())[task.id] = task
+
+    def discard(self, task: Task) -> None:
+        if (claim := self._filed_under.pop(task.id, None)) is None:
+            return
+        lane = self._lanes[task.spec.needs]
+        submitters = lane[claim.priority]
+        jobs = submitters[claim.submitter]
+        del jobs[claim.job_id][task.id]
+        if not jobs[claim.job_id]:
+            del jobs[claim.job_id]
+        if not jobs:
+            del submitters[claim.submitter]
+        if not submitters:
+            del lane[claim.priority]
+        if not lane:
+            del self._lanes[task.spec.needs]
+
+    def serve(self, task: Task) -> None:
+        """Take out a task that is to run. Its submitter and its job go to the back."""
+        claim = self._filed_under[task.id]
+        submitters = self._lanes[task.spec.needs][claim.priority]
+        submitters.move_to_end(claim.submitter)
+        submitters[claim.submitter].move_to_end(claim.job_id)
+        turn = next(self._turns)
+        self._last_turn["submitter", claim.submitter] = self._last_turn["job", claim.job_id] = turn
+        self.discard(task)
+
+    def forget_job(self, job_id: str) -> None:
+        self._last_turn.pop(("job", job_id), None)
+
+    def all_needs(self) -> list[Needs]:
+        return list(self._lanes)
+
+    def head(self, needs: Needs) -> Task | None:
+        """The next task among those with these needs."""
+        return next(self.with_needs(needs), None)
+
+    def with_needs(self, needs: Needs) -> Iterator[Task]:
+        lane = self._lanes.get(needs, {})
+        for priority in sorted(lane, reverse=True):
+            for jobs in lane[priority].values():
+                for tasks in jobs.values():
+                    yield from tasks.values()
+
+    def order(self, task: Task) -> tuple[int, ...]:
+        """Sorts the heads of the lanes: priority, then whoever has waited longest for a turn."""
+        claim = self._filed_under[task.id]
+        return (
+            -claim.priority,
+            self._last_turn.get(("submitter", claim.submitter), 0),
+            self._last_turn.get(("job", claim.job_id), 0),
+            _RANKS[task.spec.request.step],
+            task.id,
+        )

@@ -1,0 +1,70 @@
+"""From what a user hands over (job files, models, specs) to one checked submission."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from ireefleet.packing import Packer
+from ireefleet_jobs import jobfile
+from ireefleet_jobs.errors import RequestError, SpecError
+from ireefleet_jobs.jobfile import JobFile
+from ireefleet_jobs.resolve import Resolver
+from ireefleet_jobs.spec import JobSpec, Limits, Program, Submission, Target
+
+Source = JobSpec | str | os.PathLike[str]
+Adjust = Callable[[JobSpec], JobSpec]
+
+
+def is_job_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and str(source).lower().endswith(jobfile.SUFFIXES)
+
+
+def prepare(sources: Sequence[Source], packer: Packer, adjust: Adjust | None = None) -> Submission:
+    """Each source is checked by itself, so that a problem is placed in its own file."""
+    specs = []
+    for source in sources:
+        file = JobFile.read(Path(str(source))) if is_job_file(source) else None
+        if file:
+            spec = file.spec()
+        else:
+            spec = (
+                source
+                if isinstance(source, JobSpec)
+                else JobSpec(program=(Program(source=source),))
+            )
+        with file.locating() if file else nullcontext():
+            spec = packer.pack(
+                adjust(spec) if adjust else spec, file.path.parent if file else Path()
+            )
+            Resolver(Submission(spec=spec, files=packer.files), packer.open, "", 0).job()
+        specs.append(spec)
+    return Submission(spec=_merge(specs), files=packer.files)
+
+
+def _merge(specs: Sequence[JobSpec]) -> JobSpec:
+    """One job in which each program keeps the targets and the limits of its own spec."""
+    if not specs:
+        raise RequestError("There is nothing to submit. Give a job file or a model.")
+    if len(specs) == 1:
+        return specs[0]
+    targets: dict[str, Target] = {}
+    programs = []
+    for spec in specs:
+        own = spec.target or (Target(),)
+        for target in own:
+            if targets.setdefault(target.label, target) != target:
+                raise SpecError(
+                    f"two sources have different targets called '{target.label}'. Rename one."
+                )
+        for program in spec.program:
+            limits = spec.limits.model_dump(exclude_unset=True)
+            limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
+            names = program.targets or tuple(target.label for target in own)
+            programs.append(program.replace(targets=names, limits=Limits(**limits)))
+    return specs[0].replace(
+        limits=Limits(),
+        cache=all(spec.cache for spec in specs),
+        target=tuple(targets.values()),
+        program=tuple(programs),
+    )

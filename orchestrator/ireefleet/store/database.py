@@ -1,0 +1,156 @@
+"""Connections and transactions, and all that differs between SQLite and PostgreSQL."""
+
+import fcntl
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import sqlite
+
+from ireefleet.settings import Settings
+from ireefleet.store.schema import REVISION
+from ireefleet_jobs.errors import RequestError, UnavailableError
+
+T = TypeVar("T")
+
+_MIGRATION_LOCK = 0x1EEF1EE7
+
+
+class Database:
+    def __init__(self, url: sa.URL) -> None:
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.name = url.database if self.is_sqlite else url.render_as_string()
+        self.engine = sa.create_engine(url, pool_pre_ping=not self.is_sqlite, max_overflow=-1)
+        if self.is_sqlite:
+            sa.event.listen(self.engine, "connect", _configure_sqlite)
+
+    @staticmethod
+    def open(settings: Settings) -> "Database":
+        url = database_url(settings)
+        try:
+            settings.home.mkdir(parents=True, exist_ok=True)
+            database = Database(url)
+            if database._revision() != REVISION:
+                database._migrate()
+        except ImportError as error:
+            raise RequestError(f"The database driver is missing ({error}). Install it.") from None
+        except OSError as error:
+            raise UnavailableError(
+                f"Cannot use {error.filename}: {error.strerror}. Set IREEFLEET_HOME to a folder "
+                "that you can write to."
+            ) from None
+        return database
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        with self._translating_errors(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self._translating_errors(), self.engine.begin() as connection:
+            if self.is_sqlite:  # A reader that turns writer fails at once; a writer waits its turn.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def now(self) -> sa.ColumnElement[float]:
+        """A clock that all who share the store agree on."""
+        if self.is_sqlite:
+            return sa.literal(time.time())
+        return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
+
+    def insert_new(self, table: sa.Table) -> sa.Insert:
+        """An insert that skips rows which are already there."""
+        if self.is_sqlite:
+            return sqlite.insert(table).on_conflict_do_nothing()
+        from sqlalchemy.dialects import postgresql
+
+        return postgresql.insert(table).on_conflict_do_nothing()
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sa.exc.IntegrityError, sa.exc.ProgrammingError):
+            raise  # Our own mistake, which waiting would not mend.
+        except sa.exc.DBAPIError as error:
+            reason = str(error.orig).strip().partition("\n")[0]
+            raise UnavailableError(
+                f"The store {self.name} cannot be used: {reason}. "
+                "Check that it is reachable and intact, and that its disk has room."
+            ) from error
+
+    def _revision(self) -> str | None:
+        with self.reading() as connection:
+            if not sa.inspect(connection).has_table("alembic_version"):
+                return None
+            return connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+
+    def _migrate(self) -> None:
+        from alembic import command, config, script  # Slow to import, and seldom needed.
+
+        alembic = config.Config()
+        alembic.set_main_option("script_location", "ireefleet.store:migrations")
+        known = {
+            each.revision for each in script.ScriptDirectory.from_config(alembic).walk_revisions()
+        }
+        if (revision := self._revision()) and revision not in known:
+            raise UnavailableError(
+                f"The store {self.name} was written by a newer ireefleet (schema {revision}). "
+                "It was left untouched. Upgrade ireefleet to open it."
+            )
+        if self.is_sqlite:
+            with self._translating_errors():
+                _enable_write_ahead_log(self.engine)
+        with self.writing() as connection:
+            if not self.is_sqlite:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            alembic.attributes["connection"] = connection
+            command.upgrade(alembic, "head")
+
+
+def database_url(settings: Settings) -> sa.URL:
+    """The URL in full, so that it means the same in a process with another working folder."""
+    if not settings.db:
+        return sa.URL.create("sqlite", database=str(settings.home / "fleet.db"))
+    try:
+        url = sa.make_url(settings.db)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite" and url.database and url.database != ":memory:":
+        return url.set(database=str(Path(url.database).absolute()))
+    raise RequestError(
+        "The database URL must look like sqlite:////path/fleet.db or postgresql://user@host/name."
+    )
+
+
+def pinned_url(settings: Settings) -> str | None:
+    return settings.db and database_url(settings).render_as_string(hide_password=False)
+
+
+def in_batches(items: Sequence[T]) -> Iterator[list[T]]:
+    """Lists short enough for an `IN`."""
+    rest = iter(items)
+    while batch := list(islice(rest, 500)):
+        yield batch
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
+    connection.isolation_level = None  # `writing` begins transactions itself.
+    with closing(connection.cursor()) as cursor:
+        for pragma in ("busy_timeout = 60000", "foreign_keys = ON", "synchronous = FULL"):
+            cursor.execute(f"PRAGMA {pragma}")
+
+
+def _enable_write_ahead_log(engine: sa.Engine) -> None:
+    # SQLite does not wait when two processes switch at once, so they take turns.
+    with Path(f"{engine.url.database}.lock").open("w") as lock, engine.connect() as connection:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        connection.exec_driver_sql("PRAGMA journal_mode = WAL")

@@ -1,0 +1,185 @@
+"""The scheduler's side of the store. Every transaction here proves the scheduler's term."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from ireefleet.store import Store
+from ireefleet.store.artifacts import Staged
+from ireefleet.store.database import in_batches
+from ireefleet.store.jobs import IS_OPEN
+from ireefleet.store.lease import SupersededError
+from ireefleet.store.schema import attempts, job_tasks, jobs, nodes, results, task_artifacts, tasks
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.job import Job
+from ireefleet_jobs.outcomes import Outcome, Step
+from ireefleet_jobs.planning.flow import Verdict
+from ireefleet_jobs.report import JobState
+from ireefleet_jobs.tasks import REQUEST_TYPES, Answer, Done, Reply, TaskSpec
+
+INTERRUPTED = "interrupted"
+"""The outcome of an attempt whose scheduler left. It counts against nothing."""
+
+_OPEN_TASK = tasks.c.state.in_(["waiting", "running"])
+
+
+@dataclass(frozen=True)
+class KnownTask:
+    id: int
+    done: Done[Answer] | None
+    is_linked: bool
+    """Whether the asking job had it already."""
+
+
+def open_job_ids(store: Store) -> list[str]:
+    query = sa.select(jobs.c.id).where(IS_OPEN).order_by(jobs.c.submitted_at)
+    with store.database.reading() as connection:
+        return list(connection.scalars(query))
+
+
+@contextmanager
+def ledger(store: Store, term: int) -> Iterator["Ledger"]:
+    """One transaction. Raises `SupersededError` if the term is over."""
+    with store.database.writing() as connection:
+        store.leases.prove(connection, term)
+        yield Ledger(store, connection, term)
+
+
+class Ledger:
+    def __init__(self, store: Store, connection: sa.Connection, term: int) -> None:
+        self._store, self._connection, self._term = store, connection, term
+        self._execute = connection.execute
+
+    def take_over(self) -> None:
+        """Close what earlier terms left running, and drop the tasks that no job waits for."""
+        running = sa.select(tasks.c.id).filter_by(state="running")
+        self._execute(
+            sa.update(attempts)
+            .where(attempts.c.task_id.in_(running), attempts.c.outcome.is_(None))
+            .values(outcome=INTERRUPTED, finished_at=time.time())
+        )
+        self._execute(sa.update(tasks).filter_by(state="running").values(state="waiting"))
+        wanted = sa.select(job_tasks.c.task_id).join(jobs).where(IS_OPEN)
+        orphans = sa.update(tasks).where(_OPEN_TASK, tasks.c.id.not_in(wanted))
+        self._execute(orphans.values(state="cancelled", shared_key=None))
+
+    def record_node(self, node: Node) -> None:
+        self._execute(sa.delete(nodes).filter_by(name=node.name))
+        row = {"name": node.name, "seen_at": time.time(), "facts": node.model_dump_json()}
+        self._execute(sa.insert(nodes), row)
+
+    def read_job(self, job_id: str) -> tuple[Job, str]:
+        """Its definition and its submitter."""
+        row = self._execute(
+            sa.select(*jobs.c["definition", "submitter"]).filter_by(id=job_id)
+        ).one()
+        return Job.model_validate_json(row.definition), row.submitter
+
+    def add_results(self, job_id: str, verdicts: Sequence[Verdict], *, is_last: bool) -> None:
+        """Does nothing once the job is over, as it is the moment that someone cancels it."""
+        job = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN)
+        if not self._execute(job.values(state=JobState.RUNNING.value)).rowcount:
+            return
+        self._store.jobs.add_results(self._connection, job_id, verdicts)
+        if is_last:
+            unexpected = sa.exists().where(results.c.job_id == job_id, ~results.c.as_expected)
+            state = sa.case((unexpected, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
+            self._execute(job.values(state=state, finished_at=time.time()))
+
+    def fail_job(self, job_id: str, why: str) -> None:
+        self._store.jobs.end_early(self._connection, job_id, Outcome.ERROR, why)
+
+    def find_tasks(self, job_id: str, keys: Sequence[str]) -> dict[str, KnownTask]:
+        """The tasks with these keys that the job had before, or else that it may share."""
+        found = {}
+        columns = tasks.c["id", "step", "answer", "node", "device_id"]
+        for batch in in_batches(keys):
+            shared = sa.select(tasks.c.shared_key, *columns).where(tasks.c.shared_key.in_(batch))
+            own = sa.select(job_tasks.c.key, *columns).join_from(job_tasks, tasks)
+            own = own.where(job_tasks.c.job_id == job_id, job_tasks.c.key.in_(batch))
+            for is_linked, query in ((False, shared), (True, own)):
+                for key, id, step, answer, node, device_id in self._execute(query):
+                    answer_type = REQUEST_TYPES[Step(step)].answer_type
+                    done = answer and Done(
+                        id, answer_type.model_validate_json(answer), node, device_id
+                    )
+                    found[key] = KnownTask(id, done, is_linked)
+        return found
+
+    def add_tasks(self, specs: dict[str, TaskSpec]) -> dict[str, int]:
+        """Their ids, which only the holder of the lease hands out."""
+        last = self._connection.scalar(sa.select(sa.func.max(tasks.c.id))) or 0
+        ids = {key: id for id, key in enumerate(specs, start=last + 1)}
+        rows = [
+            {
+                "id": ids[key],
+                "shared_key": key,
+                "step": spec.request.step.value,
+                "label": spec.label,
+                "state": "waiting",
+                "request": spec.request.model_dump_json(),
+            }
+            for key, spec in specs.items()
+        ]
+        if rows:
+            self._execute(sa.insert(tasks), rows)
+        return ids
+
+    def link(self, job_id: str, task_ids: dict[str, int], *, cached: bool) -> None:
+        rows = [
+            {"job_id": job_id, "key": k, "task_id": t, "cached": cached}
+            for k, t in task_ids.items()
+        ]
+        if rows:
+            self._execute(sa.insert(job_tasks), rows)
+
+    def unlink_makers(self, job_id: str, digest: str) -> bool:
+        """Make a job forget the tasks that gave it an artifact. False if none did."""
+        makers = sa.select(task_artifacts.c.task_id).filter_by(digest=digest)
+        links = sa.delete(job_tasks).filter_by(job_id=job_id).where(job_tasks.c.task_id.in_(makers))
+        return bool(self._execute(links).rowcount)
+
+    def past_outcomes(self, task_id: int) -> list[str]:
+        query = sa.select(attempts.c.outcome).filter_by(task_id=task_id).order_by(attempts.c.number)
+        return list(self._connection.scalars(query))
+
+    def start_attempt(self, task_id: int, number: int, node: str, device_id: str | None) -> None:
+        row = {"task_id": task_id, "number": number, "node": node, "device_id": device_id}
+        self._execute(sa.insert(attempts), row | {"term": self._term, "started_at": time.time()})
+        self.set_task_state(task_id, "running")
+
+    def end_attempt(
+        self, task_id: int, number: int, outcome: str, reply: Reply | None = None
+    ) -> None:
+        """Raises `SupersededError` unless that very attempt, of this term, is still running."""
+        attempt = sa.update(attempts).filter_by(task_id=task_id, number=number, term=self._term)
+        values: dict[str, object] = {"outcome": outcome, "finished_at": time.time()}
+        if reply:
+            message = reply.answer.failure and reply.answer.failure.message
+            values |= {"command": reply.command, "log": reply.log, "message": message}
+        if not self._execute(attempt.where(attempts.c.outcome.is_(None)), values).rowcount:
+            raise SupersededError(f"attempt {number} of task {task_id} is over")
+
+    def set_task_state(self, task_id: int, state: str) -> None:
+        values = {"state": state} | ({"shared_key": None} if state == "cancelled" else {})
+        self._execute(sa.update(tasks).filter_by(id=task_id), values)
+
+    def finish_task(self, done: Done[Answer], made: Iterable[Staged], *, cache: bool) -> None:
+        made = list(made)
+        self._store.artifacts.add(self._connection, made)
+        if made:
+            rows = [{"task_id": done.task_id, "digest": each.digest} for each in made]
+            self._execute(sa.insert(task_artifacts), rows)
+        values = {
+            "state": "done",
+            "answer": done.answer.model_dump_json(),
+            "node": done.node,
+            "device_id": done.device_id,
+        }
+        self._execute(
+            sa.update(tasks).filter_by(id=done.task_id),
+            values | ({} if cache else {"shared_key": None}),
+        )

@@ -1,0 +1,75 @@
+"""How things came to be: the attempts behind a result, and the compile behind a module."""
+
+import json
+
+import sqlalchemy as sa
+
+from ireefleet.store.database import Database
+from ireefleet.store.schema import artifacts, attempts, job_tasks, results, task_artifacts, tasks
+from ireefleet_jobs.errors import NotFoundError
+from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.report import ArtifactRecord, AttemptLog
+from ireefleet_jobs.tasks import Compiled, CompileRequest
+
+
+class Records:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def attempts_of_job(self, job_id: str) -> list[AttemptLog]:
+        return self._attempts(
+            tasks.c.id.in_(sa.select(job_tasks.c.task_id).filter_by(job_id=job_id))
+        )
+
+    def attempts_of_result(self, result_id: str) -> list[AttemptLog] | None:
+        with self._database.reading() as connection:
+            task_ids = connection.scalar(sa.select(results.c.task_ids).filter_by(id=result_id))
+        return None if task_ids is None else self._attempts(tasks.c.id.in_(json.loads(task_ids)))
+
+    def module(self, digest: str) -> ArtifactRecord:
+        """The first compile that gave the module whose digest starts like this."""
+        query = (
+            sa.select(
+                *tasks.c["request", "answer"], attempts.c.command, *artifacts.c["digest", "size"]
+            )
+            .join_from(task_artifacts, tasks)
+            .join(attempts)
+            .join(artifacts, artifacts.c.digest == task_artifacts.c.digest)
+            .where(task_artifacts.c.digest.between(digest, f"{digest}z"))
+            .where(tasks.c.step == Step.COMPILE.value, attempts.c.outcome == "done")
+        )
+        with self._database.reading() as connection:
+            row = connection.execute(query.order_by(tasks.c.id)).first()
+        if row is None:
+            raise NotFoundError(f"{digest} is no module compiled here. Take a result's `artifact`.")
+        request = CompileRequest.model_validate_json(row.request)
+        answer = Compiled.model_validate_json(row.answer)
+        return ArtifactRecord(
+            digest=row.digest,
+            size=row.size,
+            source=request.source,
+            source_digest=request.files[request.source],
+            command=row.command,
+            toolchain=", ".join(f"{name} ({build})" for name, build in request.software.items()),
+            functions=answer.functions,
+        )
+
+    def _attempts(self, condition: sa.ColumnElement[bool]) -> list[AttemptLog]:
+        query = sa.select(*tasks.c["step", "label"], attempts).join_from(tasks, attempts)
+        with self._database.reading() as connection:
+            return [
+                AttemptLog(
+                    task=row.label,
+                    step=row.step,
+                    number=row.number,
+                    node=row.node,
+                    outcome=row.outcome or "running",
+                    seconds=row.finished_at and row.finished_at - row.started_at,
+                    message=row.message or "",
+                    command=row.command or "",
+                    log=row.log or "",
+                )
+                for row in connection.execute(
+                    query.where(condition).order_by(tasks.c.id, attempts.c.number)
+                )
+            ]

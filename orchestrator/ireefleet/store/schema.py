@@ -1,0 +1,127 @@
+"""The tables as they are today. A change here needs a migration, and a test holds them equal."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+REVISION = "0001"
+
+metadata = MetaData(
+    naming_convention={
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "pk": "pk_%(table_name)s",
+    }
+)
+
+# Times are seconds since the epoch. Columns said to hold a value hold its JSON.
+
+lease = Table(
+    "lease",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),  # There is one row.
+    Column("term", BigInteger, nullable=False),
+    Column("holder", Text, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("state", Text, nullable=False, index=True),
+    Column("submitter", Text, nullable=False),
+    Column("submitted_at", Double, nullable=False, index=True),
+    Column("finished_at", Double),
+    Column("definition", Text, nullable=False),  # A Job.
+)
+
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    # The key, for as long as others may use this task: while it is open, and once it is done if
+    # its answer may be cached. Being unique, it is what makes equal work run once.
+    Column("shared_key", Text, unique=True),
+    Column("step", Text, nullable=False),
+    Column("label", Text, nullable=False),
+    Column("state", Text, nullable=False, index=True),
+    Column("request", Text, nullable=False),  # A Request.
+    Column("answer", Text),  # An Answer.
+    Column("node", Text),
+    Column("device_id", Text),
+)
+
+job_tasks = Table(
+    "job_tasks",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("task_id", BigInteger, ForeignKey("tasks.id"), nullable=False, index=True),
+    Column("cached", Boolean, nullable=False),  # Another job had asked for it first.
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("task_id", BigInteger, ForeignKey("tasks.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("term", BigInteger, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("device_id", Text),
+    Column("started_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Column("outcome", Text),  # Null while it runs.
+    Column("message", Text),
+    Column("command", Text),
+    Column("log", Text),
+)
+
+results = Table(
+    "results",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("job_id", Text, ForeignKey("jobs.id"), nullable=False),
+    Column("position", Text, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("as_expected", Boolean, nullable=False),
+    Column("task_ids", Text, nullable=False),  # A list, in the order of the steps.
+    Column("body", Text, nullable=False),  # A Result.
+    Index(None, "job_id", "position", unique=True),
+)
+
+artifacts = Table(
+    "artifacts",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("data", LargeBinary),  # Null when the bytes are in the artifact folder.
+)
+
+task_artifacts = Table(
+    "task_artifacts",
+    metadata,
+    Column("task_id", BigInteger, ForeignKey("tasks.id"), primary_key=True),
+    Column("digest", Text, primary_key=True, index=True),
+)
+
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("seen_at", Double, nullable=False),
+    Column("facts", Text, nullable=False),  # A Node.
+)

@@ -1,0 +1,1 @@
+"""Do one task on one machine. This file imports nothing, so that the runner stands alone."""

@@ -1,0 +1,97 @@
+"""Starting and ending a child, and keeping what it prints."""
+
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from ireefleet_jobs.text import printable
+
+# A list of what may pass, since no list of secrets could be complete.
+_INHERITED_NAMES = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH")
+_INHERITED_PREFIXES = (
+    *("LC_", "PYTHON", "XDG_", "OPENBLAS_", "SSL_CERT_"),
+    *("VK_", "MESA_", "LP_", "CUDA_", "NVIDIA_", "HIP_", "ROCR_", "HSA_", "TF_ENABLE_"),
+)
+_KEPT_PER_END = 32 << 10
+
+
+class Log:
+    """A child's standard output and error."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.fd = self._file.fileno()
+        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def take(self) -> str:
+        """What was printed since the last call: the start and the end, if there is much."""
+        size = self.size()
+        if size <= 2 * _KEPT_PER_END:
+            data = os.pread(self.fd, size, 0)
+        else:
+            gap = f"\n[{size - 2 * _KEPT_PER_END:,} bytes left out]\n".encode()
+            ends = (os.pread(self.fd, _KEPT_PER_END, at) for at in (0, size - _KEPT_PER_END))
+            data = gap.join(ends)
+        if size:
+            os.ftruncate(self.fd, 0)
+        return printable(data.decode(errors="replace").replace("\r\n", "\n"))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def child_environment() -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _INHERITED_NAMES or name.startswith(_INHERITED_PREFIXES)
+    }
+    return inherited | {"PYTHONUNBUFFERED": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+def start(
+    command: Sequence[str],
+    log: Log,
+    cwd: Path | None = None,
+    fds: Sequence[int] = (),
+    stdout: IO[bytes] | None = None,
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        cwd=cwd or "/",
+        env=child_environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=stdout or log.fd,
+        stderr=log.fd,
+        pass_fds=fds,
+    )
+
+
+def start_python(
+    module: str, log: Log, *arguments: str, kind: int = socket.SOCK_STREAM
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Run one of our modules, whose first argument is the other end of the returned socket."""
+    ours, theirs = socket.socketpair(type=kind)
+    with theirs:
+        command = [sys.executable, "-P", "-m", module, str(theirs.fileno()), *arguments]
+        return start(command, log, fds=[theirs.fileno()]), ours
+
+
+def kill_tree(pid: int) -> None:
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
+            with suppress(psutil.Error):
+                process.kill()

@@ -1,0 +1,85 @@
+"""The warm child of one frontend: answers its node's requests through the `Frontend` interface."""
+
+import importlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from ireefleet_jobs.job import Model
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
+from ireefleet_workers.frontends import Frontend, Source, mlir
+from ireefleet_workers.runner import wire
+from ireefleet_workers.runner.sampling import sample
+
+Response = tuple[wire.Header, list[wire.Buffer]]
+
+
+class Host:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @cached_property
+    def frontend(self) -> Frontend:
+        """Loaded by the first request, so that a broken framework is an answer, not a death."""
+        frontend: Frontend = importlib.import_module(f"{__package__}.{self._name}").FRONTEND
+        return frontend
+
+    def save(self, request: wire.Header, _: list[bytearray]) -> Response:
+        return {"saved": self.frontend.save(_source(request), Path(request["out"]))}, []
+
+    def signatures(self, request: wire.Header, _: list[bytearray]) -> Response:
+        functions = self.frontend.signatures(_source(request)) or []
+        return {"functions": [function.model_dump() for function in functions]}, []
+
+    def convert(self, request: wire.Header, _: list[bytearray]) -> Response:
+        return {"path": str(self.frontend.convert(_source(request), Path(request["out"])))}, []
+
+    def describe(self, request: wire.Header, _: list[bytearray]) -> Response:
+        functions, element_types = mlir.describe(Path(request["path"]))
+        dumped = [function.model_dump() for function in functions]
+        return {"functions": dumped, "element_types": sorted(element_types)}, []
+
+    def run(self, request: wire.Header, buffers: list[bytearray]) -> Response:
+        outputs = [[array.copy() for array in call()] for call in self._calls(request, buffers)[1]]
+        types = [[str(TensorType.of(array)) for array in arrays] for arrays in outputs]
+        return {"outputs": types}, [raw_bytes(array) for arrays in outputs for array in arrays]
+
+    def time(self, request: wire.Header, buffers: list[bytearray]) -> Response:
+        engine, calls = self._calls(request, buffers)
+        samples = sample(lambda: [call() for call in calls], request["seconds"], request["fewest"])
+        return {"samples": samples, "engine": engine}, []
+
+    def _calls(
+        self, request: wire.Header, buffers: list[bytearray]
+    ) -> tuple[str, list[Callable[[], list[Array]]]]:
+        reference, data = self.frontend.load(_source(request)), iter(buffers)
+        calls = []
+        for call in request["calls"]:
+            inputs = [TensorType.parse(type).view(next(data)) for type in call["inputs"]]
+            calls.append(reference.prepare(Function.model_validate(call["function"]), inputs))
+        return reference.engine, calls
+
+
+def _source(request: wire.Header) -> Source:
+    source = Source(Model.model_validate(request["model"]), Path(request["folder"]))
+    os.chdir(source.folder)  # Users' code finds its files there, and diagnostics stay short.
+    return source
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    host = Host(sys.argv[2])
+    operations = ("save", "signatures", "convert", "describe", "run", "time")
+    wire.serve(socket.socket(fileno=int(sys.argv[1])), {op: getattr(host, op) for op in operations})

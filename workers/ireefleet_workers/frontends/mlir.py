@@ -1,0 +1,61 @@
+"""MLIR as a source, and the reading of any frontend's MLIR for its signatures."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ireefleet_jobs.signatures import Function, is_internal, parse_arguments
+from ireefleet_jobs.text import decode_text, encoding_of
+from ireefleet_workers.diagnostics import compiler_problem
+from ireefleet_workers.frontends import Frontend, Source
+from ireefleet_workers.runner.wire import RefusedError
+
+
+class Mlir(Frontend):
+    def convert(self, source: Source, out: Path) -> Path:
+        """The file as it is, unless an editor saved it in an encoding that MLIR cannot read."""
+        with source.path.open("rb") as file:
+            if encoding_of(file.read(4)) == "utf-8":
+                return source.path
+        path = out / source.path.name
+        path.write_text(decode_text(source.path.read_bytes()), encoding="utf-8")
+        return path
+
+
+def describe(path: Path) -> tuple[list[Function], set[str]]:
+    """A module's public functions, and the element types of all its values."""
+    from iree.compiler import ir
+
+    with ir.Context() as context:
+        context.enable_multithreading(False)
+        try:
+            module = ir.Module.parseFile(str(path))
+        except ir.MLIRError as error:
+            problem = compiler_problem(str(error).replace(f"{path.parent}/", ""))
+            raise RefusedError(problem) from None
+        functions = [_function(op.operation) for op in module.body.operations]
+        types: set[Any] = set()
+
+        def collect(op: Any) -> Any:
+            types.update(value.type for value in (*op.operands, *op.results))
+            return ir.WalkResult.ADVANCE
+
+        module.operation.walk(collect)
+        spelled = " ".join(map(str, types))
+    found = re.findall(r"(?<![a-wyz])[su]?(bf16|[fi](?:16|32|64))\b", spelled)
+    return [function for function in functions if function], set(found)
+
+
+def _function(op: Any) -> Function | None:
+    attributes = op.attributes
+    if "function_type" not in attributes or not any(len(region.blocks) for region in op.regions):
+        return None
+    name, type = attributes["sym_name"].value, attributes["function_type"].value
+    is_public = "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
+    if not is_public or is_internal(name):
+        return None
+    inputs, outputs = (", ".join(map(str, side)) for side in (type.inputs, type.results))
+    return Function(name=name, inputs=parse_arguments(inputs), outputs=parse_arguments(outputs))
+
+
+FRONTEND = Mlir()

@@ -1,0 +1,66 @@
+"""Build the model that `file.py:Name` names, and save it."""
+
+import importlib
+import operator
+import runpy
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from ireefleet_jobs.errors import suggest
+from ireefleet_workers.frontends import Source
+from ireefleet_workers.runner.wire import RefusedError
+
+
+def save_copy(source: Source, destination: Path) -> None:
+    with _user_code(source):
+        tf.saved_model.save(_build(source), str(destination))
+
+
+def _build(source: Source) -> Any:
+    """`Name` is a module, or a class or function that gives one when called with nothing."""
+    name, symbol = source.model.name, source.model.symbol
+    defined = runpy.run_path(str(source.path), run_name=source.stem)
+    try:
+        value = operator.attrgetter(symbol)(types.SimpleNamespace(**defined))
+    except AttributeError:
+        public = [key for key, value in defined.items() if callable(value) and key[0] != "_"]
+        raise RefusedError(f"{name} does not define {symbol}. {suggest(symbol, public)}") from None
+    if callable(value) and not isinstance(value, tf.Module):
+        value = value()
+    if not isinstance(value, tf.Module):
+        raise RefusedError(f"{name}:{symbol} gives a {type(value).__name__}. Name a tf.Module.")
+    return value
+
+
+@contextmanager
+def _user_code(source: Source) -> Iterator[None]:
+    """Let the file import its neighbours, and forget them: the next job's may share their names."""
+    folder = str(source.folder)
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    before = set(sys.modules)
+    try:
+        yield
+    except RefusedError:
+        raise
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if folder in f.filename]
+        place = (
+            f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else source.model.name
+        )
+        missing = isinstance(error, ModuleNotFoundError | FileNotFoundError)
+        advice = "List it under `files`, or install it." if missing else "Correct that code."
+        raise RefusedError(f"{place}: {type(error).__name__}: {error}. {advice}") from None
+    finally:
+        sys.path.remove(folder)
+        for name in set(sys.modules) - before:
+            if folder in str(getattr(sys.modules[name], "__spec__", "")):
+                del sys.modules[name]

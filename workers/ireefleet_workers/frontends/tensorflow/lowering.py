@@ -1,0 +1,66 @@
+"""From TensorFlow to the StableHLO that IREE compiles."""
+
+import re
+from collections.abc import Sequence
+
+from tensorflow.mlir import experimental as tf_mlir
+
+from ireefleet_jobs.signatures import Argument, Function, split_outside_brackets
+from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel
+
+
+def lower_saved_model(model: SavedModel) -> str:
+    """The passes of `iree-import-tf`, run here, where TensorFlow is already loaded."""
+    names = ",".join(model.exports)
+    if model.is_object_graph:
+        dialect = tf_mlir.convert_saved_model(str(model.path), names, show_debug_info=False)
+    else:
+        dialect = tf_mlir.convert_saved_model_v1(
+            str(model.path),
+            names,
+            tags="serve",
+            lift_variables=True,
+            include_variables_in_initializers=False,
+            upgrade_legacy=False,
+            show_debug_info=False,
+        )
+    lowered: str = tf_mlir.run_pass_pipeline(dialect, "tf-lower-to-mlprogram-and-hlo", False)
+    if not model.is_object_graph:
+        for export in model.exports.values():
+            lowered = _in_order_of_names(export.function, dialect, lowered)
+    return lowered
+
+
+def _in_order_of_names(function: Function, dialect: str, lowered: str) -> str:
+    """Put a signature behind a function that takes and returns its tensors sorted by name.
+
+    TensorFlow emits them in the order of a hash table, and only its own dialect says which
+    is which.
+    """
+    symbol = rf'@(?:{re.escape(function.name)}|"{re.escape(function.name)}")'
+    original = re.search(rf'^.*exported_names = \["{re.escape(function.name)}"\].*$', dialect, re.M)
+    header = re.search(
+        rf"^  func\.func ({symbol})\((.*?)\)(?: -> \(?(.*?)\)?)? \{{$", lowered, re.M
+    )
+    assert original and header, f"the importer dropped {function.name}"
+    emitted = re.findall(r'index_path = \["(.*?)"\]', original[0])
+    takes, gives = split_outside_brackets(header[2]), split_outside_brackets(header[3] or "")
+
+    def order(arguments: Sequence[Argument], names: list[str]) -> list[int]:
+        return [names.index(argument.name) for argument in arguments]
+
+    inputs = order(function.inputs, emitted[: len(takes)])
+    outputs = order(function.outputs, emitted[len(takes) :])
+    inner = f'@"{function.name}.unordered"'
+    values, types = (
+        zip(*(each.split(": ", 1) for each in takes), strict=True) if takes else ((), ())
+    )
+    results = ", ".join(gives[i] for i in outputs)
+    wrapper = (
+        f"  func.func {header[1]}({', '.join(takes[i] for i in inputs)}) -> ({results}) {{\n"
+        f"    %r:{len(gives)} = call {inner}({', '.join(values)})"
+        f" : ({', '.join(types)}) -> ({', '.join(gives)})\n"
+        f"    return {', '.join(f'%r#{i}' for i in outputs)} : {results}\n  }}\n"
+    )
+    renamed = header[0].replace(header[1], f"private {inner}", 1)
+    return lowered[: header.start()] + wrapper + renamed + lowered[header.end() :]

@@ -1,0 +1,110 @@
+"""A loaded SavedModel: what it exports, and calling that by flat lists of arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
+from ireefleet_workers.frontends import Reference, Source
+from ireefleet_workers.runner.wire import RefusedError
+
+
+@dataclass(frozen=True)
+class Export:
+    """Arguments and results are flat, in `tf.nest`'s order: dictionaries go by sorted key."""
+
+    function: Function
+    concrete: Any
+
+    def __call__(self, *tensors: Any) -> list[Any]:
+        signature, given = self.concrete.structured_input_signature, iter(tensors)
+        flat = [next(given) if _is_tensor(leaf) else leaf for leaf in tf.nest.flatten(signature)]
+        args, kwargs = tf.nest.pack_sequence_as(signature, flat)
+        return [
+            leaf for leaf in tf.nest.flatten(self.concrete(*args, **kwargs)) if _is_tensor(leaf)
+        ]
+
+
+class SavedModel(Reference):
+    def __init__(self, source: Source) -> None:
+        self.path = source.path
+        device = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
+        self.engine = f"TensorFlow {tf.__version__} on {device}"
+        try:
+            self.loaded = tf.saved_model.load(str(self.path))
+        except (OSError, ValueError, RuntimeError, IndexError, tf.errors.OpError) as error:
+            raise RefusedError(
+                f"TensorFlow cannot load {self.path.name}. If it is truncated, or its variables "
+                f"are missing, export it again.\n{error}".replace(f"{source.folder}/", "")
+            ) from None
+        methods = dict(_methods(self.loaded, "", set()))
+        self.is_object_graph = bool(methods)
+        self.exports = {
+            name: _export(name, concrete, names)
+            for name, (concrete, names) in (methods or _signatures(self.loaded)).items()
+        }
+        if not self.exports:
+            raise RefusedError(
+                f"{self.path.name} exports no function. Give each tf.function one input_signature."
+            )
+
+    def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+        export = self.exports[function.name]
+        tensors = [tf.constant(array) for array in inputs]
+        # Traced once, so that each call pays for TensorFlow's dispatch and not for our packing.
+        call = tf.function(export.__call__, autograph=False).get_concrete_function(*tensors)
+        return lambda: [np.asarray(output) for output in call(*tensors)]
+
+
+def _methods(node: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, tuple[Any, list[str]]]]:
+    """The functions with exactly one trace, on an object and the modules inside it."""
+    for name, value in sorted(vars(node).items()):
+        if name.startswith("_") or name in ("signatures", "keras_api") or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if len(traces := getattr(value, "concrete_functions", ())) == 1:
+            yield prefix + name, (traces[0], value.function_spec.arg_names)
+        elif isinstance(value, tf.__internal__.tracking.AutoTrackable):
+            yield from _methods(value, f"{prefix}{name}.", seen)
+
+
+def _signatures(loaded: Any) -> dict[str, tuple[Any, list[str]]]:
+    return {name: (concrete, []) for name, concrete in sorted(loaded.signatures.items())}
+
+
+def _export(name: str, concrete: Any, parameters: Sequence[str]) -> Export:
+    args, kwargs = concrete.structured_input_signature
+    labels = [*parameters, *map(str, range(len(parameters), len(args)))]
+    inputs = [
+        leaf
+        for label, value in (*zip(labels, args, strict=False), *sorted(kwargs.items()))
+        # A function's one dictionary goes by its keys alone.
+        for leaf in _leaves(value, () if len(args) == 1 and isinstance(value, dict) else (label,))
+    ]
+    outputs = _leaves(concrete.structured_outputs, ())
+    return Export(Function(name=name, inputs=tuple(inputs), outputs=tuple(outputs)), concrete)
+
+
+def _leaves(value: Any, path: tuple[object, ...]) -> list[Argument]:
+    return [
+        Argument(type=_type_of(leaf), name=".".join(map(str, (*path, *below))))
+        for below, leaf in tf.__internal__.nest.flatten_with_tuple_paths(value)
+        if _is_tensor(leaf)
+    ]
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, tf.TensorSpec | tf.Tensor)
+
+
+def _type_of(spec: Any) -> TensorType | None:
+    try:
+        return TensorType(
+            tuple(spec.shape.as_list()), dtype_of(np.dtype(spec.dtype.as_numpy_dtype))
+        )
+    except ValueError:  # An unknown rank, or strings.
+        return None

@@ -1,0 +1,45 @@
+"""List the devices of one of IREE's drivers."""
+
+import re
+
+from iree._runtime_libs import _runtime as rt
+
+from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
+
+
+def list_devices(request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]:
+    name = request["driver"]
+    if name not in rt.HalDriver.query():
+        raise RefusedError("this build of IREE's runtime has no such driver")
+    try:
+        driver = rt.get_cached_hal_driver(name)
+        listed = driver.query_available_devices()
+    except (RuntimeError, ValueError) as error:
+        raise RefusedError(str(error)) from None
+    devices = []
+    for device in listed:
+        dump = driver.dump_device_info(device["device_id"])
+        facts = dict(reversed(re.findall(r"^[- ]*([\w-]+): *(.*\S)", dump, re.MULTILINE)))
+        if name == "cuda":
+            facts |= _nvml_facts(device["path"])
+        devices.append({"path": device["path"], "name": device["name"], "facts": facts})
+    return {"devices": devices}, []
+
+
+def _nvml_facts(uuid: str) -> dict[str, str]:
+    try:
+        import pynvml
+    except ImportError:
+        return {}
+    try:
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        return {
+            "gpu-compute-capability": "{}.{}".format(
+                *pynvml.nvmlDeviceGetCudaComputeCapability(gpu)
+            ),
+            "memory": str(pynvml.nvmlDeviceGetMemoryInfo(gpu).total),
+            "driver": pynvml.nvmlSystemGetDriverVersion(),
+        }
+    except pynvml.NVMLError:
+        return {}

@@ -1,0 +1,69 @@
+"""What is installed here: the toolchain and the frameworks. Nothing is imported to find out."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from ireefleet_jobs.errors import UnavailableError
+
+_REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "mlir": (),
+    "vmfb": (),
+    "tensorflow": (("tensorflow", "tensorflow-cpu", "tf-nightly"), ("keras",)),
+}
+"""For each frontend, the distributions that it needs, each with the names that it may go by."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    version: str
+    fingerprint: str
+    compiler: Path
+    """The native program. The one on the PATH is a wrapper that costs 0.4 s a call."""
+    module_dumper: Path
+
+
+@cache
+def installed_toolchain() -> Toolchain:
+    compiler, runtime = _find("iree-base-compiler"), _find("iree-base-runtime")
+    if not compiler or not runtime or compiler.version != runtime.version:
+        raise UnavailableError(
+            "IREE's compiler and runtime must be installed, in one version. "
+            "Run: pip install --upgrade iree-base-compiler iree-base-runtime"
+        )
+    return Toolchain(
+        version=compiler.version,
+        fingerprint=_fingerprint(_build_of(each) for each in (compiler, runtime)),
+        compiler=Path(str(compiler.locate_file("iree/compiler/_mlir_libs/iree-compile"))),
+        module_dumper=Path(str(runtime.locate_file("iree/_runtime_libs/iree-dump-module"))),
+    )
+
+
+def installed_frontends() -> dict[str, str]:
+    """The frontends that can run here. A fingerprint covers the framework and our own importer."""
+    ours = sorted((Path(__file__).parent / "frontends").rglob("*.py"))
+    importer = _fingerprint(path.read_text(encoding="utf-8") for path in ours)
+    found = {name: [_find(*names) for names in needs] for name, needs in _REQUIREMENTS.items()}
+    return {
+        name: _fingerprint([importer, *(each.version for each in distributions if each)])
+        for name, distributions in found.items()
+        if all(distributions)
+    }
+
+
+def _find(*names: str) -> metadata.Distribution | None:
+    return next((found for name in names for found in metadata.distributions(name=name)), None)
+
+
+def _build_of(distribution: metadata.Distribution) -> str:
+    """The wheel's own hashes of its files, which tell two builds of one version apart."""
+    record = (distribution.read_text("RECORD") or "").splitlines()
+    hashed = sorted(line for line in record if line.startswith("iree/") and ".pyc," not in line)
+    return "\n".join([distribution.version, *hashed])
+
+
+def _fingerprint(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]

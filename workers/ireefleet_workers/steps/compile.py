@@ -1,0 +1,61 @@
+"""Compile one source for one target."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ireefleet_jobs.flags import type_conversions
+from ireefleet_jobs.outcomes import Outcome
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tasks import Compiled, CompileRequest
+from ireefleet_workers.children.watchdog import TaskFailedError, failed
+from ireefleet_workers.diagnostics import compiler_problem, crash_site, runtime_problem
+from ireefleet_workers.modules import code_in_module, functions_in
+from ireefleet_workers.software import installed_toolchain
+from ireefleet_workers.steps.attempt import Attempt
+
+_OUTPUT = "module.vmfb"
+_THREADS_PAY_FROM = 64 << 10
+"""Bytes of source. Below that, the compiler's threads cost more than they save."""
+_NOT_THE_PROGRAMS_FAULT = re.compile(r"No space left|Cannot allocate|Too many open|unavailable")
+
+
+def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
+    # The source's path ends up in the module, so the compiler sees only a stable, relative name.
+    folder = attempt.lay_out(request.files, "compile")
+    source = f"./{request.source}" if request.source.startswith(("-", "@")) else request.source
+    command = [str(installed_toolchain().compiler), source, *request.flags, "-o", _OUTPUT]
+    if (folder / source).stat().st_size < _THREADS_PAY_FROM:
+        command.append("--mlir-disable-threading")
+    try:
+        status, output = attempt.run_tool("The compiler", command, folder)
+    except TaskFailedError as error:
+        if error.failure.outcome is not Outcome.CRASH or error.failure.from_outside:
+            raise
+        site = crash_site(attempt.log)
+        message = error.failure.message.removesuffix(".") + (f" in {site}." if site else ".")
+        raise failed(Outcome.CRASH, f"{message} That is a bug in IREE: report it there.") from None
+    if status or not (folder / _OUTPUT).is_file():
+        problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
+        raise failed(Outcome.ERROR, problem, repeatable=not _NOT_THE_PROGRAMS_FAULT.search(output))
+
+    conversions = type_conversions(request.flags)
+    declared = [function.converted(conversions) for function in request.functions]
+    return describe_module(folder / _OUTPUT, attempt, declared)
+
+
+def describe_module(path: Path, attempt: Attempt, declared: Sequence[Function] = ()) -> Compiled:
+    """Keep a module, with what it says of itself."""
+    # Through a file, because a large module's listing would not survive the log's limit.
+    listing = path.with_name("module.listing")
+    command = [str(installed_toolchain().module_dumper), f"./{path.name}"]
+    status, output = attempt.run_tool("The module reader", command, path.parent, stdout=listing)
+    if status:
+        raise failed(
+            Outcome.ERROR,
+            f"{path.name} is not a whole module for IREE {installed_toolchain().version} "
+            f"({runtime_problem(output)}). Compile it again with that release.",
+        )
+    functions = functions_in(listing.read_text(errors="replace"), declared)
+    code = code_in_module(path)
+    return Compiled(digest=attempt.keep(path), functions=functions, code=code)

@@ -1,0 +1,60 @@
+"""Turn a model into the compiler's input, and find its functions."""
+
+from pathlib import Path
+
+from ireefleet_jobs.job import Model
+from ireefleet_jobs.outcomes import Outcome
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tasks import Imported, ImportRequest
+from ireefleet_workers.children.watchdog import TaskFailedError, failed
+from ireefleet_workers.diagnostics import framework_problem
+from ireefleet_workers.runner.wire import Header
+from ireefleet_workers.steps.attempt import Attempt
+from ireefleet_workers.steps.compile import describe_module
+
+
+def import_model(request: ImportRequest, attempt: Attempt) -> Imported:
+    model = request.model
+    folder = attempt.lay_out(model.files, "source")
+    if model.frontend == "vmfb":
+        module = describe_module(folder / model.name, attempt)
+        return Imported(
+            name=model.name, digest=module.digest, functions=module.functions, code=module.code
+        )
+
+    out = attempt.scratch / "out"
+    out.mkdir()
+    attempt.command = f"import {model.name} with the {model.frontend} frontend"
+
+    def ask(op: str, *, repeatable: bool = False, **more: object) -> Header:
+        header = {"op": op, "model": model.model_dump(), "folder": str(folder), "out": str(out)}
+        reply, _ = attempt.ask(model.frontend, attempt.allowance("The importer"), header | more)
+        if "error" in reply:
+            raise failed(Outcome.ERROR, framework_problem(reply["error"]), repeatable=repeatable)
+        return reply
+
+    # Each stage is a request of its own, so that what one found outlives a crash in the next.
+    found = Imported()
+    try:
+        if saved := ask("save")["saved"]:
+            folder, model = out, model.replace(name=saved, symbol="")
+            found = found.replace(saved=_keep_copy(model, out, attempt))
+        found = found.replace(functions=_functions(ask("signatures", repeatable=True)))
+        module_path = Path(ask("convert", repeatable=True)["path"])
+        found = found.replace(name=module_path.name, digest=attempt.keep_copy(module_path))
+        read = ask("describe", repeatable=True, path=str(module_path))
+    except TaskFailedError as error:
+        return found.replace(failure=error.failure)
+    return found.replace(
+        functions=found.functions or _functions(read),
+        element_types=frozenset(read["element_types"]),
+    )
+
+
+def _functions(reply: Header) -> tuple[Function, ...]:
+    return tuple(Function.model_validate(each) for each in reply["functions"])
+
+
+def _keep_copy(model: Model, folder: Path, attempt: Attempt) -> Model:
+    paths = sorted(path for path in (folder / model.name).rglob("*") if path.is_file())
+    return model.replace(files={str(p.relative_to(folder)): attempt.keep_copy(p) for p in paths})
