@@ -57,11 +57,12 @@ class Cpu(Backend):
     )
     _GENERIC = r"generic|x86_64|amd64|aarch64|arm64|riscv64"
     # Named CPUs imply these, hypervisors hide them, and no compiled kernel uses them.
-    _SYSTEM_FEATURES = frozenset(
-        "cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid kl movdir64b movdiri "
-        "mwaitx pconfig pku ptwrite rdpid rdpru rdrnd rdseed serialize sgx shstk tsxldtrk uintr "
-        "waitpkg wbnoinvd widekl xsavec xsaveopt xsaves reserve-x18 perfmon ras spe ssbs".split()
-    )
+    _SYSTEM_FEATURES = frozenset({
+        "cldemote", "clflushopt", "clwb", "clzero", "enqcmd", "fsgsbase", "hreset", "invpcid", "kl",
+        "movdir64b", "movdiri", "mwaitx", "pconfig", "pku", "ptwrite", "rdpid", "rdpru", "rdrnd",
+        "rdseed", "serialize", "sgx", "shstk", "tsxldtrk", "uintr", "waitpkg", "wbnoinvd", "widekl",
+        "xsavec", "xsaveopt", "xsaves", "reserve-x18", "perfmon", "ras", "spe", "ssbs",
+    })  # fmt: skip
 
     def stated_arch(self, arch: str | None, flags: Sequence[str]) -> str | None:
         features, triple = value_of(flags, self.FEATURES), value_of(flags, self.TRIPLE)

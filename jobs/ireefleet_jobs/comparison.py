@@ -45,8 +45,8 @@ class Difference:
         rtol, atol = self.bounds.rtol, self.bounds.atol
         allowed = f"rtol {rtol:.3g}, atol {atol:.3g}" if rtol or atol else "must be equal"
         return (
-            f"{self.count:,} of {self.total:,} elements {verb}; the worst is at {list(self.index)}: "
-            f"got {self.got}, expected {self.want} ({allowed})"
+            f"{self.count:,} of {self.total:,} elements {verb}; the worst is at "
+            f"{list(self.index)}: got {self.got}, expected {self.want} ({allowed})"
         )
 
 

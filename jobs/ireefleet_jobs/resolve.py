@@ -118,7 +118,7 @@ class Resolver:
             benchmark=program.benchmark,
             xfail=program.xfail,
             targets=program.targets,
-            limits=JobLimits(**{"device_timeout": self.device_timeout} | limits),
+            limits=JobLimits.model_validate({"device_timeout": self.device_timeout} | limits),
         )
 
     def _model(self, path: str, symbol: str, extra_files: Files) -> Model:

@@ -4,7 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ireefleet._api import *  # noqa: F403
+    from ireefleet.fleet import Fleet, JobHandle, WaitTimeoutError
+    from ireefleet_jobs.devices import Device, Node
+    from ireefleet_jobs.errors import (
+        FleetError,
+        NotFoundError,
+        RequestError,
+        SpecError,
+        UnavailableError,
+    )
+    from ireefleet_jobs.outcomes import Outcome, Step
+    from ireefleet_jobs.report import (
+        ArtifactRecord,
+        AttemptLog,
+        JobState,
+        JobSummary,
+        Output,
+        Progress,
+        Report,
+        Result,
+        Timing,
+    )
+    from ireefleet_jobs.spec import Benchmark, Call, Case, JobSpec, Limits, Program, Random, Target
 
 __all__ = [  # noqa: RUF022
     "Fleet", "JobHandle",
@@ -15,9 +36,13 @@ __all__ = [  # noqa: RUF022
     "WaitTimeoutError",
 ]  # fmt: skip
 
+_HOMES = ("errors", "outcomes", "devices", "spec", "report")
+
 
 def __getattr__(name: str) -> object:
     """Load the interface on first use, so that `ireefleet --help` need not."""
     if name in __all__:
-        return getattr(import_module("ireefleet._api"), name)
+        for home in (*(f"ireefleet_jobs.{each}" for each in _HOMES), "ireefleet.fleet"):
+            if hasattr(module := import_module(home), name):
+                return getattr(module, name)
     raise AttributeError(f"module 'ireefleet' has no attribute '{name}'")

@@ -32,7 +32,7 @@ def runtime_problem(error: str) -> str:
     """An IREE status without the runtime's own source locations and its stack."""
     text = re.sub(r"\S+\.(c|cc|h):\d+: ", "", error.strip().partition("\n")[0])
     text = re.sub(r"^(ValueError|RuntimeError): |; while (invoking|calling).*", "", text)
-    return shorten(printable(text).rstrip("; ."), _LONGEST_LINE)
+    return shorten(printable(text).rstrip(";: ."), _LONGEST_LINE)
 
 
 def framework_problem(error: str) -> str:

@@ -33,7 +33,8 @@ class Draft:
     @property
     def position(self) -> str:
         """Sorts in the job's order, and is the same whichever scheduler reaches the result."""
-        return "{:07}.{:04}.{:07}|{}".format(*self.indices, self.case_index, self.site)
+        program, target = self.indices
+        return f"{program:07}.{target:04}.{self.case_index:07}|{self.site}"
 
     @property
     def label(self) -> str:

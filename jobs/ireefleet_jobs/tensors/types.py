@@ -45,7 +45,8 @@ class DType:
             return np.dtype(self.numpy_name)
         import ml_dtypes  # Takes most of a second, which few jobs need to pay.
 
-        return np.dtype(getattr(ml_dtypes, self.numpy_name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
+        return np.dtype(scalar)
 
     def differs_only_in_sign(self, other: "DType") -> bool:
         return {self.kind, other.kind} == {"int", "uint"} and self.size == other.size

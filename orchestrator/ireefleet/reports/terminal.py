@@ -87,8 +87,8 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
         if first.message:
             yield _indented(first.message)
         for output in first.outputs:
-            kept = f" (kept as {output.artifact})" if output.values is None else f"={output.values}"
-            yield _indented(f"{output.name}: {output.type}{kept}")
+            kept = f", kept as {output.artifact}" if output.values is None else f"={output.values}"
+            yield _indented(f"{output.name} was {output.type}{kept}")
         if first.outcome == "mismatch":
             yield _indented(
                 "Check `expect`, or state `rtol` and `atol` if this is close enough.", "dim"

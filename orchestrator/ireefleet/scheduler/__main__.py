@@ -4,6 +4,7 @@ It reads its settings from standard input, and takes the end of that input as th
 leave. So it also leaves when the process that started it is killed.
 """
 
+import ctypes
 import json
 import logging
 import os
@@ -12,10 +13,11 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
 
+from ireefleet.cluster.driver import Driver
 from ireefleet.cluster.events import Event
 from ireefleet.scheduler.engine import Engine
 from ireefleet.scheduler.supervisor import AGAIN, kill_session
@@ -25,13 +27,11 @@ from ireefleet.store.lease import SupersededError
 from ireefleet.store.ledger import ledger
 from ireefleet_jobs.errors import UnavailableError
 
-if TYPE_CHECKING:
-    from ireefleet.cluster.driver import Driver
-
 log = logging.getLogger("ireefleet.scheduler")
 
 _POLL = 0.03
 _DRAIN_SECONDS = 2.0
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def lead(store: Store, term: int, home: Path, ray_folder: Path, leaving: threading.Event) -> None:
@@ -45,8 +45,6 @@ def lead(store: Store, term: int, home: Path, ray_folder: Path, leaving: threadi
         if draining:
             deadline = min(deadline, time.monotonic() + _DRAIN_SECONDS * engine.has_running_tasks)
         elif driver is None and engine.has_jobs:
-            from ireefleet.cluster.driver import Driver
-
             driver = Driver(store.artifacts, events.put, home / "node", ray_folder)
         if driver:
             driver.carry_out(instructions.orders, instructions.aborts)
@@ -61,6 +59,16 @@ def _take(events: SimpleQueue[Event]) -> list[Event]:
     except Empty:
         return []
     return [first, *(events.get() for _ in range(events.qsize()))]
+
+
+def _end_descendants() -> None:
+    """Kill them and reap them too: a container's first process may never reap an orphan."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    kill_session(os.getpid())
+    with suppress(ChildProcessError):
+        for _ in range(200):
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.01)
 
 
 def main() -> int:
@@ -85,7 +93,7 @@ def main() -> int:
         return AGAIN
     finally:
         # Our agent goes first, since a successor's will use the same folder.
-        kill_session(os.getpid())
+        _end_descendants()
         shutil.rmtree(given["ray_folder"], ignore_errors=True)
     store.leases.release(holder)
     return 0

@@ -89,7 +89,7 @@ class Database:
         with self.reading() as connection:
             if not sa.inspect(connection).has_table("alembic_version"):
                 return None
-            return connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+            return connection.scalar(sa.text("SELECT version_num FROM alembic_version")) or None
 
     def _migrate(self) -> None:
         from alembic import command, config, script  # Slow to import, and seldom needed.

@@ -40,7 +40,7 @@ class Jobs:
         return str(row["id"])
 
     def cancel(self, job_id: str) -> None:
-        """Complete at once and with no scheduler. One that is running sees it and stops the work."""
+        """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
         with self._database.writing() as connection:
             self.end_early(connection, job_id, Outcome.CANCELLED, "The job was cancelled.")
 
@@ -116,8 +116,8 @@ class Jobs:
         with self._database.reading() as connection:
             rows = connection.execute(query.order_by(jobs.c.submitted_at.desc()).limit(limit))
             return [
-                JobSummary(
-                    **row._asdict()
+                JobSummary.model_validate(
+                    row._asdict()
                     | {
                         "submitted_at": _time(row.submitted_at),
                         "finished_at": _time(row.finished_at),

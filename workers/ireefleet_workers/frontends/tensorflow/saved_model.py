@@ -43,9 +43,9 @@ class SavedModel(Reference):
             ) from None
         methods = dict(_methods(self.loaded, "", set()))
         self.is_object_graph = bool(methods)
-        self.exports = {
-            name: _export(name, concrete, names)
-            for name, (concrete, names) in (methods or _signatures(self.loaded)).items()
+        self.exports = methods or {
+            name: _export(name, concrete, ())
+            for name, concrete in sorted(self.loaded.signatures.items())
         }
         if not self.exports:
             raise RefusedError(
@@ -60,20 +60,16 @@ class SavedModel(Reference):
         return lambda: [np.asarray(output) for output in call(*tensors)]
 
 
-def _methods(node: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, tuple[Any, list[str]]]]:
+def _methods(node: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Export]]:
     """The functions with exactly one trace, on an object and the modules inside it."""
     for name, value in sorted(vars(node).items()):
         if name.startswith("_") or name in ("signatures", "keras_api") or id(value) in seen:
             continue
         seen.add(id(value))
-        if len(traces := getattr(value, "concrete_functions", ())) == 1:
-            yield prefix + name, (traces[0], value.function_spec.arg_names)
+        if len(traces := getattr(value, "concrete_functions", [])) == 1:
+            yield prefix + name, _export(prefix + name, traces[0], value.function_spec.arg_names)
         elif isinstance(value, tf.__internal__.tracking.AutoTrackable):
             yield from _methods(value, f"{prefix}{name}.", seen)
-
-
-def _signatures(loaded: Any) -> dict[str, tuple[Any, list[str]]]:
-    return {name: (concrete, []) for name, concrete in sorted(loaded.signatures.items())}
 
 
 def _export(name: str, concrete: Any, parameters: Sequence[str]) -> Export:
@@ -92,7 +88,9 @@ def _export(name: str, concrete: Any, parameters: Sequence[str]) -> Export:
 def _leaves(value: Any, path: tuple[object, ...]) -> list[Argument]:
     return [
         Argument(type=_type_of(leaf), name=".".join(map(str, (*path, *below))))
-        for below, leaf in tf.__internal__.nest.flatten_with_tuple_paths(value)
+        for below, leaf in zip(
+            tf.__internal__.nest.yield_flat_paths(value), tf.nest.flatten(value), strict=True
+        )
         if _is_tensor(leaf)
     ]
 

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from hypothesis import settings
+from support import Cli, processes_of, require
+
+from ireefleet import Fleet
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("IREEFLEET_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def fleet_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="session")
+def fleet(fleet_home):
+    """One embedded fleet, with real Ray, for every test that does not break it."""
+    with pytest.MonkeyPatch.context() as patch, Fleet(home=fleet_home) as shared:
+        patch.setenv("A_SECRET_TOKEN", "hunter2")
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def run(fleet):
+    return lambda *sources: fleet.submit(*sources).wait(timeout=600)
+
+
+@pytest.fixture(scope="session")
+def device_kinds(fleet):
+    return {device.kind for node in fleet.nodes() for device in node.devices}
+
+
+@pytest.fixture
+def vulkan(device_kinds):
+    require("vulkan" in device_kinds, "a Vulkan driver: apt-get install mesa-vulkan-drivers")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    yield Cli(tmp_path / "home", tmp_path)
+    left = processes_of(tmp_path / "home")
+    for process in left:
+        process.kill()
+    assert not left

@@ -1,0 +1,180 @@
+"""The scheduler on a real store, with the test playing the cluster and the clock."""
+
+import pytest
+from support import adds, job_of, only
+
+from ireefleet.cluster.events import NodeJoined, NodeLeft, Replied, Surveyed
+from ireefleet.scheduler.engine import Engine
+from ireefleet.scheduler.lifecycle import MOST_LOSSES
+from ireefleet_jobs.devices import Device, Node
+from ireefleet_jobs.outcomes import Failure, Outcome
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tasks import Compiled, Imported, Reply, Verified
+
+MAIN = (Function(name="main", inputs=(), outputs=()),)
+IMPORTED = Imported(name="module.mlir", digest="sha256:1", functions=MAIN)
+COMPILED = Compiled(digest="sha256:2", functions=MAIN)
+VMVX = {"device": "vmvx"}
+
+
+def node(name="n", toolchain="build-a"):
+    device = Device(id=f"{name}/vmvx", kind="vmvx", name="", arch="vmvx", uri="", physical="cpu")
+    software = {"iree 1": toolchain, "mlir": "x"}
+    return Node(name=name, slots=4, memory=1, devices=(device,), software=software)
+
+
+class Stage:
+    def __init__(self, store):
+        self.store, self.now = store, 0
+        self.restart()
+
+    def restart(self, *nodes):
+        self.store.leases.release("test")
+        self.engine = Engine(self.store, self.store.leases.acquire("test"))
+        self.events = [*map(NodeJoined, nodes or [node()]), Surveyed()]
+
+    def step(self, *events):
+        self.now += 1
+        events, self.events = [*self.events, *events], []
+        self.last = self.engine.step(events, self.now)
+        return [order for _, order in self.last.orders]
+
+    def answer(self, order, answer):
+        return self.step(Replied(order.id, Reply(answer=answer), []))
+
+    def up_to_compile(self):
+        (importing,) = self.step()
+        (compiling,) = self.answer(importing, IMPORTED)
+        return compiling
+
+
+@pytest.fixture
+def stage(store):
+    return Stage(store)
+
+
+def compile_only(**settings):
+    return job_of(adds(1.0), target=VMVX | {"run": False}, **settings)
+
+
+def failure(outcome, **hints):
+    return Failure(outcome=outcome, message="it broke.", **hints)
+
+
+def test_equal_work_in_flight_runs_once_unless_the_cache_is_off(stage, store, submit):
+    first = submit(compile_only())
+    compiling = stage.up_to_compile()
+    second = submit(compile_only())
+    assert stage.step() == []
+    submit(compile_only(cache=False))
+    assert len(stage.step()) == 1
+    stage.answer(compiling, COMPILED)
+    counts = [store.jobs.report(job).steps["compile"] for job in (first, second)]
+    assert [(each.ran, each.cached) for each in counts] == [(1, 0), (0, 1)]
+
+
+def test_cancelling_spares_shared_work_and_aborts_the_rest(stage, store, submit):
+    first, second = submit(compile_only()), submit(compile_only())
+    compiling = stage.up_to_compile()
+    store.jobs.cancel(first)
+    stage.step()
+    assert stage.last.aborts == []
+    store.jobs.cancel(second)
+    stage.step()
+    assert stage.last.aborts == [compiling.id]
+    stage.answer(compiling, COMPILED)
+    assert only(store.jobs.report(second)).outcome == "cancelled"
+
+
+def test_late_answer_from_a_lost_node_changes_nothing(stage, store, submit):
+    job = submit(compile_only())
+    stale = stage.up_to_compile()
+    (again,) = stage.step(NodeLeft("n", "gone"), NodeJoined(node("m")), Surveyed())
+    stage.answer(stale, Compiled(failure=failure(Outcome.ERROR)))
+    assert store.jobs.report(job).results == []
+    stage.answer(again, COMPILED)
+    assert (only(store.jobs.report(job)).outcome, only(store.jobs.report(job)).node) == (
+        "compiled",
+        "m",
+    )
+
+
+def test_a_task_under_which_nodes_keep_dying_is_lost(stage, store, submit):
+    job = submit(compile_only())
+    stage.up_to_compile()
+    for _ in range(MOST_LOSSES):
+        stage.step(NodeLeft("n", "gone"), NodeJoined(node()), Surveyed())
+    report = store.jobs.report(job)
+    assert (only(report).outcome, report.exit_status) == ("lost", 3)
+
+
+def test_a_new_scheduler_resumes_a_job_at_no_cost(stage, store, submit):
+    job = submit(compile_only(cache=False))
+    stage.up_to_compile()
+    for _ in range(MOST_LOSSES + 1):
+        stage.restart()
+        (compiling,) = stage.step()
+    stage.answer(compiling, COMPILED)
+    outcomes = [attempt.outcome for attempt in store.records.attempts_of_job(job)]
+    assert outcomes == ["done", *["interrupted"] * (MOST_LOSSES + 1), "done"]
+    assert store.jobs.report(job).state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("broke", "is_cached"),
+    [(failure(Outcome.ERROR, repeatable=True), True), (failure(Outcome.CRASH), False)],
+)
+def test_diagnostics_are_cached_and_crashes_are_not(stage, submit, broke, is_cached):
+    submit(compile_only())
+    stage.answer(stage.up_to_compile(), Compiled(failure=broke))
+    submit(compile_only())
+    assert len(stage.step()) == (0 if is_cached else 1)
+
+
+def test_another_build_of_the_toolchain_compiles_again(stage, submit):
+    submit(compile_only())
+    stage.answer(stage.up_to_compile(), COMPILED)
+    stage.restart(node(toolchain="build-b"))
+    submit(compile_only())
+    assert stage.up_to_compile().request.software == {"iree 1": "build-b"}
+
+
+def test_a_shared_task_that_times_out_is_tried_with_the_wider_limit(stage, submit):
+    submit(compile_only(limits={"compile_timeout": 1}))
+    compiling = stage.up_to_compile()
+    submit(compile_only(limits={"compile_timeout": 99}))
+    stage.step()
+    (again,) = stage.answer(compiling, Compiled(failure=failure(Outcome.TIMEOUT)))
+    assert again.limits.compile_timeout == 99
+
+
+def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(stage, store, submit):
+    job = submit(job_of(adds(1.0), target=VMVX))
+    (used,) = stage.answer(stage.up_to_compile(), COMPILED)
+    (fresh,) = stage.answer(used, Verified(failure=failure(Outcome.CRASH, in_used_child=True)))
+    assert (used.fresh, fresh.fresh) == (False, True)
+    stage.answer(fresh, Verified(compared=True))
+    result = only(store.jobs.report(job))
+    assert (result.outcome, result.warnings[0][:5]) == ("passed", "Flaky")
+    assert [each.outcome for each in store.records.attempts_of_result(result.id)][-2:] == [
+        "crash",
+        "done",
+    ]
+
+
+def test_a_job_waits_for_a_device_as_long_as_it_allows(stage, store, submit):
+    job = submit(job_of(adds(1.0), target={"device": "cuda"}, limits={"device_timeout": 5}))
+    stage.answer(*stage.step(), IMPORTED)
+    stage.step()
+    assert store.jobs.state(job) == "running"
+    stage.now += 5
+    stage.step()
+    assert only(store.jobs.report(job)).outcome == "unplaceable"
+
+
+def test_each_device_gets_a_result_from_one_compile(stage, store, submit):
+    stage.restart(node("a"), node("b"))
+    job = submit(job_of(adds(1.0), target=VMVX | {"spread": "each-device"}))
+    for order in stage.answer(stage.up_to_compile(), COMPILED):
+        stage.answer(order, Verified())
+    assert [result.device_id for result in store.jobs.report(job).results] == ["a/vmvx", "b/vmvx"]

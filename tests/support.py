@@ -1,0 +1,104 @@
+"""Helpers that tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ireefleet import Case, JobSpec, Program, Target
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+EXAMPLES = ROOT / "jobs" / "examples"
+IREEFLEET = str(Path(sys.executable).with_name("ireefleet"))
+
+
+def require(is_present, what):
+    """Skip a test that lacks something. CI installs it all, so there a lack is a failure."""
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def adds(constant, type="2xf32"):
+    """MLIR that adds a constant: each constant is another program to compile."""
+    op = "arith.addf" if "f" in type else "arith.addi"
+    return f"""func.func @main(%x: tensor<{type}>) -> tensor<{type}> {{
+      %c = arith.constant dense<{constant}> : tensor<{type}>
+      %0 = {op} %x, %c : tensor<{type}>
+      return %0 : tensor<{type}>
+    }}"""
+
+
+def job_of(source, *cases, target=(), program=None, **settings):
+    cases = [Case(**case) for case in cases]
+    targets = [Target(**each) for each in ([target] if isinstance(target, dict) else target)]
+    return JobSpec(
+        program=[Program(source=source, case=cases, **program or {})], target=targets, **settings
+    )
+
+
+def only(report):
+    (result,) = report.results
+    return result
+
+
+def processes_of(home):
+    """All that a command with this home started: they inherit its folder for temporary files."""
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if process.environ().get("TMPDIR") == temporary_folder(home):
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
+
+
+def temporary_folder(home):
+    (folder := Path(f"{home}-tmp")).mkdir(exist_ok=True)
+    return str(folder)
+
+
+@dataclass
+class Cli:
+    """The installed command, on a home of its own."""
+
+    home: Path
+    cwd: Path
+
+    def start(self, *arguments, prefix=(), program=IREEFLEET, env=None):
+        ours = {"IREEFLEET_HOME": str(self.home), "TMPDIR": temporary_folder(self.home)}
+        return subprocess.Popen(
+            [*prefix, program, *map(str, arguments)],
+            cwd=self.cwd,
+            env=os.environ | ours | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def __call__(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "--json", "-").stdout)
+
+    @staticmethod
+    def finish(process):
+        stdout, stderr = process.communicate(timeout=240)
+        assert "Traceback" not in stderr, stderr
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
