@@ -19,6 +19,9 @@ class Model(Value):
     files: Files
     symbol: str = ""
     """The `Name` of `file.py:Name`."""
+    import_type: str | None = None
+    tags: tuple[str, ...] = ()
+    exported_names: tuple[str, ...] = ()
 
 
 class Parameters(Value):
@@ -41,6 +44,8 @@ class JobCall(Value):
     function: str | None = None
     inputs: GivenTensors | None = None
     expect: GivenTensors | None = None
+    dynamic_size: int = 2
+    """For random inputs, where no others are given."""
 
 
 class JobCase(Value):
@@ -64,6 +69,8 @@ class JobTarget(Value):
     spread: str
     run: bool
     toolchain: str
+    driver: str | None = None
+    warnings: tuple[str, ...] = ()
     implied: bool = False
     """The job named no target, so a ready module may go to the kind of device that it is for."""
 
@@ -80,6 +87,11 @@ class JobProgram(Value):
     xfail: dict[str, Step]
     targets: tuple[str, ...]
     limits: JobLimits
+    tolerance: Tolerance = Tolerance()
+    """For the default cases."""
+    keep_ir: tuple[str, ...] = ()
+    driver: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Job(Value):

@@ -79,6 +79,10 @@ class Result(Value):
     artifact: Digest | None = None
     outputs: list[Output] = []
     timing: Timing | None = None
+    route: str | None = None
+    """What was done to import the model."""
+    files: dict[str, Digest] = {}
+    """Further artifacts by name: weights that the module needs, and intermediate IR."""
     functions: list[Function] = []
     """The signatures, where the job only imports."""
 
@@ -149,4 +153,5 @@ class ArtifactRecord(Value):
     source_digest: Digest
     command: str
     toolchain: str
+    route: str
     functions: tuple[Function, ...]

@@ -2,13 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import IO, Any
 
 from ireefleet_jobs.comparison import Tolerance
 from ireefleet_jobs.errors import SpecError, at, suggest
-from ireefleet_jobs.flags import check_flag, with_file
+from ireefleet_jobs.flags import check_flag, name_of, with_file
 from ireefleet_jobs.frontends import SAVED_MODEL, check_content, frontend_of
 from ireefleet_jobs.job import (
     Files,
@@ -22,6 +23,7 @@ from ireefleet_jobs.job import (
     Parameters,
 )
 from ireefleet_jobs.spec import Call, Case, Program, Random, Submission, Target
+from ireefleet_jobs.spellings import Translator
 from ireefleet_jobs.tensors.sources import GivenTensor, GivenTensors, Opener, drawn
 from ireefleet_jobs.tensors.spelling import read_archive, read_tensor
 from ireefleet_jobs.tensors.types import TensorType
@@ -45,6 +47,8 @@ class Resolver:
     open: Opener
     toolchain: str
     device_timeout: float
+    known_flags: Callable[[], Collection[str]] | None = None
+    """The names of the flags that the fleet's toolchain takes."""
 
     def job(self) -> Job:
         spec = self.submission.spec
@@ -76,16 +80,19 @@ class Resolver:
 
     def _target(self, target: Target) -> JobTarget:
         files: Files = {}
+        spellings = Translator()
         return JobTarget(
             name=target.label,
-            device=target.device,
+            device=spellings.device(target.device),
             arch=target.arch,
-            flags=self._flags(target.flags, files, beside=None),
+            flags=self._flags(target.flags, spellings, files, beside=None),
             files=files,
             on=target.on,
             spread=target.spread,
             run=target.run,
             toolchain=target.toolchain or self.toolchain,
+            driver=spellings.driver,
+            warnings=tuple(spellings.warnings),
             implied=not self.submission.spec.target,
         )
 
@@ -98,6 +105,11 @@ class Resolver:
                 self._lay(extra, files, beside)
         with at("source"):
             model = self._model(path, symbol, files)
+        model = _with_tensorflow_options(model, program)
+        if model.frontend != "mlir":  # Then they are the model's, and the compiler needs none.
+            files = {}
+        spellings = Translator()
+        input_type = [f"--iree-input-type={program.input_type}"] if program.input_type else []
         _require_targets("xfail", program.xfail, target_names)
         _require_targets("targets", program.targets, target_names)
         cases = []
@@ -109,15 +121,20 @@ class Resolver:
         limits = self.submission.spec.limits.model_dump(exclude_none=True)
         limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
         return JobProgram(
-            name=program.name or posixpath.splitext(model.name)[0],
+            name=program.name
+            or (posixpath.splitext(model.name)[0] if model.name in model.files else model.name),
             model=model,
-            flags=self._flags(program.flags, files, beside),
+            flags=self._flags([*program.flags, *input_type], spellings, files, beside),
             files=files,
             parameters=tuple(self._parameters(program.parameters)),
             cases=tuple(cases),
             benchmark=program.benchmark,
             xfail=program.xfail,
             targets=program.targets,
+            tolerance=Tolerance(rtol=program.rtol, atol=program.atol),
+            keep_ir=program.keep_ir,
+            driver=spellings.driver,
+            warnings=tuple(spellings.warnings),
             limits=JobLimits.model_validate({"device_timeout": self.device_timeout} | limits),
         )
 
@@ -129,20 +146,31 @@ class Resolver:
         if main not in files:
             raise ValueError(f"{path} has no {SAVED_MODEL}, so it is no SavedModel. Name a model.")
         with self.open(files[main]) as file:
-            head = file.read(512)
-        check_content(main, head)
-        frontend = "tensorflow" if is_folder else frontend_of(name, head).name
+            frontend = "tensorflow" if is_folder else frontend_of(name).name
+            check_content(main, file)
         if name.endswith(".py") and not symbol:
             raise ValueError(f"say which module of {name} to use, as in {name}:MyModule.")
         return Model(frontend=frontend, name=name, files=files, symbol=symbol)
 
-    def _flags(self, flags: Sequence[str], files: Files, beside: str | None) -> tuple[str, ...]:
+    def _flags(
+        self, flags: Sequence[str], spellings: Translator, files: Files, beside: str | None
+    ) -> tuple[str, ...]:
         resolved = []
-        for index, flag in enumerate(flags):
+        for index, given in enumerate(flags):
             with at("flags", index):
-                resolved.append(with_file(flag, lambda path: self._lay(path, files, beside)))
-                check_flag(resolved[-1])
+                if flag := with_file(spellings.flag(given), lambda p: self._lay(p, files, beside)):
+                    check_flag(flag)
+                    self._require_known(name_of(flag))
+                    resolved.append(flag)
         return tuple(resolved)
+
+    def _require_known(self, flag: str) -> None:
+        """Here, so that a typo is one message and not one for every program and target."""
+        if self.known_flags is None or flag in self.known_flags():
+            return
+        if all(each.toolchain in (None, self.toolchain) for each in self.submission.spec.target):
+            nearest = get_close_matches(flag, self.known_flags(), n=1, cutoff=0)[0]
+            raise ValueError(f"IREE {self.toolchain} has no flag {flag}. The nearest is {nearest}.")
 
     def _lay(self, path: str, files: Files, beside: str | None) -> str:
         """Add a file or folder under a name that does not depend on where the project lies."""
@@ -178,7 +206,10 @@ class Resolver:
         return JobCase(
             name=case.name,
             calls=tuple(calls),
-            tolerance=Tolerance(rtol=case.rtol, atol=case.atol),
+            tolerance=Tolerance(
+                rtol=program.rtol if case.rtol is None else case.rtol,
+                atol=program.atol if case.atol is None else case.atol,
+            ),
             benchmark=case.benchmark if states_benchmark else program.benchmark,
             xfail=case.xfail,
         )
@@ -218,6 +249,16 @@ class Resolver:
 
     def _find(self, path: str) -> tuple[Digest, IO[bytes]]:
         return self._digest(path), self.open(self._digest(path))
+
+
+def _with_tensorflow_options(model: Model, program: Program) -> Model:
+    options = {key: getattr(program, key) for key in ("import_type", "tags", "exported_names")}
+    for key, value in options.items():
+        if value and model.frontend != "tensorflow":
+            raise SpecError(
+                f"this is for TensorFlow models, and {model.name} is none. Remove it.", (key,)
+            )
+    return model.replace(**options)
 
 
 def _require_unique(noun: str, names: Sequence[str | None]) -> None:

@@ -22,12 +22,14 @@ from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.errors import SpecError, at, suggest
 from ireefleet_jobs.flags import split_flags
 from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.spellings import OTHER_DEVICE_NAMES
 from ireefleet_jobs.text import shorten
 from ireefleet_jobs.units import parse_duration, parse_size
 from ireefleet_jobs.value import Value
 
 T = TypeVar("T")
 
+_IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
 _PROBLEMS = {
     "missing": "this key is required. Add it.",
     "model_type": "this must be a table, not {given}.",
@@ -97,15 +99,27 @@ def _name(name: str) -> str:
 
 
 def _device(kind: str) -> str:
-    if kind not in BACKENDS:
+    if kind not in BACKENDS and kind not in OTHER_DEVICE_NAMES:
         raise ValueError(f"unknown device '{kind}'. {suggest(kind, BACKENDS)}")
     return kind
+
+
+def _import_type(word: str) -> str:
+    name = word.replace("-", "_").removeprefix("savedmodel_")
+    if name not in _IMPORT_TYPES:
+        raise ValueError(f"unknown import type '{word}'. {suggest(word, _IMPORT_TYPES)}")
+    return _IMPORT_TYPES[name]
+
+
+def _comma_separated(words: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(part.strip() for word in words for part in word.split(",") if part.strip())
 
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 Name = Annotated[str, AfterValidator(_name)]
 FilePath = Annotated[str, BeforeValidator(_path)]
 Flags = Annotated[Many[str], AfterValidator(lambda words: tuple(split_flags(words)))]
+Words = Annotated[Many[str], AfterValidator(_comma_separated)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Tolerated = Annotated[float, Field(ge=0)]
@@ -208,13 +222,24 @@ class Case(Call):
 
 class Program(Spec):
     source: Annotated[Any, BeforeValidator(_path)]
-    """A path, `file.py:Name`, or in Python also MLIR text or a live `tf.Module`."""
+    """A path, `file.py:Name`, or in Python also MLIR text or a live TensorFlow or Keras model."""
     name: Name | None = None
     flags: Flags = ()
     files: Many[FilePath] = ()
     parameters: dict[str, Many[FilePath]] = {}
     xfail: ExpectedFailures = {}
     targets: Many[str] = ()
+    import_type: Annotated[str, BeforeValidator(_lowered), AfterValidator(_import_type)] | None = (
+        None
+    )
+    tags: Words = ()
+    exported_names: Words = ()
+    input_type: Annotated[Name, BeforeValidator(_lowered)] | None = None
+    keep_ir: Many[
+        Annotated[Literal["framework", "input", "phases"], BeforeValidator(_lowered)]
+    ] = ()
+    rtol: Tolerated | None = None
+    atol: Tolerated | None = None
     benchmark: Benchmarked = None
     limits: Limits | None = None
     case: Many[Case] = ()

@@ -6,12 +6,14 @@ from typing import ClassVar, Generic, TypeVar
 
 from ireefleet_jobs.comparison import Tolerance
 from ireefleet_jobs.devices import Code, Needs
+from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Files, JobLimits, Model, Parameters
 from ireefleet_jobs.outcomes import Failure, Step
 from ireefleet_jobs.report import Output, Timing
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.tensors.sources import Stored, Tensor
+from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.value import Digest, Value, digest_of
 
 
@@ -20,6 +22,8 @@ class Answer(Value):
 
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
+    files: Files = {}
+    """Artifacts worth fetching, such as intermediate IR. A failure may have them too."""
 
 
 class Imported(Answer):
@@ -32,6 +36,9 @@ class Imported(Answer):
     saved: Model | None = None
     """The one copy of a model built by code, which may draw other weights each time it runs."""
     code: tuple[Code, ...] = ()
+    route: str = ""
+    """What the frontend did, in words."""
+    parameters: tuple[Parameters, ...] = ()
 
 
 class Referenced(Answer):
@@ -64,11 +71,20 @@ class BoundCall(Value):
     expect: tuple[Tensor, ...] | None = None
 
 
+class Pin(Value):
+    """A function fixed to the input types of a call, and its name in the module."""
+
+    name: str
+    function: str
+    inputs: tuple[TensorType, ...]
+
+
 class Execution(Value):
     """Calls to make on one fresh instance of a compiled module."""
 
     module: Digest
     parameters: tuple[Parameters, ...]
+    driver: str | None
     calls: tuple[BoundCall, ...]
     built: tuple[Function, ...]
     """For each call, its function as compiled: a demotion may have changed the types."""
@@ -94,6 +110,10 @@ class ImportRequest(Request):
     answer_type = Imported
 
     model: Model
+    route: Route
+    pins: tuple[Pin, ...]
+    as_text: bool
+    keep_dialect: bool
 
     def inputs(self) -> set[Digest]:
         return set(self.model.files.values())
@@ -119,6 +139,8 @@ class CompileRequest(Request):
     flags: tuple[str, ...]
     functions: tuple[Function, ...]
     """As the source declares them, for the modules that do not record their own signatures."""
+    route: str
+    keep_phases: bool
 
     def inputs(self) -> set[Digest]:
         return set(self.files.values())

@@ -4,14 +4,17 @@ import getpass
 import os
 import tempfile
 import time
+import uuid
 import weakref
+import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from ireefleet.packing import Packer
+from ireefleet.reports.files import everything
 from ireefleet.scheduler.supervisor import Supervisor
 from ireefleet.settings import Settings
 from ireefleet.sources import Adjust, Source, prepare
@@ -102,13 +105,8 @@ class Fleet:
 
     def download(self, digest: str, path: str | os.PathLike[str]) -> None:
         """Write an artifact to a file, which appears only once it is whole."""
-        partial = Path(path).with_name(f".{os.getpid()}.part")
-        try:
-            with partial.open("wb") as file:
-                file.writelines(self._store.artifacts.chunks(digest))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with _replacing(Path(path)) as file:
+            file.writelines(self._store.artifacts.chunks(digest))
 
     def _require_open(self) -> None:
         if not self._close.alive:
@@ -157,6 +155,18 @@ class JobHandle:
             time.sleep(_POLL)
         return self.report()
 
+    def download(self, path: str | os.PathLike[str]) -> None:
+        """Write the report and all of its artifacts as one zip."""
+        report = self.report()
+        with (
+            _replacing(Path(path)) as file,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        ):
+            archive.writestr("report.json", report.model_dump_json(indent=2))
+            for name, digest in everything(report).items():
+                with archive.open(name, "w", force_zip64=True) as member:
+                    member.writelines(self._fleet._store.artifacts.chunks(digest))
+
     def cancel(self) -> None:
         """Stop the job. Its results so far stay, and the rest are `cancelled`."""
         self._jobs.cancel(self.id)
@@ -170,6 +180,17 @@ def _close(store: Store, supervisor: Supervisor, submitted: list[str]) -> None:
     finally:
         supervisor.stop()
         store.close()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

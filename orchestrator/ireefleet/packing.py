@@ -1,18 +1,17 @@
 """Make a spec stand alone: find each file that it names, and put what lives in memory on disk."""
 
-import ast
 import os
 import re
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
 
+from ireefleet.companions import companions_of, expand_onnx_test
 from ireefleet_jobs.errors import at, suggest
 from ireefleet_jobs.flags import split_flags, with_file
 from ireefleet_jobs.resolve import split_source
@@ -50,12 +49,13 @@ class Packer:
 
     def _program(self, program: Program) -> Program:
         with at("source"):
+            if (folder := self._folder_of_onnx_test(program.source)) is not None:
+                program = expand_onnx_test(program, folder)
             path, symbol = split_source(self._source_path(program.source))
             path = self._add(path)
         with at("files"):
             files = [self._add(each) for each in program.files]
-            if symbol:
-                files += [self._add(str(each)) for each in _local_imports(Path(path))]
+            files += [self._add(str(each)) for each in companions_of(Path(path))]
         with at("parameters"):
             parameters = {
                 s: tuple(map(self._add, paths)) for s, paths in program.parameters.items()
@@ -72,6 +72,15 @@ class Packer:
             case=tuple(cases),
         )
 
+    def _folder_of_onnx_test(self, source: object) -> Path | None:
+        if isinstance(source, str) and os.path.isfile(self._locate(source) / "model.onnx"):  # noqa: PTH113
+            return self._locate(source)
+        return None
+
+    def _locate(self, written: str) -> Path:
+        """Without following links, which would lead away from a model's name and neighbours."""
+        return Path(os.path.normpath(self._base.absolute() / os.path.expanduser(written)))  # noqa: PTH111
+
     def _source_path(self, source: Any) -> str:
         if isinstance(source, str) and not re.search(r"\n|func\.func |^\s*module\b.*\{", source):
             return source
@@ -80,10 +89,15 @@ class Packer:
             (folder / "module.mlir").write_text(source, encoding="utf-8")
             return str(folder / "module.mlir")
         # Whoever holds a live module has imported TensorFlow already.
+        if (keras := sys.modules.get("keras")) and isinstance(source, keras.Model):
+            source.export(str(folder / source.name), verbose=False)
+            return str(folder / source.name)
         if (tf := sys.modules.get("tensorflow")) and isinstance(source, tf.Module):
             tf.saved_model.save(source, str(folder / type(source).__name__))
             return str(folder / type(source).__name__)
-        raise ValueError(f"a source is a path, MLIR text or a tf.Module, not {source!r:.60}.")
+        raise ValueError(
+            f"a source is a path, MLIR text, a tf.Module or a Keras model, not {source!r:.60}."
+        )
 
     def _flags(self, flags: Sequence[str]) -> tuple[str, ...]:
         packed: list[str] = []
@@ -131,7 +145,7 @@ class Packer:
 
     def _add(self, written: str) -> str:
         """Take in a file or a folder, and give its key."""
-        path = Path(os.path.normpath(self._base.absolute() / os.path.expanduser(written)))  # noqa: PTH111
+        path = self._locate(written)
         try:
             if "\\" in written and not path.exists():
                 return self._add(written.replace("\\", "/"))
@@ -152,26 +166,3 @@ class Packer:
     def _new_folder(self) -> Path:
         (folder := self.scratch / uuid.uuid4().hex).mkdir()
         return folder
-
-
-def _local_imports(script: Path) -> list[Path]:
-    """The Python files beside a script that it imports, directly or through each other."""
-    found = [script]
-    for path in found:
-        for name in _imported_names(path):
-            for each in (
-                script.with_name(f"{name}.py"),
-                *sorted((script.parent / name).rglob("*.py")),
-            ):
-                if each.is_file() and each not in found:
-                    found.append(each)
-    return found[1:]
-
-
-def _imported_names(path: Path) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError, OSError):  # The importer will say what is wrong.
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.partition(".")[0]

@@ -11,6 +11,7 @@ from ireefleet_jobs.errors import RequestError, SpecError
 from ireefleet_jobs.jobfile import JobFile
 from ireefleet_jobs.resolve import Resolver
 from ireefleet_jobs.spec import JobSpec, Limits, Program, Submission, Target
+from ireefleet_workers.software import installed_toolchain, known_flags
 
 Source = JobSpec | str | os.PathLike[str]
 Adjust = Callable[[JobSpec], JobSpec]
@@ -37,7 +38,8 @@ def prepare(sources: Sequence[Source], packer: Packer, adjust: Adjust | None = N
             spec = packer.pack(
                 adjust(spec) if adjust else spec, file.path.parent if file else Path()
             )
-            Resolver(Submission(spec=spec, files=packer.files), packer.open, "", 0).job()
+            submission = Submission(spec=spec, files=packer.files)
+            Resolver(submission, packer.open, installed_toolchain().version, 0, known_flags).job()
         specs.append(spec)
     return Submission(spec=_merge(specs), files=packer.files)
 

@@ -1,6 +1,8 @@
 """What is installed here: the toolchain and the frameworks. Nothing is imported to find out."""
 
 import hashlib
+import re
+import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +15,9 @@ _REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
     "mlir": (),
     "vmfb": (),
     "tensorflow": (("tensorflow", "tensorflow-cpu", "tf-nightly"), ("keras",)),
+    "onnx": (("onnx",), ("onnxruntime", "onnxruntime-gpu")),
+    "tflite": (("tosa-converter-for-tflite",), ("ai-edge-litert",)),
+    "torch": (("torch",), ("iree-turbine",)),
 }
 """For each frontend, the distributions that it needs, each with the names that it may go by."""
 
@@ -40,6 +45,14 @@ def installed_toolchain() -> Toolchain:
         compiler=Path(str(compiler.locate_file("iree/compiler/_mlir_libs/iree-compile"))),
         module_dumper=Path(str(runtime.locate_file("iree/_runtime_libs/iree-dump-module"))),
     )
+
+
+@cache
+def known_flags() -> frozenset[str]:
+    """The names of the flags that the installed compiler takes."""
+    command = [str(installed_toolchain().compiler), "--help-hidden"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return frozenset(f"--{name}" for name in re.findall(r"^ +--?([\w.+-]+)", listing, re.MULTILINE))
 
 
 def installed_frontends() -> dict[str, str]:

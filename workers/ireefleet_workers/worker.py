@@ -92,7 +92,7 @@ class Worker:
             aborted=self._aborts.setdefault(order_id, threading.Event()),
         )
         answer = self._answer(attempt)
-        if (failure := answer.failure) and attempt.had_used_child and not failure.repeatable:
+        if (failure := answer.failure) and attempt.may_blame_a_used_child():
             answer = answer.replace(failure=failure.replace(in_used_child=True))
         attempt.release_children(after_failure=failure is not None)
         shutil.rmtree(attempt.scratch, ignore_errors=True)

@@ -18,15 +18,15 @@ from ireefleet_jobs.tensors.sources import (
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.text import counted
 
-_DYNAMIC_SIZE = 3
+_DYNAMIC_SIZES = (2, 5)
+"""Not 1, which broadcasts and so hides mistakes."""
+_IMAGE_SCALE = 16
+"""A dynamic height or width of 2 would not get through a few convolutions."""
 
 
 def cases_of(program: JobProgram, functions: Sequence[Function]) -> list[JobCase]:
-    """The stated cases, or else one for each function, each with a name of its own."""
-    cases = program.cases or [
-        JobCase(name=None, calls=(JobCall(function=f.name),), benchmark=program.benchmark)
-        for f in functions
-    ]
+    """The stated cases, or else the default ones, each with a name of its own."""
+    cases = program.cases or [c for f in functions for c in _default_cases(program, f)]
     only = functions[0].name if len(functions) == 1 else None
     taken = {case.name for case in cases}
     repeats: dict[str, int] = {}
@@ -42,14 +42,37 @@ def cases_of(program: JobProgram, functions: Sequence[Function]) -> list[JobCase
     return [case if case.name else named(case) for case in cases]
 
 
-def bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function]) -> BoundCall:
-    """Check a call, since IREE would not. Raises ValueError with what is wrong."""
+def bind_case(
+    case: JobCase | None, functions: Sequence[Function], built: Sequence[Function]
+) -> tuple[BoundCall, ...]:
+    """Check a case's calls, since IREE would not. Raises ValueError with what is wrong."""
+    if case is None:
+        raise ValueError("The program exports no function to run. Make one public.")
+    return tuple(_bind(call, functions, built) for call in case.calls)
+
+
+def _default_cases(program: JobProgram, function: Function) -> Iterator[JobCase]:
+    is_dynamic = any(each.type and not each.type.is_static for each in function.inputs)
+    for size in _DYNAMIC_SIZES if is_dynamic else _DYNAMIC_SIZES[:1]:
+        yield JobCase(
+            name=f"{function.name}[{size}]" if is_dynamic else function.name,
+            calls=(JobCall(function=function.name, dynamic_size=size),),
+            tolerance=program.tolerance,
+            benchmark=program.benchmark,
+        )
+
+
+def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function]) -> BoundCall:
     function = _function(call.function, functions)
     compiled = next((f for f in built if f.name == function.name), function)
     try:
         if call.inputs is None and call.expect is not None and function.inputs:
             raise ValueError("the case has `expect` but no `inputs`")
-        given = tuple(_random_inputs(function)) if call.inputs is None else call.inputs
+        given = (
+            tuple(_random_inputs(function, call.dynamic_size))
+            if call.inputs is None
+            else call.inputs
+        )
         ordered = _in_order(given, function.inputs, "input")
         if len(ordered) != len(function.inputs):
             raise ValueError(
@@ -58,6 +81,7 @@ def bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function]
         inputs = tuple(map(_typed, ordered, function.inputs))
         for index, (tensor, wanted) in enumerate(zip(inputs, function.inputs, strict=True)):
             _check_input(index, tensor.type, wanted, compiled.inputs[index : index + 1])
+        _check_named_sizes(inputs, function.inputs)
         expect = None
         if call.expect is not None:
             outputs = _in_order(call.expect, function.outputs, "output")
@@ -79,12 +103,31 @@ def _function(name: str | None, functions: Sequence[Function]) -> Function:
     return by_name[name]
 
 
-def _random_inputs(function: Function) -> Iterator[Tensor]:
+def _random_inputs(function: Function, dynamic_size: int) -> Iterator[Tensor]:
     for index, argument in enumerate(function.inputs):
         if argument.type is None:
             raise ValueError(f"the type of input {index} is unknown, so `inputs` must be given")
-        shape = tuple(_DYNAMIC_SIZE if size is None else size for size in argument.type.shape)
-        yield drawn(TensorType(shape, argument.type.dtype), seed=index)
+        dtype, declared = argument.type.dtype, argument.type.shape
+        sizes = [dynamic_size] + [dynamic_size * (_IMAGE_SCALE if len(declared) == 4 else 1)] * len(
+            declared
+        )
+        shape = tuple(sizes[axis] if size is None else size for axis, size in enumerate(declared))
+        if argument.quantized and dtype.is_exact:
+            low = -(1 << 8 * dtype.size - 1) if dtype.kind == "int" else 0
+            yield drawn(TensorType(shape, dtype), index, low, low + (1 << 8 * dtype.size))
+        else:
+            yield drawn(TensorType(shape, dtype), index)
+
+
+def _check_named_sizes(inputs: Sequence[Tensor], arguments: Sequence[Argument]) -> None:
+    seen: dict[str, tuple[int | None, str]] = {}
+    for tensor, argument in zip(inputs, arguments, strict=True):
+        for name, size in zip(argument.dims, tensor.type.shape, strict=False):
+            first_size, first = seen.setdefault(name, (size, argument.name))
+            if name and size != first_size:
+                raise ValueError(
+                    f"{name} is {first_size} in {first}, but {size} in {argument.name}"
+                )
 
 
 def _in_order(

@@ -8,7 +8,7 @@ from ireefleet_jobs.devices import Node
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.matching import explain_lack, sites_for
 from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found, Verdict
-from ireefleet_jobs.planning.pipeline import Pipeline
+from ireefleet_jobs.planning.pipeline import plan_pair
 from ireefleet_jobs.tasks import Answer, Done, TaskSpec, key_of
 
 
@@ -27,7 +27,7 @@ class Plan:
         self._job_id = job_id
         self._cache = job.cache
         self._ready: deque[tuple[Flow[None], object]] = deque(
-            (Pipeline(job, *pair).run(), None) for pair in job.pairs()
+            (plan_pair(job, *pair), None) for pair in job.pairs()
         )
         self._asking: dict[str, list[Flow[None]]] = {}
         self._answers: dict[str, Done[Answer] | None] = {}

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ireefleet_jobs.job import Job, JobCase, JobProgram, JobTarget
-from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Outcome, Step
+from ireefleet_jobs.job import Files, Job, JobCase, JobProgram, JobTarget
+from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Failure, Outcome, Step
 from ireefleet_jobs.planning.cases import cases_of
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import Result
@@ -44,15 +44,21 @@ class Draft:
     def noting(self, *warnings: str, **fields: Any) -> "Draft":
         return replace(self, fields={**self.fields, **fields}, warnings=self.warnings + warnings)
 
+    def keeping(self, files: Files) -> "Draft":
+        return self.noting(files={**self.fields.get("files", {}), **files}) if files else self
+
     def after(self, done: Done[Answer]) -> "Draft":
         noted = self.noting(*done.answer.warnings, node=done.node, device_id=done.device_id)
-        return replace(noted, task_ids=(*self.task_ids, done.task_id))
+        return replace(noted.keeping(done.answer.files), task_ids=(*self.task_ids, done.task_id))
 
     def per_result(self, job: Job, functions: Sequence[Function]) -> list["Draft"]:
-        """One draft for each case, or this one alone where there are no cases to run."""
-        runs = self.target.run and not job.import_only
+        """One draft for each case, or this one alone if it has its case or there are none to run."""
+        runs = self.target.run and not job.import_only and self.case is None
         cases = cases_of(self.program, functions) if runs else []
         return [replace(self, case=c, case_index=i) for i, c in enumerate(cases)] or [self]
+
+    def failed(self, step: Step, failure: Failure) -> Verdict:
+        return self.verdict(step, failure.outcome, failure.message)
 
     def verdict(self, step: Step, outcome: Outcome, message: str = "") -> Verdict:
         xfail = self.program.xfail | (self.case.xfail if self.case else {})

@@ -25,6 +25,7 @@ for command in (
     browse.jobs,
     browse.logs,
     browse.inspect,
+    browse.fetch,
     machine.devices,
     machine.doctor,
 ):

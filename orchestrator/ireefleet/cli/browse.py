@@ -1,5 +1,6 @@
 """Commands that read what the fleet has done."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -57,6 +58,31 @@ def logs(
     with open_fleet() as fleet:
         attempts = [each for each in fleet.logs(reference) if match in f"{each.step} {each.task}"]
     emit(render_attempts(attempts), attempts, json)
+
+
+def fetch(
+    reference: Annotated[
+        str, typer.Argument(metavar="DIGEST|JOB", help="An artifact (sha256:…), or a job.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="FILE", help="Default: named after the digest or the job."
+        ),
+    ] = None,
+    home: Home = None,
+    db: Db = None,
+) -> None:
+    """Write one artifact to a file, or all of a job's to a zip."""
+    from ireefleet.cli.output import writing
+
+    with open_fleet() as fleet:
+        job = None if reference.startswith("sha256:") else fleet.job(reference)
+        name = f"{job.id}.zip" if job else reference.removeprefix("sha256:")[:16]
+        path = out / name if out and out.is_dir() else out or Path(name)
+        with writing(path):
+            job.download(path) if job else fleet.download(reference, path)
+    print(path)
 
 
 def inspect(

@@ -38,7 +38,11 @@ Json = Annotated[
     typer.Option("--json", metavar="FILE", help="Also write it as JSON; - for standard output."),
 ]
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Write each module as DIR/PROGRAM.TARGET.vmfb.")
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        help="Write each module as DIR/PROGRAM.TARGET.vmfb, with its weights and kept IR.",
+    ),
 ]
 
 

@@ -13,7 +13,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from ireefleet.fleet import Fleet
-from ireefleet.reports.modules import module_files
+from ireefleet.reports.files import products
 from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.errors import RequestError
 from ireefleet_jobs.report import Progress, Report
@@ -39,9 +39,10 @@ def emit(renderables: Iterable[RenderableType], data: object, json_path: Path | 
 
 def emit_report(fleet: Fleet, report: Report, json_path: Path | None, out: Path | None) -> None:
     emit(render_report(report), report, json_path)
-    for name, digest in module_files(report).items() if out else ():
+    for name, digest in products(report).items() if out else ():
         assert out
         with writing(out / name):
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
             fleet.download(digest, out / name)
 
 

@@ -1,7 +1,8 @@
 """What the command line's options change in a job."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ireefleet.fleet import Fleet, JobHandle
 from ireefleet.sources import is_job_file
@@ -24,6 +25,8 @@ class Overrides:
     inputs: Sequence[str] | None = None
     expect: Sequence[str] | None = None
     flags: Sequence[str] = ()
+    program: Mapping[str, object] = field(default_factory=dict)
+    """Keys of a program, where None leaves the job's own value."""
     benchmark: bool = False
     compile_only: bool = False
     import_only: bool = False
@@ -74,9 +77,17 @@ class Overrides:
         return named[0] if named else Target(device=device, arch=arch or None)
 
     def _program(self, program: Program, targets: Sequence[Target]) -> Program | None:
+        if stated := {key: value for key, value in self.program.items() if value is not None}:
+            program = Program(
+                **{key: getattr(program, key) for key in program.model_fields_set} | stated
+            )
         cases = program.case
         if self._states_a_case:
-            cases = (Case(function=self.function, inputs=self.inputs, expect=self.expect),)
+            cases = (
+                Case(
+                    function=self.function, inputs=_named(self.inputs), expect=_named(self.expect)
+                ),
+            )
         if self.benchmark:
             program = program.replace(benchmark=program.benchmark or Benchmark())
             cases = tuple(c.replace(benchmark=c.benchmark or program.benchmark) for c in cases)
@@ -96,6 +107,14 @@ class Overrides:
             )
         with at("flags"):
             return program.replace(case=cases, flags=(*program.flags, *split_flags(self.flags)))
+
+
+def _named(tensors: Sequence[str] | None) -> object:
+    """`NAME:TENSOR` gives a tensor by name."""
+    named = [re.fullmatch(r"([^=@]+):(.+)", text, re.DOTALL) for text in tensors or ()]
+    if any(named) and not all(named):
+        raise SpecError("give every tensor by name, as NAME:TENSOR, or none.")
+    return {match[1]: match[2] for match in named if match} or tensors
 
 
 def _option_at(place: Place) -> str:

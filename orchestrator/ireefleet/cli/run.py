@@ -27,6 +27,28 @@ def run(
     flag: Annotated[
         Texts, typer.Option(metavar="FLAG", help="A compiler flag. Repeatable.")
     ] = None,
+    input_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="The compiler's input type.")
+    ] = None,
+    import_type: Annotated[
+        str | None, typer.Option(metavar="v1|v2", help="How to read a SavedModel.")
+    ] = None,
+    tags: Annotated[
+        Texts, typer.Option("--tags", metavar="TAGS", help="Of a SavedModel's graph.")
+    ] = None,
+    exported_names: Annotated[
+        Texts, typer.Option(metavar="NAMES", help="What to import of a SavedModel.")
+    ] = None,
+    keep_ir: Annotated[
+        Texts,
+        typer.Option(metavar="framework|input|phases", help="Intermediate IR to keep. Repeatable."),
+    ] = None,
+    rtol: Annotated[
+        float | None, typer.Option(help="Relative tolerance, where a case states none.")
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(help="Absolute tolerance, where a case states none.")
+    ] = None,
     benchmark: Annotated[
         bool, typer.Option("--benchmark", help="Time each case that verifies.")
     ] = False,
@@ -51,6 +73,15 @@ def run(
         inputs=input,
         expect=expect,
         flags=flag or [],
+        program={
+            "input_type": input_type,
+            "import_type": import_type,
+            "tags": tags,
+            "exported_names": exported_names,
+            "keep_ir": keep_ir and ",".join(keep_ir).split(","),
+            "rtol": rtol,
+            "atol": atol,
+        },
         benchmark=benchmark,
         compile_only=compile_only,
         import_only=import_only,

@@ -88,6 +88,7 @@ def render_record(record: ArtifactRecord) -> Rendered:
         ("artifact", f"{record.digest} ({show_size(record.size)})"),
         ("source", f"{record.source} ({record.source_digest})"),
         ("toolchain", record.toolchain),
+        ("route", record.route or "the source is MLIR"),
         ("command", record.command),
     ):
         yield Text.assemble((f"{label:11}", "bold"), printable(value))

@@ -36,6 +36,7 @@ def render_report(report: Report) -> Iterator[RenderableType]:
         yield table(headings, map(_row, shown))
     yield from _notes(shown)
     yield from _warnings(results)
+    yield from _routes(shown)
     yield Text()
     yield _summary(report)
 
@@ -86,6 +87,9 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
         )
         if first.message:
             yield _indented(first.message)
+        if first.step == "import" and first.files and not first.as_expected:
+            name, digest = next(iter(first.files.items()))
+            yield _indented(f"For {name}: ireefleet fetch {digest}", "dim")
         for output in first.outputs:
             kept = f", kept as {output.artifact}" if output.values is None else f"={output.values}"
             yield _indented(f"{output.name} was {output.type}{kept}")
@@ -106,6 +110,14 @@ def _warnings(results: Sequence[Result]) -> Iterator[Text]:
         yield Text()
         yield Text(printable(f"Warning for {_names(group)}:"), "yellow")
         yield _indented(warning)
+
+
+def _routes(results: Sequence[Result]) -> Iterator[Text]:
+    routes = dict.fromkeys((result.program, result.route) for result in results if result.route)
+    if routes:
+        yield Text()
+    for program, route in routes:
+        yield Text(printable(f"{program} came by {route}"), "dim")
 
 
 def _summary(report: Report) -> Text:

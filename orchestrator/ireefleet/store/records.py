@@ -51,6 +51,7 @@ class Records:
             source_digest=request.files[request.source],
             command=row.command,
             toolchain=", ".join(f"{name} ({build})" for name, build in request.software.items()),
+            route=request.route,
             functions=answer.functions,
         )
 

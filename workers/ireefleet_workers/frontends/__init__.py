@@ -4,9 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tasks import Pin
 from ireefleet_jobs.tensors.types import Array
+
+DIALECT_FOLDER = "framework"
+PARAMETER_SCOPE = "model"
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,40 @@ class Source:
 
     @property
     def stem(self) -> str:
-        return Path(self.model.name).stem
+        return self.model.name if self.path.is_dir() else Path(self.model.name).stem
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What an import is asked for."""
+
+    source: Source
+    out: Path
+    route: Route
+    pins: tuple[Pin, ...]
+    as_text: bool
+
+    def write(self, mlir: str) -> Path:
+        path = self.out / f"{self.source.stem}.mlir"
+        path.write_text(mlir, encoding="utf-8")
+        return path
+
+    def note_dialect(self, suffix: str, text: str) -> None:
+        """Set down the framework's own IR before lowering it, so that it outlives a crash."""
+        (self.out / DIALECT_FOLDER).mkdir(exist_ok=True)
+        (self.out / DIALECT_FOLDER / f"{self.source.stem}{suffix}").write_text(
+            text, encoding="utf-8"
+        )
+
+
+@dataclass(frozen=True)
+class Converted:
+    path: Path
+    """The compiler's input."""
+    steps: Sequence[str] = ()
+    """What was done to get it, in words."""
+    parameters: Path | None = None
+    """An archive of the weights, for `PARAMETER_SCOPE`."""
 
 
 class Reference:
@@ -43,12 +81,11 @@ class Frontend:
         """For a model that code builds: save one copy under `out`, and give its name."""
         return None
 
-    def signatures(self, source: Source) -> list[Function] | None:
-        """The functions with their argument names. None: read them from the converted MLIR."""
-        return None
+    def signatures(self, source: Source) -> list[Function]:
+        """The functions with their argument names. With none, they are read from the MLIR."""
+        return []
 
-    def convert(self, source: Source, out: Path) -> Path:
-        """Write the compiler's input under `out`."""
+    def convert(self, conversion: Conversion) -> Converted:
         raise NotImplementedError
 
     def load(self, source: Source) -> Reference:

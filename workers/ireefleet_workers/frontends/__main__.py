@@ -10,10 +10,12 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tasks import Pin
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
-from ireefleet_workers.frontends import Frontend, Source, mlir
+from ireefleet_workers.frontends import Conversion, Frontend, Source, mlir
 from ireefleet_workers.runner import wire
 from ireefleet_workers.runner.sampling import sample
 
@@ -34,11 +36,17 @@ class Host:
         return {"saved": self.frontend.save(_source(request), Path(request["out"]))}, []
 
     def signatures(self, request: wire.Header, _: list[bytearray]) -> Response:
-        functions = self.frontend.signatures(_source(request)) or []
+        functions = self.frontend.signatures(_source(request))
         return {"functions": [function.model_dump() for function in functions]}, []
 
     def convert(self, request: wire.Header, _: list[bytearray]) -> Response:
-        return {"path": str(self.frontend.convert(_source(request), Path(request["out"])))}, []
+        pins = tuple(Pin.model_validate(each) for each in request["pins"])
+        out, route = Path(request["out"]), Route(request["route"])
+        made = self.frontend.convert(
+            Conversion(_source(request), out, route, pins, request["as_text"])
+        )
+        parameters = made.parameters and str(made.parameters)
+        return {"path": str(made.path), "steps": made.steps, "parameters": parameters}, []
 
     def describe(self, request: wire.Header, _: list[bytearray]) -> Response:
         functions, element_types = mlir.describe(Path(request["path"]))

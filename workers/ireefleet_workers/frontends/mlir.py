@@ -1,29 +1,38 @@
 """MLIR as a source, and the reading of any frontend's MLIR for its signatures."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ireefleet_jobs.signatures import Function, is_internal, parse_arguments
 from ireefleet_jobs.text import decode_text, encoding_of
 from ireefleet_workers.diagnostics import compiler_problem
-from ireefleet_workers.frontends import Frontend, Source
+from ireefleet_workers.frontends import Conversion, Converted, Frontend
 from ireefleet_workers.runner.wire import RefusedError
 
 
 class Mlir(Frontend):
-    def convert(self, source: Source, out: Path) -> Path:
-        """The file as it is, unless an editor saved it in an encoding that MLIR cannot read."""
-        with source.path.open("rb") as file:
-            if encoding_of(file.read(4)) == "utf-8":
-                return source.path
-        path = out / source.path.name
-        path.write_text(decode_text(source.path.read_bytes()), encoding="utf-8")
-        return path
+    def convert(self, conversion: Conversion) -> Converted:
+        """The file as it is, unless the compiler, or the person who asks, could not read it."""
+        path = conversion.source.path
+        with path.open("rb") as file:
+            head = file.read(4)
+        if head == b"ML\xefR" and conversion.as_text:
+            return Converted(conversion.write(as_text(path)))
+        if encoding_of(head) != "utf-8":
+            return Converted(conversion.write(decode_text(path.read_bytes())))
+        return Converted(path)
 
 
-def describe(path: Path) -> tuple[list[Function], set[str]]:
-    """A module's public functions, and the element types of all its values."""
+def as_text(path: Path) -> str:
+    with _parsed(path) as module:
+        return str(module)
+
+
+@contextmanager
+def _parsed(path: Path) -> Iterator[Any]:
     from iree.compiler import ir
 
     with ir.Context() as context:
@@ -33,6 +42,14 @@ def describe(path: Path) -> tuple[list[Function], set[str]]:
         except ir.MLIRError as error:
             problem = compiler_problem(str(error).replace(f"{path.parent}/", ""))
             raise RefusedError(problem) from None
+        yield module
+
+
+def describe(path: Path) -> tuple[list[Function], set[str]]:
+    """A module's public functions, and the element types of all its values."""
+    from iree.compiler import ir
+
+    with _parsed(path) as module:
         functions = [_function(op.operation) for op in module.body.operations]
         types: set[Any] = set()
 

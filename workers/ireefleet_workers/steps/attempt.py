@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,6 +62,13 @@ class Attempt:
     def keep_copy(self, path: Path) -> Digest:
         return self.keep(Path(shutil.copyfile(path, self.blobs.staging_path())))
 
+    def keep_all(self, root: Path, folder: str, but: Collection[str] = ()) -> Files:
+        """Copies of the files in a folder, by their paths below `root`."""
+        paths = {
+            str(p.relative_to(root)): p for p in sorted((root / folder).rglob("*")) if p.is_file()
+        }
+        return {name: self.keep_copy(path) for name, path in paths.items() if name not in but}
+
     def keep_tensor(self, array: Array) -> Stored:
         path = self.blobs.staging_path()
         path.write_bytes(raw_bytes(array))
@@ -98,9 +105,12 @@ class Attempt:
         finally:
             self.log += child.log.take()
 
-    @property
-    def had_used_child(self) -> bool:
-        return any(child.uses for child in self._children.values())
+    def may_blame_a_used_child(self) -> bool:
+        """A runner may be broken unseen. A framework that still answers is taken at its word."""
+        return any(
+            child.uses and (kind == RUNNER or child.status is not None)
+            for kind, child in self._children.items()
+        )
 
     def release_children(self, *, after_failure: bool) -> None:
         """A runner is replaced after any fault, since a module can corrupt its memory unseen."""

@@ -21,10 +21,24 @@ _NOT_THE_PROGRAMS_FAULT = re.compile(r"No space left|Cannot allocate|Too many op
 
 
 def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
-    # The source's path ends up in the module, so the compiler sees only a stable, relative name.
     folder = attempt.lay_out(request.files, "compile")
+    try:
+        _run_compiler(request, attempt, folder)
+        conversions = type_conversions(request.flags)
+        declared = [function.converted(conversions) for function in request.functions]
+        compiled = describe_module(folder / _OUTPUT, attempt, declared)
+    except TaskFailedError as error:
+        compiled = Compiled(failure=error.failure)
+    # Whatever else the compiler wrote was asked for, by `keep_ir` or by a flag.
+    return compiled.replace(files=attempt.keep_all(folder, ".", but={*request.files, _OUTPUT}))
+
+
+def _run_compiler(request: CompileRequest, attempt: Attempt, folder: Path) -> None:
+    # The source's path ends up in the module, so the compiler sees only a stable, relative name.
     source = f"./{request.source}" if request.source.startswith(("-", "@")) else request.source
     command = [str(installed_toolchain().compiler), source, *request.flags, "-o", _OUTPUT]
+    if request.keep_phases:
+        command.append("--dump-compilation-phases-to=phases")
     if (folder / source).stat().st_size < _THREADS_PAY_FROM:
         command.append("--mlir-disable-threading")
     try:
@@ -37,17 +51,15 @@ def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
         raise failed(Outcome.CRASH, f"{message} That is a bug in IREE: report it there.") from None
     if status or not (folder / _OUTPUT).is_file():
         problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
+        if re.search(r"""['"`]mhlo[.'"`]""", problem):
+            problem += "\nIREE no longer reads MHLO. Import the model again, which gives StableHLO."
         raise failed(Outcome.ERROR, problem, repeatable=not _NOT_THE_PROGRAMS_FAULT.search(output))
-
-    conversions = type_conversions(request.flags)
-    declared = [function.converted(conversions) for function in request.functions]
-    return describe_module(folder / _OUTPUT, attempt, declared)
 
 
 def describe_module(path: Path, attempt: Attempt, declared: Sequence[Function] = ()) -> Compiled:
     """Keep a module, with what it says of itself."""
     # Through a file, because a large module's listing would not survive the log's limit.
-    listing = path.with_name("module.listing")
+    listing = attempt.scratch / "module.listing"
     command = [str(installed_toolchain().module_dumper), f"./{path.name}"]
     status, output = attempt.run_tool("The module reader", command, path.parent, stdout=listing)
     if status:

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from ireefleet_jobs.job import Model
+from ireefleet_jobs.job import Parameters
 from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tasks import Imported, ImportRequest
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.diagnostics import framework_problem
+from ireefleet_workers.frontends import DIALECT_FOLDER, PARAMETER_SCOPE
 from ireefleet_workers.runner.wire import Header
 from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.compile import describe_module
@@ -24,7 +25,9 @@ def import_model(request: ImportRequest, attempt: Attempt) -> Imported:
 
     out = attempt.scratch / "out"
     out.mkdir()
-    attempt.command = f"import {model.name} with the {model.frontend} frontend"
+    attempt.command = (
+        f"import {model.name} with the {model.frontend} frontend, {request.route} route"
+    )
 
     def ask(op: str, *, repeatable: bool = False, **more: object) -> Header:
         header = {"op": op, "model": model.model_dump(), "folder": str(folder), "out": str(out)}
@@ -38,23 +41,33 @@ def import_model(request: ImportRequest, attempt: Attempt) -> Imported:
     try:
         if saved := ask("save")["saved"]:
             folder, model = out, model.replace(name=saved, symbol="")
-            found = found.replace(saved=_keep_copy(model, out, attempt))
+            found = found.replace(saved=model.replace(files=attempt.keep_all(out, saved)))
         found = found.replace(functions=_functions(ask("signatures", repeatable=True)))
-        module_path = Path(ask("convert", repeatable=True)["path"])
-        found = found.replace(name=module_path.name, digest=attempt.keep_copy(module_path))
-        read = ask("describe", repeatable=True, path=str(module_path))
+        wanted = request.model_dump(include={"route", "pins", "as_text"})
+        made = ask("convert", repeatable=True, **wanted)
+        found = found.replace(
+            name=Path(made["path"]).name, digest=attempt.keep_copy(Path(made["path"]))
+        )
+        read = ask("describe", repeatable=True, path=made["path"])
     except TaskFailedError as error:
-        return found.replace(failure=error.failure)
+        return found.replace(failure=error.failure, files=attempt.keep_all(out, DIALECT_FOLDER))
+
+    files = attempt.keep_all(out, DIALECT_FOLDER) if request.keep_dialect else {}
+    if made["parameters"]:
+        archive = files[f"parameters/{PARAMETER_SCOPE}.irpa"] = attempt.keep(
+            Path(made["parameters"])
+        )
+        found = found.replace(
+            parameters=(Parameters(scope=PARAMETER_SCOPE, digest=archive, format="irpa"),)
+        )
+    steps = "; ".join(made["steps"]) or "imported as it is"
     return found.replace(
-        functions=found.functions or _functions(read),
+        functions=_functions(read) if request.pins else found.functions or _functions(read),
         element_types=frozenset(read["element_types"]),
+        route="" if model.frontend == "mlir" else f"{model.frontend}: {steps}",
+        files=files,
     )
 
 
 def _functions(reply: Header) -> tuple[Function, ...]:
     return tuple(Function.model_validate(each) for each in reply["functions"])
-
-
-def _keep_copy(model: Model, folder: Path, attempt: Attempt) -> Model:
-    paths = sorted(path for path in (folder / model.name).rglob("*") if path.is_file())
-    return model.replace(files={str(p.relative_to(folder)): attempt.keep_copy(p) for p in paths})

@@ -33,9 +33,11 @@ def ask_runner(
             _pass(array, argument, buffers) for array, argument in zip(arrays, wanted, strict=False)
         ]
         calls.append({"function": built.name, "inputs": inputs})
-    attempt.command = f"call {', '.join(f.name for f in execution.built)} on {attempt.device.uri}"
+    uri = attempt.device.uri
+    uri = execution.driver or uri if uri.startswith("local-") else uri
+    attempt.command = f"call {', '.join(f.name for f in execution.built)} on {uri}"
     request = request | {
-        "device": attempt.device.uri,
+        "device": uri,
         "module": str(attempt.blobs.path(execution.module)),
         "parameters": [
             {

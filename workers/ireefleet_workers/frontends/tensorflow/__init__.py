@@ -1,12 +1,16 @@
-"""TensorFlow: SavedModels of both kinds, and modules that a Python file builds."""
+"""TensorFlow: SavedModels of both kinds, Keras files, and modules that a Python file builds."""
 
 from pathlib import Path
 
+from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.signatures import Function
-from ireefleet_workers.frontends import Frontend, Reference, Source
+from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
 from ireefleet_workers.frontends.tensorflow.building import save_copy
-from ireefleet_workers.frontends.tensorflow.lowering import lower_saved_model
+from ireefleet_workers.frontends.tensorflow.lowering import lower_pinned, lower_stock
 from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel
+from ireefleet_workers.frontends.tensorflow.xla import lower_through_xla
+
+_ROUTES = {Route.STOCK: lower_stock, Route.PINNED: lower_pinned, Route.XLA: lower_through_xla}
 
 
 class TensorFlow(Frontend):
@@ -22,10 +26,16 @@ class TensorFlow(Frontend):
     def signatures(self, source: Source) -> list[Function]:
         return [export.function for export in self._opened(source).exports.values()]
 
-    def convert(self, source: Source, out: Path) -> Path:
-        path = out / f"{source.model.name}.mlir"
-        path.write_text(lower_saved_model(self._opened(source)), encoding="utf-8")
-        return path
+    def convert(self, conversion: Conversion) -> Converted:
+        model = self._opened(conversion.source)
+        path = conversion.write(_ROUTES[conversion.route](model, conversion))
+        steps = ["object graph (V2)" if model.is_object_graph else "signatures (V1)"]
+        if conversion.pins:
+            types = (str(type) for pin in conversion.pins for type in pin.inputs)
+            steps.append(f"sizes pinned to {', '.join(types)}")
+        if conversion.route is Route.XLA:
+            steps.append("variables frozen, lowered through XLA")
+        return Converted(path, steps)
 
     def load(self, source: Source) -> Reference:
         return SavedModel(source)

@@ -1,4 +1,4 @@
-"""Build the model that `file.py:Name` names, and save it."""
+"""Build the model of a Keras file or of `file.py:Name`, and save it."""
 
 import importlib
 import operator
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from ireefleet_jobs.errors import suggest
@@ -20,7 +21,21 @@ from ireefleet_workers.runner.wire import RefusedError
 
 def save_copy(source: Source, destination: Path) -> None:
     with _user_code(source):
-        tf.saved_model.save(_build(source), str(destination))
+        model = _build(source) if source.model.symbol else _load_keras(source)
+        if isinstance(model, keras.Model):
+            model.export(str(destination), verbose=False)
+        else:
+            tf.saved_model.save(model, str(destination))
+
+
+def _load_keras(source: Source) -> Any:
+    try:
+        return keras.saving.load_model(source.path, compile=False)
+    except Exception as error:
+        raise RefusedError(
+            f"Keras cannot load {source.model.name}. If it has layers of its own, load it in a "
+            f"Python file and name that as file.py:function.\n{error}"
+        ) from None
 
 
 def _build(source: Source) -> Any:
@@ -32,10 +47,12 @@ def _build(source: Source) -> Any:
     except AttributeError:
         public = [key for key, value in defined.items() if callable(value) and key[0] != "_"]
         raise RefusedError(f"{name} does not define {symbol}. {suggest(symbol, public)}") from None
-    if callable(value) and not isinstance(value, tf.Module):
+    if callable(value) and not isinstance(value, tf.Module | keras.Model):
         value = value()
-    if not isinstance(value, tf.Module):
-        raise RefusedError(f"{name}:{symbol} gives a {type(value).__name__}. Name a tf.Module.")
+    if not isinstance(value, tf.Module | keras.Model):
+        raise RefusedError(
+            f"{name}:{symbol} gives a {type(value).__name__}. Name a tf.Module or a Keras model."
+        )
     return value
 
 

@@ -3,31 +3,55 @@
 import re
 from collections.abc import Sequence
 
+import tensorflow as tf
 from tensorflow.mlir import experimental as tf_mlir
 
 from ireefleet_jobs.signatures import Argument, Function, split_outside_brackets
+from ireefleet_workers.frontends import Conversion
 from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel
+from ireefleet_workers.runner.wire import RefusedError
 
 
-def lower_saved_model(model: SavedModel) -> str:
+def lower_stock(model: SavedModel, conversion: Conversion) -> str:
     """The passes of `iree-import-tf`, run here, where TensorFlow is already loaded."""
     names = ",".join(model.exports)
     if model.is_object_graph:
-        dialect = tf_mlir.convert_saved_model(str(model.path), names, show_debug_info=False)
-    else:
-        dialect = tf_mlir.convert_saved_model_v1(
-            str(model.path),
-            names,
-            tags="serve",
-            lift_variables=True,
-            include_variables_in_initializers=False,
-            upgrade_legacy=False,
-            show_debug_info=False,
-        )
+        return _lower(tf_mlir.convert_saved_model(str(model.path), names, False), conversion)
+    dialect = tf_mlir.convert_saved_model_v1(
+        str(model.path),
+        names,
+        tags=",".join(model.tags),
+        lift_variables=True,
+        include_variables_in_initializers=False,
+        upgrade_legacy=False,
+        show_debug_info=False,
+    )
+    lowered = _lower(dialect, conversion)
+    for export in model.exports.values():
+        lowered = _in_order_of_names(export.function, dialect, lowered)
+    return lowered
+
+
+def lower_pinned(model: SavedModel, conversion: Conversion) -> str:
+    """The same passes, on functions of fixed shapes that call the model's and share its state."""
+    wrapper = tf.Module()
+    wrapper.state = [
+        v for pin in conversion.pins for v in model.exports[pin.function].concrete.variables
+    ]
+    for pin in conversion.pins:
+        setattr(wrapper, pin.name, model.pinned(pin))
+    tf.saved_model.save(wrapper, path := str(conversion.out / "pinned"), signatures={})
+    names = ",".join(pin.name for pin in conversion.pins)
+    return _lower(tf_mlir.convert_saved_model(path, names, False), conversion)
+
+
+def _lower(dialect: str, conversion: Conversion) -> str:
+    conversion.note_dialect(".tf.mlir", dialect)
     lowered: str = tf_mlir.run_pass_pipeline(dialect, "tf-lower-to-mlprogram-and-hlo", False)
-    if not model.is_object_graph:
-        for export in model.exports.values():
-            lowered = _in_order_of_names(export.function, dialect, lowered)
+    if left := sorted(set(re.findall(r'"(tf\.\w+)"\(', lowered))):
+        raise RefusedError(
+            f"TensorFlow cannot lower these operations to StableHLO: {', '.join(left)}."
+        )
     return lowered
 
 

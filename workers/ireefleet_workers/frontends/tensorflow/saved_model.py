@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
 from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.tasks import Pin
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Reference, Source
 from ireefleet_workers.runner.wire import RefusedError
@@ -31,26 +34,50 @@ class Export:
 
 class SavedModel(Reference):
     def __init__(self, source: Source) -> None:
-        self.path = source.path
+        self.path, model = source.path, source.model
         device = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
         self.engine = f"TensorFlow {tf.__version__} on {device}"
         try:
-            self.loaded = tf.saved_model.load(str(self.path))
+            self.tags = _choose_tags(self.path, model.tags)
+            self.loaded = tf.saved_model.load(str(self.path), self.tags)
         except (OSError, ValueError, RuntimeError, IndexError, tf.errors.OpError) as error:
             raise RefusedError(
-                f"TensorFlow cannot load {self.path.name}. If it is truncated, or its variables "
-                f"are missing, export it again.\n{error}".replace(f"{source.folder}/", "")
+                f"TensorFlow cannot load {self.path.name}: it is truncated or damaged, or lacks "
+                f"its variables. Export it again.\n{error}".replace(f"{source.folder}/", "")
             ) from None
+
         methods = dict(_methods(self.loaded, "", set()))
-        self.is_object_graph = bool(methods)
-        self.exports = methods or {
-            name: _export(name, concrete, ())
-            for name, concrete in sorted(self.loaded.signatures.items())
+        signatures = {
+            name: _export(name, each, ()) for name, each in sorted(self.loaded.signatures.items())
         }
-        if not self.exports:
+        wanted = set(model.exported_names)
+        fits_methods = wanted <= set(methods) if wanted else bool(methods)
+        self.is_object_graph = model.import_type == "v2" if model.import_type else fits_methods
+        offered = methods if self.is_object_graph else signatures
+        self.exports = {
+            name: each for name, each in offered.items() if name in wanted or not wanted
+        }
+        if not self.exports or wanted - set(offered):
+            asked = f"no {', '.join(sorted(wanted - set(offered)))}" if wanted else "nothing"
+            advice = "Choose among them with `import_type` and `exported_names`."
             raise RefusedError(
-                f"{self.path.name} exports no function. Give each tf.function one input_signature."
+                f"{self.path.name} has {asked} to import{f' as {model.import_type}' * bool(model.import_type)}. "
+                f"It exports functions (v2): {', '.join(methods) or 'none'}; "
+                f"signatures (v1): {', '.join(signatures) or 'none'}. "
+                + (
+                    advice
+                    if methods or signatures
+                    else "Give each tf.function one input_signature."
+                )
             )
+
+    def pinned(self, pin: Pin) -> Any:
+        """A `tf.function` that calls an export with the pin's types, flat in and flat out."""
+        export = self.exports[pin.function]
+        specs = [tf.TensorSpec(type.shape, type.dtype.numpy) for type in pin.inputs]
+        return tf.function(
+            lambda *tensors: export(*tensors), input_signature=specs, autograph=False
+        )
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         export = self.exports[function.name]
@@ -60,10 +87,28 @@ class SavedModel(Reference):
         return lambda: [np.asarray(output) for output in call(*tensors)]
 
 
+def _choose_tags(path: Path, stated: Sequence[str]) -> list[str]:
+    """The whole tag set of the graph that has the stated tags, since a part would not load."""
+    tag_sets = [
+        sorted(graph.meta_info_def.tags) for graph in parse_saved_model(str(path)).meta_graphs
+    ]
+    wanted = set(stated or (["serve"] if len(tag_sets) > 1 else []))
+    fitting = [tags for tags in tag_sets if wanted == set(tags)] or [
+        t for t in tag_sets if wanted <= set(t)
+    ]
+    if len(fitting) != 1:
+        listed = "; ".join(", ".join(tags) for tags in tag_sets)
+        raise RefusedError(
+            f"{path.name} has graphs with these tags: {listed}. State one set as `tags`."
+        )
+    return fitting[0]
+
+
 def _methods(node: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Export]]:
     """The functions with exactly one trace, on an object and the modules inside it."""
     for name, value in sorted(vars(node).items()):
-        if name.startswith("_") or name in ("signatures", "keras_api") or id(value) in seen:
+        is_private = name.startswith("_") and name != "__call__"
+        if is_private or name in ("signatures", "keras_api") or id(value) in seen:
             continue
         seen.add(id(value))
         if len(traces := getattr(value, "concrete_functions", [])) == 1:

@@ -1,0 +1,172 @@
+"""From a model to a module: importing and compiling, by the stock route or by a fallback."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ireefleet_jobs.devices import Device
+from ireefleet_jobs.flags import type_conversions
+from ireefleet_jobs.frontends import Route
+from ireefleet_jobs.job import Model
+from ireefleet_jobs.outcomes import Failure, Outcome, Step
+from ireefleet_jobs.planning.flow import Flow
+from ireefleet_jobs.planning.pair import Pair
+from ireefleet_jobs.planning.verdicts import Draft
+from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.targets import Aim
+from ireefleet_jobs.tasks import (
+    BoundCall,
+    Compiled,
+    CompileRequest,
+    Done,
+    Imported,
+    ImportRequest,
+    Pin,
+)
+from ireefleet_jobs.text import shorten
+
+
+@dataclass(frozen=True)
+class Build:
+    """How far a model has come on one route."""
+
+    draft: Draft
+    model: Model
+    """What the framework is to load: the saved copy, if code built the model."""
+    functions: tuple[Function, ...]
+    """As the model declares them, whatever the route did to them."""
+    imported: Imported
+    compiled: Compiled | None = None
+    conversions: tuple[tuple[str, str], ...] = ()
+    pins: tuple[Pin, ...] = ()
+
+    @property
+    def step(self) -> Step:
+        return Step.COMPILE if self.compiled else Step.IMPORT
+
+    @property
+    def failure(self) -> Failure | None:
+        return (self.compiled or self.imported).failure
+
+    def as_built(self, call: BoundCall) -> Function:
+        """The module's function for a call."""
+        name = next((pin.name for pin in self.pins if _pin_fits(pin, call)), call.function.name)
+        built = self.compiled.functions if self.compiled else ()
+        return next((each for each in built if each.name == name), call.function)
+
+
+def import_stock(pair: Pair, draft: Draft) -> Flow[Build]:
+    start = Build(draft, pair.program.model, (), Imported())
+    build = yield from _import(pair, start, Route.STOCK)
+    return replace(
+        build, model=build.imported.saved or start.model, functions=build.imported.functions
+    )
+
+
+def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Flow[Build]:
+    imported, flags = build.imported, aim.compiler_flags(device)
+    request = CompileRequest(
+        software=pair.toolchain,
+        source=imported.name,
+        files=pair.target.files | pair.program.files | {imported.name: imported.digest},
+        flags=flags,
+        functions=imported.functions,
+        route=imported.route,
+        keep_phases="phases" in pair.program.keep_ir,
+    )
+    done: Done[Compiled] = yield pair.task(request, build.draft.label)
+    draft = build.draft.after(done).noting(arch=aim.arch_on(device))
+    conversions = [
+        each for each in type_conversions(flags).items() if each[0] in imported.element_types
+    ]
+    if not done.answer.failure:
+        draft = draft.noting(*_demotion_warnings(conversions), artifact=done.answer.digest)
+    functions = build.functions or done.answer.functions
+    return replace(
+        build,
+        draft=draft,
+        functions=functions,
+        compiled=done.answer,
+        conversions=tuple(conversions),
+    )
+
+
+def has_fallback(pair: Pair, build: Build) -> bool:
+    """Only the tools' own refusals are worth another route: a limit would be met again."""
+    refused = build.failure and build.failure.outcome in (Outcome.ERROR, Outcome.CRASH)
+    return bool(refused and build.functions and pair.frontend.fallbacks)
+
+
+def try_fallbacks(
+    pair: Pair, stock: Build, calls: Sequence[BoundCall], aim: Aim | None, device: Device | None
+) -> Flow[Build]:
+    """The first route that works for these calls; else the stock one, with what the others said."""
+    assert stock.failure
+    pins, draft = _pins_of(calls), stock.draft
+    is_dynamic = any(
+        a.type is None or not a.type.is_static for c in calls for a in c.function.inputs
+    )
+    said = [stock.failure.message]
+    for route in pair.frontend.fallbacks:
+        if route is Route.PINNED and not is_dynamic:
+            continue
+        build = yield from _import(
+            pair, replace(stock, draft=draft, compiled=None, pins=pins), route
+        )
+        if aim and not build.failure:
+            build = yield from compile_for(pair, build, aim, device)
+        if not build.failure:
+            shapes = "+".join(str(type) for pin in pins for type in pin.inputs)
+            warning = (
+                f"The stock route failed at {stock.step}, so the {route} route was taken: "
+                "the module serves only the shapes that it was made for."
+            )
+            variant = shorten(shapes, 80) if is_dynamic else None
+            return replace(build, draft=build.draft.noting(warning, variant=variant))
+        draft = replace(draft, task_ids=build.draft.task_ids)
+        said.append(f"The {route} route failed too: {build.failure.message.splitlines()[0]}")
+    failure = stock.failure.replace(message="\n".join(said))
+    if stock.compiled:
+        return replace(stock, draft=draft, compiled=stock.compiled.replace(failure=failure))
+    return replace(stock, draft=draft, imported=stock.imported.replace(failure=failure))
+
+
+def _import(pair: Pair, build: Build, route: Route) -> Flow[Build]:
+    request = ImportRequest(
+        software=pair.toolchain | pair.framework,
+        model=build.model,
+        route=route,
+        pins=build.pins,
+        as_text=pair.job.import_only and pair.frontend.name == "mlir",
+        keep_dialect="framework" in pair.program.keep_ir,
+    )
+    done: Done[Imported] = yield pair.task(request, pair.program.name)
+    imported = done.answer
+    draft = build.draft.after(done).noting(route=imported.route or None)
+    if imported.digest and "input" in pair.program.keep_ir:
+        draft = draft.keeping({f"input/{imported.name}": imported.digest})
+    return replace(build, draft=draft, imported=imported)
+
+
+def _pins_of(calls: Sequence[BoundCall]) -> tuple[Pin, ...]:
+    """A function keeps its name for the first shapes that it is called with."""
+    pins: list[Pin] = []
+    for call in calls:
+        if not any(_pin_fits(pin, call) for pin in pins):
+            function = call.function.name
+            earlier = sum(pin.function == function for pin in pins)
+            name = f"{function}__{earlier + 1}" if earlier else function
+            pins.append(
+                Pin(name=name, function=function, inputs=tuple(t.type for t in call.inputs))
+            )
+    return tuple(pins)
+
+
+def _pin_fits(pin: Pin, call: BoundCall) -> bool:
+    return (pin.function, pin.inputs) == (call.function.name, tuple(t.type for t in call.inputs))
+
+
+def _demotion_warnings(conversions: Sequence[tuple[str, str]]) -> Iterator[str]:
+    for old, new in conversions:
+        if int(new.lstrip("bfi")) < int(old.lstrip("bfi")):
+            flag = f"--iree-input-demote-{old}-to-{new}=false"
+            yield f"{old} was demoted to {new}, which loses precision. {flag} would keep it."

@@ -1,0 +1,26 @@
+"""What every flow of one program on one target shares."""
+
+from dataclasses import dataclass
+
+from ireefleet_jobs.devices import Needs
+from ireefleet_jobs.frontends import FRONTENDS, Frontend
+from ireefleet_jobs.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.tasks import Request, TaskSpec
+
+
+@dataclass(frozen=True)
+class Pair:
+    job: Job
+    program: JobProgram
+    target: JobTarget
+    toolchain: dict[str, str]
+    framework: dict[str, str]
+    """Each a name with its fingerprint, as found on a node."""
+
+    @property
+    def frontend(self) -> Frontend:
+        return FRONTENDS[self.program.model.frontend]
+
+    def task(self, request: Request, label: str, needs: Needs | None = None) -> TaskSpec:
+        needs = needs or Needs(software=tuple(request.software.items()))
+        return TaskSpec(request, needs, self.program.limits, label)

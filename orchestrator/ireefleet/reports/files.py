@@ -1,0 +1,53 @@
+"""A report's artifacts under file names. No name leaves its folder or takes another's."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+
+from ireefleet_jobs.report import Report, Result
+from ireefleet_jobs.value import Digest
+
+
+def products(report: Report) -> dict[str, Digest]:
+    """What `--out` writes: modules or imported MLIR, their weights, and the IR that was kept."""
+    return _without_clashes(each for result in report.results for each in _products(result))
+
+
+def everything(report: Report) -> dict[str, Digest]:
+    """The products, and the outputs that were kept."""
+    outputs = (
+        (
+            f"outputs/{_joined(r.program, r.target, r.case, str(i), output.type)}.bin",
+            output.artifact,
+        )
+        for r in report.results
+        for i, output in enumerate(r.outputs)
+    )
+    return _without_clashes([*products(report).items(), *outputs])
+
+
+def _products(result: Result) -> Iterator[tuple[str, Digest]]:
+    stem = _joined(result.program, result.target, result.variant)
+    if result.artifact and result.outcome == "imported":
+        yield f"{_joined(result.program, result.variant)}.mlir", result.artifact
+    elif result.artifact:
+        yield f"{stem}.vmfb", result.artifact
+    for name, digest in result.files.items():
+        if name.startswith("parameters/"):  # One for all the targets.
+            yield _joined(result.program, name.removeprefix("parameters/")), digest
+        else:
+            yield "/".join([f"{stem}.ir", *map(_joined, name.split("/"))]), digest
+
+
+def _joined(*parts: str | None) -> str:
+    name = re.sub(r"[/\\]|^\.", "_", ".".join(filter(None, parts)))
+    return name.encode()[:200].decode(errors="ignore")
+
+
+def _without_clashes(named: Iterable[tuple[str, Digest]]) -> dict[str, Digest]:
+    files: dict[str, Digest] = {}
+    for name, digest in named:
+        if files.setdefault(name, digest) != digest:
+            path = PurePosixPath(name)
+            files[str(path.with_stem(f"{path.stem}.{digest[7:15]}"))] = digest
+    return files

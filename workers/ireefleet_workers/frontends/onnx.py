@@ -1,0 +1,160 @@
+"""ONNX, through IREE's importer, with onnxruntime as the reference."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.tensors.files import ONNX_DTYPES
+from ireefleet_jobs.tensors.types import Array, TensorType
+from ireefleet_workers.frontends import (
+    PARAMETER_SCOPE,
+    Conversion,
+    Converted,
+    Frontend,
+    Reference,
+    Source,
+)
+from ireefleet_workers.runner.wire import RefusedError
+
+_OLDEST_OPSET = 17
+"""IREE lacks lowerings for older versions of common operators."""
+_ARCHIVE_FROM = 4 << 20
+"""Bytes of model. Below that, a module that stands alone is worth more than the saving."""
+_PROTOBUF_LIMIT = (2 << 30) - (64 << 20)
+
+
+class Onnx(Frontend):
+    def signatures(self, source: Source) -> list[Function]:
+        graph = _read(source).graph
+        inputs, outputs = map(_argument, _inputs(graph)), map(_argument, graph.output)
+        return [Function(name=graph.name, inputs=tuple(inputs), outputs=tuple(outputs))]
+
+    def convert(self, conversion: Conversion) -> Converted:
+        from iree.compiler.tools.import_onnx import __main__ as importer
+
+        source, steps, options = conversion.source, [], []
+        model = _read(source)
+        conversion.note_dialect(".onnx.txt", onnx.helper.printable_graph(model.graph))
+        if conversion.pins:
+            steps.append(_pin(model, conversion))
+        size = sum(path.stat().st_size for path in {source.path, *_data_files(source, model)})
+        if size < _PROTOBUF_LIMIT:
+            onnx.load_external_data_for_model(model, str(source.folder))
+            model = _upgrade(model, steps)
+        else:
+            options.append("--large-model")
+        onnx.save(model, prepared := source.folder / f"{source.stem}.prepared.onnx")
+
+        path, archive = (conversion.out / f"{source.stem}.{suffix}" for suffix in ("mlir", "irpa"))
+        if size >= _ARCHIVE_FROM:
+            options += ["--externalize-params", f"--save-params-to={archive}"]
+            options += [f"--params-scope={PARAMETER_SCOPE}", "--num-elements-threshold=1024"]
+        importer.main(importer.parse_arguments([str(prepared), "-o", str(path), *options]))
+        if not archive.exists():
+            return Converted(path, steps)
+        return Converted(path, [*steps, "weights moved to a parameter archive"], archive)
+
+    def load(self, source: Source) -> Reference:
+        return Session(source)
+
+
+class Session(Reference):
+    def __init__(self, source: Source) -> None:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        # Spinning threads would take cores from the work that follows on this node.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(source.path, options, ["CPUExecutionProvider"])
+        self.engine = f"onnxruntime {onnxruntime.__version__} on CPU"
+
+    def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+        feed = {
+            argument.name: array for argument, array in zip(function.inputs, inputs, strict=True)
+        }
+        return lambda: self._session.run(None, feed)
+
+
+def _read(source: Source) -> Any:
+    name = source.model.name
+    try:
+        model = onnx.load(source.path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = None
+    if model is None or not model.HasField("graph") or not model.opset_import:
+        raise RefusedError(
+            f"{name} is truncated, or is not an ONNX model. Export or download it again."
+        )
+    for path in _data_files(source, model):
+        if not path.is_file():
+            raise RefusedError(
+                f"{name} keeps weights in {path.name}, which is missing. Put it beside {name}."
+            )
+    model.graph.name = model.graph.name or "main"
+    return model
+
+
+def _data_files(source: Source, model: Any) -> set[Path]:
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    return {source.folder / entry.value for entry in entries if entry.key == "location"}
+
+
+def _inputs(graph: Any) -> list[Any]:
+    """Older models list their weights among the inputs."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def _argument(value: Any) -> Argument:
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in ONNX_DTYPES or not tensor.HasField("shape"):
+        return Argument(name=value.name)
+    dims = tensor.shape.dim
+    shape = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims
+    )
+    type = TensorType(shape, ONNX_DTYPES[tensor.elem_type])
+    names = tuple(d.dim_param if d.dim_param.isidentifier() else "" for d in dims)
+    return Argument(name=value.name, type=type, dims=names)
+
+
+def _pin(model: Any, conversion: Conversion) -> str:
+    if len(conversion.pins) > 1:
+        raise RefusedError(
+            "it can pin one set of shapes to a case. Give each call a case of its own."
+        )
+    types = conversion.pins[0].inputs
+    for value, type in zip(_inputs(model.graph), types, strict=True):
+        value.type.CopyFrom(
+            onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, type.shape)
+        )
+    del model.graph.value_info[:]
+    return f"sizes pinned to {', '.join(map(str, types))}"
+
+
+def _upgrade(model: Any, steps: list[str]) -> Any:
+    opset = next(
+        (each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), None
+    )
+    if opset is None or opset >= _OLDEST_OPSET:
+        return model
+    try:
+        model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        print(error)  # The model may well import as it is.
+        steps.append(f"opset {opset} kept, since ONNX could not upgrade it")
+    else:
+        steps.append(f"opset {opset} upgraded to {_OLDEST_OPSET}")
+    return model
+
+
+FRONTEND = Onnx()

@@ -1,0 +1,96 @@
+"""TFLite, through Arm's converter to TOSA, with LiteRT as the reference."""
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import interpreter as litert
+
+from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
+from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source, mlir
+from ireefleet_workers.runner.wire import RefusedError
+
+
+class TfLite(Frontend):
+    def signatures(self, source: Source) -> list[Function]:
+        return [Interpreter(source).function]
+
+    def convert(self, conversion: Conversion) -> Converted:
+        import tosa_converter_for_tflite as converter
+
+        # As bytecode: the converter's text is in a syntax of TOSA that IREE's parser refuses.
+        bytecode = conversion.out / "tosa.mlirbc"
+        converter.tflite_flatbuffer_to_tosa_mlir(
+            str(conversion.source.path), str(bytecode), converter.TosaConverterOutputFormat.Bytecode
+        )
+        return Converted(conversion.write(mlir.as_text(bytecode)), ["converted to TOSA"])
+
+    def load(self, source: Source) -> Reference:
+        return Interpreter(source)
+
+
+class Interpreter(Reference):
+    def __init__(self, source: Source) -> None:
+        name = source.model.name
+        self.engine = f"LiteRT {version('ai-edge-litert')} on CPU"
+        self._source = source
+        try:
+            self._interpreter = self._open(litert.OpResolverType.AUTO)
+        except ValueError as error:
+            raise RefusedError(
+                f"{name} is truncated or damaged: LiteRT cannot load it. Export or download it again.\n{error}"
+            ) from None
+        signatures = self._interpreter.get_signature_list()
+        if len(signatures) > 1:
+            raise RefusedError(
+                f"{name} has the signatures {', '.join(signatures)}. Convert one at a time."
+            )
+        self._inputs = self._interpreter.get_input_details()
+        self._outputs = self._interpreter.get_output_details()
+        runner = self._interpreter.get_signature_runner() if signatures else None
+        self.function = Function(
+            name=next(iter(signatures), "main"),
+            inputs=_arguments(self._inputs, runner.get_input_details() if runner else {}),
+            outputs=_arguments(self._outputs, runner.get_output_details() if runner else {}),
+        )
+
+    def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+        interpreter = self._interpreter
+        given = [(each["index"], array) for each, array in zip(self._inputs, inputs, strict=True)]
+
+        def call() -> list[Array]:
+            for index, array in given:
+                interpreter.resize_tensor_input(index, array.shape)
+            interpreter.allocate_tensors()  # Does nothing while the shapes stay the same.
+            for index, array in given:
+                interpreter.set_tensor(index, array)
+            interpreter.invoke()
+            return [interpreter.get_tensor(each["index"]) for each in self._outputs]
+
+        return call
+
+    def _open(self, kernels: Any) -> Any:
+        return litert.Interpreter(
+            model_path=str(self._source.path), experimental_op_resolver_type=kernels
+        )
+
+
+def _arguments(tensors: Sequence[Any], by_name: dict[str, Any]) -> tuple[Argument, ...]:
+    """In the graph's order, which TOSA keeps, under the signature's names where it has some."""
+    names = {each["index"]: name for name, each in by_name.items()}
+    return tuple(
+        Argument(
+            name=names.get(each["index"], each["name"]),
+            type=TensorType(
+                tuple(None if size < 0 else int(size) for size in each["shape_signature"]),
+                dtype_of(np.dtype(each["dtype"])),
+            ),
+            quantized=bool(each["quantization"][0]),
+        )
+        for each in tensors
+    )
+
+
+FRONTEND = TfLite()
