@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
 
 test: .venv/has-dev
 	$(BIN)/pytest
+
+# Large models, one download, and PyTorch, which is several GB unless pip finds a CPU build.
+test-slow: .venv/has-torch
+	$(BIN)/pytest -m slow
 
 lint: .venv/has-dev
 	$(BIN)/ruff check
@@ -26,5 +30,9 @@ $(BIN)/python:
 	@touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[tf,dev]'
+	$(INSTALL) --editable '.[tf,onnx,tflite,dev]'
 	@touch $@ .venv/has-demo
+
+.venv/has-torch: .venv/has-dev
+	$(INSTALL) --editable '.[torch]'
+	@touch $@

@@ -2,6 +2,7 @@ import shlex
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from support import adds, job_of, only
 
@@ -62,8 +63,6 @@ def test_the_recorded_command_gives_the_very_same_bytes(fleet, run, tmp_path):
 
 
 def test_a_damaged_module_is_rebuilt(fleet_home, run):
-    import numpy as np
-
     weights = np.random.default_rng(0).random(100_000, "f4").tobytes().hex()
     job = job_of(adds(f'"0x{weights}"', "100000xf32"))
     name = only(run(job)).artifact.removeprefix("sha256:")

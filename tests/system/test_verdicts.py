@@ -39,8 +39,10 @@ HIDDEN_F64 = """func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
 
 
 def doubling(dialect):
-    body = DIALECTS[dialect]
-    return f"func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {{\n{body}\nreturn %0 : tensor<2xf32> }}"
+    return f"""func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {{
+      {DIALECTS[dialect]}
+      return %0 : tensor<2xf32>
+    }}"""
 
 
 def test_every_awkward_case_gets_its_outcome_in_one_run(run):

@@ -8,7 +8,7 @@ import numpy as np
 
 
 def three_inputs(folder, weight=3.0):
-    """A TensorFlow 1 model whose inputs have one shape, so that only their names tell them apart."""
+    """A TensorFlow 1 model whose inputs have one shape: only their names tell them apart."""
     from tensorflow.compat import v1 as tf
 
     shutil.rmtree(path := folder / "three_inputs", ignore_errors=True)

@@ -52,7 +52,7 @@ class Draft:
         return replace(noted.keeping(done.answer.files), task_ids=(*self.task_ids, done.task_id))
 
     def per_result(self, job: Job, functions: Sequence[Function]) -> list["Draft"]:
-        """One draft for each case, or this one alone if it has its case or there are none to run."""
+        """One draft for each case, or this one alone if it has its case or none is to run."""
         runs = self.target.run and not job.import_only and self.case is None
         cases = cases_of(self.program, functions) if runs else []
         return [replace(self, case=c, case_index=i) for i, c in enumerate(cases)] or [self]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ireefleet.fleet import Fleet, JobHandle
 from ireefleet.sources import is_job_file
@@ -25,7 +26,7 @@ class Overrides:
     inputs: Sequence[str] | None = None
     expect: Sequence[str] | None = None
     flags: Sequence[str] = ()
-    program: Mapping[str, object] = field(default_factory=dict)
+    program: Mapping[str, Any] = field(default_factory=dict)
     """Keys of a program, where None leaves the job's own value."""
     benchmark: bool = False
     compile_only: bool = False

@@ -35,12 +35,12 @@ class Interpreter(Reference):
     def __init__(self, source: Source) -> None:
         name = source.model.name
         self.engine = f"LiteRT {version('ai-edge-litert')} on CPU"
-        self._source = source
         try:
-            self._interpreter = self._open(litert.OpResolverType.AUTO)
+            self._interpreter = litert.Interpreter(model_path=str(source.path))
         except ValueError as error:
             raise RefusedError(
-                f"{name} is truncated or damaged: LiteRT cannot load it. Export or download it again.\n{error}"
+                f"{name} is truncated or damaged: LiteRT cannot load it. "
+                f"Export or download it again.\n{error}"
             ) from None
         signatures = self._interpreter.get_signature_list()
         if len(signatures) > 1:
@@ -51,7 +51,7 @@ class Interpreter(Reference):
         self._outputs = self._interpreter.get_output_details()
         runner = self._interpreter.get_signature_runner() if signatures else None
         self.function = Function(
-            name=next(iter(signatures), "main"),
+            name="main",
             inputs=_arguments(self._inputs, runner.get_input_details() if runner else {}),
             outputs=_arguments(self._outputs, runner.get_output_details() if runner else {}),
         )
@@ -70,11 +70,6 @@ class Interpreter(Reference):
             return [interpreter.get_tensor(each["index"]) for each in self._outputs]
 
         return call
-
-    def _open(self, kernels: Any) -> Any:
-        return litert.Interpreter(
-            model_path=str(self._source.path), experimental_op_resolver_type=kernels
-        )
 
 
 def _arguments(tensors: Sequence[Any], by_name: dict[str, Any]) -> tuple[Argument, ...]:

@@ -23,7 +23,8 @@ class Torch(Frontend):
         outputs = [s.arg.name for s in signature.output_specs if s.kind == OutputKind.USER_OUTPUT]
         if not all(isinstance(values.get(name), torch.Tensor) for name in (*inputs, *outputs)):
             raise RefusedError(
-                "The program takes or returns something other than tensors. Export a wrapper that has only tensors."
+                "The program takes or returns something other than tensors. "
+                "Export a wrapper that has only tensors."
             )
 
         # A function's one dictionary goes by its keys alone, and all else by torch's own names.

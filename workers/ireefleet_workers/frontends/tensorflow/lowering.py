@@ -52,7 +52,15 @@ def _lower(dialect: str, conversion: Conversion) -> str:
         raise RefusedError(
             f"TensorFlow cannot lower these operations to StableHLO: {', '.join(left)}."
         )
-    return lowered
+    return _globals_first(lowered)
+
+
+def _globals_first(module: str) -> str:
+    """IREE fails to compile a store to a variable that is declared further down."""
+    opening, *rest = module.splitlines(keepends=True)
+    return opening + "".join(
+        sorted(rest, key=lambda line: not line.startswith("  ml_program.global "))
+    )
 
 
 def _in_order_of_names(function: Function, dialect: str, lowered: str) -> str:

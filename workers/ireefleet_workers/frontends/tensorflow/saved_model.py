@@ -59,9 +59,10 @@ class SavedModel(Reference):
         }
         if not self.exports or wanted - set(offered):
             asked = f"no {', '.join(sorted(wanted - set(offered)))}" if wanted else "nothing"
+            as_type = f" as {model.import_type}" if model.import_type else ""
             advice = "Choose among them with `import_type` and `exported_names`."
             raise RefusedError(
-                f"{self.path.name} has {asked} to import{f' as {model.import_type}' * bool(model.import_type)}. "
+                f"{self.path.name} has {asked} to import{as_type}. "
                 f"It exports functions (v2): {', '.join(methods) or 'none'}; "
                 f"signatures (v1): {', '.join(signatures) or 'none'}. "
                 + (

@@ -1,0 +1,127 @@
+import keras
+import pytest
+import tensorflow as tf
+from support import EXAMPLES, job_of, only
+
+
+class Nested(tf.Module):
+    def __init__(self):
+        self.calls = tf.Variable(0.0)
+
+    @tf.function(
+        input_signature=[{"z": tf.TensorSpec([2]), "a": tf.TensorSpec([2])}, (tf.TensorSpec([]),)]
+    )
+    def __call__(self, pair, extra):
+        return {"y": pair["z"] - pair["a"], "b": (extra[0] + self.calls.assign_add(1.0),)}
+
+    @tf.function(input_signature=[tf.TensorSpec([2], name="x")])
+    def negate(self, x):
+        return {"negated": -x}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    module, path = Nested(), tmp_path_factory.mktemp("models") / "nested"
+    tf.saved_model.save(module, str(path), signatures={"serving_default": module.negate})
+    return path
+
+
+def test_the_v1_model_and_the_counter_of_the_examples_pass(example):
+    report = example("tensorflow", "three_inputs")
+    assert [result.outcome for result in report.results] == ["passed"] * 3
+    assert report.results[0].route == "tensorflow: signatures (V1)"
+
+
+def test_an_altered_tensorflow_weight_is_a_mismatch(altered, export, tmp_path):
+    inputs = ["2xf32=1 2", "2xf32=3 4", "2xf32=5 6"]
+    result = altered(
+        export.three_inputs(tmp_path), lambda: export.three_inputs(tmp_path, 3.01), inputs
+    )
+    assert result.outcome == "mismatch"
+
+
+def test_a_live_module_takes_and_gives_nested_values_by_name_and_keeps_state(run):
+    inputs = {"extra.0": "f32=10", "pair.z": "2xf32=5 7", "pair.a": "2xf32=1 2"}
+    call = {"function": "__call__", "inputs": inputs}
+    calls = [call | {"expect": {"y": "2xf32=4 5", "b.0": "f32=11"}}, call, call]
+    result = only(run(job_of(Nested(), {"calls": calls}, keep_outputs=True)))
+    assert result.outcome == "passed", result.message
+    assert (result.outputs[-2].name, result.outputs[-2].values) == (
+        "call 3 (__call__), output b.0",
+        "13",
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "functions"),
+    [
+        ({}, ["__call__", "negate"]),
+        ({"import_type": "OBJECT_GRAPH", "exported_names": "negate"}, ["negate"]),
+        ({"import_type": "Signature_Def", "tags": "serve"}, ["serving_default"]),
+        ({"exported_names": ["serving_default"]}, ["serving_default"]),
+    ],
+)
+def test_what_is_imported_is_detected_or_stated(run, saved, options, functions):
+    results = run(job_of(saved, program=options)).results
+    assert [(r.case, r.outcome) for r in results] == [(name, "passed") for name in functions]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"exported_names": "negat", "import_type": "v2"},
+            "functions (v2): __call__, negate; signatures (v1): serving_default",
+        ),
+        ({"tags": "train"}, "has graphs with these tags: serve"),
+    ],
+)
+def test_an_empty_import_is_an_error_that_lists_what_is_there(run, saved, options, message):
+    result = only(run(job_of(saved, program=options)))
+    assert (result.outcome, result.step) == ("error", "import")
+    assert message in result.message
+
+
+def test_a_keras_file_and_a_live_model_pass_at_two_batch_sizes(run, tmp_path):
+    model = keras.Sequential(
+        [keras.Input((6,)), keras.layers.Dense(3, activation="tanh")], name="live"
+    )
+    model.save(tmp_path / "file.keras")
+    results = run(tmp_path / "file.keras", job_of(model)).results
+    expected = [(name, f"serve[{size}]", "passed") for name in ("file", "live") for size in (2, 5)]
+    assert [(r.program, r.case, r.outcome) for r in results] == expected
+
+
+class Ranking(tf.Module):
+    @tf.function(input_signature=[tf.TensorSpec([None])])
+    def best(self, scores):
+        return tf.math.top_k(scores, 2).values
+
+
+def test_where_the_stock_route_fails_another_is_taken_and_recorded(fleet, run):
+    calls = [{"inputs": ["3xf32=1 3 2"], "expect": ["2xf32=3 2"]}, {"inputs": ["4xf32=4 1 3 9"]}]
+    fits, too_short = run(job_of(Ranking(), {"calls": calls}, {"inputs": ["1xf32=1"]})).results
+    assert fits.outcome == "passed", fits.message
+    assert "route was taken" in fits.warnings[0]
+    assert "pinned to 3xf32, 4xf32" in fits.route == fleet.artifact(fits.artifact).route
+    assert (too_short.outcome, too_short.step) == ("error", "reference")
+    assert "IREE is not at fault" in too_short.message
+
+
+def test_a_failed_import_keeps_the_frameworks_dialect(fleet, run):
+    class Stubborn(tf.Module):
+        @tf.function(input_signature=[tf.TensorSpec([3])])
+        def spell(self, x):
+            return tf.strings.length(tf.strings.as_string(x))
+
+    result = only(run(job_of(Stubborn())))
+    assert (result.outcome, result.step) == ("error", "import")
+    assert "The xla route failed too" in result.message
+    assert b"tf.AsString" in fleet.read(result.files["framework/Stubborn.tf.mlir"])
+
+
+@pytest.mark.slow
+def test_mobilenet_and_an_lstm_pass_with_their_dynamic_batch(run):
+    results = run(EXAMPLES / "frontends/keras.toml").results
+    assert [result.outcome for result in results] == ["passed"] * 4
+    assert not any("says little" in warning for result in results for warning in result.warnings)
