@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow chaos lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
@@ -11,9 +11,13 @@ demo: .venv/has-demo
 test: .venv/has-dev
 	$(BIN)/pytest
 
-# Large models, one download, and PyTorch, which is several GB unless pip finds a CPU build.
+# Large models, one download, outages, and PyTorch, which is several GB unless pip finds a CPU build.
 test-slow: .venv/has-torch
 	$(BIN)/pytest -m slow
+
+FAULTS ?= 100
+chaos: .venv/has-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/chaos.py --faults $(FAULTS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check
@@ -30,7 +34,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[tf,onnx,tflite,dev]'
+	$(INSTALL) --editable '.[tf,onnx,tflite,postgres,s3,dev]'
 	@touch $@ .venv/has-demo
 
 .venv/has-torch: .venv/has-dev

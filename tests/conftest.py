@@ -1,7 +1,9 @@
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
+from services import Postgres, Seaweed
 from support import Cli, processes_of, require
 
 from ireefleet import Fleet
@@ -48,3 +50,35 @@ def cli(tmp_path):
     for process in left:
         process.kill()
     assert not left
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    require(Postgres.BIN, "PostgreSQL: apt-get install postgresql")
+    with closing(Postgres()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    require(
+        Seaweed.WEED, "an S3 server: micromamba create -p .venv/seaweedfs -c conda-forge seaweedfs"
+    )
+    with closing(Seaweed(tmp_path_factory.mktemp("s3"))) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(seaweed, monkeypatch):
+    for name, value in seaweed.environment.items():
+        monkeypatch.setenv(name, value)
+    return seaweed.new_bucket()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request):
+    return (
+        request.getfixturevalue("postgres").new_database()
+        if request.param == "postgresql"
+        else None
+    )

@@ -11,21 +11,60 @@ Place = tuple[str | int, ...]
 class FleetError(Exception):
     """The base of every error that ireefleet raises on purpose."""
 
+    kind = "unavailable"
+    """Its name in the HTTP API."""
+
 
 class RequestError(FleetError):
     """The request is wrong, and nothing was submitted or changed."""
 
+    kind = "request"
+
 
 class NotFoundError(RequestError):
     """The job, result or artifact that was asked for does not exist."""
+
+    kind = "not_found"
+
+
+class UnauthorizedError(RequestError):
+    """The token is missing or wrong."""
+
+    kind = "unauthorized"
+
+
+class ForbiddenError(RequestError):
+    """The token's role, or its owner, may not do that."""
+
+    kind = "forbidden"
+
+
+class TooLargeError(RequestError):
+    kind = "too_large"
+
+
+class MissingFilesError(RequestError):
+    """A job names artifacts that the store does not have."""
+
+    kind = "missing_files"
 
 
 class UnavailableError(FleetError):
     """The store, the scheduler or the server cannot be used right now."""
 
 
+class SchedulerError(UnavailableError):
+    """Our own scheduler cannot stay up, which waiting will not mend."""
+
+
+class WaitTimeoutError(FleetError, TimeoutError):
+    """The job had not finished in time. It goes on."""
+
+
 class SpecError(RequestError):
     """A job spec is wrong at one place."""
+
+    kind = "spec"
 
     def __init__(self, problem: str, place: Place = (), origin: str = "") -> None:
         super().__init__(problem, place, origin)
@@ -36,6 +75,11 @@ class SpecError(RequestError):
     def __str__(self) -> str:
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.place)
         return ": ".join(part for part in (self.origin, path.lstrip("."), self.problem) if part)
+
+
+ERRORS_BY_KIND = {
+    each.kind: each for each in (UnavailableError, RequestError, *RequestError.__subclasses__())
+}
 
 
 @contextmanager

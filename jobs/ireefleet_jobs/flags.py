@@ -67,6 +67,8 @@ def with_file(flag: str, change: Callable[[str], str]) -> str:
 def check_flag(flag: str) -> None:
     """Refuse a flag whose effect the cache key could not cover."""
     name, value = name_of(flag), flag.partition("=")[2]
+    if not flag.isprintable():
+        raise ValueError(f"{flag!r} has control characters. Remove them.")
     if name in _SET_BY_THE_FLEET:
         raise ValueError(f"{flag} is set by the fleet. Remove it; --out DIR writes the modules.")
     if flag.startswith("@") or _RUNS_A_PROGRAM.fullmatch(name):

@@ -29,7 +29,6 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
                 return f"It needs {name}, which no node has. Install it: {install_command(name)}"
             have = sorted({n for node in nodes for n in node.software if n not in FRONTENDS})
             return f"It needs {name}, but the fleet has {', '.join(have)}. Install it on a node."
-    assert needs.code or len(needs.software) > 1
     if needs.code is None:
         return f"No one node has all of {', '.join(dict(needs.software))}. Install them together."
     objections = [

@@ -47,3 +47,5 @@ class Failure(Value):
     """Seen in a process that had run other work, which may be what broke it."""
     from_outside: bool = False
     """The node or the child was taken away by something other than the program."""
+    is_outage: bool = False
+    """A disk is full or the store is away. All work pauses, and the attempt does not count."""

@@ -104,6 +104,8 @@ class Report(Value):
     state: JobState
     steps: dict[str, StepCount]
     results: list[Result]
+    waiting: str = ""
+    """Why the job is not running, while it is not."""
 
     @property
     def exit_status(self) -> int:
@@ -119,6 +121,9 @@ class JobSummary(Value):
     id: str
     name: str
     state: JobState
+    priority: int
+    submitter: str
+    waiting: str
     submitted_at: datetime
     finished_at: datetime | None
     results: int
@@ -130,6 +135,7 @@ class Progress(Value):
     tasks: dict[str, tuple[int, int]]
     """By step: how many are done, of how many known so far."""
     running: list[str]
+    waiting: str
 
 
 class AttemptLog(Value):

@@ -29,8 +29,12 @@ from ireefleet_jobs.tensors.spelling import read_archive, read_tensor
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.value import Digest
 
-MAX_RESULTS = 1_000_000
+MAX_RESULTS = 250_000
 _PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
+
+
+def is_mlir_text(source: object) -> bool:
+    return isinstance(source, str) and bool(re.search(r"\n|func\.func |^\s*module\b.*\{", source))
 
 
 def split_source(source: str) -> tuple[str, str]:
@@ -97,6 +101,8 @@ class Resolver:
         )
 
     def _program(self, program: Program, target_names: list[str]) -> JobProgram:
+        if not isinstance(program.source, str):
+            raise SpecError("this must be a path, or MLIR text.", ("source",))
         path, symbol = split_source(program.source)
         beside = posixpath.dirname(path)
         files: Files = {}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import (
@@ -25,7 +25,7 @@ from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.spellings import OTHER_DEVICE_NAMES
 from ireefleet_jobs.text import shorten
 from ireefleet_jobs.units import parse_duration, parse_size
-from ireefleet_jobs.value import Value
+from ireefleet_jobs.value import CheckedDigest, Value
 
 T = TypeVar("T")
 
@@ -50,10 +50,15 @@ class Spec(Value):
             try:
                 super().__init__(**values)
             except ValidationError as error:
-                raise _first_problem(error) from None
+                raise problem_in(error.errors()[0]) from None
 
         # Keeps pydantic from calling it for nested parts, which would lose their place.
         __init__.__pydantic_base_init__ = True
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """From values in any of the spellings that users may give."""
+        return cls(**values)
 
     @model_validator(mode="before")
     @classmethod
@@ -69,8 +74,8 @@ class _NestedError(ValueError):
     """Carries a `SpecError` through pydantic, which knows the place that leads to it."""
 
 
-def _first_problem(error: ValidationError) -> SpecError:
-    detail = error.errors()[0]
+def problem_in(detail: Mapping[str, Any]) -> SpecError:
+    """One of pydantic's complaints, in our words."""
     cause = detail.get("ctx", {}).get("error")
     if isinstance(cause, _NestedError):
         return SpecError(cause.args[0].problem, (*detail["loc"], *cause.args[0].place))
@@ -139,7 +144,7 @@ def _tensor(value: object) -> object:
     if isinstance(value, str | Random | np.ndarray | np.generic):
         return value
     if isinstance(value, Mapping):
-        return Random(**value)
+        return Random.of({str(key): each for key, each in value.items()})
     if isinstance(value, bool | int | float):
         return str(value).lower()
     if isinstance(value, os.PathLike):
@@ -261,4 +266,4 @@ class Submission(Value):
     """A spec that stands alone: every path in it is a key of `files`, or a folder of keys."""
 
     spec: JobSpec
-    files: dict[str, str]
+    files: dict[str, CheckedDigest] = {}

@@ -1,14 +1,15 @@
 """The base of the values that cross process boundaries and rest in the store."""
 
 import hashlib
-from typing import BinaryIO, Self
+from typing import IO, Annotated, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Digest = str
 """The name of an artifact: `sha256:` and 64 hex digits."""
 
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
+CheckedDigest = Annotated[Digest, Field(pattern=DIGEST_PATTERN)]
 
 
 class Value(BaseModel):
@@ -24,7 +25,7 @@ def digest_of(data: bytes | memoryview) -> Digest:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
-def digest_of_file(file: BinaryIO) -> Digest:
+def digest_of_file(file: IO[bytes]) -> Digest:
     hasher = hashlib.sha256()
     while chunk := file.read(1 << 20):
         hasher.update(chunk)

@@ -4,14 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ireefleet.fleet import Fleet, JobHandle, WaitTimeoutError
+    from ireefleet.fleet import Fleet
+    from ireefleet.handle import JobHandle
+    from ireefleet_jobs.administration import Collected, Role, User
     from ireefleet_jobs.devices import Device, Node
     from ireefleet_jobs.errors import (
         FleetError,
+        ForbiddenError,
         NotFoundError,
         RequestError,
         SpecError,
+        UnauthorizedError,
         UnavailableError,
+        WaitTimeoutError,
     )
     from ireefleet_jobs.outcomes import Outcome, Step
     from ireefleet_jobs.report import (
@@ -33,10 +38,11 @@ __all__ = [  # noqa: RUF022
     "Report", "Result", "Output", "Timing", "JobState", "JobSummary", "Progress",
     "ArtifactRecord", "AttemptLog", "Device", "Node", "Outcome", "Step",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
-    "WaitTimeoutError",
+    "WaitTimeoutError", "UnauthorizedError", "ForbiddenError",
+    "Collected", "Role", "User",
 ]  # fmt: skip
 
-_HOMES = ("errors", "outcomes", "devices", "spec", "report")
+_HOMES = ("errors", "outcomes", "devices", "spec", "report", "administration")
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,6 @@
 """What this machine has, what it lacks, and what to do about that."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from ireefleet.fleet import Fleet
 from ireefleet.settings import Settings
 from ireefleet.store import Store
 from ireefleet_jobs.backends import BACKENDS
+from ireefleet_jobs.devices import describe_devices
 from ireefleet_jobs.errors import FleetError, UnavailableError
 from ireefleet_jobs.frontends import FRONTENDS, install_command
 from ireefleet_jobs.spec import Case, JobSpec, Program
@@ -38,6 +40,8 @@ class Finding(Value):
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
+    if os.environ.get("IREEFLEET_SERVER"):
+        yield _check("server", _describe_server)
     yield _check("store", lambda: _describe_store(settings))
     yield (toolchain := _check("toolchain", lambda: f"IREE {installed_toolchain().version}"))
     if toolchain.status == "broken":
@@ -65,6 +69,12 @@ def _check(subject: str, describe: Callable[[], str]) -> Finding:
         return Finding(subject=subject, status="broken", detail=str(error))
 
 
+def _describe_server() -> str:
+    with Fleet() as fleet:
+        devices = [device for node in fleet.nodes() for device in node.devices]
+    return f"takes this token, and has {describe_devices(devices)}"
+
+
 def _describe_store(settings: Settings) -> str:
     store = Store.open(settings)
     store.close()
@@ -75,7 +85,7 @@ def _run_trial_job() -> str:
     case = Case(inputs=["2xf32=1 2"], expect=["2xf32=2 4"])
     with (
         tempfile.TemporaryDirectory(prefix="ireefleet-") as home,
-        Fleet(home=home, db=f"sqlite:///{home}/fleet.db") as fleet,
+        Fleet(home=home, db=f"sqlite:///{home}/fleet.db", artifacts=f"{home}/artifacts") as fleet,
     ):
         job = fleet.submit(JobSpec(program=(Program(source=_DOUBLE, case=(case,)),)))
         (result,) = job.wait(timeout=120).results

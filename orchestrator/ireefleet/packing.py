@@ -1,7 +1,6 @@
 """Make a spec stand alone: find each file that it names, and put what lives in memory on disk."""
 
 import os
-import re
 import sys
 import uuid
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from ireefleet.companions import companions_of, expand_onnx_test
 from ireefleet_jobs.errors import at, suggest
 from ireefleet_jobs.flags import split_flags, with_file
-from ireefleet_jobs.resolve import split_source
+from ireefleet_jobs.resolve import is_mlir_text, split_source
 from ireefleet_jobs.spec import Call, Case, JobSpec, Program, Random
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
@@ -82,7 +81,7 @@ class Packer:
         return Path(os.path.normpath(self._base.absolute() / os.path.expanduser(written)))  # noqa: PTH111
 
     def _source_path(self, source: Any) -> str:
-        if isinstance(source, str) and not re.search(r"\n|func\.func |^\s*module\b.*\{", source):
+        if isinstance(source, str) and not is_mlir_text(source):
             return source
         folder = self._new_folder()
         if isinstance(source, str):

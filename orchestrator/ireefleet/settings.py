@@ -1,7 +1,7 @@
 """Where a fleet keeps its state."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
@@ -10,11 +10,29 @@ import platformdirs
 @dataclass(frozen=True)
 class Settings:
     home: Path
-    db: str | None = None
+    db: str | None = field(default=None, repr=False)
     """A SQLAlchemy URL. None means SQLite in the home."""
+    artifacts: str | None = None
+    """A folder or `s3://BUCKET/PREFIX` for large artifacts. None means where the store says."""
 
     @staticmethod
-    def resolve(home: str | os.PathLike[str] | None = None, db: str | None = None) -> "Settings":
+    def resolve(
+        home: str | os.PathLike[str] | None = None,
+        db: str | None = None,
+        artifacts: str | None = None,
+    ) -> "Settings":
         """What is given, else the environment, else the defaults."""
         home = home or os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
-        return Settings(Path(home).expanduser().absolute(), db or os.environ.get("IREEFLEET_DB"))
+        artifacts = artifacts or os.environ.get("IREEFLEET_ARTIFACTS")
+        if artifacts and "://" not in artifacts:
+            artifacts = str(Path(artifacts).expanduser().absolute())
+        db = db or os.environ.get("IREEFLEET_DB")
+        return Settings(Path(home).expanduser().absolute(), db, artifacts)
+
+    @property
+    def admin_token_file(self) -> Path:
+        return self.home / "admin-token"
+
+    @property
+    def node_folder(self) -> Path:
+        return self.home / "node"

@@ -21,8 +21,17 @@ def is_job_file(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and str(source).lower().endswith(jobfile.SUFFIXES)
 
 
-def prepare(sources: Sequence[Source], packer: Packer, adjust: Adjust | None = None) -> Submission:
-    """Each source is checked by itself, so that a problem is placed in its own file."""
+def prepare(
+    sources: Sequence[Source],
+    packer: Packer,
+    adjust: Adjust | None = None,
+    *,
+    check_flags: bool = True,
+) -> Submission:
+    """Each source is checked by itself, so that a problem is placed in its own file.
+
+    Flags are left to a server, whose toolchain may not be this machine's.
+    """
     specs = []
     for source in sources:
         file = JobFile.read(Path(str(source))) if is_job_file(source) else None
@@ -39,7 +48,10 @@ def prepare(sources: Sequence[Source], packer: Packer, adjust: Adjust | None = N
                 adjust(spec) if adjust else spec, file.path.parent if file else Path()
             )
             submission = Submission(spec=spec, files=packer.files)
-            Resolver(submission, packer.open, installed_toolchain().version, 0, known_flags).job()
+            toolchain = installed_toolchain().version if check_flags else ""
+            Resolver(
+                submission, packer.open, toolchain, 0, known_flags if check_flags else None
+            ).job()
         specs.append(spec)
     return Submission(spec=_merge(specs), files=packer.files)
 

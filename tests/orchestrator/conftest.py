@@ -8,8 +8,8 @@ from ireefleet_jobs.resolve import Resolver
 
 
 @pytest.fixture
-def settings(tmp_path):
-    return Settings(tmp_path / "home")
+def settings(tmp_path, database_url):
+    return Settings(tmp_path / "home", database_url)
 
 
 @pytest.fixture
@@ -21,10 +21,12 @@ def store(settings):
 
 @pytest.fixture
 def submit(store, tmp_path):
-    def submit(spec, submitter="someone"):
+    def submit(spec, submitter="someone", key=None, **options):
         packer = Packer(tmp_path)
-        return store.jobs.submit(
-            Resolver(prepare([spec], packer), packer.open, "1", 0).job(), submitter
+        job = Resolver(prepare([spec], packer), packer.open, "1", 0).job()
+        store.artifacts.commit(
+            store.artifacts.stage([path.read_bytes()]) for path in packer.paths.values()
         )
+        return store.jobs.submit(job, packer.paths, submitter, key, **options)
 
     return submit

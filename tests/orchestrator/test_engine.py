@@ -1,51 +1,11 @@
-"""The scheduler on a real store, with the test playing the cluster and the clock."""
-
 import pytest
+from stage import COMPILED, IMPORTED, VMVX, Stage, node
 from support import adds, job_of, only
 
-from ireefleet.cluster.events import NodeJoined, NodeLeft, Replied, Surveyed
-from ireefleet.scheduler.engine import Engine
+from ireefleet.cluster.events import NodeJoined, NodeLeft, Surveyed
 from ireefleet.scheduler.lifecycle import MOST_LOSSES
-from ireefleet_jobs.devices import Device, Node
 from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Compiled, Imported, Reply, Verified
-
-MAIN = (Function(name="main", inputs=(), outputs=()),)
-IMPORTED = Imported(name="module.mlir", digest="sha256:1", functions=MAIN)
-COMPILED = Compiled(digest="sha256:2", functions=MAIN)
-VMVX = {"device": "vmvx"}
-
-
-def node(name="n", toolchain="build-a"):
-    device = Device(id=f"{name}/vmvx", kind="vmvx", name="", arch="vmvx", uri="", physical="cpu")
-    software = {"iree 1": toolchain, "mlir": "x"}
-    return Node(name=name, slots=4, memory=1, devices=(device,), software=software)
-
-
-class Stage:
-    def __init__(self, store):
-        self.store, self.now = store, 0
-        self.restart()
-
-    def restart(self, *nodes):
-        self.store.leases.release("test")
-        self.engine = Engine(self.store, self.store.leases.acquire("test"))
-        self.events = [*map(NodeJoined, nodes or [node()]), Surveyed()]
-
-    def step(self, *events):
-        self.now += 1
-        events, self.events = [*self.events, *events], []
-        self.last = self.engine.step(events, self.now)
-        return [order for _, order in self.last.orders]
-
-    def answer(self, order, answer):
-        return self.step(Replied(order.id, Reply(answer=answer), []))
-
-    def up_to_compile(self):
-        (importing,) = self.step()
-        (compiling,) = self.answer(importing, IMPORTED)
-        return compiling
+from ireefleet_jobs.tasks import Compiled, Verified
 
 
 @pytest.fixture
@@ -69,7 +29,7 @@ def test_equal_work_in_flight_runs_once_unless_the_cache_is_off(stage, store, su
     submit(compile_only(cache=False))
     assert len(stage.step()) == 1
     stage.answer(compiling, COMPILED)
-    counts = [store.jobs.report(job).steps["compile"] for job in (first, second)]
+    counts = [store.views.report(job).steps["compile"] for job in (first, second)]
     assert [(each.ran, each.cached) for each in counts] == [(1, 0), (0, 1)]
 
 
@@ -83,7 +43,7 @@ def test_cancelling_spares_shared_work_and_aborts_the_rest(stage, store, submit)
     stage.step()
     assert stage.last.aborts == [compiling.id]
     stage.answer(compiling, COMPILED)
-    assert only(store.jobs.report(second)).outcome == "cancelled"
+    assert only(store.views.report(second)).outcome == "cancelled"
 
 
 def test_late_answer_from_a_lost_node_changes_nothing(stage, store, submit):
@@ -91,9 +51,9 @@ def test_late_answer_from_a_lost_node_changes_nothing(stage, store, submit):
     stale = stage.up_to_compile()
     (again,) = stage.step(NodeLeft("n", "gone"), NodeJoined(node("m")), Surveyed())
     stage.answer(stale, Compiled(failure=failure(Outcome.ERROR)))
-    assert store.jobs.report(job).results == []
+    assert store.views.report(job).results == []
     stage.answer(again, COMPILED)
-    assert (only(store.jobs.report(job)).outcome, only(store.jobs.report(job)).node) == (
+    assert (only(store.views.report(job)).outcome, only(store.views.report(job)).node) == (
         "compiled",
         "m",
     )
@@ -104,7 +64,7 @@ def test_a_task_under_which_nodes_keep_dying_is_lost(stage, store, submit):
     stage.up_to_compile()
     for _ in range(MOST_LOSSES):
         stage.step(NodeLeft("n", "gone"), NodeJoined(node()), Surveyed())
-    report = store.jobs.report(job)
+    report = store.views.report(job)
     assert (only(report).outcome, report.exit_status) == ("lost", 3)
 
 
@@ -117,7 +77,7 @@ def test_a_new_scheduler_resumes_a_job_at_no_cost(stage, store, submit):
     stage.answer(compiling, COMPILED)
     outcomes = [attempt.outcome for attempt in store.records.attempts_of_job(job)]
     assert outcomes == ["done", *["interrupted"] * (MOST_LOSSES + 1), "done"]
-    assert store.jobs.report(job).state == "succeeded"
+    assert store.views.report(job).state == "succeeded"
 
 
 @pytest.mark.parametrize(
@@ -154,7 +114,7 @@ def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(stage, s
     (fresh,) = stage.answer(used, Verified(failure=failure(Outcome.CRASH, in_used_child=True)))
     assert (used.fresh, fresh.fresh) == (False, True)
     stage.answer(fresh, Verified(compared=True))
-    result = only(store.jobs.report(job))
+    result = only(store.views.report(job))
     assert (result.outcome, result.warnings[0][:5]) == ("passed", "Flaky")
     assert [each.outcome for each in store.records.attempts_of_result(result.id)][-2:] == [
         "crash",
@@ -166,10 +126,10 @@ def test_a_job_waits_for_a_device_as_long_as_it_allows(stage, store, submit):
     job = submit(job_of(adds(1.0), target={"device": "cuda"}, limits={"device_timeout": 5}))
     stage.answer(*stage.step(), IMPORTED)
     stage.step()
-    assert store.jobs.state(job) == "running"
+    assert store.views.state(job) == "running"
     stage.now += 5
     stage.step()
-    assert only(store.jobs.report(job)).outcome == "unplaceable"
+    assert only(store.views.report(job)).outcome == "unplaceable"
 
 
 def test_each_device_gets_a_result_from_one_compile(stage, store, submit):
@@ -177,4 +137,42 @@ def test_each_device_gets_a_result_from_one_compile(stage, store, submit):
     job = submit(job_of(adds(1.0), target=VMVX | {"spread": "each-device"}))
     for order in stage.answer(stage.up_to_compile(), COMPILED):
         stage.answer(order, Verified())
-    assert [result.device_id for result in store.jobs.report(job).results] == ["a/vmvx", "b/vmvx"]
+    assert [result.device_id for result in store.views.report(job).results] == ["a/vmvx", "b/vmvx"]
+
+
+def test_a_waiting_job_says_why(stage, store, submit):
+    submit(job_of(adds(1.0), *[{}] * 9, target=VMVX, priority=1))
+    stage.answer(stage.up_to_compile(), COMPILED)
+    behind = submit(job_of(adds(2.0)))
+    no_gpu = submit(job_of(adds(1.0), target={"device": "cuda"}, limits={"device_timeout": 99}))
+    stage.step()
+    assert "higher priority" in store.views.progress(behind).waiting
+    assert "needs cuda" in store.views.progress(no_gpu).waiting
+
+
+def test_a_small_job_is_served_next_although_another_user_has_thousands_waiting(stage, submit):
+    submit(job_of(adds(1.0), *[{}] * 3000, target=VMVX), "busy")
+    running = stage.answer(stage.up_to_compile(), COMPILED)
+    submit(job_of(adds(2.0)), "modest")
+    stage.step()
+    stage.step()
+    (order,) = stage.answer(running[0], Verified())
+    assert order.request.step == "import"
+
+
+def test_an_embedded_scheduler_leaves_a_servers_jobs_alone(stage, submit):
+    submit(compile_only(), via_server=True)
+    assert stage.step() == []
+
+
+def test_a_retry_runs_only_what_failed_and_keeps_its_history(stage, store, submit):
+    job = submit(job_of(adds(1.0), {"name": "good"}, {"name": "bad"}, target=VMVX))
+    good, bad = stage.answer(stage.up_to_compile(), COMPILED)
+    stage.answer(good, Verified(compared=True))
+    stage.answer(bad, Verified(failure=failure(Outcome.TIMEOUT)))
+    store.jobs.retry(job)
+    (again,) = stage.step()
+    assert again.request == bad.request
+    stage.answer(again, Verified(compared=True))
+    assert [result.outcome for result in store.views.report(job).results] == ["passed"] * 2
+    assert "timeout" in [attempt.outcome for attempt in store.records.attempts_of_job(job)]

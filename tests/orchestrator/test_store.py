@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
@@ -6,11 +9,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from support import adds, job_of
 
-from ireefleet import NotFoundError, UnavailableError
-from ireefleet.store import Store, schema
+from ireefleet import NotFoundError, RequestError, UnavailableError
+from ireefleet.store import Store, garbage, schema
 from ireefleet.store.artifacts import INLINE_LIMIT, DamagedError
 from ireefleet.store.lease import SupersededError
 from ireefleet.store.ledger import ledger
+from ireefleet_jobs.administration import JobFilter, Retention, User
+from ireefleet_jobs.value import digest_of
 
 
 def test_the_migrations_make_exactly_the_schema(store):
@@ -61,14 +66,88 @@ def test_cancelling_needs_no_scheduler_and_leaves_a_result_for_each_case(store, 
     job_id = submit(job_of(adds(1.0), {"name": "a"}, {"name": "b"}))
     store.jobs.cancel(job_id)
     store.jobs.cancel(job_id)
-    report = store.jobs.report(job_id)
+    report = store.views.report(job_id)
     assert report.state == "cancelled"
     assert [(r.case, r.outcome) for r in report.results] == [("a", "cancelled"), ("b", "cancelled")]
 
 
 def test_a_job_is_found_by_the_start_of_its_id_or_by_its_name(store, submit):
     first, second = (submit(job_of(adds(1.0), name="50% 'off'")) for _ in range(2))
-    assert store.jobs.find(first[:8]) == first
-    assert store.jobs.find("50% 'off'") == second
+    assert store.views.find(first[:8]) == first
+    assert store.views.find("50% 'off'") == second
     with pytest.raises(NotFoundError):
-        store.jobs.find("%")
+        store.views.find("%")
+
+
+def test_many_processes_may_open_a_new_store_at_once(settings):
+    script = (
+        "import sys; from ireefleet import Fleet; Fleet(home=sys.argv[1], db=sys.argv[2]).jobs()"
+    )
+    openers = [
+        subprocess.Popen([sys.executable, "-c", script, settings.home, settings.db or ""])
+        for _ in range(3)
+    ]
+    assert [each.wait() for each in openers] == [0] * 3
+
+
+def test_a_server_asks_for_the_lease_and_no_embedded_scheduler_gets_it_meanwhile(store):
+    store.leases.acquire("embedded")
+    assert store.leases.acquire("server", as_server=True) is None
+    assert store.leases.state().is_wanted
+    store.leases.release("embedded")
+    assert store.leases.acquire("embedded") is None
+    assert store.leases.acquire("server", as_server=True) == 2
+
+
+def test_one_key_makes_one_job_for_each_submitter(submit):
+    first, again, other = (submit(job_of(adds(1.0)), name, "key") for name in "aab")
+    assert first == again != other
+
+
+def test_jobs_are_filtered_and_paged(store, submit):
+    ids = [submit(job_of(adds(1.0)), name) for name in "abaa"]
+    store.jobs.cancel(ids[0])
+
+    def listed(**wanted):
+        return [ids.index(job.id) for job in store.views.latest(JobFilter(**wanted))]
+
+    assert listed(submitter="a", limit=2) == [3, 2]
+    assert listed(submitter="a", before=ids[2]) == listed(state="cancelled") == [0]
+
+
+def test_gc_spares_open_jobs_takes_the_oldest_first_and_keeps_results(store, submit):
+    still_open, old, new = (submit(job_of(adds(constant))) for constant in (1.0, 2.0, 3.0))
+    store.jobs.cancel(old)
+    store.jobs.cancel(new)
+    sources = [digest_of(adds(constant).encode()) for constant in (1.0, 2.0, 3.0)]
+    assert garbage.collect(store, Retention(older_than="1h"))[0].artifacts == 0
+    assert garbage.collect(store, Retention(max_size=0, dry_run=True))[0].artifacts == 2
+    assert store.artifacts.missing(sources) == set()
+    garbage.collect(store, Retention(max_size=2 * len(adds(1.0))))
+    assert store.artifacts.missing(sources) == {sources[1]}
+    garbage.collect(store, Retention(older_than=0))
+    assert store.artifacts.missing(sources) == set(sources[1:])
+    assert len(store.views.report(old).results) == 1
+    assert store.views.state(still_open) == "queued"
+    with pytest.raises(RequestError, match="`gc` removed them"):
+        store.jobs.retry(old)
+
+
+def test_a_token_is_stored_only_as_a_hash(store):
+    store.tokens.add(User(name="ci"), "the-secret")
+    assert (store.tokens.user_of("the-secret").name, store.tokens.user_of("another")) == (
+        "ci",
+        None,
+    )
+    with store.database.reading() as connection:
+        assert "the-secret" not in str(connection.execute(sa.select(schema.tokens)).all())
+
+
+def test_the_artifacts_place_is_remembered_and_one_without_them_is_refused(settings, tmp_path):
+    store = Store.open(replace(settings, artifacts=str(tmp_path / "a")))
+    store.artifacts.commit([staged := store.artifacts.stage([bytes(INLINE_LIMIT + 1)])])
+    with pytest.raises(UnavailableError, match="artifacts are not in"):
+        Store.open(replace(settings, artifacts=str(tmp_path / "b")))
+    (tmp_path / "a").rename(tmp_path / "c")
+    Store.open(replace(settings, artifacts=str(tmp_path / "c")))
+    assert len(Store.open(settings).artifacts.read(staged.digest)) == staged.size

@@ -1,6 +1,7 @@
 """A node's bounded cache of artifacts, by digest."""
 
 import os
+import shutil
 import threading
 import uuid
 from collections import Counter, OrderedDict
@@ -9,6 +10,15 @@ from pathlib import Path
 from typing import IO
 
 from ireefleet_jobs.value import Digest, digest_of_file
+
+_LEAST_ROOM = 8 << 20
+
+
+def lack_of_room(folder: Path) -> str:
+    """What to say if the folder's disk is all but full; else nothing."""
+    if shutil.disk_usage(folder).free >= _LEAST_ROOM:
+        return ""
+    return f"The disk of {folder} is full. Free some space; work goes on by itself."
 
 
 class BlobCache:

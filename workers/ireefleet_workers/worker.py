@@ -1,7 +1,10 @@
 """One node's work, with no word of Ray: take orders, run their steps, hold the artifacts."""
 
+import errno
+import os
 import resource
 import shutil
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from typing import Any
 from ireefleet_jobs.outcomes import Failure, Outcome, Step
 from ireefleet_jobs.tasks import Answer, Order, Reply
 from ireefleet_jobs.value import Digest
-from ireefleet_workers.blobs import BlobCache
+from ireefleet_workers.blobs import BlobCache, lack_of_room
 from ireefleet_workers.children.warm import Pool
 from ireefleet_workers.children.watchdog import TaskFailedError, Watchdog
 from ireefleet_workers.locks import holding
@@ -92,6 +95,9 @@ class Worker:
             aborted=self._aborts.setdefault(order_id, threading.Event()),
         )
         answer = self._answer(attempt)
+        if answer.failure and (lack := self._lack_of_room(answer.failure)):
+            outage = Failure(outcome=Outcome.LOST, message=lack, is_outage=True)
+            answer = order.request.answer_type(failure=outage)
         if (failure := answer.failure) and attempt.may_blame_a_used_child():
             answer = answer.replace(failure=failure.replace(in_used_child=True))
         attempt.release_children(after_failure=failure is not None)
@@ -111,6 +117,14 @@ class Worker:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _lack_of_room(self, failure: Failure) -> str:
+        """On a full disk tools fail in all manner of ways, none of which is the program's fault."""
+        # Not by the message alone, or one program that printed it could pause the whole fleet.
+        is_ours = failure.from_outside and os.strerror(errno.ENOSPC) in failure.message
+        if is_ours:
+            return f"The disk of {self._scratch.parent} is too full for a task. Free some space."
+        return lack_of_room(self._scratch.parent) or lack_of_room(Path(tempfile.gettempdir()))
 
     @staticmethod
     def _answer(attempt: Attempt) -> Answer:

@@ -11,6 +11,9 @@ from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found, Verdict
 from ireefleet_jobs.planning.pipeline import plan_pair
 from ireefleet_jobs.tasks import Answer, Done, TaskSpec, key_of
 
+_STEPS_PER_ADVANCE = 2000
+"""A huge job is planned in slices, between which other jobs are served and the lease renewed."""
+
 
 @dataclass
 class Advance:
@@ -18,6 +21,7 @@ class Advance:
 
     tasks: dict[str, TaskSpec] = field(default_factory=dict)
     verdicts: list[Verdict] = field(default_factory=list)
+    was_cut_short: bool = False
 
 
 class Plan:
@@ -42,21 +46,27 @@ class Plan:
     def is_searching(self) -> bool:
         return bool(self._finding)
 
+    def lack(self, nodes: Collection[Node]) -> str:
+        """What the job is searching for in vain, if anything."""
+        unmet = (find.needs for find in self._finding if not sites_for(find.needs, nodes))
+        return next((explain_lack(needs, nodes) for needs in unmet), "")
+
     def task_finished(self, key: str, done: Done[Answer]) -> None:
         if key in self._answers:
             self._answers[key] = done
-        self._ready.extend((flow, done) for flow in self._asking.pop(key))
+        self._ready.extendleft((flow, done) for flow in reversed(self._asking.pop(key)))
 
     def advance(self, nodes: Collection[Node] | None, now: float) -> Advance:
-        """Go on until every flow waits. `nodes` is None while the fleet is still being probed."""
+        """Go on for one slice. `nodes` is None while the fleet is still being probed."""
         advance = Advance()
-        while True:
-            while self._ready:
-                self._resume(*self._ready.popleft(), advance)
-            if nodes is not None:
+        for _ in range(_STEPS_PER_ADVANCE):
+            if nodes is not None and not self._ready:
                 self._search(nodes, now)
             if not self._ready:
                 return advance
+            self._resume(*self._ready.popleft(), advance)
+        advance.was_cut_short = True
+        return advance
 
     def _resume(self, flow: Flow[None], value: object, advance: Advance) -> None:
         try:
@@ -72,7 +82,7 @@ class Plan:
                 self._ready.extend((each, None) for each in (*effect.flows, flow))
             case Verdict():
                 advance.verdicts.append(effect)
-                self._ready.append((flow, None))
+                self._ready.appendleft((flow, None))
 
     def _ask(self, flow: Flow[None], task: TaskSpec, advance: Advance) -> None:
         cacheable = task.request.cacheable

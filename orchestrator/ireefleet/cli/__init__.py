@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli import browse, machine, run
-from ireefleet.cli.options import Db, Home
+from ireefleet.cli import admin, browse, machine, run
+from ireefleet.cli.options import with_fleet_options
 from ireefleet_jobs.errors import FleetError, RequestError
 from ireefleet_jobs.text import printable
 
@@ -21,6 +21,10 @@ app = typer.Typer(
 )
 for command in (
     run.run,
+    run.submit,
+    run.wait,
+    run.cancel,
+    run.retry,
     browse.show,
     browse.jobs,
     browse.logs,
@@ -28,8 +32,11 @@ for command in (
     browse.fetch,
     machine.devices,
     machine.doctor,
+    admin.serve,
+    admin.gc,
 ):
-    app.command()(command)
+    app.command()(with_fleet_options(command))
+app.add_typer(admin.tokens, name="token")
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,9 +48,8 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
+@with_fleet_options
 def _before_any_command(
-    home: Home = None,
-    db: Db = None,
     version: Annotated[
         bool,
         typer.Option(

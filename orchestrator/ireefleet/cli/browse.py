@@ -5,15 +5,13 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli.options import Db, Home, Json, Out, open_fleet
+from ireefleet.cli.options import JobReference, Json, Out, open_fleet
 
 
 def show(
-    job: Annotated[str, typer.Argument(help="A job's id, the start of one, or a job's name.")],
+    job: JobReference,
     json: Json = None,
     out: Out = None,
-    home: Home = None,
-    db: Db = None,
 ) -> None:
     """Print a job's results so far."""
     from ireefleet.cli.output import emit_report, prepare_outputs
@@ -26,18 +24,22 @@ def show(
 
 
 def jobs(
-    limit: Annotated[int, typer.Option(min=1, max=100_000, help="How many to list.")] = 20,
+    limit: Annotated[int, typer.Option(help="How many to list.")] = 20,
+    state: Annotated[str | None, typer.Option(help="Such as running or failed.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only jobs of this name.")] = None,
+    submitter: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    before: Annotated[
+        str | None, typer.Option(metavar="JOB", help="The page after this job.")
+    ] = None,
     json: Json = None,
-    home: Home = None,
-    db: Db = None,
 ) -> None:
     """List the latest jobs."""
     from ireefleet.cli.output import emit
     from ireefleet.reports.listings import render_jobs
 
     with open_fleet() as fleet:
-        summaries = fleet.jobs(limit)
-    emit(render_jobs(summaries), summaries, json)
+        summaries = fleet.jobs(limit, state=state, name=name, submitter=submitter, before=before)
+    emit(render_jobs(summaries, is_full=len(summaries) == limit), summaries, json)
 
 
 def logs(
@@ -48,8 +50,6 @@ def logs(
         str, typer.Argument(help="Only the tasks whose step or name has this text.")
     ] = "",
     json: Json = None,
-    home: Home = None,
-    db: Db = None,
 ) -> None:
     """Print the command and the output of each attempt."""
     from ireefleet.cli.output import emit
@@ -70,8 +70,6 @@ def fetch(
             "--out", "-o", metavar="FILE", help="Default: named after the digest or the job."
         ),
     ] = None,
-    home: Home = None,
-    db: Db = None,
 ) -> None:
     """Write one artifact to a file, or all of a job's to a zip."""
     from ireefleet.cli.output import writing
@@ -88,8 +86,6 @@ def fetch(
 def inspect(
     source: Annotated[str, typer.Argument(help="A model, or a module's digest (sha256:…).")],
     json: Json = None,
-    home: Home = None,
-    db: Db = None,
 ) -> None:
     """List the functions of a model or an artifact, with their signatures."""
     from ireefleet.cli.output import emit, emit_report

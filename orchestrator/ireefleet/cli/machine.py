@@ -2,10 +2,10 @@
 
 import typer
 
-from ireefleet.cli.options import Db, Home, Json, open_fleet
+from ireefleet.cli.options import Json, open_fleet
 
 
-def devices(json: Json = None, home: Home = None, db: Db = None) -> None:
+def devices(json: Json = None) -> None:
     """List the fleet's devices."""
     from ireefleet.cli.output import emit
     from ireefleet.reports.listings import device_records, render_devices
@@ -15,7 +15,7 @@ def devices(json: Json = None, home: Home = None, db: Db = None) -> None:
     emit(render_devices(nodes), device_records(nodes), json)
 
 
-def doctor(json: Json = None, home: Home = None, db: Db = None) -> None:
+def doctor(json: Json = None) -> None:
     """Check this machine, and say what it lacks and how to get it."""
     from ireefleet.cli.output import emit
     from ireefleet.doctor import examine

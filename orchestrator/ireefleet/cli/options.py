@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,28 +13,9 @@ if TYPE_CHECKING:
     from ireefleet.fleet import Fleet
 
 
-def _sets(variable: str) -> Callable[[str | None], None]:
-    """Each of the fleet's options is another way to set its variable."""
+Command = Callable[..., None]
 
-    def set_variable(value: str | None) -> None:
-        if value:
-            os.environ[variable] = value
-
-    return set_variable
-
-
-Home = Annotated[
-    str | None,
-    typer.Option(
-        metavar="DIR", callback=_sets("IREEFLEET_HOME"), help="Where state lives [IREEFLEET_HOME]."
-    ),
-]
-Db = Annotated[
-    str | None,
-    typer.Option(
-        metavar="URL", callback=_sets("IREEFLEET_DB"), help="The database [IREEFLEET_DB]."
-    ),
-]
+JobReference = Annotated[str, typer.Argument(help="A job's id, the start of one, or a job's name.")]
 Json = Annotated[
     Path | None,
     typer.Option("--json", metavar="FILE", help="Also write it as JSON; - for standard output."),
@@ -50,3 +33,48 @@ def open_fleet() -> "Fleet":
     from ireefleet.fleet import Fleet
 
     return Fleet()
+
+
+def choose_fleet(
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="A server [IREEFLEET_SERVER].")
+    ] = None,
+    token: Annotated[
+        str | None, typer.Option(metavar="SECRET", help="Its token [IREEFLEET_TOKEN].")
+    ] = None,
+    home: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where state lives [IREEFLEET_HOME].")
+    ] = None,
+    db: Annotated[
+        str | None, typer.Option(metavar="URL", help="The database [IREEFLEET_DB].")
+    ] = None,
+    artifacts: Annotated[
+        str | None,
+        typer.Option(metavar="DIR|s3://…", help="For large files [IREEFLEET_ARTIFACTS]."),
+    ] = None,
+) -> None:
+    """Each of these options is another way to set its variable."""
+    given = {"SERVER": server, "TOKEN": token, "HOME": home, "DB": db, "ARTIFACTS": artifacts}
+    os.environ.update({f"IREEFLEET_{name}": value for name, value in given.items() if value})
+
+
+def with_options(group: Callable[..., object], keyword: str = "") -> Callable[[Command], Command]:
+    """Add a function's parameters to a command, which gets what it returns as `keyword`."""
+    shared = inspect.signature(group).parameters
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def combined(**values: object) -> None:
+            made = group(**{name: values.pop(name) for name in shared})
+            command(**values, **({keyword: made} if keyword else {}))
+
+        own = [p for name, p in inspect.signature(command).parameters.items() if name != keyword]
+        parameters = [*own, *shared.values()]
+        combined.__dict__["__signature__"] = inspect.Signature(parameters)
+        combined.__annotations__ = {each.name: each.annotation for each in parameters}
+        return combined
+
+    return decorate
+
+
+with_fleet_options = with_options(choose_fleet)

@@ -92,4 +92,6 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
 
 def _counts(progress: Progress) -> str:
     counts = [f"{step} {done}/{total}" for step, (done, total) in progress.tasks.items()]
-    return "  ".join(counts) or "starting"
+    # Nobody who is waiting needs to be told to wait: their own scheduler is on its way.
+    waiting = "" if "ireefleet wait" in progress.waiting else printable(progress.waiting)
+    return "  ".join(filter(None, (*counts, waiting))) or "starting"

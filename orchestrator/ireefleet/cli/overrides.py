@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ireefleet.fleet import Fleet, JobHandle
+from ireefleet.fleet import Fleet
+from ireefleet.handle import JobHandle
 from ireefleet.sources import is_job_file
 from ireefleet_jobs.errors import Place, RequestError, SpecError, at
 from ireefleet_jobs.flags import split_flags
@@ -33,8 +34,10 @@ class Overrides:
     import_only: bool = False
     keep_outputs: bool = False
     no_cache: bool = False
+    name: str | None = None
+    priority: int | None = None
 
-    def submit(self, fleet: Fleet, sources: Sequence[str]) -> JobHandle:
+    def submit(self, fleet: Fleet, sources: Sequence[str], *, detach: bool = False) -> JobHandle:
         if self._states_a_case and any(map(is_job_file, sources)):
             raise RequestError(
                 "--function, --input and --expect go with a model. A job file has cases."
@@ -44,7 +47,7 @@ class Overrides:
                 "--benchmark needs to run the program. Drop it, or the --…-only option."
             )
         try:
-            return fleet.submit(*sources, adjust=self._apply)
+            return fleet.submit(*sources, adjust=self._apply, detach=detach)
         except SpecError as error:
             if error.origin:
                 raise
@@ -62,7 +65,11 @@ class Overrides:
         if self.compile_only:
             targets = [target.replace(run=False) for target in targets or [Target()]]
         programs = [self._program(program, targets) for program in spec.program]
+        priority = spec.priority if self.priority is None else self.priority
+        checked = JobSpec(name=self.name or spec.name, priority=priority, program=())
         return spec.replace(
+            name=checked.name,
+            priority=checked.priority,
             cache=spec.cache and not self.no_cache,
             import_only=spec.import_only or self.import_only,
             keep_outputs=spec.keep_outputs or self.keep_outputs,
@@ -79,8 +86,8 @@ class Overrides:
 
     def _program(self, program: Program, targets: Sequence[Target]) -> Program | None:
         if stated := {key: value for key, value in self.program.items() if value is not None}:
-            program = Program(
-                **{key: getattr(program, key) for key in program.model_fields_set} | stated
+            program = Program.of(
+                {key: getattr(program, key) for key in program.model_fields_set} | stated
             )
         cases = program.case
         if self._states_a_case:

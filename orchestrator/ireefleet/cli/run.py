@@ -1,103 +1,89 @@
-"""`run`: submit, watch, and report."""
+"""Commands that start, follow and stop jobs."""
 
 import signal
-from typing import Annotated
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ireefleet.cli.options import Db, Home, Json, Out, open_fleet
+from ireefleet.cli.job_options import Sources, overrides_from_options
+from ireefleet.cli.options import JobReference, Json, Out, open_fleet, with_options
+from ireefleet_jobs.text import printable
 
-Texts = list[str] | None
-
-
-def run(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Job files or models.")],
-    target: Annotated[
-        Texts, typer.Option(metavar="DEVICE[:ARCH]", help="Such as cpu or cuda:sm_80. Repeatable.")
-    ] = None,
-    function: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The function to call.")
-    ] = None,
-    input: Annotated[
-        Texts, typer.Option(metavar="TENSOR", help="Such as '2xf32=1 2' or @x.npy. Repeatable.")
-    ] = None,
-    expect: Annotated[
-        Texts, typer.Option(metavar="TENSOR", help="An expected output. Repeatable.")
-    ] = None,
-    flag: Annotated[
-        Texts, typer.Option(metavar="FLAG", help="A compiler flag. Repeatable.")
-    ] = None,
-    input_type: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="The compiler's input type.")
-    ] = None,
-    import_type: Annotated[
-        str | None, typer.Option(metavar="v1|v2", help="How to read a SavedModel.")
-    ] = None,
-    tags: Annotated[
-        Texts, typer.Option("--tags", metavar="TAGS", help="Of a SavedModel's graph.")
-    ] = None,
-    exported_names: Annotated[
-        Texts, typer.Option(metavar="NAMES", help="What to import of a SavedModel.")
-    ] = None,
-    keep_ir: Annotated[
-        Texts,
-        typer.Option(metavar="framework|input|phases", help="Intermediate IR to keep. Repeatable."),
-    ] = None,
-    rtol: Annotated[
-        float | None, typer.Option(help="Relative tolerance, where a case states none.")
-    ] = None,
-    atol: Annotated[
-        float | None, typer.Option(help="Absolute tolerance, where a case states none.")
-    ] = None,
-    benchmark: Annotated[
-        bool, typer.Option("--benchmark", help="Time each case that verifies.")
-    ] = False,
-    compile_only: Annotated[bool, typer.Option("--compile-only", help="Run nothing.")] = False,
-    import_only: Annotated[bool, typer.Option("--import-only", help="Compile nothing.")] = False,
-    keep_outputs: Annotated[
-        bool, typer.Option("--keep-outputs", help="Keep the outputs of cases that pass, too.")
-    ] = False,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Import and compile again.")] = False,
-    json: Json = None,
-    out: Out = None,
-    home: Home = None,
-    db: Db = None,
-) -> None:
-    """Submit a job, show its progress, and print its results."""
-    from ireefleet.cli.output import emit_report, prepare_outputs, showing_progress
+if TYPE_CHECKING:
     from ireefleet.cli.overrides import Overrides
+    from ireefleet.fleet import Fleet
+    from ireefleet.handle import JobHandle
 
-    overrides = Overrides(
-        targets=target or [],
-        function=function,
-        inputs=input,
-        expect=expect,
-        flags=flag or [],
-        program={
-            "input_type": input_type,
-            "import_type": import_type,
-            "tags": tags,
-            "exported_names": exported_names,
-            "keep_ir": keep_ir and ",".join(keep_ir).split(","),
-            "rtol": rtol,
-            "atol": atol,
-        },
-        benchmark=benchmark,
-        compile_only=compile_only,
-        import_only=import_only,
-        keep_outputs=keep_outputs,
-        no_cache=no_cache,
-    )
+
+@with_options(overrides_from_options, "overrides")
+def run(overrides: "Overrides", sources: Sources, json: Json = None, out: Out = None) -> None:
+    """Submit a job, show its progress, and print its results. Ctrl-C cancels it."""
+    from ireefleet.cli.output import prepare_outputs
+
     prepare_outputs(json, out)
     with open_fleet() as fleet:
-        job = overrides.submit(fleet, sources)
-        try:
-            with showing_progress() as show:
-                report = job.wait(on_progress=show)
-            status = report.exit_status
-        except KeyboardInterrupt:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one must not cut the clean-up.
-            job.cancel()
-            report, status = job.report(), 130
-        emit_report(fleet, report, json, out)
+        _follow(fleet, overrides.submit(fleet, sources), json, out, owns_job=True)
+
+
+@with_options(overrides_from_options, "overrides")
+def submit(overrides: "Overrides", sources: Sources) -> None:
+    """Queue a job, print its id, and return."""
+    with open_fleet() as fleet:
+        _announce(overrides.submit(fleet, sources, detach=True))
+
+
+def wait(job: JobReference, json: Json = None, out: Out = None) -> None:
+    """Follow a job to its end, and print its results. Ctrl-C only detaches."""
+    from ireefleet.cli.output import prepare_outputs
+
+    with open_fleet() as fleet:
+        handle = fleet.job(job)
+        prepare_outputs(json, out)
+        _follow(fleet, handle, json, out, owns_job=False)
+
+
+def cancel(job: JobReference) -> None:
+    """Stop a job. Its results so far stay."""
+    with open_fleet() as fleet:
+        (handle := fleet.job(job)).cancel()
+        print(f"Job {handle.id} is {handle.state}.")
+
+
+def retry(
+    job: JobReference,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow it, as `wait` does.")] = False,
+) -> None:
+    """Queue a finished job again, to run what was not as expected."""
+    with open_fleet() as fleet:
+        handle = fleet.job(job).retry()
+        if wait:
+            _follow(fleet, handle, None, None, owns_job=False)
+        _announce(handle)
+
+
+def _announce(job: "JobHandle") -> None:
+    print(job.id, flush=True)
+    if waiting := job.progress().waiting:
+        print(printable(f"It is queued. {waiting.replace('JOB', job.id)}"), file=sys.stderr)
+
+
+def _follow(
+    fleet: "Fleet", job: "JobHandle", json: Path | None, out: Path | None, *, owns_job: bool
+) -> None:
+    from ireefleet.cli.output import emit_report, showing_progress
+
+    try:
+        with showing_progress() as show:
+            report = job.wait(on_progress=show)
+        status = report.exit_status
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one must not cut the clean-up.
+        if not owns_job:
+            print(f"Detached. To follow it again: ireefleet wait {job.id}", file=sys.stderr)
+            raise typer.Exit(130) from None
+        job.cancel()
+        report, status = job.report(), 130
+    emit_report(fleet, report, json, out)
     raise typer.Exit(status)

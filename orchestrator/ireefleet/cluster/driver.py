@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ireefleet.cluster.embedded import start_embedded_ray
+from ireefleet.cluster.embedded import require_ray_alive, start_embedded_ray
 from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Surveyed
 from ireefleet.store.artifacts import Artifacts
 from ireefleet_jobs.tasks import Order
@@ -43,6 +43,10 @@ class Driver:
             link.expect(order.id)
             self._couriers.submit(self._deliver, link, order)
 
+    def abort_all(self) -> None:
+        for link in list(self._links.values()):
+            link.abort_all()
+
     def _deliver(self, link: "Link", order: Order) -> None:
         self._emit(link.deliver(order, self._artifacts))
 
@@ -52,8 +56,7 @@ class Driver:
             for event in self._watch(node_folder):
                 self._emit(event)
         except Exception as error:
-            log.exception("the node failed")
-            log.error("Ray or its agent failed: %s", str(error).strip().rpartition("\n")[2])
+            log.exception("Ray or its agent failed: %s", str(error).strip().rpartition("\n")[2])
             os._exit(1)  # The supervisor starts another scheduler, with another Ray.
 
     def _watch(self, node_folder: Path) -> Iterator[Event]:
@@ -64,4 +67,6 @@ class Driver:
             self._links[link.node.name] = link
             yield NodeJoined(link.node)
             yield Surveyed()
-            yield NodeLeft(link.node.name, link.wait_for_death())
+            yield NodeLeft(link.node.name, link.wait_for_death(require_ray_alive))
+            link.mourned.set()
+            require_ray_alive()

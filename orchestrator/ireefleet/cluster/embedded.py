@@ -2,7 +2,10 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 
 def start_embedded_ray(folder: Path) -> None:
@@ -34,3 +37,14 @@ def start_embedded_ray(folder: Path) -> None:
         object_store_memory=256 << 20,
         _temp_dir=str(folder),
     )
+
+
+def require_ray_alive() -> None:
+    """Ray itself would take a minute to find that its head has died."""
+    alive = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.status() != psutil.STATUS_ZOMBIE:
+                alive.add(child.name())
+    if dead := {"gcs_server", "raylet"} - alive:
+        raise RuntimeError(f"its {dead.pop()} died")

@@ -6,34 +6,48 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ireefleet.reports.terminal import table
+from ireefleet_jobs.administration import Collected
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
 from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.text import counted, printable
 from ireefleet_jobs.units import show_duration, show_size
 
 Rendered = Iterator[RenderableType]
 
 
-def render_jobs(jobs: Sequence[JobSummary]) -> Rendered:
+def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool) -> Rendered:
     if not jobs:
-        yield Text("No jobs yet. Start one with: ireefleet run MODEL")
+        yield Text("No jobs. Start one with: ireefleet run MODEL")
         return
     rows = (
         (
             job.id,
             job.name,
             job.state.value,
+            job.submitter,
             f"{job.submitted_at.astimezone():%Y-%m-%d %H:%M:%S}",
             show_duration((job.finished_at - job.submitted_at).total_seconds())
             if job.finished_at
             else "",
             str(job.results),
             str(job.unexpected),
+            job.waiting,
         )
         for job in jobs
     )
-    yield table(("JOB", "NAME", "STATE", "SUBMITTED", "TOOK", "RESULTS", "UNEXPECTED"), rows)
+    yield table(
+        ("JOB", "NAME", "STATE", "BY", "SUBMITTED", "TOOK", "RESULTS", "UNEXPECTED", "WAITING"),
+        rows,
+    )
+    if is_full:
+        yield Text(f"For older jobs, add: --before {jobs[-1].id}", "dim")
+
+
+def render_collected(collected: Collected) -> Rendered:
+    verb = "Would remove" if collected.dry_run else "Removed"
+    removed = f"{counted(collected.artifacts, 'artifact')} ({show_size(collected.freed)})"
+    yield Text(f"{verb} {removed}, leaving {show_size(collected.remaining)}.")
 
 
 def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:

@@ -129,4 +129,5 @@ def _summary(report: Report) -> Text:
         (report.state.value, "bold green" if report.exit_status == 0 else "bold red"),
         f": {tally or 'no results yet'}",
         (f"\nTasks: {work}" if work else "", "dim"),
+        printable(f"\n{report.waiting}" if report.waiting else ""),
     )

@@ -15,50 +15,18 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
-from ireefleet.cluster.driver import Driver
-from ireefleet.cluster.events import Event
-from ireefleet.scheduler.engine import Engine
+from ireefleet.logs import configure_logs
+from ireefleet.scheduler.leader import Leader
 from ireefleet.scheduler.supervisor import AGAIN, kill_session
 from ireefleet.settings import Settings
 from ireefleet.store import Store
 from ireefleet.store.lease import SupersededError
-from ireefleet.store.ledger import ledger
 from ireefleet_jobs.errors import UnavailableError
 
 log = logging.getLogger("ireefleet.scheduler")
 
-_POLL = 0.03
-_DRAIN_SECONDS = 2.0
 _PR_SET_CHILD_SUBREAPER = 36
-
-
-def lead(store: Store, term: int, home: Path, ray_folder: Path, leaving: threading.Event) -> None:
-    engine = Engine(store, term)
-    events = SimpleQueue[Event]()
-    driver: Driver | None = None
-    deadline = float("inf")
-    while time.monotonic() < deadline:
-        draining = leaving.is_set()
-        instructions = engine.step(_take(events), time.monotonic(), draining=draining)
-        if draining:
-            deadline = min(deadline, time.monotonic() + _DRAIN_SECONDS * engine.has_running_tasks)
-        elif driver is None and engine.has_jobs:
-            driver = Driver(store.artifacts, events.put, home / "node", ray_folder)
-        if driver:
-            driver.carry_out(instructions.orders, instructions.aborts)
-    with ledger(store, term) as book:
-        book.take_over()
-
-
-def _take(events: SimpleQueue[Event]) -> list[Event]:
-    """All that has happened, so that a busy scheduler commits in batches."""
-    try:
-        first = events.get(timeout=_POLL)
-    except Empty:
-        return []
-    return [first, *(events.get() for _ in range(events.qsize()))]
 
 
 def _end_descendants() -> None:
@@ -71,10 +39,21 @@ def _end_descendants() -> None:
                 time.sleep(0.01)
 
 
+def _stand_by(store: Store, holder: str, for_server: bool, leaving: threading.Event) -> int | None:
+    """The term, or None if told to leave first."""
+    while True:
+        with suppress(UnavailableError):
+            if term := store.leases.acquire(holder, as_server=for_server):
+                return term
+        if leaving.wait(0.1):
+            return None
+
+
 def main() -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     given = json.loads(sys.stdin.readline())
     settings, holder = Settings(Path(given["home"]), given["db"]), given["holder"]
+    for_server, ray_folder = given["for_server"], Path(given["ray_folder"])
+    configure_logs(verbose=for_server)
     leaving = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: leaving.set())
 
@@ -83,18 +62,17 @@ def main() -> int:
         leaving.set()
 
     threading.Thread(target=await_end_of_input, daemon=True).start()
-    store = Store.open(settings)
     try:
-        while (term := store.leases.acquire(holder)) is None:
-            if leaving.wait(0.1):
-                return 0
-        lead(store, term, settings.home, Path(given["ray_folder"]), leaving)
+        store = Store.open(settings)
+        if term := _stand_by(store, holder, for_server, leaving):
+            Leader(store, settings, term, ray_folder, leaving, for_server=for_server).run()
     except SupersededError:
+        log.warning("another scheduler has taken over")
         return AGAIN
     finally:
         # Our agent goes first, since a successor's will use the same folder.
         _end_descendants()
-        shutil.rmtree(given["ray_folder"], ignore_errors=True)
+        shutil.rmtree(ray_folder, ignore_errors=True)
     store.leases.release(holder)
     return 0
 
@@ -105,7 +83,7 @@ if __name__ == "__main__":
         status = main()
     except UnavailableError as error:
         log.error("%s", error)
-    except Exception:
-        log.exception("the scheduler failed")
+    except Exception as error:
+        log.exception("%r", error)
     finally:
         os._exit(status)  # Ray's own exit handlers would wait for the processes that we ended.

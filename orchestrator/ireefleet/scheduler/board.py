@@ -1,5 +1,6 @@
 """The open tasks: sharing them between jobs, starting attempts, and taking in their ends."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 from ireefleet.cluster.events import Replied
@@ -17,9 +18,12 @@ from ireefleet.scheduler.placement import Capacity, place
 from ireefleet.store.artifacts import Staged
 from ireefleet.store.ledger import INTERRUPTED, Ledger
 from ireefleet_jobs.devices import Needs
+from ireefleet_jobs.errors import UnavailableError
 from ireefleet_jobs.matching import explain_lack
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.tasks import Answer, Done, Order, Reply, TaskSpec
+
+log = logging.getLogger(__name__)
 
 Listener = Callable[[str, str, Done[Answer]], None]
 """Told of each finished task, once for each job that wants it: job id, key, and the task."""
@@ -102,6 +106,8 @@ class Board:
         if (task := self._vacate(event.order_id)) is None:
             return
         failure = event.reply.answer.failure
+        if failure and failure.is_outage:
+            raise UnavailableError(failure.message)
         step = after_attempt(
             failure,
             task.outcomes,
@@ -152,6 +158,13 @@ class Board:
                     self._backlog.discard(task)
                     self._finish(ledger, task, answer, [])
 
+    def lack(self, job_id: str) -> str:
+        """Why one of a job's tasks fits nowhere, if one does not."""
+        for needs in self._unmet_since:
+            if any(task.spec.needs == needs for task in self._claimed.get(job_id, ())):
+                return explain_lack(needs, self.capacity.nodes)
+        return ""
+
     def _order_id(self, task: Task) -> str:
         return f"{self._term}-{task.id}-{task.attempt}"
 
@@ -168,6 +181,12 @@ class Board:
         ledger: Ledger, task: Task, outcome: str, reply: Reply | None = None
     ) -> None:
         ledger.end_attempt(task.id, task.attempt, outcome, reply)
+        fields = {
+            "step": task.spec.request.step,
+            "task": task.spec.label,
+            "jobs": list(task.claims),
+        }
+        log.info("attempt ended", extra=fields | {"attempt": task.attempt, "outcome": outcome})
         task.outcomes.append(outcome)
 
     def _requeue(self, ledger: Ledger, task: Task) -> None:

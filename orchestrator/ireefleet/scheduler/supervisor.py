@@ -1,4 +1,4 @@
-"""Keeps a scheduler process going for an embedded fleet, and leaves nothing of it behind."""
+"""Keeps a scheduler process going, and leaves nothing of it behind."""
 
 import json
 import os
@@ -10,13 +10,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
 
 from ireefleet.settings import Settings
-from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.errors import SchedulerError, UnavailableError
 
 AGAIN = 75
 """The exit status of a scheduler that lost its lease, and may simply be started again."""
@@ -28,7 +28,10 @@ _LONGEST_RAY_FOLDER = 43
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, release_lease: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, release_lease: Callable[[str], None], *, for_server: bool
+    ) -> None:
+        self._for_server = for_server
         self._settings, self._release_lease = settings, release_lease
         self._log = settings.home / "scheduler.log"
         self._lock = threading.Lock()
@@ -48,11 +51,7 @@ class Supervisor:
                 self._clean_up(self._process)
             if self._failures >= _MOST_FAILURES:
                 self._failures = 0
-                last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise UnavailableError(
-                    f"The scheduler keeps stopping: {last_words}\n"
-                    f"See {self._log}, and run `ireefleet doctor`."
-                )
+                raise SchedulerError(self._explain_failures())
             self._start()
 
     def stop(self) -> None:
@@ -62,7 +61,7 @@ class Supervisor:
                 try:
                     with suppress(OSError, subprocess.TimeoutExpired):
                         process.stdin.close()
-                        process.wait(timeout=10)
+                        process.wait(timeout=20)
                 finally:
                     self._clean_up(process)
 
@@ -70,12 +69,13 @@ class Supervisor:
         self._holder, self._started_at = secrets.token_hex(8), time.monotonic()
         roomy = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_RAY_FOLDER - 20
         self._ray_folder = tempfile.mkdtemp(prefix="ireefleet-", dir=None if roomy else "/tmp")
-        with self._log.open("ab") as log:
+        with nullcontext() if self._for_server else self._log.open("ab") as log:
             # A session of its own keeps Ctrl-C away, and marks every process that it starts.
             # Ray hands a driver's folder to its workers' sys.path, so it must be an empty one.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "ireefleet.scheduler"],
                 cwd=self._ray_folder,
+                env={k: v for k, v in os.environ.items() if not k.startswith("IREEFLEET_")},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -86,8 +86,19 @@ class Supervisor:
         with suppress(BrokenPipeError):  # It died already, which the next check will find.
             os.write(
                 self._process.stdin.fileno(),
-                json.dumps(given | {"ray_folder": self._ray_folder}).encode() + b"\n",
+                json.dumps(
+                    given | {"ray_folder": self._ray_folder, "for_server": self._for_server}
+                ).encode()
+                + b"\n",
             )
+
+    def _explain_failures(self) -> str:
+        if self._for_server:
+            return "The scheduler keeps stopping. The lines before this one say why."
+        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        with suppress(ValueError, KeyError, TypeError):
+            last = json.loads(last)["message"]
+        return f"The scheduler keeps stopping: {last}\nSee {self._log}, and run `ireefleet doctor`."
 
     def _clean_up(self, process: subprocess.Popen[bytes]) -> None:
         self._process = None

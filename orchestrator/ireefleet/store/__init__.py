@@ -7,7 +7,10 @@ from ireefleet.store.artifacts import Artifacts
 from ireefleet.store.database import Database
 from ireefleet.store.jobs import Jobs
 from ireefleet.store.lease import Leases
+from ireefleet.store.location import open_shelf
 from ireefleet.store.records import Records
+from ireefleet.store.tokens import Tokens
+from ireefleet.store.views import Views
 
 
 @dataclass(frozen=True)
@@ -15,15 +18,25 @@ class Store:
     database: Database
     artifacts: Artifacts
     jobs: Jobs
+    views: Views
     records: Records
     leases: Leases
+    tokens: Tokens
 
     @staticmethod
     def open(settings: Settings) -> "Store":
         """Create the store or bring it up to date, as needed."""
         database = Database.open(settings)
-        artifacts = Artifacts(database, settings.home / "artifacts")
-        return Store(database, artifacts, Jobs(database), Records(database), Leases(database))
+        artifacts = Artifacts(database, open_shelf(database, settings))
+        return Store(
+            database,
+            artifacts,
+            Jobs(database),
+            Views(database),
+            Records(database),
+            Leases(database),
+            Tokens(database),
+        )
 
     def close(self) -> None:
         self.database.engine.dispose()

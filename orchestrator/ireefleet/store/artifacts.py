@@ -1,24 +1,24 @@
-"""Immutable bytes by digest: small ones in SQL, large ones in a folder."""
+"""Immutable bytes by digest: small ones in SQL, large ones on a shelf."""
 
 import hashlib
 import io
-import os
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import chain
 from typing import IO
 
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database, in_batches
 from ireefleet.store.schema import artifacts, task_artifacts, tasks
-from ireefleet_jobs.errors import NotFoundError, UnavailableError
-from ireefleet_jobs.value import Digest, digest_of
+from ireefleet.store.shelves import Entry, Folder, Shelf
+from ireefleet_jobs.errors import NotFoundError
+from ireefleet_jobs.value import Digest, digest_of, digest_of_file
 
 INLINE_LIMIT = 256 << 10
 CHUNK = 8 << 20
+_REHASHED_UP_TO = 256 << 20
 
 
 class DamagedError(NotFoundError):
@@ -33,29 +33,33 @@ class Staged:
     size: int
     data: bytes | None
 
-    @staticmethod
-    def of(data: bytes) -> "Staged":
-        return Staged(digest_of(data), len(data), data)
+
+def shelf_name(digest: Digest) -> str:
+    name = digest.removeprefix("sha256:")
+    return f"{name[:2]}/{name}"
 
 
 class Artifacts:
-    def __init__(self, database: Database, folder: Path) -> None:
-        self._database, self._folder = database, folder
+    def __init__(self, database: Database, shelf: Shelf) -> None:
+        self._database, self.shelf = database, shelf
+        self._hashed: set[Entry] = set()
 
     def stage(self, chunks: Iterable[bytes]) -> Staged:
-        """Take in bytes. They are on disk before any row can name them."""
+        """Take in bytes. They are on the shelf before any row can name them."""
         head, rest = b"", iter(chunks)
         for chunk in rest:
             if len(head := head + chunk) > INLINE_LIMIT:
                 break
         else:
-            return Staged.of(head)
-        try:
-            return self._stage_file(head, rest)
-        except OSError as error:
-            raise UnavailableError(
-                f"Cannot write to {self._folder}: {error.strerror}. Make room there."
-            ) from error
+            return Staged(digest_of(head), len(head), head)
+        hasher, size = hashlib.sha256(), 0
+        with self.shelf.staged_file() as path:
+            with path.open("wb") as file:
+                for chunk in chain([head], rest):
+                    hasher.update(chunk)
+                    size += file.write(chunk)
+            self.shelf.put(shelf_name(digest := f"sha256:{hasher.hexdigest()}"), path)
+        return Staged(digest, size, None)
 
     def add(self, connection: sa.Connection, staged: Iterable[Staged]) -> None:
         if rows := [{**vars(each), "created_at": time.time()} for each in staged]:
@@ -66,24 +70,50 @@ class Artifacts:
             self.add(connection, staged)
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
-        absent = set(digests)
-        query = sa.select(artifacts.c.digest, artifacts.c.data.is_(None))
+        """Those that are not here whole, and so are worth uploading."""
         with self._database.reading() as connection:
-            for batch in in_batches(list(absent)):
-                rows = connection.execute(query.where(artifacts.c.digest.in_(batch)))
-                absent -= {d for d, in_folder in rows if not in_folder or self._path(d).is_file()}
-        return absent
+            absent, damaged = self.find_unsound(connection, list(set(digests)))
+        if damaged:
+            with self._database.writing() as connection:
+                self.forget(connection, list(damaged))
+        return absent | damaged
+
+    def find_unsound(
+        self, connection: sa.Connection, digests: Sequence[Digest]
+    ) -> tuple[set[Digest], set[Digest]]:
+        """Those that have no row, and those whose bytes do not match it."""
+        absent, damaged = set(digests), set()
+        for batch in in_batches(digests):
+            query = sa.select(*artifacts.c["digest", "size", "data"]).where(
+                artifacts.c.digest.in_(batch)
+            )
+            for each in (Staged(*row) for row in connection.execute(query).all()):
+                absent.discard(each.digest)
+                if not self._seems_whole(each):
+                    damaged.add(each.digest)
+        return absent, damaged
+
+    def forget(self, connection: sa.Connection, digests: Sequence[Digest]) -> None:
+        """Drop artifacts with the cached work that made them, so that they are made again."""
+        for batch in in_batches(digests):
+            makers = sa.select(task_artifacts.c.task_id).where(task_artifacts.c.digest.in_(batch))
+            connection.execute(sa.delete(artifacts).where(artifacts.c.digest.in_(batch)))
+            connection.execute(
+                sa.update(tasks).where(tasks.c.id.in_(makers)).values(shared_key=None)
+            )
 
     def open(self, digest: Digest) -> IO[bytes]:
         """The bytes for random access, unverified."""
         with self._database.reading() as connection:
             row = connection.execute(sa.select(artifacts.c.data).filter_by(digest=digest)).first()
+        if row is None:
+            raise DamagedError(
+                f"There is no artifact {digest}. If `gc` removed it, run its job again."
+            )
         try:
-            if row is not None:
-                return self._path(digest).open("rb") if row.data is None else io.BytesIO(row.data)
+            return self.shelf.open(shelf_name(digest)) if row.data is None else io.BytesIO(row.data)
         except FileNotFoundError:
-            pass
-        raise self._condemn(digest, "is not in the store")
+            raise self._condemn(digest) from None
 
     def chunks(self, digest: Digest) -> Iterator[bytes]:
         """The bytes in order. The last chunk is held back until the digest has been checked."""
@@ -94,51 +124,33 @@ class Artifacts:
                     yield held
                 hasher.update(held := chunk)
         if f"sha256:{hasher.hexdigest()}" != digest:
-            raise self._condemn(digest, "was damaged in the store")
+            raise self._condemn(digest)
         yield held
 
     def read(self, digest: Digest) -> bytes:
         return b"".join(self.chunks(digest))
 
-    def _condemn(self, digest: Digest, fault: str) -> DamagedError:
-        """Forget an artifact and the cached work that made it, so that it is made again."""
-        makers = sa.select(task_artifacts.c.task_id).filter_by(digest=digest)
+    def _seems_whole(self, artifact: Staged) -> bool:
+        """By its digest where that is quick, and else by its size: reading checks the rest."""
+        if artifact.data is not None:
+            return digest_of(artifact.data) == artifact.digest
+        try:
+            entry = self.shelf.entry(shelf_name(artifact.digest))
+            is_quick = isinstance(self.shelf, Folder) and entry.size <= _REHASHED_UP_TO
+            if is_quick and entry not in self._hashed:
+                with self.shelf.open(entry.name) as file:
+                    if digest_of_file(file) != artifact.digest:
+                        return False
+                if len(self._hashed) > 10_000:
+                    self._hashed.clear()
+                self._hashed.add(entry)
+        except FileNotFoundError:
+            return False
+        return entry.size == artifact.size
+
+    def _condemn(self, digest: Digest) -> DamagedError:
         with self._database.writing() as connection:
-            connection.execute(sa.delete(artifacts).filter_by(digest=digest))
-            connection.execute(
-                sa.update(tasks).where(tasks.c.id.in_(makers)).values(shared_key=None)
-            )
-        return DamagedError(f"Artifact {digest} {fault}. Run its job again to rebuild it.")
-
-    def _path(self, digest: Digest) -> Path:
-        name = digest.removeprefix("sha256:")
-        return self._folder / name[:2] / name
-
-    def _stage_file(self, head: bytes, rest: Iterator[bytes]) -> Staged:
-        self._folder.mkdir(exist_ok=True)
-        fd, name = tempfile.mkstemp(dir=self._folder, suffix=".part")
-        try:
-            with os.fdopen(fd, "wb") as file:
-                hasher = hashlib.sha256(head)
-                size = file.write(head)
-                for chunk in rest:
-                    hasher.update(chunk)
-                    size += file.write(chunk)
-                file.flush()
-                os.fsync(fd)
-            path = self._path(digest := f"sha256:{hasher.hexdigest()}")
-            path.parent.mkdir(exist_ok=True)
-            Path(name).replace(path)
-            _sync_folders([path.parent, self._folder])
-            return Staged(digest, size, None)
-        finally:
-            Path(name).unlink(missing_ok=True)
-
-
-def _sync_folders(folders: Sequence[Path]) -> None:
-    for folder in folders:
-        fd = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+            self.forget(connection, [digest])
+        return DamagedError(
+            f"Artifact {digest} was damaged in the store. Run its job again to rebuild it."
+        )

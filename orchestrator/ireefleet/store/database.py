@@ -3,7 +3,7 @@
 import fcntl
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -18,16 +18,24 @@ from ireefleet_jobs.errors import RequestError, UnavailableError
 
 T = TypeVar("T")
 
-_MIGRATION_LOCK = 0x1EEF1EE7
+LEASE_SECONDS = 7.0
+_MIGRATION_LOCK, _ARTIFACT_LOCK = 0x1EEF1EE7, 0x1EEF1EE8
 
 
 class Database:
     def __init__(self, url: sa.URL) -> None:
         self.is_sqlite = url.get_backend_name() == "sqlite"
-        self.name = url.database if self.is_sqlite else url.render_as_string()
-        self.engine = sa.create_engine(url, pool_pre_ping=not self.is_sqlite, max_overflow=-1)
+        self.name = url.database if self.is_sqlite else url.set(query={}).render_as_string()
+        options = (
+            {}
+            if self.is_sqlite
+            else {"pool_pre_ping": True, "connect_args": {"connect_timeout": 5}}
+        )
+        self.engine = sa.create_engine(url, max_overflow=-1, hide_parameters=True, **options)
         if self.is_sqlite:
             sa.event.listen(self.engine, "connect", _configure_sqlite)
+        else:
+            sa.event.listen(self.engine, "connect", _configure_postgresql)
 
     @staticmethod
     def open(settings: Settings) -> "Database":
@@ -37,8 +45,10 @@ class Database:
             database = Database(url)
             if database._revision() != REVISION:
                 database._migrate()
-        except ImportError as error:
-            raise RequestError(f"The database driver is missing ({error}). Install it.") from None
+        except ImportError:
+            raise RequestError(
+                "PostgreSQL needs an extra. Run: pip install 'ireefleet[postgres]'"
+            ) from None
         except OSError as error:
             raise UnavailableError(
                 f"Cannot use {error.filename}: {error.strerror}. Set IREEFLEET_HOME to a folder "
@@ -49,6 +59,8 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         with self._translating_errors(), self.engine.connect() as connection:
+            if not self.is_sqlite:
+                connection.execution_options(isolation_level="AUTOCOMMIT")
             yield connection
 
     @contextmanager
@@ -64,6 +76,10 @@ class Database:
             return sa.literal(time.time())
         return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 
+    def lock_artifacts(self, connection: sa.Connection) -> None:
+        """Until the commit, keep apart those who remove artifacts and those who claim them."""
+        self._lock(connection, _ARTIFACT_LOCK)
+
     def insert_new(self, table: sa.Table) -> sa.Insert:
         """An insert that skips rows which are already there."""
         if self.is_sqlite:
@@ -76,7 +92,7 @@ class Database:
     def _translating_errors(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.IntegrityError, sa.exc.ProgrammingError):
+        except (sa.exc.IntegrityError, sa.exc.DataError):
             raise  # Our own mistake, which waiting would not mend.
         except sa.exc.DBAPIError as error:
             reason = str(error.orig).strip().partition("\n")[0]
@@ -84,6 +100,10 @@ class Database:
                 f"The store {self.name} cannot be used: {reason}. "
                 "Check that it is reachable and intact, and that its disk has room."
             ) from error
+
+    def _lock(self, connection: sa.Connection, number: int) -> None:
+        if not self.is_sqlite:  # There, every writer is alone already.
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(number)))
 
     def _revision(self) -> str | None:
         with self.reading() as connection:
@@ -108,8 +128,7 @@ class Database:
             with self._translating_errors():
                 _enable_write_ahead_log(self.engine)
         with self.writing() as connection:
-            if not self.is_sqlite:
-                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            self._lock(connection, _MIGRATION_LOCK)
             alembic.attributes["connection"] = connection
             command.upgrade(alembic, "head")
 
@@ -135,7 +154,7 @@ def pinned_url(settings: Settings) -> str | None:
     return settings.db and database_url(settings).render_as_string(hide_password=False)
 
 
-def in_batches(items: Sequence[T]) -> Iterator[list[T]]:
+def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
     """Lists short enough for an `IN`."""
     rest = iter(items)
     while batch := list(islice(rest, 500)):
@@ -147,6 +166,12 @@ def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     with closing(connection.cursor()) as cursor:
         for pragma in ("busy_timeout = 60000", "foreign_keys = ON", "synchronous = FULL"):
             cursor.execute(f"PRAGMA {pragma}")
+
+
+def _configure_postgresql(connection: Any, _: Any) -> None:
+    # A process that freezes in a transaction would hold the lease's row against its successor.
+    connection.execute(f"SET idle_in_transaction_session_timeout = {round(1000 * LEASE_SECONDS)}")
+    connection.commit()
 
 
 def _enable_write_ahead_log(engine: sa.Engine) -> None:

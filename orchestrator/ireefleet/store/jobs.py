@@ -1,23 +1,30 @@
-"""Jobs and their results: submitting, ending, and reading back."""
+"""Changing jobs: submitting, adding results, ending early, and reopening."""
 
 import hashlib
 import json
 import secrets
 import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
-from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
-from ireefleet.store.schema import job_tasks, jobs, results, tasks
-from ireefleet_jobs.errors import NotFoundError
+from ireefleet.store.database import Database, in_batches
+from ireefleet.store.schema import (
+    artifacts,
+    job_artifacts,
+    job_tasks,
+    jobs,
+    replaced_results,
+    results,
+    tasks,
+)
+from ireefleet_jobs.errors import MissingFilesError, RequestError
 from ireefleet_jobs.job import Job
-from ireefleet_jobs.outcomes import Outcome, Step
+from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts
-from ireefleet_jobs.report import JobState, JobSummary, Progress, Report, Result, StepCount
+from ireefleet_jobs.report import JobState
+from ireefleet_jobs.value import Digest
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
 
@@ -26,23 +33,77 @@ class Jobs:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def submit(self, job: Job, submitter: str) -> str:
+    def submit(
+        self,
+        job: Job,
+        files: Iterable[Digest],
+        submitter: str,
+        key: str | None = None,
+        *,
+        via_server: bool = False,
+    ) -> str:
+        """The job's id. A submitter's second job with one key is the first again."""
+        job_id = secrets.token_hex(6)
         row = {
-            "id": secrets.token_hex(6),
+            "id": job_id,
             "name": job.name,
             "state": JobState.QUEUED.value,
+            "priority": job.priority,
             "submitter": submitter,
+            "submission_key": key or job_id,
+            "via_server": via_server,
+            "round": 0,
+            "waiting": "",
             "submitted_at": time.time(),
             "definition": job.model_dump_json(),
         }
         with self._database.writing() as connection:
-            connection.execute(sa.insert(jobs), row)
-        return str(row["id"])
+            if not connection.scalar(self._database.insert_new(jobs).returning(jobs.c.id), row):
+                earlier = sa.select(jobs.c.id).filter_by(submitter=submitter, submission_key=key)
+                return str(connection.execute(earlier).scalar_one())
+            for batch in in_batches(list(set(files))):
+                connection.execute(
+                    sa.insert(job_artifacts), [{"job_id": job_id, "digest": d} for d in batch]
+                )
+            self._require_files(connection, job_id, "Upload them, and submit it again.")
+        return job_id
 
     def cancel(self, job_id: str) -> None:
         """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
         with self._database.writing() as connection:
             self.end_early(connection, job_id, Outcome.CANCELLED, "The job was cancelled.")
+
+    def retry(self, job_id: str) -> None:
+        """Reopen a job without its unexpected results and the failed tasks behind them.
+
+        Planning it again then finds all that succeeded, and runs only the rest.
+        """
+        job = (
+            sa.update(jobs)
+            .filter_by(id=job_id)
+            .where(~IS_OPEN, jobs.c.state != JobState.SUCCEEDED.value)
+        )
+        reopening = job.values(
+            state=JobState.QUEUED.value, finished_at=None, round=jobs.c.round + 1
+        )
+        unexpected = (results.c.job_id == job_id) & ~results.c.as_expected
+        with self._database.writing() as connection:
+            if (round := connection.scalar(reopening.returning(jobs.c.round))) is None:
+                raise RequestError(
+                    f"Job {job_id} is unfinished or has succeeded. There is nothing to retry."
+                )
+            self._require_files(connection, job_id, "`gc` removed them. Submit the job anew.")
+            history = sa.select(
+                results.c.id, sa.literal(round), results.c.job_id, results.c.body
+            ).where(unexpected)
+            connection.execute(
+                sa.insert(replaced_results).from_select(["id", "round", "job_id", "body"], history)
+            )
+            connection.execute(sa.delete(results).where(unexpected))
+            # Under another key the plan no longer finds them, and the job's log still does.
+            has_failed = sa.exists().where(tasks.c.id == job_tasks.c.task_id, tasks.c.has_failed)
+            links = sa.update(job_tasks).filter_by(job_id=job_id).where(has_failed)
+            connection.execute(links.values(key=job_tasks.c.key + f"/{round}"))
 
     def end_early(self, connection: sa.Connection, job_id: str, outcome: Outcome, why: str) -> None:
         """Give the outcome to every case of an open job that has no result yet."""
@@ -52,117 +113,38 @@ class Jobs:
         if definition is None:
             return
         positions = connection.scalars(sa.select(results.c.position).filter_by(job_id=job_id))
-        decided = {position.rpartition("|")[0] for position in positions}
+        decided = {position.partition("|")[0] for position in positions}
         verdicts = closing_verdicts(Job.model_validate_json(definition), outcome, why)
-        self.add_results(
-            connection,
-            job_id,
-            (v for v in verdicts if v.position.rpartition("|")[0] not in decided),
-        )
+        undecided = (each for each in verdicts if each.position.partition("|")[0] not in decided)
+        self.add_results(connection, job_id, undecided)
 
     def add_results(
         self, connection: sa.Connection, job_id: str, verdicts: Iterable[Verdict]
     ) -> None:
         """The first verdict for a position stands, so resuming a job doubles nothing."""
-        rows = []
-        for verdict in verdicts:
-            id = hashlib.sha256(f"{job_id} {verdict.position}".encode()).hexdigest()[:16]
-            rows.append(
-                {
-                    "id": id,
-                    "job_id": job_id,
-                    "position": verdict.position,
-                    "outcome": verdict.result.outcome,
-                    "as_expected": verdict.result.as_expected,
-                    "task_ids": json.dumps(verdict.task_ids),
-                    "body": verdict.result.replace(id=id).model_dump_json(),
-                }
-            )
-        if rows:
-            connection.execute(self._database.insert_new(results), rows)
-
-    def find(self, reference: str) -> str:
-        """The id of the job with this id or start of one, else the latest with this name."""
-        latest = sa.select(jobs.c.id).order_by(jobs.c.submitted_at.desc())
-        found: list[str] = []
-        with self._database.reading() as connection:
-            if reference.isprintable():
-                exact = (jobs.c.id == reference) | (jobs.c.name == reference)
-                by_start = jobs.c.id.startswith(reference, autoescape=True)
-                found += connection.scalars(latest.where(exact).limit(1)).all() or (
-                    connection.scalars(latest.where(by_start).limit(2))
-                )
-        if len(found) != 1 or not reference:
-            problem = "matches several jobs" if found else "is not a job"
-            raise NotFoundError(f"{reference!r} {problem}. `ireefleet jobs` lists their ids.")
-        return found[0]
-
-    def state(self, job_id: str) -> JobState:
-        with self._database.reading() as connection:
-            return JobState(
-                connection.execute(sa.select(jobs.c.state).filter_by(id=job_id)).scalar_one()
+        for batch in in_batches(verdicts):
+            connection.execute(
+                self._database.insert_new(results), [_row(job_id, each) for each in batch]
             )
 
-    def latest(self, limit: int) -> list[JobSummary]:
-        def count(*conditions: Any) -> Any:
-            query = sa.select(sa.func.count()).where(results.c.job_id == jobs.c.id, *conditions)
-            return query.scalar_subquery()
-
-        query = sa.select(
-            *jobs.c["id", "name", "state", "submitted_at", "finished_at"],
-            count().label("results"),
-            count(~results.c.as_expected).label("unexpected"),
-        )
-        with self._database.reading() as connection:
-            rows = connection.execute(query.order_by(jobs.c.submitted_at.desc()).limit(limit))
-            return [
-                JobSummary.model_validate(
-                    row._asdict()
-                    | {
-                        "submitted_at": _time(row.submitted_at),
-                        "finished_at": _time(row.finished_at),
-                    }
-                )
-                for row in rows
-            ]
-
-    def report(self, job_id: str) -> Report:
-        with self._database.reading() as connection:
-            # The state comes first: once it says finished, every result is there to be read.
-            job = connection.execute(sa.select(*jobs.c["name", "state"]).filter_by(id=job_id)).one()
-            bodies = sa.select(results.c.body).filter_by(job_id=job_id).order_by(results.c.position)
-            found = [Result.model_validate_json(body) for body in connection.scalars(bodies)]
-            counts = _count_tasks(connection, job_id)
-        steps = {
-            step.value: StepCount(
-                ran=counts.get((step, "done", False), 0), cached=counts.get((step, "done", True), 0)
+    def _require_files(self, connection: sa.Connection, job_id: str, advice: str) -> None:
+        self._database.lock_artifacts(connection)
+        is_stored = sa.exists().where(artifacts.c.digest == job_artifacts.c.digest)
+        query = sa.select(job_artifacts.c.digest).filter_by(job_id=job_id).where(~is_stored)
+        if lacking := connection.scalar(query.limit(1)):
+            raise MissingFilesError(
+                f"The store lacks files of this job, such as {lacking}. {advice}"
             )
-            for step in Step
-            if any(key[0] == step for key in counts)
-        }
-        return Report(job=job_id, name=job.name, state=job.state, steps=steps, results=found)
-
-    def progress(self, job_id: str) -> Progress:
-        state = self.state(job_id)
-        running = sa.select(tasks.c.step + " " + tasks.c.label).join_from(job_tasks, tasks)
-        running = running.where(job_tasks.c.job_id == job_id, tasks.c.state == "running")
-        with self._database.reading() as connection:
-            counts = _count_tasks(connection, job_id)
-            labels = list(connection.scalars(running.order_by(tasks.c.id).limit(8)))
-        by_step = {
-            step.value: (sum(n for key, n in counts.items() if key[:2] == (step, "done")), total)
-            for step in Step
-            if (total := sum(n for key, n in counts.items() if key[0] == step))
-        }
-        return Progress(state=state, tasks=by_step, running=labels)
 
 
-def _count_tasks(connection: sa.Connection, job_id: str) -> dict[tuple[str, str, bool], int]:
-    groups = (tasks.c.step, tasks.c.state, job_tasks.c.cached)
-    query = sa.select(*groups, sa.func.count()).join_from(job_tasks, tasks).group_by(*groups)
-    rows = connection.execute(query.where(job_tasks.c.job_id == job_id))
-    return {(step, state, cached): count for step, state, cached, count in rows}
-
-
-def _time(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+def _row(job_id: str, verdict: Verdict) -> dict[str, object]:
+    id = hashlib.sha256(f"{job_id} {verdict.position}".encode()).hexdigest()[:16]
+    return {
+        "id": id,
+        "job_id": job_id,
+        "position": verdict.position,
+        "outcome": verdict.result.outcome,
+        "as_expected": verdict.result.as_expected,
+        "task_ids": json.dumps(verdict.task_ids),
+        "body": verdict.result.replace(id=id).model_dump_json(),
+    }

@@ -1,43 +1,71 @@
 """The right to run the queue. Each new holder gets a higher term, which its writes must prove."""
 
+from dataclasses import dataclass
+
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
+from ireefleet.store.database import LEASE_SECONDS, Database
 from ireefleet.store.schema import lease
 
-LEASE_SECONDS = 10.0
+_WANTED_SECONDS = 3.0
 
 
 class SupersededError(Exception):
     """Another scheduler has taken the lease, or another attempt the task."""
 
 
+@dataclass(frozen=True)
+class LeaseState:
+    is_held: bool
+    by_server: bool
+    is_wanted: bool
+    """A server waits for it, so an embedded scheduler is to yield and none is to take it."""
+    pause: str
+    """Why its holder starts no work, if it does not."""
+
+
 class Leases:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def acquire(self, holder: str) -> int | None:
-        """The new term, if the lease was free."""
-        with self._database.reading() as connection:  # Standing by must not hold up the writer.
-            if not connection.scalar(sa.select(lease.c.expires_at <= self._database.now())):
-                return None
+    def state(self) -> LeaseState:
+        now = self._database.now()
+        query = sa.select(
+            lease.c.expires_at > now, lease.c.by_server, lease.c.wanted_until > now, lease.c.pause
+        )
+        with self._database.reading() as connection:
+            return LeaseState(*connection.execute(query).one())
+
+    def acquire(self, holder: str, *, as_server: bool = False) -> int | None:
+        """The new term, if the lease was free. A refused server asks the holder to yield."""
+        state = self.state()  # By a read first, since standing by must not hold up the writer.
+        must_ask = as_server and not state.by_server and not state.is_wanted
+        if (state.is_held and not must_ask) or (state.is_wanted and not as_server):
+            return None
         with self._database.writing() as connection:
             now = self._database.now()
-            taken = sa.update(lease).where(lease.c.expires_at <= now)
-            values = {"term": lease.c.term + 1, "holder": holder, "expires_at": now + LEASE_SECONDS}
-            term: int | None = connection.scalar(taken.values(values).returning(lease.c.term))
+            if as_server:
+                connection.execute(sa.update(lease).values(wanted_until=now + _WANTED_SECONDS))
+            taken = sa.update(lease).where(lease.c.expires_at <= now).returning(lease.c.term)
+            taken = taken.values(term=lease.c.term + 1, expires_at=now + LEASE_SECONDS)
+            term: int | None = connection.scalar(
+                taken.values(holder=holder, by_server=as_server, pause="")
+            )
             return term
 
-    def prove(self, connection: sa.Connection, term: int) -> None:
+    def prove(self, connection: sa.Connection, term: int, pause: str = "") -> None:
         """Renew the lease within a transaction.
 
         The row stays locked until the commit, so no successor can start before it: whatever
         the transaction writes, it writes as the holder.
         """
-        renewal = sa.update(lease).filter_by(term=term)
-        expires_at = self._database.now() + LEASE_SECONDS
-        if not connection.execute(renewal.values(expires_at=expires_at)).rowcount:
+        values = {"expires_at": self._database.now() + LEASE_SECONDS, "pause": pause}
+        if not connection.execute(sa.update(lease).filter_by(term=term).values(values)).rowcount:
             raise SupersededError(f"term {term} is over")
+
+    def pause(self, term: int, reason: str) -> None:
+        with self._database.writing() as connection:
+            self.prove(connection, term, reason)
 
     def release(self, holder: str) -> None:
         with self._database.writing() as connection:

@@ -19,6 +19,7 @@ from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import JobState
 from ireefleet_jobs.tasks import REQUEST_TYPES, Answer, Done, Reply, TaskSpec
+from ireefleet_jobs.text import printable
 
 INTERRUPTED = "interrupted"
 """The outcome of an attempt whose scheduler left. It counts against nothing."""
@@ -34,10 +35,24 @@ class KnownTask:
     """Whether the asking job had it already."""
 
 
-def open_job_ids(store: Store) -> list[str]:
-    query = sa.select(jobs.c.id).where(IS_OPEN).order_by(jobs.c.submitted_at)
+def open_jobs(store: Store, *, for_server: bool) -> dict[str, int]:
+    """Each one's round, by id. Jobs that came through a server are left to a server."""
+    query = sa.select(*jobs.c["id", "round"]).where(
+        IS_OPEN, sa.true() if for_server else ~jobs.c.via_server
+    )
     with store.database.reading() as connection:
-        return list(connection.scalars(query))
+        return {
+            row.id: row.round for row in connection.execute(query.order_by(jobs.c.submitted_at))
+        }
+
+
+def read_job(store: Store, job_id: str) -> tuple[Job, str]:
+    """Its definition and its submitter."""
+    with store.database.reading() as connection:
+        row = connection.execute(
+            sa.select(*jobs.c["definition", "submitter"]).filter_by(id=job_id)
+        ).one()
+    return Job.model_validate_json(row.definition), row.submitter
 
 
 @contextmanager
@@ -45,7 +60,10 @@ def ledger(store: Store, term: int) -> Iterator["Ledger"]:
     """One transaction. Raises `SupersededError` if the term is over."""
     with store.database.writing() as connection:
         store.leases.prove(connection, term)
+        start = time.monotonic()
         yield Ledger(store, connection, term)
+        if time.monotonic() - start > 1:
+            store.leases.prove(connection, term)
 
 
 class Ledger:
@@ -68,19 +86,29 @@ class Ledger:
 
     def record_node(self, node: Node) -> None:
         self._execute(sa.delete(nodes).filter_by(name=node.name))
-        row = {"name": node.name, "seen_at": time.time(), "facts": node.model_dump_json()}
+        row = {
+            "name": node.name,
+            "term": self._term,
+            "seen_at": time.time(),
+            "facts": node.model_dump_json(),
+        }
         self._execute(sa.insert(nodes), row)
 
-    def read_job(self, job_id: str) -> tuple[Job, str]:
-        """Its definition and its submitter."""
-        row = self._execute(
-            sa.select(*jobs.c["definition", "submitter"]).filter_by(id=job_id)
-        ).one()
-        return Job.model_validate_json(row.definition), row.submitter
+    def record_departure(self, name: str) -> None:
+        self._execute(sa.update(nodes).filter_by(name=name).values(term=None, seen_at=time.time()))
 
-    def add_results(self, job_id: str, verdicts: Sequence[Verdict], *, is_last: bool) -> None:
-        """Does nothing once the job is over, as it is the moment that someone cancels it."""
-        job = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN)
+    def note_waiting(self, job_id: str, why: str) -> None:
+        self._execute(sa.update(jobs).filter_by(id=job_id).values(waiting=why))
+
+    def mark_started(self, job_id: str) -> None:
+        queued = sa.update(jobs).filter_by(id=job_id, state=JobState.QUEUED.value)
+        self._execute(queued.values(state=JobState.RUNNING.value))
+
+    def add_results(
+        self, job_id: str, round: int, verdicts: Sequence[Verdict], *, is_last: bool
+    ) -> None:
+        """Does nothing once that round is over, as it is the moment that someone cancels it."""
+        job = sa.update(jobs).filter_by(id=job_id, round=round).where(IS_OPEN)
         if not self._execute(job.values(state=JobState.RUNNING.value)).rowcount:
             return
         self._store.jobs.add_results(self._connection, job_id, verdicts)
@@ -97,6 +125,7 @@ class Ledger:
         found = {}
         columns = tasks.c["id", "step", "answer", "node", "device_id"]
         for batch in in_batches(keys):
+            self._forget_damaged_work(batch)
             shared = sa.select(tasks.c.shared_key, *columns).where(tasks.c.shared_key.in_(batch))
             own = sa.select(job_tasks.c.key, *columns).join_from(job_tasks, tasks)
             own = own.where(job_tasks.c.job_id == job_id, job_tasks.c.key.in_(batch))
@@ -109,6 +138,12 @@ class Ledger:
                     found[key] = KnownTask(id, done, is_linked)
         return found
 
+    def _forget_damaged_work(self, keys: Sequence[str]) -> None:
+        made = sa.select(task_artifacts.c.digest).join(tasks).where(tasks.c.shared_key.in_(keys))
+        if digests := self._connection.scalars(made.distinct()).all():
+            absent, damaged = self._store.artifacts.find_unsound(self._connection, digests)
+            self._store.artifacts.forget(self._connection, [*absent, *damaged])
+
     def add_tasks(self, specs: dict[str, TaskSpec]) -> dict[str, int]:
         """Their ids, which only the holder of the lease hands out."""
         last = self._connection.scalar(sa.select(sa.func.max(tasks.c.id))) or 0
@@ -118,7 +153,9 @@ class Ledger:
                 "id": ids[key],
                 "shared_key": key,
                 "step": spec.request.step.value,
-                "label": spec.label,
+                "label": printable(spec.label),
+                "has_failed": False,
+                "created_at": time.time(),
                 "state": "waiting",
                 "request": spec.request.model_dump_json(),
             }
@@ -158,8 +195,8 @@ class Ledger:
         attempt = sa.update(attempts).filter_by(task_id=task_id, number=number, term=self._term)
         values: dict[str, object] = {"outcome": outcome, "finished_at": time.time()}
         if reply:
-            message = reply.answer.failure and reply.answer.failure.message
-            values |= {"command": reply.command, "log": reply.log, "message": message}
+            message = reply.answer.failure and printable(reply.answer.failure.message)
+            values |= {"command": printable(reply.command), "log": reply.log, "message": message}
         if not self._execute(attempt.where(attempts.c.outcome.is_(None)), values).rowcount:
             raise SupersededError(f"attempt {number} of task {task_id} is over")
 
@@ -175,6 +212,7 @@ class Ledger:
             self._execute(sa.insert(task_artifacts), rows)
         values = {
             "state": "done",
+            "has_failed": done.answer.failure is not None,
             "answer": done.answer.model_dump_json(),
             "node": done.node,
             "device_id": done.device_id,

@@ -1,15 +1,26 @@
-"""How things came to be: the attempts behind a result, and the compile behind a module."""
+"""What is on record: the attempts behind a result, the compile behind a module, the nodes."""
 
 import json
 
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
-from ireefleet.store.schema import artifacts, attempts, job_tasks, results, task_artifacts, tasks
+from ireefleet.store.schema import (
+    artifacts,
+    attempts,
+    job_tasks,
+    lease,
+    nodes,
+    results,
+    task_artifacts,
+    tasks,
+)
+from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog
 from ireefleet_jobs.tasks import Compiled, CompileRequest
+from ireefleet_jobs.text import printable
 
 
 class Records:
@@ -27,7 +38,7 @@ class Records:
         return None if task_ids is None else self._attempts(tasks.c.id.in_(json.loads(task_ids)))
 
     def module(self, digest: str) -> ArtifactRecord:
-        """The first compile that gave the module whose digest starts like this."""
+        """The first compile that gave the module with this digest."""
         query = (
             sa.select(
                 *tasks.c["request", "answer"], attempts.c.command, *artifacts.c["digest", "size"]
@@ -35,12 +46,12 @@ class Records:
             .join_from(task_artifacts, tasks)
             .join(attempts)
             .join(artifacts, artifacts.c.digest == task_artifacts.c.digest)
-            .where(task_artifacts.c.digest.between(digest, f"{digest}z"))
+            .where(task_artifacts.c.digest == printable(digest))
             .where(tasks.c.step == Step.COMPILE.value, attempts.c.outcome == "done")
         )
         with self._database.reading() as connection:
             row = connection.execute(query.order_by(tasks.c.id)).first()
-        if row is None:
+        if row is None or Compiled.model_validate_json(row.answer).digest != digest:
             raise NotFoundError(f"{digest} is no module compiled here. Take a result's `artifact`.")
         request = CompileRequest.model_validate_json(row.request)
         answer = Compiled.model_validate_json(row.answer)
@@ -54,6 +65,16 @@ class Records:
             route=request.route,
             functions=answer.functions,
         )
+
+    def live_nodes(self) -> list[Node]:
+        query = (
+            sa.select(nodes.c.facts)
+            .join(lease, lease.c.term == nodes.c.term)
+            .order_by(nodes.c.name)
+        )
+        with self._database.reading() as connection:
+            found = connection.scalars(query.where(lease.c.expires_at > self._database.now()))
+            return [Node.model_validate_json(facts) for facts in found]
 
     def _attempts(self, condition: sa.ColumnElement[bool]) -> list[AttemptLog]:
         query = sa.select(*tasks.c["step", "label"], attempts).join_from(tasks, attempts)

@@ -33,19 +33,51 @@ lease = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),  # There is one row.
     Column("term", BigInteger, nullable=False),
     Column("holder", Text, nullable=False),
+    Column("by_server", Boolean, nullable=False),
     Column("expires_at", Double, nullable=False),
+    Column("wanted_until", Double, nullable=False),
+    Column("pause", Text, nullable=False),
+)
+
+properties = Table(
+    "properties",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("role", Text, nullable=False),
+    Column("hash", Text, nullable=False, unique=True),
+    Column("created_at", Double, nullable=False),
 )
 
 jobs = Table(
     "jobs",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("name", Text, nullable=False),
+    Column("name", Text, nullable=False, index=True),
     Column("state", Text, nullable=False, index=True),
+    Column("priority", Integer, nullable=False),
     Column("submitter", Text, nullable=False),
+    Column("submission_key", Text, nullable=False),
+    Column("via_server", Boolean, nullable=False),
+    Column("round", Integer, nullable=False),  # How often it has been retried.
+    Column("waiting", Text, nullable=False),
     Column("submitted_at", Double, nullable=False, index=True),
     Column("finished_at", Double),
     Column("definition", Text, nullable=False),  # A Job.
+    Index(None, "submitter", "submission_key", unique=True),
+)
+
+job_artifacts = Table(
+    "job_artifacts",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("digest", Text, primary_key=True, index=True),
 )
 
 tasks = Table(
@@ -60,6 +92,8 @@ tasks = Table(
     Column("state", Text, nullable=False, index=True),
     Column("request", Text, nullable=False),  # A Request.
     Column("answer", Text),  # An Answer.
+    Column("has_failed", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
     Column("node", Text),
     Column("device_id", Text),
 )
@@ -102,13 +136,22 @@ results = Table(
     Index(None, "job_id", "position", unique=True),
 )
 
+replaced_results = Table(
+    "replaced_results",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("round", Integer, primary_key=True),  # The retry that replaced it.
+    Column("job_id", Text, ForeignKey("jobs.id"), nullable=False),
+    Column("body", Text, nullable=False),  # A Result.
+)
+
 artifacts = Table(
     "artifacts",
     metadata,
     Column("digest", Text, primary_key=True),
     Column("size", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
-    Column("data", LargeBinary),  # Null when the bytes are in the artifact folder.
+    Column("data", LargeBinary),  # Null when the bytes are on the shelf.
 )
 
 task_artifacts = Table(
@@ -122,6 +165,7 @@ nodes = Table(
     "nodes",
     metadata,
     Column("name", Text, primary_key=True),
+    Column("term", BigInteger),  # In which it is up; null once it has left.
     Column("seen_at", Double, nullable=False),
     Column("facts", Text, nullable=False),  # A Node.
 )

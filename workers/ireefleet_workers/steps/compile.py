@@ -1,6 +1,9 @@
 """Compile one source for one target."""
 
+import errno
+import os
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -49,6 +52,8 @@ def _run_compiler(request: CompileRequest, attempt: Attempt, folder: Path) -> No
         site = crash_site(attempt.log)
         message = error.failure.message.removesuffix(".") + (f" in {site}." if site else ".")
         raise failed(Outcome.CRASH, f"{message} That is a bug in IREE: report it there.") from None
+    if status and os.strerror(errno.ENOSPC) in output and shutil.disk_usage(folder).free < 1 << 30:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if status or not (folder / _OUTPUT).is_file():
         problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
         if re.search(r"""['"`]mhlo[.'"`]""", problem):

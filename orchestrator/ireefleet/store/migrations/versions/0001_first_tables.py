@@ -21,28 +21,50 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
         sa.Column("submitter", sa.Text(), nullable=False),
+        sa.Column("submission_key", sa.Text(), nullable=False),
+        sa.Column("via_server", sa.Boolean(), nullable=False),
+        sa.Column("round", sa.Integer(), nullable=False),
+        sa.Column("waiting", sa.Text(), nullable=False),
         sa.Column("submitted_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double(), nullable=True),
         sa.Column("definition", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_jobs")),
     )
+    op.create_index(op.f("ix_jobs_name"), "jobs", ["name"], unique=False)
     op.create_index(op.f("ix_jobs_state"), "jobs", ["state"], unique=False)
     op.create_index(op.f("ix_jobs_submitted_at"), "jobs", ["submitted_at"], unique=False)
+    op.create_index(
+        op.f("ix_jobs_submitter_submission_key"),
+        "jobs",
+        ["submitter", "submission_key"],
+        unique=True,
+    )
     op.create_table(
         "lease",
         sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("term", sa.BigInteger(), nullable=False),
         sa.Column("holder", sa.Text(), nullable=False),
+        sa.Column("by_server", sa.Boolean(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.Column("wanted_until", sa.Double(), nullable=False),
+        sa.Column("pause", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_lease")),
     )
     op.create_table(
         "nodes",
         sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("term", sa.BigInteger(), nullable=True),
         sa.Column("seen_at", sa.Double(), nullable=False),
         sa.Column("facts", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_nodes")),
+    )
+    op.create_table(
+        "properties",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_properties")),
     )
     op.create_table(
         "tasks",
@@ -53,12 +75,23 @@ def upgrade() -> None:
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("request", sa.Text(), nullable=False),
         sa.Column("answer", sa.Text(), nullable=True),
+        sa.Column("has_failed", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("node", sa.Text(), nullable=True),
         sa.Column("device_id", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_tasks")),
         sa.UniqueConstraint("shared_key", name=op.f("uq_tasks_shared_key")),
     )
     op.create_index(op.f("ix_tasks_state"), "tasks", ["state"], unique=False)
+    op.create_table(
+        "tokens",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("hash", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_tokens")),
+        sa.UniqueConstraint("hash", name=op.f("uq_tokens_hash")),
+    )
     op.create_table(
         "attempts",
         sa.Column("task_id", sa.BigInteger(), nullable=False),
@@ -76,6 +109,14 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("task_id", "number", name=op.f("pk_attempts")),
     )
     op.create_table(
+        "job_artifacts",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_job_artifacts_job_id")),
+        sa.PrimaryKeyConstraint("job_id", "digest", name=op.f("pk_job_artifacts")),
+    )
+    op.create_index(op.f("ix_job_artifacts_digest"), "job_artifacts", ["digest"], unique=False)
+    op.create_table(
         "job_tasks",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("key", sa.Text(), nullable=False),
@@ -86,6 +127,15 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("job_id", "key", name=op.f("pk_job_tasks")),
     )
     op.create_index(op.f("ix_job_tasks_task_id"), "job_tasks", ["task_id"], unique=False)
+    op.create_table(
+        "replaced_results",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("round", sa.Integer(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("body", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_replaced_results_job_id")),
+        sa.PrimaryKeyConstraint("id", "round", name=op.f("pk_replaced_results")),
+    )
     op.create_table(
         "results",
         sa.Column("id", sa.Text(), nullable=False),
@@ -109,4 +159,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("task_id", "digest", name=op.f("pk_task_artifacts")),
     )
     op.create_index(op.f("ix_task_artifacts_digest"), "task_artifacts", ["digest"], unique=False)
-    op.execute("INSERT INTO lease (id, term, holder, expires_at) VALUES (1, 0, '', 0)")
+    op.execute(
+        "INSERT INTO lease (id, term, holder, by_server, expires_at, wanted_until, pause)"
+        " VALUES (1, 0, '', false, 0, 0, '')"
+    )

@@ -1,0 +1,52 @@
+"""The values of running a fleet for a team: users, listings and retention."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
+
+from ireefleet_jobs.report import JobState
+from ireefleet_jobs.spec import Duration, Name, Size, Spec
+from ireefleet_jobs.value import Value
+
+
+class Role(StrEnum):
+    """Each may do what those before it may."""
+
+    VIEW = "view"
+    SUBMIT = "submit"
+    ADMIN = "admin"
+
+    def covers(self, other: "Role") -> bool:
+        return list(Role).index(self) >= list(Role).index(other)
+
+
+class User(Spec):
+    """Whoever holds one token. Jobs belong to its name, and fair shares go by it."""
+
+    name: Name
+    role: Role = Role.SUBMIT
+
+
+class JobFilter(Spec):
+    state: JobState | None = None
+    name: Name | None = None
+    submitter: Name | None = None
+    before: Name | None = None
+    """The last job of the previous page."""
+    limit: Annotated[int, Field(ge=1, le=10_000)] = 20
+
+
+class Retention(Spec):
+    older_than: Duration | None = None
+    """Remove what no job has used for this long."""
+    max_size: Size | None = None
+    """Remove the least recently used until the rest fits."""
+    dry_run: bool = False
+
+
+class Collected(Value):
+    artifacts: int
+    freed: int
+    remaining: int
+    dry_run: bool

@@ -1,0 +1,57 @@
+"""A store on this machine, with a scheduler of our own for as long as we need one."""
+
+import getpass
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ireefleet.backends import chunks_of
+from ireefleet.scheduler.supervisor import Supervisor
+from ireefleet.service import Service
+from ireefleet.settings import Settings
+from ireefleet.store import Store
+from ireefleet.store.database import pinned_url
+from ireefleet_jobs.administration import Role, User
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.value import Digest
+
+
+class Embedded(Service):
+    """Whoever can open the store can do anything to it, so the user is an admin."""
+
+    def __init__(self, settings: Settings) -> None:
+        settings = replace(settings, db=pinned_url(settings))
+        user = User(name=_user_name(), role=Role.ADMIN)
+        super().__init__(Store.open(settings), settings, user, is_embedded=True)
+        self._supervisor = Supervisor(settings, self.store.leases.release, for_server=False)
+        self._ours: set[str] = set()
+
+    def upload(self, digest: Digest, path: Path) -> None:
+        self.receive(digest, chunks_of(path))
+
+    def nodes(self) -> list[Node]:
+        from ireefleet_workers.probe import probe_this_machine
+
+        return super().nodes() or [probe_this_machine()]
+
+    def keep_running(self, job_id: str, *, cancel_on_close: bool) -> None:
+        if cancel_on_close:
+            self._ours.add(job_id)
+        self._supervisor.ensure_running()
+
+    def close(self) -> None:
+        try:
+            with suppress(UnavailableError):
+                for job_id in self._ours:
+                    self.store.jobs.cancel(job_id)
+        finally:
+            self._supervisor.stop()
+            self.store.close()
+
+
+def _user_name() -> str:
+    with suppress(OSError, KeyError):  # Containers run under ids that have no name.
+        return getpass.getuser()
+    return str(os.getuid())

@@ -1,0 +1,111 @@
+"""A server, through its API."""
+
+import hashlib
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+from ireefleet.backends import chunks_of
+from ireefleet.backends.connection import Connection
+from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
+from ireefleet_jobs.spec import Submission
+from ireefleet_jobs.value import Digest
+
+
+class Remote:
+    is_embedded = False
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._call = connection, connection.call
+
+    def missing(self, digests: Iterable[Digest]) -> set[Digest]:
+        return set(self._call("POST", "artifacts/missing", json=list(digests)))
+
+    def upload(self, digest: Digest, path: Path) -> None:
+        headers = {
+            "Content-Length": str(path.stat().st_size),
+            "Content-Type": "application/octet-stream",
+        }
+        self._call("PUT", f"artifacts/{digest}", lambda: chunks_of(path), headers=headers)
+
+    def chunks(self, digest: Digest) -> Iterator[bytes]:
+        hasher = hashlib.sha256()
+        with self._connection.stream("GET", f"artifacts/{_segment(digest)}") as response:
+            for chunk in response.iter_bytes():
+                hasher.update(chunk)
+                yield chunk
+        if f"sha256:{hasher.hexdigest()}" != digest:
+            raise UnavailableError(f"Artifact {digest} was damaged on its way. Try again.")
+
+    def module(self, digest: Digest) -> ArtifactRecord:
+        return ArtifactRecord.model_validate(
+            self._call("GET", f"artifacts/{_segment(digest)}/record")
+        )
+
+    def submit(self, submission: Submission, key: str | None) -> str:
+        body = submission.model_dump(mode="json", exclude_unset=True)
+        headers = {"Idempotency-Key": key or uuid.uuid4().hex}
+        return str(self._call("POST", "jobs", json=body, headers=headers)["id"])
+
+    def cancel(self, job_id: str) -> None:
+        self._call("POST", f"jobs/{job_id}/cancel")
+
+    def retry(self, job_id: str) -> None:
+        self._call("POST", f"jobs/{job_id}/retry", once=True)
+
+    def summary(self, reference: str) -> JobSummary:
+        return JobSummary.model_validate(
+            self._call("GET", "lookup/job", params={"reference": reference})
+        )
+
+    def jobs(self, wanted: JobFilter) -> list[JobSummary]:
+        listed = self._call("GET", "jobs", params=wanted.model_dump(mode="json", exclude_none=True))
+        return [JobSummary.model_validate(each) for each in listed]
+
+    def progress(self, job_id: str) -> Progress:
+        return Progress.model_validate(self._call("GET", f"jobs/{job_id}/progress", once=True))
+
+    def report(self, job_id: str) -> Report:
+        return Report.model_validate(self._call("GET", f"jobs/{job_id}"))
+
+    def logs(self, reference: str) -> list[AttemptLog]:
+        listed = self._call("GET", "lookup/attempts", params={"reference": reference})
+        return [AttemptLog.model_validate(each) for each in listed]
+
+    def await_end(self, job_id: str, seconds: float) -> JobState:
+        return JobState(
+            self._call("GET", f"jobs/{job_id}/state", params={"wait": seconds}, once=True)
+        )
+
+    def nodes(self) -> list[Node]:
+        return [Node.model_validate(each) for each in self._call("GET", "nodes")]
+
+    def collect_garbage(self, retention: Retention) -> Collected:
+        return Collected.model_validate(
+            self._call("POST", "gc", json=retention.model_dump(), once=True)
+        )
+
+    def create_token(self, user: User) -> str:
+        return str(
+            self._call("POST", "tokens", json=user.model_dump(mode="json"), once=True)["token"]
+        )
+
+    def revoke_token(self, name: str) -> None:
+        self._call("DELETE", "tokens", params={"name": name}, once=True)
+
+    def users(self) -> list[User]:
+        return [User(name=each["name"], role=each["role"]) for each in self._call("GET", "tokens")]
+
+    def keep_running(self, job_id: str, *, cancel_on_close: bool) -> None:
+        """The server does, whether or not we stay."""
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _segment(text: str) -> str:
+    return quote(text, safe=":", errors="replace")

@@ -1,0 +1,84 @@
+"""Commands for whoever runs a fleet for others."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ireefleet.cli.options import Json, open_fleet, with_fleet_options
+
+tokens = typer.Typer(help="Manage the tokens that a server accepts.", no_args_is_help=True)
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8340,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    max_upload: Annotated[
+        str, typer.Option(metavar="SIZE", help="The largest file to take.")
+    ] = "64GiB",
+) -> None:
+    """Run the queue and its API until stopped."""
+    from ireefleet.server import serving
+    from ireefleet.settings import Settings
+    from ireefleet_jobs.errors import RequestError, at
+    from ireefleet_jobs.units import parse_size
+
+    if tls_key and not tls_cert:
+        raise RequestError("--tls-key needs --tls-cert. Give both.")
+    with at("--max-upload"):
+        listening = serving.Listening(host, port, tls_cert, tls_key, parse_size(max_upload))
+    serving.serve(Settings.resolve(), listening)
+
+
+def gc(
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Unused for this long, such as 30d.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep at most this much, such as 50GiB.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    json: Json = None,
+) -> None:
+    """Remove artifacts that no open job uses. Results stay."""
+    from ireefleet.cli.output import emit
+    from ireefleet.reports.listings import render_collected
+
+    with open_fleet() as fleet:
+        collected = fleet.gc(older_than, max_size, dry_run=dry_run)
+    emit(render_collected(collected), collected, json)
+
+
+@tokens.command("create")
+@with_fleet_options
+def create_token(
+    name: Annotated[str, typer.Argument(help="Whose it is. Jobs belong to this name.")],
+    role: Annotated[str, typer.Option(metavar="view|submit|admin")] = "submit",
+) -> None:
+    """Print a new token. It cannot be shown again."""
+    with open_fleet() as fleet:
+        print(fleet.create_token(name, role.lower()))
+
+
+@tokens.command("list")
+@with_fleet_options
+def list_tokens(json: Json = None) -> None:
+    """List the names and roles."""
+    from ireefleet.cli.output import emit
+    from ireefleet.reports.terminal import table
+
+    with open_fleet() as fleet:
+        users = fleet.tokens()
+    emit([table(("NAME", "ROLE"), ((user.name, user.role.value) for user in users))], users, json)
+
+
+@tokens.command("revoke")
+@with_fleet_options
+def revoke_token(name: str) -> None:
+    """Stop accepting a token, at once."""
+    with open_fleet() as fleet:
+        fleet.revoke_token(name)

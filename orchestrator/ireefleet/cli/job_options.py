@@ -1,0 +1,88 @@
+"""The options that `run` and `submit` share."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from ireefleet.cli.overrides import Overrides
+
+Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Job files or models.")]
+Texts = list[str] | None
+
+
+def overrides_from_options(
+    target: Annotated[
+        Texts, typer.Option(metavar="DEVICE[:ARCH]", help="Such as cpu or cuda:sm_80. Repeatable.")
+    ] = None,
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The function to call.")
+    ] = None,
+    input: Annotated[
+        Texts, typer.Option(metavar="TENSOR", help="Such as '2xf32=1 2' or @x.npy. Repeatable.")
+    ] = None,
+    expect: Annotated[
+        Texts, typer.Option(metavar="TENSOR", help="An expected output. Repeatable.")
+    ] = None,
+    flag: Annotated[
+        Texts, typer.Option(metavar="FLAG", help="A compiler flag. Repeatable.")
+    ] = None,
+    input_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="The compiler's input type.")
+    ] = None,
+    import_type: Annotated[
+        str | None, typer.Option(metavar="v1|v2", help="How to read a SavedModel.")
+    ] = None,
+    tags: Annotated[
+        Texts, typer.Option("--tags", metavar="TAGS", help="Of a SavedModel's graph.")
+    ] = None,
+    exported_names: Annotated[
+        Texts, typer.Option(metavar="NAMES", help="What to import of a SavedModel.")
+    ] = None,
+    keep_ir: Annotated[
+        Texts,
+        typer.Option(metavar="framework|input|phases", help="Intermediate IR to keep. Repeatable."),
+    ] = None,
+    rtol: Annotated[
+        float | None, typer.Option(help="Relative tolerance, where a case states none.")
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(help="Absolute tolerance, where a case states none.")
+    ] = None,
+    benchmark: Annotated[
+        bool, typer.Option("--benchmark", help="Time each case that verifies.")
+    ] = False,
+    compile_only: Annotated[bool, typer.Option("--compile-only", help="Run nothing.")] = False,
+    import_only: Annotated[bool, typer.Option("--import-only", help="Compile nothing.")] = False,
+    keep_outputs: Annotated[
+        bool, typer.Option("--keep-outputs", help="Keep the outputs of cases that pass, too.")
+    ] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Import and compile again.")] = False,
+    name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Higher goes first.")] = None,
+) -> "Overrides":
+    from ireefleet.cli.overrides import Overrides
+
+    return Overrides(
+        targets=target or [],
+        function=function,
+        inputs=input,
+        expect=expect,
+        flags=flag or [],
+        program={
+            "input_type": input_type,
+            "import_type": import_type,
+            "tags": tags,
+            "exported_names": exported_names,
+            "keep_ir": keep_ir and ",".join(keep_ir).split(","),
+            "rtol": rtol,
+            "atol": atol,
+        },
+        benchmark=benchmark,
+        compile_only=compile_only,
+        import_only=import_only,
+        keep_outputs=keep_outputs,
+        no_cache=no_cache,
+        name=name,
+        priority=priority,
+    )

@@ -1,0 +1,115 @@
+"""The loop around the engine, for one term: its clock, its cluster, and outages of the store."""
+
+import logging
+import math
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from ireefleet.cluster.driver import Driver
+from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Surveyed
+from ireefleet.scheduler.engine import Engine
+from ireefleet.settings import Settings
+from ireefleet.store import Store
+from ireefleet.store.ledger import ledger
+from ireefleet_jobs.errors import UnavailableError
+from ireefleet_workers.blobs import lack_of_room
+
+log = logging.getLogger(__name__)
+
+_POLL = 0.03
+_DRAIN_SECONDS = {False: 2.0, True: 10.0}
+"""How long running attempts get when the scheduler leaves, by whether it is a server's."""
+
+
+class Leader:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        term: int,
+        ray_folder: Path,
+        leaving: threading.Event,
+        *,
+        for_server: bool,
+    ) -> None:
+        self._store, self._settings, self._term = store, settings, term
+        self._ray_folder, self._leaving, self._for_server = ray_folder, leaving, for_server
+        self._events = SimpleQueue[Event]()
+        self._driver: Driver | None = None
+        self._membership: dict[str | None, Event] = {}
+        """What a new engine must hear: each node by its name, and under None that they are all."""
+
+    def run(self) -> None:
+        """Until it is told to leave, or yields to a server."""
+        pause = 0.5
+        while True:
+            started = time.monotonic()
+            try:
+                self._lead()
+                return
+            except UnavailableError as error:
+                # The engine's memory is ahead of what was committed, so it goes, and its work too.
+                if self._driver:
+                    self._driver.abort_all()
+                pause = 0.5 if time.monotonic() - started > 60 else min(2 * pause, 8)
+                if not self._sit_out(str(error), pause):
+                    return
+
+    def _lead(self) -> None:
+        engine = Engine(self._store, self._term, for_server=self._for_server)
+        log.info("running the queue", extra={"term": self._term})
+        self._take_events(0)
+        events, deadline, next_look = list(self._membership.values()), math.inf, 0.0
+        while (now := time.monotonic()) < deadline:
+            if not self._for_server and now >= next_look:
+                next_look = now + 0.5
+                if self._store.leases.state().is_wanted:
+                    self._leaving.set()
+            draining = self._leaving.is_set()
+            instructions = engine.step(events, now, draining=draining)
+            if draining:
+                deadline = min(
+                    deadline, now + _DRAIN_SECONDS[self._for_server] * engine.has_running_tasks
+                )
+            elif self._driver is None and (self._for_server or engine.has_jobs):
+                folder = self._settings.node_folder
+                self._driver = Driver(
+                    self._store.artifacts, self._events.put, folder, self._ray_folder
+                )
+            if self._driver:
+                self._driver.carry_out(instructions.orders, instructions.aborts)
+            events = self._take_events(0 if engine.has_more_to_plan else _POLL)
+        with ledger(self._store, self._term) as book:
+            book.take_over()
+
+    def _sit_out(self, reason: str, seconds: float) -> bool:
+        """Hold the lease and start nothing, for a while and until there is room. False to leave."""
+        log.warning("work is paused", extra={"reason": reason})
+        end = time.monotonic() + seconds
+        while (lack := lack_of_room(self._settings.home)) or time.monotonic() < end:
+            with suppress(UnavailableError):
+                self._store.leases.pause(self._term, lack or reason)
+            if self._leaving.wait(0.5):
+                return False
+        return True
+
+    def _take_events(self, patience: float) -> list[Event]:
+        """All that has happened, so that a busy scheduler commits in batches."""
+        try:
+            events = [self._events.get(timeout=patience)]
+        except Empty:
+            return []
+        events += (self._events.get() for _ in range(self._events.qsize()))
+        for event in events:
+            match event:
+                case NodeJoined(node):
+                    self._membership[node.name] = event
+                case NodeLeft(name):
+                    self._membership.pop(name)
+                    self._membership.pop(None, None)
+                case Surveyed():
+                    self._membership[None] = event
+        return events

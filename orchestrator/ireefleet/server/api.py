@@ -1,0 +1,180 @@
+"""The routes of `/api/v1`. Each is a thin call of `Service`, which checks the caller's role."""
+
+import time
+from collections.abc import Iterator
+from itertools import chain
+from typing import Annotated
+
+import anyio
+from fastapi import APIRouter, Depends, Header, Path, Query, Request, Security
+from fastapi.responses import StreamingResponse
+from fastapi.security import HTTPBearer
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from ireefleet.server.problems import Problem
+from ireefleet.service import POLL, Service
+from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.errors import RequestError
+from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
+from ireefleet_jobs.spec import Submission
+from ireefleet_jobs.value import DIGEST_PATTERN, CheckedDigest, Value
+
+router = APIRouter(
+    prefix="/api/v1",
+    dependencies=[Security(HTTPBearer(auto_error=False))],  # For the description; `Gate` checks.
+    responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
+)
+_BYTES = {
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+}
+
+
+async def _service(request: Request) -> Service:
+    state = request.app.state
+    return Service(state.store, state.settings, request.user, is_embedded=False)
+
+
+Caller = Annotated[Service, Depends(_service)]
+DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
+
+
+class NewToken(Value):
+    token: str
+
+
+@router.post("/artifacts/missing")
+def find_missing(digests: list[CheckedDigest], service: Caller) -> list[str]:
+    """Which of these artifacts the server lacks. Upload those, then submit."""
+    return sorted(service.missing(digests))
+
+
+@router.put("/artifacts/{digest}", status_code=204, openapi_extra={"requestBody": _BYTES})
+def upload(digest: DigestInPath, request: Request, service: Caller) -> None:
+    """Store the body, which must have this digest."""
+    body = request.stream()
+
+    async def next_chunk() -> bytes | None:
+        return await anext(body, None)
+
+    def chunks() -> Iterator[bytes]:
+        try:
+            while (chunk := anyio.from_thread.run(next_chunk)) is not None:
+                yield chunk
+        except ClientDisconnect:
+            raise RequestError("The upload was cut short. Send it again.") from None
+
+    service.receive(digest, chunks())
+
+
+@router.get("/artifacts/{digest}", response_class=StreamingResponse, responses={200: _BYTES})
+def download(digest: DigestInPath, service: Caller) -> StreamingResponse:
+    """An artifact's bytes. If a large one proves damaged, the answer breaks off before its end."""
+    chunks = service.chunks(digest)
+    headers = {"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
+    return StreamingResponse(
+        chain([next(chunks)], chunks), 200, headers, "application/octet-stream"
+    )
+
+
+@router.get("/artifacts/{digest}/record")
+def read_record(digest: str, service: Caller) -> ArtifactRecord:
+    """A compiled module's source, command, toolchain and signatures."""
+    return service.module(digest)
+
+
+@router.post("/jobs", status_code=201)
+def submit(
+    submission: Submission,
+    service: Caller,
+    idempotency_key: Annotated[str | None, Header(pattern=r"^[!-~]{1,200}$")] = None,
+) -> JobSummary:
+    """Queue a job. A repeat with the same `Idempotency-Key` gives the first job again."""
+    return service.summary(service.submit(submission, idempotency_key))
+
+
+@router.get("/jobs")
+def list_jobs(wanted: Annotated[JobFilter, Query()], service: Caller) -> list[JobSummary]:
+    """Jobs, newest first. For the next page, pass the last one's id as `before`."""
+    return service.jobs(wanted)
+
+
+@router.get("/jobs/{job}")
+def read_report(job: str, service: Caller) -> Report:
+    """The job's report, with its results so far."""
+    return service.report(job)
+
+
+@router.get("/jobs/{job}/state")
+async def read_state(
+    job: str, service: Caller, wait: Annotated[float, Query(ge=0, le=30)] = 0
+) -> JobState:
+    """The job's state: once it has finished, or after `wait` seconds."""
+    views, deadline = service.store.views, time.monotonic() + wait
+    job_id = await run_in_threadpool(views.find, job)
+    while True:  # Here and not in a thread, of which many waiting clients would take every one.
+        state = await run_in_threadpool(views.state, job_id)
+        if state.is_finished or time.monotonic() >= deadline:
+            return state
+        await anyio.sleep(POLL)
+
+
+@router.get("/jobs/{job}/progress")
+def read_progress(job: str, service: Caller) -> Progress:
+    """Task counts by step, what is running, and why the job waits if it does."""
+    return service.progress(job)
+
+
+@router.post("/jobs/{job}/cancel", status_code=204)
+def cancel(job: str, service: Caller) -> None:
+    """Stop one of your jobs; an admin may stop any."""
+    service.cancel(job)
+
+
+@router.post("/jobs/{job}/retry", status_code=204)
+def retry(job: str, service: Caller) -> None:
+    """Queue one of your finished jobs again, to run what was not as expected."""
+    service.retry(job)
+
+
+@router.get("/lookup/job")
+def look_up_job(reference: str, service: Caller) -> JobSummary:
+    """The job with this id or start of one, or the latest with this name."""
+    return service.summary(reference)
+
+
+@router.get("/lookup/attempts")
+def look_up_attempts(reference: str, service: Caller) -> list[AttemptLog]:
+    """The attempts behind a result or a job, with their commands and output."""
+    return service.logs(reference)
+
+
+@router.get("/nodes")
+def list_nodes(service: Caller) -> list[Node]:
+    """The nodes that are up, with their devices."""
+    return service.nodes()
+
+
+@router.post("/gc")
+def collect_garbage(retention: Retention, service: Caller) -> Collected:
+    """Remove artifacts that no open job uses. Admins only."""
+    return service.collect_garbage(retention)
+
+
+@router.get("/tokens")
+def list_tokens(service: Caller) -> list[User]:
+    """Who has a token. Admins only."""
+    return service.users()
+
+
+@router.post("/tokens", status_code=201)
+def create_token(user: User, service: Caller) -> NewToken:
+    """Make a token, which is shown this once. Admins only."""
+    return NewToken(token=service.create_token(user))
+
+
+@router.delete("/tokens", status_code=204)
+def revoke_token(name: str, service: Caller) -> None:
+    """Admins only."""
+    service.revoke_token(name)

@@ -1,0 +1,47 @@
+"""The web application: the API, metrics and the health check, behind the gate."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from ireefleet.server.api import router
+from ireefleet.server.gate import Gate
+from ireefleet.server.metrics import FleetCollector
+from ireefleet.server.problems import handle_errors
+from ireefleet.settings import Settings
+from ireefleet.store import Store
+from ireefleet_jobs.errors import UnavailableError
+
+
+def create_app(
+    store: Store, settings: Settings, admin_token: str | None, max_upload: int
+) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from the internet, so they are off.
+    app = FastAPI(
+        title="ireefleet",
+        version=version("ireefleet"),
+        openapi_url="/api/v1/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.state.store, app.state.settings = store, settings
+    app.add_middleware(Gate, store.tokens, admin_token, max_upload)
+    app.include_router(router)
+    handle_errors(app)
+
+    @app.get("/healthz")
+    def health() -> dict[str, str]:
+        """200 while this server takes jobs, which a standby does too. Needs no token."""
+        try:
+            store.leases.state()
+        except UnavailableError:  # Its message names the database, and anyone may ask here.
+            raise UnavailableError("The store cannot be used. See the server's log.") from None
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response)
+    def metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(generate_latest(FleetCollector(store)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app

@@ -1,0 +1,70 @@
+"""The store's statistics in Prometheus's format."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from ireefleet.store import Store
+from ireefleet.store.statistics import BUCKETS, Rows, measure
+from ireefleet_jobs.outcomes import Step
+
+
+@dataclass
+class FleetCollector(Collector):
+    store: Store
+
+    def collect(self) -> Iterator[Metric]:
+        figures, lease = measure(self.store.database), self.store.leases.state()
+        nodes = self.store.records.live_nodes()
+        devices = Counter((node.name, device.kind) for node in nodes for device in node.devices)
+        counts = {(step, state): count for step, state, count in figures.open_tasks}
+        for name, state in (("queue_depth", "waiting"), ("running_tasks", "running")):
+            rows = [(step.value, counts.get((step, state), 0)) for step in Step]
+            yield _gauge(name, f"Tasks that are {state}", ["step"], rows)
+        yield _gauge("jobs", "Jobs", ["state"], figures.jobs)
+        yield _gauge(
+            "longest_wait_seconds", "Of the tasks that wait now", [], [[figures.longest_wait]]
+        )
+        yield _gauge(
+            "devices",
+            "Devices that are up",
+            ["node", "kind"],
+            [(*k, n) for k, n in devices.items()],
+        )
+        yield _gauge(
+            "scheduler_up", "1 while work can start", [], [[lease.is_held and not lease.pause]]
+        )
+        yield _histogram(
+            "queue_wait_seconds", "Until a task's first attempt", ["step"], figures.waits
+        )
+        yield _histogram("task_seconds", "Of each attempt", ["step", "outcome"], figures.attempts)
+        hits = CounterMetricFamily(
+            "ireefleet_cache_hits", "Tasks that a job was spared", labels=["step"]
+        )
+        for step, count in figures.cache_hits:
+            hits.add_metric([step], count)
+        yield hits
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    family = GaugeMetricFamily(f"ireefleet_{name}", meaning, labels=labels)
+    for *values, figure in rows:
+        family.add_metric(values, figure)
+    return family
+
+
+def _histogram(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    family = HistogramMetricFamily(f"ireefleet_{name}", meaning, labels=labels)
+    for row in rows:
+        total, *counts = row[len(labels) :]
+        buckets = list(zip([*map(str, BUCKETS), "+Inf"], counts, strict=True))
+        family.add_metric(row[: len(labels)], buckets, total)
+    return family

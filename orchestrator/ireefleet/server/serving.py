@@ -1,0 +1,116 @@
+"""`serve`: the web server in this process, and a supervised scheduler beside it."""
+
+import logging
+import os
+import socket
+import ssl
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import uvicorn
+
+from ireefleet.logs import configure_logs
+from ireefleet.scheduler.supervisor import Supervisor
+from ireefleet.server.app import create_app
+from ireefleet.server.gate import ADMIN
+from ireefleet.settings import Settings
+from ireefleet.store import Store
+from ireefleet.store.database import pinned_url
+from ireefleet.store.location import require_usable
+from ireefleet.store.tokens import new_secret
+from ireefleet_jobs.errors import RequestError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str
+    port: int
+    tls_cert: Path | None
+    tls_key: Path | None
+    max_upload: int
+
+
+def serve(settings: Settings, listening: Listening) -> None:
+    """Until SIGTERM or Ctrl-C, which drain the scheduler."""
+    configure_logs(verbose=True)
+    settings = replace(settings, db=pinned_url(settings))
+    store = Store.open(settings)
+    require_usable(store.database, store.artifacts.shelf)
+    app = create_app(store, settings, os.environ.get("IREEFLEET_ADMIN_TOKEN"), listening.max_upload)
+    config = uvicorn.Config(
+        app,
+        ssl_certfile=listening.tls_cert,
+        ssl_keyfile=str(listening.tls_key) if listening.tls_key else None,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=3,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise RequestError(f"--tls-cert and --tls-key must be a PEM pair: {error}.") from None
+    listener = _listen(listening)
+    _ensure_admin_token(store, settings.admin_token_file)
+
+    supervisor = Supervisor(settings, store.leases.release, for_server=True)
+    stopping = threading.Event()
+    keeper = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
+    keeper.start()
+    host, port = listener.getsockname()[:2]
+    scheme = "https" if listening.tls_cert else "http"
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    log.info("serving", extra={"url": url, "store": store.database.name})
+    if not listening.tls_cert and not host.startswith(("127.", "::1")):
+        log.warning("tokens cross the network in the clear: give --tls-cert and --tls-key")
+    try:
+        with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped.
+            uvicorn.Server(config).run([listener])
+    finally:
+        stopping.set()
+        keeper.join()
+        supervisor.stop()
+        log.info("stopped")
+
+
+def _listen(listening: Listening) -> socket.socket:
+    family = socket.AF_INET6 if ":" in listening.host else socket.AF_INET
+    try:
+        listener = socket.create_server((listening.host, listening.port), family=family)
+    except OSError as error:
+        raise RequestError(
+            f"Cannot listen: {error.strerror}. Choose another --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _ensure_admin_token(store: Store, path: Path) -> None:
+    """The file comes first, so that a crash cannot leave an admin whose token nobody has."""
+    if ADMIN in store.tokens.users():
+        return
+    secret = new_secret()
+    path.unlink(missing_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(f"{secret}\n")
+    try:
+        store.tokens.add(ADMIN, secret)
+    except RequestError:  # Another server on this store was quicker.
+        path.unlink(missing_ok=True)
+    else:
+        log.info("made an admin token", extra={"file": str(path)})
+
+
+def _keep_scheduler(supervisor: Supervisor, stopping: threading.Event) -> None:
+    while True:
+        pause = 0.2
+        try:
+            supervisor.ensure_running()
+        except (UnavailableError, OSError) as error:
+            log.error("the scheduler is down", extra={"reason": str(error)})
+            pause = 2
+        if stopping.wait(pause):
+            return

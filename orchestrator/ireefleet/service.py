@@ -1,0 +1,175 @@
+"""What one user may do with a store. A server and an embedded fleet both go through this."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ireefleet.settings import Settings
+from ireefleet.store import Store, garbage
+from ireefleet.store.tokens import new_secret
+from ireefleet_jobs.administration import Collected, JobFilter, Retention, Role, User
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.errors import ForbiddenError, MissingFilesError, NotFoundError, RequestError
+from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
+from ireefleet_jobs.resolve import Resolver, is_mlir_text
+from ireefleet_jobs.spec import Submission
+from ireefleet_jobs.value import Digest
+from ireefleet_workers.blobs import lack_of_room
+from ireefleet_workers.software import installed_toolchain, known_flags
+
+W = TypeVar("W", JobSummary, Progress, Report)
+
+POLL = 0.03
+_DEVICE_TIMEOUT_ON_A_SERVER = 600.0
+
+
+@dataclass
+class Service:
+    store: Store
+    settings: Settings
+    user: User
+    is_embedded: bool
+
+    def missing(self, digests: Iterable[Digest]) -> set[Digest]:
+        self._require(Role.SUBMIT)
+        return self.store.artifacts.missing(digests)
+
+    def receive(self, digest: Digest, chunks: Iterable[bytes]) -> None:
+        self._require(Role.SUBMIT)
+        staged = self.store.artifacts.stage(chunks)
+        if staged.digest != digest:
+            raise RequestError(
+                f"The content is not {digest}: its file changed on the way. Try again."
+            )
+        self.store.artifacts.commit([staged])
+
+    def chunks(self, digest: Digest) -> Iterator[bytes]:
+        return self.store.artifacts.chunks(digest)
+
+    def module(self, digest: Digest) -> ArtifactRecord:
+        return self.store.records.module(digest)
+
+    def submit(self, submission: Submission, key: str | None) -> str:
+        self._require(Role.SUBMIT)
+        submission = self._with_text_as_files(submission)
+        device_timeout = 0 if self.is_embedded else _DEVICE_TIMEOUT_ON_A_SERVER
+        toolchain = installed_toolchain().version
+        try:
+            job = Resolver(
+                submission, self.store.artifacts.open, toolchain, device_timeout, known_flags
+            ).job()
+        except NotFoundError:
+            raise MissingFilesError(
+                "The store lacks files of this job. Upload them, and submit it again."
+            ) from None
+        files = submission.files.values()
+        return self.store.jobs.submit(
+            job, files, self.user.name, key, via_server=not self.is_embedded
+        )
+
+    def cancel(self, job_id: str) -> None:
+        self.store.jobs.cancel(self._own_job(job_id))
+
+    def retry(self, job_id: str) -> None:
+        self.store.jobs.retry(self._own_job(job_id))
+
+    def summary(self, reference: str) -> JobSummary:
+        return self._explained(self.store.views.summary(self.store.views.find(reference)))
+
+    def jobs(self, wanted: JobFilter) -> list[JobSummary]:
+        return [self._explained(summary) for summary in self.store.views.latest(wanted)]
+
+    def progress(self, job_id: str) -> Progress:
+        return self._explained(self.store.views.progress(self.store.views.find(job_id)))
+
+    def report(self, job_id: str) -> Report:
+        return self._explained(self.store.views.report(self.store.views.find(job_id)))
+
+    def await_end(self, job_id: str, seconds: float) -> JobState:
+        deadline = time.monotonic() + seconds
+        while (
+            not (state := self.store.views.state(job_id)).is_finished
+            and time.monotonic() < deadline
+        ):
+            time.sleep(POLL)
+        return state
+
+    def logs(self, reference: str) -> list[AttemptLog]:
+        records = self.store.records
+        of_result = records.attempts_of_result(reference) if reference.isalnum() else None
+        return (
+            records.attempts_of_job(self.store.views.find(reference))
+            if of_result is None
+            else of_result
+        )
+
+    def nodes(self) -> list[Node]:
+        return self.store.records.live_nodes()
+
+    def collect_garbage(self, retention: Retention) -> Collected:
+        self._require(Role.ADMIN)
+        if retention.older_than is None and retention.max_size is None:
+            raise RequestError("Say what to remove: --older-than 30d, --max-size 50GiB, or both.")
+        tally, removed = garbage.collect(self.store, retention)
+        for digest in removed:  # The copies that this machine keeps as a node.
+            (self.settings.node_folder / "blobs" / digest.removeprefix("sha256:")).unlink(
+                missing_ok=True
+            )
+        return tally
+
+    def create_token(self, user: User) -> str:
+        self._require(Role.ADMIN)
+        self.store.tokens.add(user, secret := new_secret())
+        return secret
+
+    def revoke_token(self, name: str) -> None:
+        self._require(Role.ADMIN)
+        self.store.tokens.revoke(name)
+
+    def users(self) -> list[User]:
+        self._require(Role.ADMIN)
+        return self.store.tokens.users()
+
+    def _require(self, role: Role) -> None:
+        if not self.user.role.covers(role):
+            raise ForbiddenError(
+                f"That needs the role {role}, and this token has {self.user.role}. Ask an admin."
+            )
+
+    def _own_job(self, reference: str) -> str:
+        self._require(Role.SUBMIT)
+        job = self.summary(reference)
+        if job.submitter != self.user.name and self.user.role is not Role.ADMIN:
+            raise ForbiddenError(f"Job {job.id} belongs to {job.submitter}. Ask them, or an admin.")
+        return job.id
+
+    def _with_text_as_files(self, submission: Submission) -> Submission:
+        files, programs = dict(submission.files), []
+        for program in submission.spec.program:
+            if is_mlir_text(program.source):
+                staged = self.store.artifacts.stage([program.source.encode(errors="replace")])
+                self.store.artifacts.commit([staged])
+                files[path := f"/{staged.digest}/module.mlir"] = staged.digest
+                program = program.replace(source=path)
+            programs.append(program)
+        return submission.replace(
+            spec=submission.spec.replace(program=tuple(programs)), files=files
+        )
+
+    def _explained(self, job: W) -> W:
+        """Say why a job waits, where the scheduler could not have written that itself."""
+        if job.state.is_finished:
+            return job.replace(waiting="")
+        lease = self.store.leases.state()
+        why = (lease.is_held and lease.pause) or lack_of_room(self.settings.home)
+        if why:
+            return job.replace(waiting=f"Work is paused. {why}")
+        if not lease.is_held:
+            next_step = (
+                "`ireefleet wait JOB` or `ireefleet serve` will run it."
+                if self.is_embedded
+                else "The server is starting one."
+            )
+            return job.replace(waiting=f"No scheduler is running. {next_step}")
+        return job

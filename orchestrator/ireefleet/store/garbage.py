@@ -1,0 +1,97 @@
+"""Free space by removing artifacts. Jobs, results and attempts are never removed."""
+
+import re
+import time
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from ireefleet.store import Store
+from ireefleet.store.artifacts import shelf_name
+from ireefleet.store.database import in_batches
+from ireefleet.store.jobs import IS_OPEN
+from ireefleet.store.schema import artifacts, job_artifacts, job_tasks, jobs, lease, task_artifacts
+from ireefleet.store.shelves import Entry
+from ireefleet_jobs.administration import Collected, Retention
+from ireefleet_jobs.value import Digest
+
+_GRACE = 3600.0
+"""For an upload whose job is yet to come, and for a file whose row is."""
+
+_USES = sa.union_all(
+    sa.select(job_artifacts.c.digest, job_artifacts.c.job_id),
+    sa.select(task_artifacts.c.digest, job_tasks.c.job_id).join_from(
+        task_artifacts, job_tasks, job_tasks.c.task_id == task_artifacts.c.task_id
+    ),
+).subquery()
+_IN_USE = sa.select(_USES.c.digest).join(jobs, jobs.c.id == _USES.c.job_id).where(IS_OPEN)
+
+
+def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]]:
+    """The tally, and what was removed."""
+    sizes, total = _choose(store, retention)
+    strays = list(_strays(store))
+    removed = []
+    for batch in in_batches(list(sizes)) if not retention.dry_run else ():
+        with store.database.writing() as connection:
+            # With the scheduler and submissions shut out, look again at what is in use. The files
+            # go before the commit, or an upload that follows it could lose its new file to us.
+            connection.execute(sa.select(lease.c.id).with_for_update())
+            store.database.lock_artifacts(connection)
+            spared = set(connection.scalars(_IN_USE.where(_USES.c.digest.in_(batch))))
+            doomed = [digest for digest in batch if digest not in spared]
+            large = sa.select(artifacts.c.digest).where(
+                artifacts.c.digest.in_(doomed), artifacts.c.data.is_(None)
+            )
+            for digest in connection.scalars(large).all():
+                store.artifacts.shelf.delete(shelf_name(digest))
+                connection.execute(sa.select(1))  # Or a slow shelf looks like a frozen client.
+            store.artifacts.forget(connection, doomed)
+        removed += doomed
+    for stray in strays if not retention.dry_run else ():
+        store.artifacts.shelf.delete(stray.name)
+    counted = list(sizes) if retention.dry_run else removed
+    freed = sum(sizes[digest] for digest in counted)
+    tally = Collected(
+        artifacts=len(counted) + len(strays),
+        freed=freed + sum(stray.size for stray in strays),
+        remaining=total - freed,
+        dry_run=retention.dry_run,
+    )
+    return tally, removed
+
+
+def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]:
+    """The sizes of the artifacts to remove, least recently used first, and the size of all."""
+    last_use = (
+        sa.select(_USES.c.digest, sa.func.max(jobs.c.submitted_at).label("at"))
+        .join(jobs, jobs.c.id == _USES.c.job_id)
+        .group_by(_USES.c.digest)
+        .subquery()
+    )
+    used_at = sa.func.coalesce(last_use.c.at, artifacts.c.created_at + _GRACE)
+    query = sa.select(artifacts.c.digest, artifacts.c.size, used_at).outerjoin(
+        last_use, last_use.c.digest == artifacts.c.digest
+    )
+    now, chosen = time.time(), {}
+    with store.database.reading() as connection:
+        left = total = int(connection.scalar(sa.select(sa.func.sum(artifacts.c.size))) or 0)
+        in_use = set(connection.scalars(_IN_USE))
+        for digest, size, at in connection.execute(query.where(used_at <= now).order_by(used_at)):
+            is_old = retention.older_than is not None and now - at >= retention.older_than
+            is_over = retention.max_size is not None and left > retention.max_size
+            if (is_old or is_over) and digest not in in_use:
+                chosen[digest] = size
+                left -= size
+    return chosen, total
+
+
+def _strays(store: Store) -> Iterator[Entry]:
+    """Files of ours that no row names, as a crash between the two leaves them."""
+    with store.database.reading() as connection:
+        large = connection.scalars(sa.select(artifacts.c.digest).where(artifacts.c.data.is_(None)))
+        named = set(map(shelf_name, large))
+    for entry in store.artifacts.shelf.entries():
+        is_ours = re.fullmatch(r"[0-9a-f]{2}/[0-9a-f]{64}|tmp\w+\.part", entry.name)
+        if is_ours and entry.name not in named and time.time() - entry.modified_at > _GRACE:
+            yield entry

@@ -1,0 +1,59 @@
+"""Tokens, of which only hashes are kept. They are random and long, so a plain hash is enough."""
+
+import hashlib
+import secrets
+import time
+
+import sqlalchemy as sa
+
+from ireefleet.store.database import Database
+from ireefleet.store.schema import tokens
+from ireefleet_jobs.administration import Role, User
+from ireefleet_jobs.errors import NotFoundError, RequestError
+
+
+def new_secret() -> str:
+    return f"ift_{secrets.token_urlsafe(32)}"
+
+
+def hash_of(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+class Tokens:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, user: User, secret: str) -> None:
+        row = {
+            "name": user.name,
+            "role": user.role.value,
+            "hash": hash_of(secret),
+            "created_at": time.time(),
+        }
+        with self._database.writing() as connection:
+            if not connection.scalar(
+                self._database.insert_new(tokens).returning(tokens.c.name), row
+            ):
+                raise RequestError(
+                    f"There is a token for '{user.name}'. Revoke it, or take another name."
+                )
+
+    def revoke(self, name: str) -> None:
+        with self._database.writing() as connection:
+            if (
+                not name.isprintable()
+                or not connection.execute(sa.delete(tokens).filter_by(name=name)).rowcount
+            ):
+                raise NotFoundError(f"There is no token for {name!r}. See `ireefleet token list`.")
+
+    def users(self) -> list[User]:
+        return self._users(sa.true())
+
+    def user_of(self, secret: str) -> User | None:
+        return next(iter(self._users(tokens.c.hash == hash_of(secret))), None)
+
+    def _users(self, condition: sa.ColumnElement[bool]) -> list[User]:
+        query = sa.select(*tokens.c["name", "role"]).where(condition).order_by(tokens.c.name)
+        with self._database.reading() as connection:
+            return [User(name=name, role=Role(role)) for name, role in connection.execute(query)]

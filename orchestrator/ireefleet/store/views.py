@@ -1,0 +1,135 @@
+"""Reading jobs: their summaries, their progress and their reports."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+from ireefleet.store.database import Database
+from ireefleet.store.schema import job_tasks, jobs, results, tasks
+from ireefleet_jobs.administration import JobFilter
+from ireefleet_jobs.errors import NotFoundError
+from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.report import JobState, JobSummary, Progress, Report, Result, StepCount
+
+_NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
+
+
+class Views:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def find(self, reference: str) -> str:
+        """The job with this id, else the latest with this name, else the one whose id starts so."""
+        ways = (
+            (jobs.c.id == reference, 1),
+            (jobs.c.name == reference, 1),
+            (jobs.c.id.startswith(reference, autoescape=True), 2),
+        )
+        with self._database.reading() as connection:
+            for condition, limit in ways if reference and reference.isprintable() else ():
+                query = sa.select(jobs.c.id).where(condition).order_by(*_NEWEST_FIRST).limit(limit)
+                if len(found := connection.scalars(query).all()) == 1:
+                    return str(found[0])
+        raise NotFoundError(
+            f"{reference!r} is not a job, or fits several. `ireefleet jobs` lists them."
+        )
+
+    def state(self, job_id: str) -> JobState:
+        with self._database.reading() as connection:
+            return JobState(
+                connection.execute(sa.select(jobs.c.state).filter_by(id=job_id)).scalar_one()
+            )
+
+    def summary(self, job_id: str) -> JobSummary:
+        return self._summaries([jobs.c.id == job_id], 1)[0]
+
+    def latest(self, wanted: JobFilter) -> list[JobSummary]:
+        stated = wanted.model_dump(
+            mode="json", include={"state", "name", "submitter"}, exclude_none=True
+        )
+        conditions = [jobs.c[key] == value for key, value in stated.items()]
+        if wanted.before:  # By position, not by offset, so that new jobs do not shift the pages.
+            last = jobs.alias()
+            position = sa.select(last.c.submitted_at, last.c.id).filter_by(
+                id=self.find(wanted.before)
+            )
+            conditions.append(
+                sa.tuple_(jobs.c.submitted_at, jobs.c.id) < position.scalar_subquery()
+            )
+        return self._summaries(conditions, wanted.limit)
+
+    def report(self, job_id: str) -> Report:
+        with self._database.reading() as connection:
+            # The state comes first: once it says finished, every result is there to be read.
+            job = connection.execute(
+                sa.select(*jobs.c["name", "state", "waiting"]).filter_by(id=job_id)
+            ).one()
+            bodies = sa.select(results.c.body).filter_by(job_id=job_id).order_by(results.c.position)
+            found = [Result.model_validate_json(body) for body in connection.scalars(bodies)]
+            counts = _count_tasks(connection, job_id)
+        steps = {
+            step.value: StepCount(
+                ran=counts.get((step, "done", False), 0), cached=counts.get((step, "done", True), 0)
+            )
+            for step in Step
+            if any(key[0] == step for key in counts)
+        }
+        return Report(job=job_id, steps=steps, results=found, **job._asdict())
+
+    def progress(self, job_id: str) -> Progress:
+        running = sa.select(tasks.c.step + " " + tasks.c.label).join_from(job_tasks, tasks)
+        running = running.where(job_tasks.c.job_id == job_id, tasks.c.state == "running")
+        with self._database.reading() as connection:
+            job = connection.execute(
+                sa.select(*jobs.c["state", "waiting"]).filter_by(id=job_id)
+            ).one()
+            counts = _count_tasks(connection, job_id)
+            labels = list(connection.scalars(running.order_by(tasks.c.id).limit(8)))
+        by_step = {
+            step.value: (sum(n for key, n in counts.items() if key[:2] == (step, "done")), total)
+            for step in Step
+            if (total := sum(n for key, n in counts.items() if key[0] == step))
+        }
+        return Progress(tasks=by_step, running=labels, **job._asdict())
+
+    def _summaries(self, conditions: list[sa.ColumnElement[bool]], limit: int) -> list[JobSummary]:
+        count = sa.select(sa.func.count()).where(results.c.job_id == jobs.c.id)
+        query = sa.select(
+            *jobs.c[
+                "id",
+                "name",
+                "state",
+                "priority",
+                "submitter",
+                "waiting",
+                "submitted_at",
+                "finished_at",
+            ],
+            count.scalar_subquery().label("results"),
+            count.where(~results.c.as_expected).scalar_subquery().label("unexpected"),
+        )
+        with self._database.reading() as connection:
+            rows = connection.execute(
+                query.where(*conditions).order_by(*_NEWEST_FIRST).limit(limit)
+            )
+            return [
+                JobSummary.model_validate(
+                    row._asdict()
+                    | {
+                        "submitted_at": _time(row.submitted_at),
+                        "finished_at": _time(row.finished_at),
+                    }
+                )
+                for row in rows
+            ]
+
+
+def _count_tasks(connection: sa.Connection, job_id: str) -> dict[tuple[str, str, bool], int]:
+    groups = (tasks.c.step, tasks.c.state, job_tasks.c.cached)
+    query = sa.select(*groups, sa.func.count()).join_from(job_tasks, tasks).group_by(*groups)
+    rows = connection.execute(query.where(job_tasks.c.job_id == job_id))
+    return {(step, state, cached): count for step, state, cached, count in rows}
+
+
+def _time(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)

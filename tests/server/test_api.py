@@ -1,0 +1,224 @@
+import hashlib
+import json
+import re
+import ssl
+import stat
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trustme
+from services import Server
+from support import CASES, adds, eventually, job_of, only
+
+from ireefleet import (
+    Fleet,
+    ForbiddenError,
+    RequestError,
+    SpecError,
+    UnauthorizedError,
+    UnavailableError,
+)
+
+ONE_TWO = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
+FOREVER = job_of(CASES / "spin.mlir", {"inputs": ["i32=0"]})
+
+
+def user(server, role):
+    return server.fleet(server.fleet().create_token(uuid.uuid4().hex, role))
+
+
+def test_the_commands_work_through_a_server_with_the_token_that_it_left_in_the_home(
+    cli, server, tmp_path
+):
+    assert stat.S_IMODE((server.home / "admin-token").stat().st_mode) == 0o600
+    there = ("--server", server.url, "--home", server.home)
+    submitted = cli("submit", CASES / "ledger.mlir", "--name", "a/b ü", *there)
+    assert re.fullmatch(r"\w+\n", submitted.stdout)
+    report = cli.json("wait", "a/b ü", "--out", "out", *there)
+    assert (report["job"], report["state"]) == (submitted.stdout.strip(), "succeeded")
+    assert (tmp_path / "out/ledger.cpu.vmfb").is_file()
+    assert cli.json("jobs", "--name", "a/b ü", *there)[0]["submitter"] == "admin"
+    assert "iree-compile" in cli("logs", report["job"], *there).stdout
+    assert "deposit" in cli("inspect", report["results"][0]["artifact"], *there).stdout
+    assert cli.json("devices", *there)[0]["kind"] == "cpu"
+    assert "Would remove" in cli("gc", "--older-than", "0", "--dry-run", *there).stdout
+    assert cli("jobs", "--server", server.url).returncode == 2
+    assert cli("jobs", "--server", "http://127.0.0.1:1").returncode == 3
+
+
+def test_without_a_server_submit_queues_and_says_what_will_run_it(cli):
+    submitted = cli("submit", CASES / "double.mlir")
+    job = submitted.stdout.strip()
+    assert f"`ireefleet wait {job}` or `ireefleet serve` will run it" in submitted.stderr
+    assert (cli("show", job).returncode, cli("wait", job).returncode) == (4, 0)
+
+
+def test_large_files_go_both_ways_and_are_uploaded_once(server, remote):
+    array = np.arange(5_000_000, dtype="f4")
+    spec = job_of(adds(0.0, "5000000xf32"), {"inputs": [array]})
+    np.testing.assert_array_equal(only(remote.submit(spec).wait()).arrays[0], array)
+    uploads = server.log.read_text().count('"PUT"')
+    remote.submit(spec).wait()
+    assert server.log.read_text().count('"PUT"') == uploads > 0
+
+
+def test_a_repeated_submission_makes_one_job(remote):
+    assert len({remote.submit(job_of(adds(1.0)), key="once").id for _ in range(2)}) == 1
+
+
+def test_plain_http_takes_the_shape_of_a_job_file(server):
+    spec = {"program": [{"source": adds(1.0), "case": [ONE_TWO]}]}
+    job = server.http().post("/api/v1/jobs", json={"spec": spec}).json()["id"]
+    assert server.http().get(f"/api/v1/jobs/{job}/state?wait=30").json() == "succeeded"
+
+
+def test_the_servers_verdict_on_a_spec_is_the_same_error(remote):
+    with pytest.raises(
+        SpecError, match=r"target\[0\]\.flags\[0\]: .* The nearest is --iree-opt-level"
+    ):
+        remote.submit(job_of(adds(1.0), target={"flags": ["--iree-opt-levl=O2"]}))
+
+
+def test_everything_but_the_health_check_needs_a_token(server):
+    routes = server.http().get("/api/v1/openapi.json").json()["paths"] | {
+        "/api/v1/openapi.json": ["get"]
+    }
+    for token in (None, "wrong"):
+        for path, methods in routes.items():
+            for method in methods:
+                assert server.http(token).request(method, path).status_code == (
+                    200 if path == "/healthz" else 401
+                )
+
+
+def test_roles_and_ownership_are_enforced(server, remote):
+    owner, other, viewer = user(server, "submit"), user(server, "submit"), user(server, "view")
+    job = owner.submit(FOREVER)
+    for refused in (
+        lambda: viewer.submit(FOREVER),
+        viewer.job(job.id).cancel,
+        other.job(job.id).cancel,
+        lambda: owner.gc(0),
+        lambda: owner.create_token("me", "admin"),
+    ):
+        with pytest.raises(ForbiddenError):
+            refused()
+    remote.job(job.id).cancel()
+    assert viewer.job(job.id).state == "cancelled"
+    remote.revoke_token(remote.jobs(1)[0].submitter)
+    with pytest.raises(UnauthorizedError):
+        owner.jobs()
+
+
+def test_cancelling_kills_the_running_child_and_a_retry_starts_it_again(server, remote):
+    job = remote.submit(FOREVER)
+    for _ in range(2):
+        spinning = eventually(
+            lambda: [each for each in server.runners() if each.cpu_percent(0.2) > 30]
+        )[0]
+        job.cancel()
+        eventually(lambda: not spinning.is_running(), seconds=20)  # noqa: B023
+        assert only(job.report()).outcome == "cancelled"
+        job.retry()
+    job.cancel()
+
+
+def test_limits_are_refused_by_name(server, remote):
+    with pytest.raises(RequestError, match="limit of 30 MiB"):
+        remote.submit(job_of(adds(1.0), {"inputs": [np.zeros(8 << 20, "f4")]}))
+    endless = server.http().post("/api/v1/jobs", content=iter([b" " * (1 << 20)] * 65))
+    assert (endless.status_code, endless.json()["kind"]) == (413, "too_large")
+    spec = {"program": [{"source": "a.mlir"}] * 1000, "target": [{}] * 1000}
+    assert "the limit is 250,000" in server.http().post("/api/v1/jobs", json={"spec": spec}).text
+
+
+def test_a_request_can_name_no_path_of_the_server_and_none_outside_its_folder(server):
+    digest = f"sha256:{hashlib.sha256(adds(1.0).encode()).hexdigest()}"
+    assert server.http().put(f"/api/v1/artifacts/{digest}", content=b"other").status_code == 400
+    server.http().put(f"/api/v1/artifacts/{digest}", content=adds(1.0)).raise_for_status()
+    files = {"/p/a.mlir": digest, "/p/../../x": digest}
+    for program, problem in (
+        ({"source": str(CASES / "double.mlir")}, "no file that came with the job"),
+        ({"source": "/p/a.mlir", "files": ["/p/../../x"]}, "not a usable file name"),
+    ):
+        refused = server.http().post(
+            "/api/v1/jobs", json={"spec": {"program": [program]}, "files": files}
+        )
+        assert (refused.status_code, problem in refused.text) == (422, True)
+
+
+def test_metrics_and_logs_tell_of_the_work_and_of_no_secret(server, remote):
+    secret = remote.create_token("watcher", "view")
+    for _ in range(2):
+        remote.submit(job_of(adds(1.0), ONE_TWO)).wait()
+    metrics = server.http(secret).get("/metrics").text
+    for series in (
+        'ireefleet_task_seconds_count{outcome="done",step="verify"}',
+        'ireefleet_queue_wait_seconds_count{step="compile"}',
+        'ireefleet_cache_hits_total{step="compile"}',
+        'ireefleet_devices{kind="cpu"',
+    ):
+        assert re.search(rf"{re.escape(series)}.* [1-9]", metrics)
+    log = server.log.read_text()
+    assert "job finished" in [json.loads(line)["message"] for line in log.splitlines()]
+    assert secret not in log
+    assert Server.TOKEN not in log + str([each.environ() for each in server.runners()])
+
+
+def test_tls_and_s3_serve_a_job_whose_damaged_module_is_then_rebuilt(tmp_path, bucket, monkeypatch):
+    from obstore.store import S3Store
+
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        pem := tmp_path / "server.pem"
+    )
+    trusting = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    weights = np.random.default_rng(0).random(100_000, "f4").tobytes().hex()
+    spec = job_of(adds(f'"0x{weights}"', "100000xf32"))
+    options = ("--tls-cert", pem, "--tls-key", pem, "--artifacts", bucket)
+    with Server(tmp_path / "home", *options, verify=trusting) as server:
+        with pytest.raises(UnavailableError, match="SSL_CERT_FILE"):
+            server.fleet().jobs()
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        fleet = Fleet(server.url, token=Server.TOKEN)
+        name = only(fleet.submit(spec).wait(60)).artifact.removeprefix("sha256:")
+        objects = S3Store.from_url(bucket, client_options={"allow_http": True})
+        assert objects.head(f"{name[:2]}/{name}")["size"] > 400_000
+        objects.put(f"{name[:2]}/{name}", b"rot")
+        again = fleet.submit(spec).wait(60)
+        assert (again.steps["compile"].ran, len(fleet.read(only(again).artifact)) > 400_000) == (
+            1,
+            True,
+        )
+        assert "s3-secret" not in str([each.environ() for each in server.runners()])
+        fleet.gc(0)
+        assert [each["path"] for each in objects.list().collect()] == ["ireefleet-artifacts"]
+
+
+@pytest.mark.slow
+def test_no_generated_request_gets_a_server_error(tmp_path):
+    with Server(tmp_path / "home") as server:
+        server.fleet().submit(job_of(adds(1.0))).wait(60)
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{server.url}/api/v1/openapi.json",
+        ]
+        command += [
+            "--header",
+            f"Authorization: Bearer {Server.TOKEN}",
+            "--checks=not_a_server_error",
+        ]
+        command += [
+            "--seed=1",
+            "--max-examples=25",
+            "--phases=coverage,fuzzing",
+            "--suppress-health-check=all",
+        ]
+        checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert checked.returncode == 0, checked.stdout + server.log.read_text()[-3000:]

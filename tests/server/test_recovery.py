@@ -1,0 +1,139 @@
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from services import Postgres, Server
+from support import adds, eventually, job_of, only, require
+
+from ireefleet import Fleet, JobSpec
+
+pytestmark = pytest.mark.slow
+COUNT = 16
+BATCH = JobSpec(
+    program=[
+        {
+            "name": f"p{n}",
+            "source": adds(f"{n}.0"),
+            "case": {"inputs": "2xf32=1", "expect": f"2xf32={n + 1}"},
+        }
+        for n in range(COUNT)
+    ]
+)
+
+
+def under_way(fleet):
+    job = fleet.submit(BATCH)
+    eventually(lambda: job.report().results)
+    assert not job.state.is_finished
+    return job
+
+
+def assert_whole(report):
+    assert [(r.program, r.outcome) for r in report.results] == [
+        (f"p{n}", "passed") for n in range(COUNT)
+    ]
+
+
+def test_a_waiting_client_rides_out_a_killed_server_whose_restart_finishes_the_job(tmp_path):
+    with Server(tmp_path / "home") as server, ThreadPoolExecutor() as threads:
+        waiting = threads.submit(under_way(server.fleet()).wait, 120)
+        server.crash()
+        server.start()
+        assert_whole(waiting.result())
+
+
+def test_sigterm_drains_without_costing_attempts(tmp_path):
+    with Server(tmp_path / "home") as server:
+        job = under_way(server.fleet())
+        server.process.terminate()
+        assert (server.process.wait(60), server.processes()) == (0, [])
+        server.start()
+        assert_whole(job.wait(120))
+        assert {(each.number, each.outcome) for each in server.fleet().logs(job.id)} == {
+            (1, "done")
+        }
+
+
+def test_an_embedded_scheduler_yields_to_a_server(tmp_path):
+    with Fleet(home=tmp_path / "home") as embedded:
+        own = under_way(embedded)
+        with Server(tmp_path / "home") as server:
+            assert only(server.fleet().submit(job_of(adds(0.5))).wait(120)).outcome == "ran"
+            assert_whole(own.wait(120))
+
+
+def test_a_standby_takes_over_and_the_frozen_leader_that_wakes_writes_nothing(tmp_path, postgres):
+    db = ("--db", postgres.new_database())
+    with Server(tmp_path / "a", *db) as leader:
+        eventually(leader.fleet().nodes)
+        with Server(tmp_path / "b", *db) as standby:
+            job = under_way(standby.fleet())
+            for process in (frozen := leader.processes()):
+                process.suspend()
+            assert_whole(report := job.wait(120))
+            attempts = standby.fleet().logs(job.id)
+            for process in frozen:
+                process.resume()
+            eventually(lambda: "another scheduler has taken over" in leader.log.read_text())
+            assert (job.report(), standby.fleet().logs(job.id)) == (report, attempts)
+
+
+def test_a_database_restart_pauses_work_and_loses_nothing(tmp_path, postgres):
+    with Server(tmp_path / "home", "--db", postgres.new_database()) as server:
+        job = under_way(server.fleet())
+        postgres.crash()
+        try:
+            eventually(lambda: "work is paused" in server.log.read_text())
+            refused = server.http().get("/api/v1/jobs")
+            assert (refused.status_code, "cannot be used" in refused.text) == (503, True)
+        finally:
+            postgres.start()
+        assert_whole(job.wait(120))
+        assert "db-secret" not in server.log.read_text() + refused.text
+
+
+def test_a_full_disk_pauses_work_and_loses_nothing(tmp_path):
+    isolate = ["unshare", "--map-root-user", "--mount"]
+    require(subprocess.run([*isolate, "true"]).returncode == 0, "permission for mount namespaces")
+    (home := tmp_path / "home").mkdir()
+    prefix = [*isolate, "sh", "-c", f'mount -t tmpfs -o size=40m small {home} && exec "$@"', "sh"]
+    with Server(home, prefix=prefix) as server:
+        job = under_way(server.fleet())
+        filler = Path(f"/proc/{server.process.pid}/root{home}/filler")
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(50 << 20))
+        eventually(lambda: "work is paused" in server.log.read_text())
+        assert "is full" in job.progress().waiting
+        filler.unlink()
+        assert_whole(job.wait(120))
+
+
+def test_a_backup_taken_while_serving_restores_whole(tmp_path, database_url, request):
+    """As docs/server.md says: the database first, then the artifacts."""
+    home, restored = tmp_path / "home", tmp_path / "restored"
+    spec = job_of(adds(1.0, "100000xf32"), {"inputs": [np.ones(100_000, "f4")]})
+    with Server(home, *(("--db", database_url) if database_url else ())) as server:
+        report = server.fleet().submit(spec).wait(60)
+        restored.mkdir()
+        if database_url:
+            new_url = request.getfixturevalue("postgres").new_database()
+            subprocess.run(
+                [Postgres.BIN / "pg_dump", "-Fc", "-f", tmp_path / "dump", database_url], check=True
+            )
+            subprocess.run(
+                [Postgres.BIN / "pg_restore", "-d", new_url, tmp_path / "dump"], check=True
+            )
+        else:
+            require(shutil.which("sqlite3"), "apt-get install sqlite3")
+            new_url = None
+            subprocess.run(
+                ["sqlite3", home / "fleet.db", f".backup {restored}/fleet.db"], check=True
+            )
+        shutil.copytree(home / "artifacts", restored / "artifacts")
+    shutil.rmtree(home)
+    with Fleet(home=restored, db=new_url, artifacts=str(restored / "artifacts")) as fleet:
+        assert only(fleet.job(report.job).report()).arrays[0].tolist() == [2] * 100_000
+        assert fleet.submit(spec).wait(60).steps["compile"].ran == 0

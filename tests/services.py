@@ -1,0 +1,199 @@
+"""Real servers on loopback, for the tests and the benchmarks. Each owns the processes it starts."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import psycopg
+from support import IREEFLEET, eventually, processes_of, temporary_folder
+
+from ireefleet import Fleet
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def answers(url, **options):
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False, **options).status_code == 200
+    return False
+
+
+def kill(*processes):
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+class Postgres:
+    BIN = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
+
+    def __init__(self):
+        self.folder, (self.port,) = tempfile.mkdtemp(prefix="postgres-", dir="/tmp"), free_ports(1)
+        self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        self._call(
+            "initdb",
+            "--auth=trust",
+            "--username=fleet",
+            "--no-sync",
+            "--encoding=UTF8",
+            "--no-locale",
+        )
+        self.start()
+
+    def start(self):
+        options = f"-p {self.port} -h 127.0.0.1 -k {self.folder}"
+        self._call("pg_ctl", "start", "--wait", "-l", f"{self.folder}/log", "-o", options)
+
+    def crash(self):
+        self._call("pg_ctl", "stop", "--mode=immediate")
+
+    def close(self):
+        self.crash()
+        shutil.rmtree(self.folder)
+
+    def new_database(self):
+        name, server = (
+            f"db{uuid.uuid4().hex}",
+            f"postgresql://fleet:db-secret@127.0.0.1:{self.port}",
+        )
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server}/{name}"
+
+    def _call(self, program, *arguments):
+        command = [self.BIN / program, "-D", self.folder, *arguments]
+        subprocess.run(command, user=self._user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+
+
+class Seaweed:
+    """An S3 server."""
+
+    WEED = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin:{os.environ['PATH']}")
+
+    def __init__(self, folder):
+        names = [
+            f"{part}.port{grpc}"
+            for part in ("s3", "master", "volume", "filer")
+            for grpc in ("", ".grpc")
+        ]
+        ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self.endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": "id",
+            "AWS_SECRET_ACCESS_KEY": "s3-secret",
+        }
+        options = [
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-master.volumeSizeLimitMB=64",
+        ]
+        options += [
+            "-volume.max=100",
+            "-s3",
+            "-s3.port.iceberg=0",
+            *(f"-{name}={port}" for name, port in ports.items()),
+        ]
+        with (folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                [self.WEED, "server", f"-dir={folder}", *options],
+                cwd=folder,
+                env=os.environ | self.environment,
+                stdout=log,
+                stderr=log,
+            )
+        self._filer = f"http://127.0.0.1:{ports['filer.port']}"
+        eventually(lambda: answers(f"{self.endpoint}/status"))
+
+    def new_bucket(self):
+        name = uuid.uuid4().hex
+        httpx.post(f"{self._filer}/buckets/{name}/", trust_env=False).raise_for_status()
+        return f"s3://{name}/fleet"
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+
+
+class Server:
+    """`ireefleet serve`, which keeps its port when it is started again."""
+
+    TOKEN = "admin-secret"
+
+    def __init__(self, home, *options, prefix=(), verify=None):
+        self.home, self.log = Path(home), Path(f"{home}.log")
+        (port,) = free_ports(1)
+        self.url = f"{'https' if verify else 'http'}://127.0.0.1:{port}"
+        self._command = [
+            *prefix,
+            IREEFLEET,
+            "serve",
+            f"--port={port}",
+            f"--home={home}",
+            *map(str, options),
+        ]
+        self._verify = verify or False
+
+    def start(self):
+        ours = {"IREEFLEET_ADMIN_TOKEN": self.TOKEN, "TMPDIR": temporary_folder(self.home)}
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, env=os.environ | ours, stdout=log, stderr=log
+            )
+        eventually(
+            lambda: (
+                self.process.poll() is not None
+                or answers(f"{self.url}/healthz", verify=self._verify)
+            )
+        )
+        assert self.process.poll() is None, self.log.read_text()
+        return self
+
+    def fleet(self, token=TOKEN):
+        return Fleet(self.url, token=token)
+
+    def http(self, token=TOKEN):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=60)
+
+    def processes(self, text=""):
+        found = []
+        for process in processes_of(self.home):
+            with suppress(psutil.Error):
+                if text in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def runners(self):
+        forked = self.processes("ireefleet_workers.runner")
+        return [each for each in forked if each.is_running() and each.parent() in forked]
+
+    def crash(self):
+        """Every process at once, as when the machine loses power."""
+        self.process.kill()
+        self.process.wait()
+        while left := self.processes():
+            kill(*left)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.crash()
