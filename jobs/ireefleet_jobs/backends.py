@@ -21,6 +21,9 @@ class Backend:
     baseline = ""
     """What to compile for when no architecture is given and nothing is to run."""
 
+    usual_archs = ".*"
+    """IREE may crash on an architecture that it does not know, without naming it."""
+
     def stated_arch(self, arch: str | None, flags: Sequence[str]) -> str | None:
         """The architecture that a target and its flags ask for; None leaves it to the device."""
         stated = value_of(flags, self.arch_flag) or arch
@@ -111,6 +114,7 @@ class Cuda(Backend):
     fixed_flags = (_KEEP_F64,)
     arch_flag = "--iree-cuda-target"
     baseline = "sm_60"
+    usual_archs = r"sm_\d{2,3}|a100|rtx\d{4}(ti)?|pascal|volta|turing|ampere|ada"
 
     # A module holds PTX, which any newer GPU can run. That serves those that IREE does not know,
     # such as sm_90 and sm_100.
@@ -138,6 +142,7 @@ class Vulkan(Backend):
     device_flags = ("--iree-hal-target-device=vulkan",)
     arch_flag = "--iree-vulkan-target"
     baseline = "vp_android_baseline_2022"
+    usual_archs = r"vp_\w+|[rc]dna\d|gfx\w{3,4}|sm_\d\d|valhall\d?|adreno|turing|ampere|ada"
 
     _VENDORS = (
         ("nvidia", r"sm_|pascal|volta|turing|ampere|ada|rtx"),
@@ -157,6 +162,7 @@ class Rocm(Backend):
     fixed_flags = (_KEEP_F64,)
     arch_flag = "--iree-rocm-target"
     baseline = "gfx942"
+    usual_archs = r"gfx\w{3,4}|[rc]dna\d|mi\d{3}x?"
 
     def arch_for(self, device: Device) -> str:
         return device.arch

@@ -85,6 +85,16 @@ def zeros_would_pass(want: Array, bounds: Bounds) -> bool:
     return want.size > 0 and compare_values(zeros, want, bounds) is None
 
 
+def mostly_unchecked(want: Array, bounds: Bounds) -> bool:
+    """Whether a few huge values have raised `atol` above most of the others."""
+    hidden = nonzero = 0
+    for part in _chunks(want):
+        sizes = np.abs(_widen(part))
+        nonzero += int(np.count_nonzero(sizes))
+        hidden += int(np.count_nonzero((sizes > 0) & (sizes <= bounds.atol)))
+    return 2 * hidden > nonzero
+
+
 def is_one_constant(want: Array, bounds: Bounds) -> bool:
     """Whether a tensor of several elements is, within the bounds, its first one repeated."""
     if want.size < 2:

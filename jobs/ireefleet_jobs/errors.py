@@ -77,9 +77,8 @@ class SpecError(RequestError):
         return ": ".join(part for part in (self.origin, path.lstrip("."), self.problem) if part)
 
 
-ERRORS_BY_KIND = {
-    each.kind: each for each in (UnavailableError, RequestError, *RequestError.__subclasses__())
-}
+_SENT: list[type[FleetError]] = [UnavailableError, RequestError, *RequestError.__subclasses__()]
+ERRORS_BY_KIND = {each.kind: each for each in _SENT}
 
 
 @contextmanager

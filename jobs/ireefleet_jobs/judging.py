@@ -8,6 +8,7 @@ from ireefleet_jobs.comparison import (
     bounds_for,
     compare_values,
     is_one_constant,
+    mostly_unchecked,
     zeros_would_pass,
 )
 from ireefleet_jobs.signatures import Argument
@@ -76,6 +77,11 @@ class Judge:
             self.problems.append(f"{name}: {difference}")
         elif zeros_would_pass(want, bounds):
             self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")
+        elif self.tolerance.atol is None and mostly_unchecked(want, bounds):
+            self._weaknesses.append(
+                f"This check says little: in {name}, a few large values set atol to "
+                f"{bounds.atol:.3g}, which is more than most of the others. State `atol`."
+            )
         elif self.random_reference and is_one_constant(want, bounds):
             self._weaknesses.append(
                 f"This check says little: for {name}, the framework's answer to random inputs is "

@@ -6,12 +6,12 @@ import time
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from ireefleet.reports.files import everything
-from ireefleet_jobs.errors import SchedulerError, UnavailableError, WaitTimeoutError
+from ireefleet_jobs.errors import RequestError, SchedulerError, UnavailableError, WaitTimeoutError
 from ireefleet_jobs.report import JobState, Progress, Report
 
 if TYPE_CHECKING:
@@ -103,5 +103,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         with partial.open("wb") as file:
             yield file
         partial.replace(path)
+    except OSError as error:
+        raise RequestError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()

@@ -26,4 +26,5 @@ def configure_logs(*, verbose: bool) -> None:
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("ireefleet").setLevel(logging.INFO if verbose else logging.WARNING)
+    logging.captureWarnings(True)
     logging.raiseExceptions = False  # A full disk must not turn each line into a traceback.

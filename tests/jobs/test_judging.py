@@ -63,6 +63,7 @@ def test_a_mismatch_names_the_count_and_the_worst_element():
 def test_a_check_that_says_little_is_called_so():
     assert "zeros would have passed" in judge([1e-6], [1e-6], atol=1e-4).warnings()[0]
     assert "one constant" in judge([0.1] * 9, [0.1] * 9, random_reference=True).warnings()[0]
+    assert "a few large values" in judge([-1e9, 7, 7], [-1e9, 1, 2]).warnings()[0]
     assert not judge([0.1] * 9, [0.1] * 9).warnings()
     assert not judge([1e-6, 2e-6], [1e-6, 2e-6], random_reference=True).warnings()
 

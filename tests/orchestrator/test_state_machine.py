@@ -1,4 +1,4 @@
-"""Whatever happens in whatever order, every job ends with exactly one right result for each case."""
+"""Whatever happens in whatever order, every job ends with one right result for each case."""
 
 import tempfile
 from pathlib import Path

@@ -1,5 +1,6 @@
 """From a model to a module: importing and compiling, by the stock route or by a fallback."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -80,6 +81,10 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
     ]
     if not done.answer.failure:
         draft = draft.noting(*_demotion_warnings(conversions), artifact=done.answer.digest)
+    elif aim.arch and not re.fullmatch(aim.backend.usual_archs, aim.arch):
+        doubt = f"Is '{aim.arch}' an architecture that IREE knows, like {aim.backend.baseline}?"
+        failure = done.answer.failure.replace(message=f"{doubt}\n{done.answer.failure.message}")
+        done = replace(done, answer=done.answer.replace(failure=failure))
     functions = build.functions or done.answer.functions
     return replace(
         build,

@@ -19,7 +19,7 @@ from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.targets import Aim
-from ireefleet_jobs.tasks import Compiled
+from ireefleet_jobs.tasks import BoundCall, Compiled
 
 
 def plan_pair(
@@ -93,9 +93,10 @@ class Pipeline:
 
     def _fall_back(self, stock: Build, device: Device | None) -> Flow[None]:
         draft = stock.draft
-        try:  # Where nothing is to run, the first case gives the shapes.
-            case = draft.case or cases_of(self.pair.program, stock.functions)[0]
-            calls = bind_case(case, stock.functions, ())
+        try:
+            calls = (
+                bind_case(draft.case, stock.functions, ()) if draft.case else self._shapes(stock)
+            )
         except ValueError as problem:
             yield draft.verdict(Step.VERIFY, Outcome.ERROR, str(problem))
             return
@@ -109,6 +110,14 @@ class Pipeline:
                 )
                 return
         yield from self._use(build, device)
+
+    def _shapes(self, stock: Build) -> tuple[BoundCall, ...]:
+        """Where nothing is to run, the first call of each function gives its shapes."""
+        program, firsts = self.pair.program, dict[str, BoundCall]()
+        for case in cases_of(program, stock.functions):
+            for call in bind_case(case, stock.functions, ()):
+                firsts.setdefault(call.function.name, call)
+        return tuple(firsts.values())
 
     def _use(self, build: Build, chosen: Device | None) -> Flow[None]:
         if build.failure:

@@ -72,14 +72,12 @@ def fetch(
     ] = None,
 ) -> None:
     """Write one artifact to a file, or all of a job's to a zip."""
-    from ireefleet.cli.output import writing
 
     with open_fleet() as fleet:
         job = None if reference.startswith("sha256:") else fleet.job(reference)
         name = f"{job.id}.zip" if job else reference.removeprefix("sha256:")[:16]
         path = out / name if out and out.is_dir() else out or Path(name)
-        with writing(path):
-            job.download(path) if job else fleet.download(reference, path)
+        job.download(path) if job else fleet.download(reference, path)
     print(path)
 
 

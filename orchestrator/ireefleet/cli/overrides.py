@@ -18,6 +18,10 @@ _OPTION_OF_KEY = {
     "flags": "--flag",
     "target": "--target",
 }
+_KEYS_OF_OPTIONS = (
+    *("rtol", "atol", "keep_ir", "tags", "exported_names", "import_type", "input_type"),
+    *("function", "name", "priority"),
+)
 
 
 @dataclass(frozen=True)
@@ -126,4 +130,6 @@ def _named(tensors: Sequence[str] | None) -> object:
 
 
 def _option_at(place: Place) -> str:
-    return next((option for key, option in _OPTION_OF_KEY.items() if key in place), "")
+    renamed = [option for key, option in _OPTION_OF_KEY.items() if key in place]
+    same = [f"--{key.replace('_', '-')}" for key in _KEYS_OF_OPTIONS if key in place]
+    return next(iter(renamed + same), "")

@@ -26,6 +26,8 @@ router = APIRouter(
     dependencies=[Security(HTTPBearer(auto_error=False))],  # For the description; `Gate` checks.
     responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
 )
+for _body in (Submission, Retention, User):
+    _body.model_rebuild()  # FastAPI hushes a false warning only while it declares a route.
 _BYTES = {
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 }

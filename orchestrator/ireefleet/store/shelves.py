@@ -56,11 +56,12 @@ class Shelf:
 
     @contextmanager
     def _translating_errors(self, *kinds: type[Exception]) -> Iterator[None]:
+        translated: tuple[type[Exception], ...] = (OSError, *kinds)
         try:
             yield
         except FileNotFoundError:
             raise
-        except (OSError, *kinds) as error:
+        except translated as error:
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             raise UnavailableError(
                 f"The artifacts in {self.location} cannot be used: {reason}. "
