@@ -3,8 +3,9 @@
 from ireefleet.cluster.events import NodeJoined, Replied, Surveyed
 from ireefleet.scheduler.engine import Engine
 from ireefleet_jobs.devices import Device, Node
+from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Compiled, Imported, Reply
+from ireefleet_jobs.tasks import Checked, Compiled, Imported, Reply
 
 MAIN = (Function(name="main", inputs=(), outputs=()),)
 IMPORTED = Imported(name="module.mlir", digest="sha256:1", functions=MAIN)
@@ -12,15 +13,17 @@ COMPILED = Compiled(digest="sha256:2", functions=MAIN)
 VMVX = {"device": "vmvx"}
 
 
-def node(name="n", toolchain="build-a"):
+def node(name="n", toolchain="build-a", **more):
     device = Device(id=f"{name}/vmvx", kind="vmvx", name="", arch="vmvx", uri="", physical="cpu")
     software = {"iree 1": toolchain, "mlir": "x"}
-    return Node(name=name, slots=4, memory=1, devices=(device,), software=software)
+    usual = {"slots": 4, "memory": 64 << 30, "devices": (device,), "software": software}
+    return Node(name=name, **usual | more)
 
 
 class Stage:
     def __init__(self, store):
         self.store, self.now = store, 0
+        self.faulty = set()
         self.restart()
 
     def restart(self, *nodes):
@@ -32,7 +35,17 @@ class Stage:
         self.now += 1
         events, self.events = [*self.events, *events], []
         self.last = self.engine.step(events, self.now)
+        while checks := [each for each in self.last.orders if "check" in each[1].id]:
+            after = self.engine.step([self._checked(order) for _, order in checks], self.now)
+            self.last.orders = [each for each in self.last.orders if each not in checks]
+            self.last.orders += after.orders
+            self.last.aborts += after.aborts
         return [order for _, order in self.last.orders]
+
+    def _checked(self, order):
+        wrong = Failure(outcome=Outcome.MISMATCH, message="matmul gave wrong values.")
+        answer = Checked(failure=wrong if order.device_id in self.faulty else None)
+        return Replied(order.id, Reply(answer=answer), [])
 
     def answer(self, order, answer):
         return self.step(Replied(order.id, Reply(answer=answer), []))

@@ -18,6 +18,7 @@ class Backend:
     device_flags: tuple[str, ...]
     fixed_flags: tuple[str, ...] = ()
     arch_flag = ""
+    is_gpu = True
     baseline = ""
     """What to compile for when no architecture is given and nothing is to run."""
 
@@ -32,6 +33,10 @@ class Backend:
     def arch_for(self, device: Device) -> str:
         return self.baseline
 
+    def family(self, device: Device) -> str:
+        """What `each-arch` tells devices apart by."""
+        return device.arch
+
     def arch_flags(self, arch: str, device: Device | None, flags: Sequence[str]) -> list[str]:
         """The flags that aim at `arch`. `device` is given when the architecture came from it."""
         return [f"{self.arch_flag}={arch}"] if self.arch_flag else []
@@ -43,6 +48,7 @@ class Backend:
 
 class Cpu(Backend):
     kind = "cpu"
+    is_gpu = False
     compiler_name = "llvm-cpu"
     device_flags = (
         "--iree-hal-target-device=local",
@@ -102,6 +108,7 @@ class Cpu(Backend):
 
 class Vmvx(Backend):
     kind = compiler_name = baseline = "vmvx"
+    is_gpu = False
     device_flags = (
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=vmvx",
@@ -150,6 +157,9 @@ class Vulkan(Backend):
         ("arm", r"valhall|mali"),
         ("qualcomm", r"adreno"),
     )
+
+    def family(self, device: Device) -> str:
+        return device.name  # All get the same code, which each driver compiles for itself.
 
     def lacks(self, device: Device, code: Code) -> str:
         vendor = next((v for v, archs in self._VENDORS if re.match(archs, code.arch)), None)

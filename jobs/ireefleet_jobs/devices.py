@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from ireefleet_jobs.value import Value
 
@@ -33,6 +34,10 @@ class Node(Value):
     labels: dict[str, str] = {}
     notes: tuple[str, ...] = ()
     """Why drivers that the probe tried gave no device."""
+    unusable: str = ""
+    """Why it can take no work, if it cannot."""
+    out_of_service: dict[str, str] = {}
+    """Its devices that are drained or quarantined, by id, with which of the two."""
 
 
 class Code(Value):
@@ -55,8 +60,11 @@ class Needs(Value):
     """Names with fingerprints, where an empty fingerprint accepts any."""
     code: Code | None = None
     on: Pairs = ()
+    """Labels and facts of the device, or for work that runs no code, of the node and its CPU."""
     device_id: str = ""
-    alone: bool = False
+    other_than: str = ""
+    """A device that will not do."""
+    alone: Literal["", "device", "node"] = ""
 
 
 class Site(Value):

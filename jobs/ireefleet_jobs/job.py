@@ -69,6 +69,7 @@ class JobTarget(Value):
     spread: str
     run: bool
     toolchain: str
+    compile_on: dict[str, str] = {}
     driver: str | None = None
     warnings: tuple[str, ...] = ()
     implied: bool = False
@@ -102,6 +103,9 @@ class Job(Value):
     keep_outputs: bool
     targets: tuple[JobTarget, ...]
     programs: tuple[JobProgram, ...]
+
+    def targets_of(self, program: JobProgram) -> list[JobTarget]:
+        return [t for t in self.targets if not program.targets or t.name in program.targets]
 
     def pairs(self) -> Iterator[tuple[tuple[int, int], JobProgram, JobTarget]]:
         """Each program with each of its targets, and their indices. An import needs but one."""

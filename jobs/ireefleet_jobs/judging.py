@@ -87,3 +87,20 @@ class Judge:
                 f"This check says little: for {name}, the framework's answer to random inputs is "
                 "one constant. Give realistic inputs or trained weights."
             )
+
+
+def disagreement(
+    names: Sequence[str],
+    one: Sequence[Array],
+    other: Sequence[Array],
+    tolerance: Tolerance,
+    conversions: Mapping[str, str],
+) -> str:
+    """How two runs differ. Neither is taken as right: they agree if either could be expected."""
+    summaries = []
+    for got, want in ((one, other), (other, one)):
+        judge = Judge(tolerance, conversions)
+        judge.check("", names, got, want, [Argument()] * len(names))
+        summaries.append(judge.summary())
+    worded = summaries[0].replace("got ", "").replace(", expected ", " against ")
+    return worded if all(summaries) else ""

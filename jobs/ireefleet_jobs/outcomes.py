@@ -10,6 +10,7 @@ class Step(StrEnum):
     REFERENCE = "reference"
     COMPILE = "compile"
     VERIFY = "verify"
+    COMPARE = "compare"
     BENCHMARK = "benchmark"
 
 
@@ -48,4 +49,6 @@ class Failure(Value):
     from_outside: bool = False
     """The node or the child was taken away by something other than the program."""
     is_outage: bool = False
-    """A disk is full or the store is away. All work pauses, and the attempt does not count."""
+    """The store is away or full. All work pauses, and the attempt does not count."""
+    is_full: bool = False
+    """The node's disk is full. It rests for a while, and the attempt does not count."""

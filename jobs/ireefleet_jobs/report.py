@@ -79,6 +79,8 @@ class Result(Value):
     artifact: Digest | None = None
     outputs: list[Output] = []
     timing: Timing | None = None
+    blame: str | None = None
+    """`everywhere` or `only-here`, where a peer of the device tried a module that failed."""
     route: str | None = None
     """What was done to import the model."""
     files: dict[str, Digest] = {}

@@ -92,6 +92,7 @@ class Resolver:
             flags=self._flags(target.flags, spellings, files, beside=None),
             files=files,
             on=target.on,
+            compile_on=target.compile_on,
             spread=target.spread,
             run=target.run,
             toolchain=target.toolchain or self.toolchain,

@@ -93,6 +93,10 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool | int) else value
+
+
 def _path(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -128,6 +132,7 @@ Words = Annotated[Many[str], AfterValidator(_comma_separated)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Tolerated = Annotated[float, Field(ge=0)]
+Selector = dict[str, Annotated[str, BeforeValidator(_as_text)]]
 ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_lowered)]]
 
 
@@ -200,7 +205,8 @@ class Target(Spec):
     device: Annotated[str, BeforeValidator(_lowered), AfterValidator(_device)] = "cpu"
     arch: Annotated[Name, BeforeValidator(_lowered)] | None = None
     flags: Flags = ()
-    on: dict[str, str] = {}
+    on: Selector = {}
+    compile_on: Selector = {}
     spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(_lowered)] = "any"
     run: StrictBool = True
     toolchain: Name | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from ireefleet_jobs.comparison import Tolerance
-from ireefleet_jobs.devices import Code, Needs
+from ireefleet_jobs.devices import Code, Needs, Pairs
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Files, JobLimits, Model, Parameters
 from ireefleet_jobs.outcomes import Failure, Step
@@ -33,6 +33,7 @@ class Imported(Answer):
     name: str = ""
     digest: Digest = ""
     """The compiler's input, or the ready module."""
+    size: int = 0
     saved: Model | None = None
     """The one copy of a model built by code, which may draw other weights each time it runs."""
     code: tuple[Code, ...] = ()
@@ -55,6 +56,18 @@ class Compiled(Answer):
 class Verified(Answer):
     compared: bool = False
     outputs: tuple[Output, ...] = ()
+
+
+class Compared(Answer):
+    camps: tuple[tuple[int, ...], ...] = ()
+    """The indices of the runs, in groups that agree."""
+    difference: str = ""
+    """Between the first two camps."""
+
+
+class Checked(Answer):
+    not_run: str = ""
+    """Why the suite could not be compiled, which is no fault of the device."""
 
 
 class Timed(Answer):
@@ -141,6 +154,8 @@ class CompileRequest(Request):
     """As the source declares them, for the modules that do not record their own signatures."""
     route: str
     keep_phases: bool
+    on: Pairs = ()
+    """A job that says where to compile must not share a task with one that says otherwise."""
 
     def inputs(self) -> set[Digest]:
         return set(self.files.values())
@@ -183,9 +198,39 @@ class BenchmarkRequest(RunRequest):
         return super().inputs() | set(self.reference.files.values() if self.reference else ())
 
 
+class CompareRequest(Request):
+    step = Step.COMPARE
+    answer_type = Compared
+
+    runs: tuple[tuple[Output, ...], ...]
+    tolerance: Tolerance
+    conversions: dict[str, str]
+
+    def inputs(self) -> set[Digest]:
+        return {output.artifact for outputs in self.runs for output in outputs}
+
+
+class CheckRequest(Request):
+    """Run the known-good suite. It is the fleet's own work, and belongs to no job."""
+
+    step = Step.VERIFY
+    answer_type = Checked
+    cacheable = False
+
+    def inputs(self) -> set[Digest]:
+        return set()
+
+
 REQUEST_TYPES: dict[Step, type[Request]] = {
     kind.step: kind
-    for kind in (ImportRequest, ReferenceRequest, CompileRequest, VerifyRequest, BenchmarkRequest)
+    for kind in (
+        ImportRequest,
+        ReferenceRequest,
+        CompileRequest,
+        VerifyRequest,
+        CompareRequest,
+        BenchmarkRequest,
+    )
 }
 
 
@@ -203,6 +248,10 @@ class TaskSpec:
     needs: Needs
     limits: JobLimits
     label: str
+    memory: int = 256 << 20
+    """A guess at what it will use, to keep a node from starting more than it can hold."""
+    instead: Needs | None = None
+    """Give up at once when nothing meets `needs` but something meets these."""
 
 
 A = TypeVar("A", bound=Answer, covariant=True)
@@ -227,6 +276,8 @@ class Order(Value):
     device_id: str | None = None
     fresh: bool = False
     """Use a child that has run nothing else."""
+    alone: str = ""
+    """As in `Needs`."""
 
 
 class Reply(Value):

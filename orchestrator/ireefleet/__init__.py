@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         UnavailableError,
         WaitTimeoutError,
     )
+    from ireefleet_jobs.health import DeviceStatus, Health
     from ireefleet_jobs.outcomes import Outcome, Step
     from ireefleet_jobs.report import (
         ArtifactRecord,
@@ -36,13 +37,13 @@ __all__ = [  # noqa: RUF022
     "Fleet", "JobHandle",
     "JobSpec", "Program", "Case", "Call", "Target", "Limits", "Benchmark", "Random",
     "Report", "Result", "Output", "Timing", "JobState", "JobSummary", "Progress",
-    "ArtifactRecord", "AttemptLog", "Device", "Node", "Outcome", "Step",
+    "ArtifactRecord", "AttemptLog", "Device", "DeviceStatus", "Health", "Node", "Outcome", "Step",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
     "WaitTimeoutError", "UnauthorizedError", "ForbiddenError",
     "Collected", "Role", "User",
 ]  # fmt: skip
 
-_HOMES = ("errors", "outcomes", "devices", "spec", "report", "administration")
+_HOMES = ("errors", "outcomes", "devices", "health", "spec", "report", "administration")
 
 
 def __getattr__(name: str) -> object:

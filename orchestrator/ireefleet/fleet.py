@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 import weakref
 from pathlib import Path
 from typing import Self
@@ -13,7 +14,8 @@ from ireefleet.settings import Settings
 from ireefleet.sources import Adjust, Source, prepare
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
-from ireefleet_jobs.errors import MissingFilesError, RequestError
+from ireefleet_jobs.errors import MissingFilesError, RequestError, WaitTimeoutError
+from ireefleet_jobs.health import DeviceStatus
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
 from ireefleet_jobs.spec import Submission
 
@@ -70,7 +72,7 @@ class Fleet:
             except MissingFilesError:  # `gc` took one between the question and the submission.
                 job_id = self._send(submission, packer, key)
         if not detach:
-            self._backend.keep_running(job_id, cancel_on_close=True)
+            self._backend.keep_running(job_id)
         return JobHandle(self, job_id)
 
     def job(self, reference: str) -> JobHandle:
@@ -102,6 +104,30 @@ class Fleet:
 
     def nodes(self) -> list[Node]:
         return self._backend.nodes()
+
+    def devices(self) -> list[DeviceStatus]:
+        """Every device that the fleet has seen, with its health and history."""
+        return self._backend.devices()
+
+    def drain(self, *devices: str) -> list[str]:
+        """Give no more work to these devices, or to all of these nodes. Gives their ids."""
+        return self._backend.tend_devices("drain", devices)
+
+    def restore(self, *devices: str) -> list[str]:
+        """End a drain or a quarantine. Each device is checked before it takes work."""
+        return self._backend.tend_devices("restore", devices)
+
+    def check(self, *devices: str, timeout: float = 300) -> list[DeviceStatus]:
+        """Run the known-good suite on these devices, or on all, and give their health after it."""
+        ids, deadline = self._backend.tend_devices("check", devices), time.monotonic() + timeout
+        while True:
+            self._backend.keep_running()
+            found = [each for each in self.devices() if each.id in ids]
+            if not (pending := [each.id for each in found if each.is_up and each.is_check_pending]):
+                return found
+            if time.monotonic() > deadline:
+                raise WaitTimeoutError(f"{pending[0]} is not checked yet. See `ireefleet devices`.")
+            time.sleep(0.25)
 
     def artifact(self, digest: str) -> ArtifactRecord:
         """A compiled module's source, command, toolchain and signatures."""

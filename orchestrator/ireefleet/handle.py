@@ -55,7 +55,7 @@ class JobHandle:
                 if (state := self._backend.await_end(self.id, patience)).is_finished:
                     return self.report()
                 self._fleet._require_open()
-                self._backend.keep_running(self.id, cancel_on_close=False)
+                self._backend.keep_running()
                 last_heard, patience = time.monotonic(), _TICK
                 if on_progress and last_heard >= next_progress:
                     on_progress(self.progress())

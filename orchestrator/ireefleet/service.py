@@ -1,7 +1,7 @@
 """What one user may do with a store. A server and an embedded fleet both go through this."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from ireefleet.store.tokens import new_secret
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, Role, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import ForbiddenError, MissingFilesError, NotFoundError, RequestError
+from ireefleet_jobs.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
 from ireefleet_jobs.resolve import Resolver, is_mlir_text
 from ireefleet_jobs.spec import Submission
@@ -105,7 +106,19 @@ class Service:
         )
 
     def nodes(self) -> list[Node]:
-        return self.store.records.live_nodes()
+        return self.store.devices.live_nodes()
+
+    def devices(self) -> list[DeviceStatus]:
+        return self.store.devices.statuses(self.nodes())
+
+    def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]:
+        """Gives the devices' ids. A check with none named is of all that are up."""
+        self._require(Role.ADMIN)
+        up, devices = [each.id for each in self.devices() if each.is_up], self.store.devices
+        ids = devices.find(references) if references or action != "check" else up
+        acts = {"drain": devices.drain, "restore": devices.restore, "check": devices.request_check}
+        acts[action](ids, self.user.name)
+        return ids
 
     def collect_garbage(self, retention: Retention) -> Collected:
         self._require(Role.ADMIN)

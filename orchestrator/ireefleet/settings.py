@@ -34,5 +34,16 @@ class Settings:
         return self.home / "admin-token"
 
     @property
+    def ray_token_file(self) -> Path:
+        return self.home / "ray-token"
+
+    @property
     def node_folder(self) -> Path:
         return self.home / "node"
+
+
+def write_secret(path: Path, secret: str) -> None:
+    """A new file that only its owner can read."""
+    path.unlink(missing_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(f"{secret}\n")

@@ -4,24 +4,32 @@ from types import SimpleNamespace
 import pytest
 
 from ireefleet.scheduler.backlog import Backlog
+from ireefleet.scheduler.capacity import Capacity
+from ireefleet.scheduler.demand import Bundle, bundles_for
 from ireefleet.scheduler.lifecycle import Claim, Task, TaskState
-from ireefleet.scheduler.placement import Capacity, place
-from ireefleet_jobs.devices import Code, Needs, Node
+from ireefleet.scheduler.placement import place
+from ireefleet_jobs.devices import Code, Device, Needs, Node
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.tasks import TaskSpec
 
 IDS = count(1)
-ANYWHERE = Needs()
+ANYWHERE, ON_A_GPU = Needs(), Needs(code=Code(kind="cuda"))
+GIB = 1 << 30
 
 
-def task(job="j", submitter="s", priority=0, needs=ANYWHERE):
-    spec = TaskSpec(SimpleNamespace(step=Step.COMPILE), needs, None, job)
-    return Task(next(IDS), "", spec, None, {job: Claim(job, submitter, priority)})
+def task(job="j", submitter="s", priority=0, needs=ANYWHERE, memory=1):
+    spec = TaskSpec(SimpleNamespace(step=Step.COMPILE), needs, None, job, memory)
+    limits = SimpleNamespace(memory=64 * GIB)
+    return Task(next(IDS), "", spec, limits, {job: Claim(job, submitter, priority)})
 
 
-def fleet_of(slots, *tasks):
+def fleet_of(slots, *tasks, gpus=0):
     backlog, capacity = Backlog(), Capacity()
-    capacity.join(Node(name="n", slots=slots, memory=1, devices=(), software={}))
+    devices = [
+        Device(id=f"gpu{n}", kind="cuda", name="", arch="sm_80", uri="", physical=f"gpu{n}")
+        for n in range(gpus)
+    ]
+    capacity.join(Node(name="n", slots=slots, memory=10 * GIB, devices=devices, software={}))
     for each in tasks:
         backlog.add(each)
     return backlog, capacity
@@ -38,18 +46,42 @@ def test_priority_goes_first_and_then_submitters_and_their_jobs_take_turns():
 
 
 def test_a_task_that_fits_nowhere_holds_up_no_other():
-    gpu = task("gpu", priority=9, needs=Needs(code=Code(kind="cuda")))
+    gpu = task("gpu", priority=9, needs=ON_A_GPU)
     assert placed(*fleet_of(1, gpu, task("cpu"), task("cpu"))) == ["cpu"]
 
 
-def test_a_benchmark_drains_its_node_and_then_has_it_alone():
+@pytest.mark.parametrize("large", [{"needs": Needs(alone="device")}, {"memory": 99 * GIB}])
+def test_a_benchmark_or_a_huge_compile_drains_its_node_and_then_has_it_alone(large):
     backlog, capacity = fleet_of(2, task("first"))
-    ((first, site),) = place(backlog, capacity)
-    backlog.add(task("benchmark", needs=Needs(alone=True)))
+    ((_, booking),) = place(backlog, capacity)
+    backlog.add(task("large", **large))
     backlog.add(task("later"))
     assert placed(backlog, capacity) == []
-    capacity.give_back(first.spec.needs, site.node)
-    assert placed(backlog, capacity) == ["benchmark"]
+    capacity.give_back(booking)
+    assert placed(backlog, capacity) == ["large"]
+
+
+def test_a_node_starts_no_more_compiles_than_its_memory_holds():
+    assert len(placed(*fleet_of(8, *(task(memory=3 * GIB) for _ in range(8))))) == 2
+
+
+def test_a_benchmark_on_a_gpu_holds_that_gpu_and_no_more():
+    benchmark = task("benchmark", priority=1, needs=ON_A_GPU.replace(alone="device"))
+    others = [task(needs=ON_A_GPU), task(needs=ON_A_GPU), task()]
+    devices = [b.physical for _, b in place(*fleet_of(4, benchmark, *others, gpus=2))]
+    assert sorted(devices) == ["cpu", "gpu0", "gpu1", "gpu1"]
+
+
+def test_what_other_users_of_ray_hold_is_left_to_them():
+    backlog, capacity = fleet_of(4, *(task(needs=ON_A_GPU) for _ in range(4)), gpus=2)
+    capacity.offer("n", 2, frozenset({"gpu0"}))
+    assert [booking.physical for _, booking in place(backlog, capacity)] == ["gpu1"] * 2
+
+
+def test_demand_names_gpus_and_labels_but_not_what_only_one_device_can_do():
+    lab = ON_A_GPU.replace(on=(("pool", "lab"), ("vendor", "nvidia")))
+    demand = bundles_for({ANYWHERE: 2, lab: 1, ON_A_GPU.replace(device_id="gpu0"): 5})
+    assert demand == (*[Bundle(False, ())] * 2, Bundle(True, (("pool", "lab"),)))
 
 
 def test_a_move_that_the_lifecycle_does_not_list_raises_with_the_history():

@@ -160,7 +160,7 @@ def test_metrics_and_logs_tell_of_the_work_and_of_no_secret(server, remote):
         'ireefleet_task_seconds_count{outcome="done",step="verify"}',
         'ireefleet_queue_wait_seconds_count{step="compile"}',
         'ireefleet_cache_hits_total{step="compile"}',
-        'ireefleet_devices{kind="cpu"',
+        'ireefleet_devices{health="healthy",kind="cpu"',
     ):
         assert re.search(rf"{re.escape(series)}.* [1-9]", metrics)
     log = server.log.read_text()

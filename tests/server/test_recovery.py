@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from support import adds, eventually, job_of, only, require
 from ireefleet import Fleet, JobSpec
 
 pytestmark = pytest.mark.slow
-COUNT = 16
+COUNT = 8
 BATCH = JobSpec(
     program=[
         {
@@ -105,7 +106,7 @@ def test_a_full_disk_pauses_work_and_loses_nothing(tmp_path):
         filler = Path(f"/proc/{server.process.pid}/root{home}/filler")
         with pytest.raises(OSError, match="No space"):
             filler.write_bytes(bytes(50 << 20))
-        eventually(lambda: "work is paused" in server.log.read_text())
+        eventually(lambda: re.search("work is paused|node rests", server.log.read_text()))
         assert "is full" in job.progress().waiting
         filler.unlink()
         assert_whole(job.wait(120))

@@ -1,47 +1,77 @@
 """The worker as a Ray actor, one on each node."""
 
+import os
 import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+import psutil
 import ray
 
 from ireefleet_jobs.devices import Node
-from ireefleet_jobs.tasks import Order, Reply
+from ireefleet_jobs.tasks import Order
 from ireefleet_jobs.value import Digest
+from ireefleet_workers.children.process import kill_tree
+from ireefleet_workers.desk import Desk, News
 from ireefleet_workers.worker import Worker
 
-SMALL = 256 << 10
-"""Artifacts up to this size travel with the reply, which saves a call for each."""
+_ORPHANED_AFTER = 60.0
 
 
-class Agent(Worker):
-    def describe(self) -> Node:
-        return self.node
+class Agent:
+    def __init__(self, folder: str) -> None:
+        """A relative folder lies in this node's own home."""
+        home = os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
+        (root := Path(home).expanduser() / folder).mkdir(parents=True, exist_ok=True)
+        self._heard_at = time.monotonic()
+        (mark := root / "agent").write_text(name := uuid.uuid4().hex)
+        threading.Thread(target=self._exit_when_unwanted, args=(mark, name), daemon=True).start()
+        self._worker = Worker(root)
+        self._desk = Desk(self._worker)
 
-    def live(self) -> None:
-        """Never returns, so the caller hears of this agent's death the moment that Ray does."""
-        threading.Event().wait()
+    def describe(self) -> tuple[Node, list[Digest]]:
+        return self._worker.node, self._worker.blobs.digests()
 
-    def begin(self, order: Order) -> list[Digest] | tuple[Reply, dict[Digest, bytes]]:
-        """The artifacts that the order lacks; or, if there are none, its outcome."""
-        return self.admit(order) or self.finish(order.id)
+    def take(
+        self, orders: Sequence[Order], small: Mapping[Digest, bytes], aborts: Sequence[str]
+    ) -> None:
+        self._desk.take(orders, small)
+        self._desk.abort(aborts)
 
-    def finish(self, order_id: str) -> tuple[Reply, dict[Digest, bytes]]:
-        """Run an order. It stays admitted only while large artifacts remain to be read."""
-        reply = self.run(order_id)
-        small = {d: self.read(d, 0, size) for d, size in reply.artifacts.items() if size <= SMALL}
-        if len(small) == len(reply.artifacts):
-            self.release(order_id)
-        return reply, small
+    def collect(self, patience: float) -> list[News]:
+        self._heard_at = time.monotonic()
+        return self._desk.collect(patience)
+
+    def has(self, digest: Digest) -> bool:
+        return self._worker.blobs.has(digest)
+
+    def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> None:
+        self._worker.receive(transfer, chunk, digest)
+
+    def read(self, digest: Digest, offset: int, size: int) -> bytes:
+        return self._worker.read(digest, offset, size)
+
+    def drop(self, order_id: str) -> None:
+        self._desk.drop(order_id)
+
+    def _exit_when_unwanted(self, mark: Path, name: str) -> None:
+        """Ray ends an agent with its driver, but not with one that is frozen or cut off."""
+        while time.monotonic() - self._heard_at < _ORPHANED_AFTER:
+            with suppress(OSError):
+                if mark.read_text() not in (name, ""):  # A later scheduler's agent has come.
+                    break
+            time.sleep(0.5)
+        for child in psutil.Process().children():
+            kill_tree(child.pid)
+        os._exit(0)
 
 
-def start_agent(ray_node_id: str, cores: int, folder: Path) -> Any:
+def start_agent(ray_node_id: str, folder: str) -> Any:
     """An agent on one Ray node. Ray never restarts it or retries for it: the scheduler does."""
-    options = {
-        "num_cpus": 0,
-        "label_selector": {"ray.io/node-id": ray_node_id},
-        # A thread for each slot, and spare ones so that transfers and aborts never queue.
-        "max_concurrency": 2 * cores + 8,
-    }
-    return ray.remote(Agent).options(**options).remote(folder)
+    pinned = {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray_node_id}}
+    return ray.remote(Agent).options(**pinned, max_concurrency=16).remote(folder)

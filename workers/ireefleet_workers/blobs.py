@@ -51,7 +51,10 @@ class BlobCache:
 
     def unpin(self, digests: Iterable[Digest]) -> None:
         with self._lock:
-            self._pins -= Counter(digests)
+            for digest in digests:
+                self._pins[digest] -= 1
+                if not self._pins[digest]:
+                    del self._pins[digest]
             while self._total > self._capacity and (
                 oldest := next((digest for digest in self._sizes if digest not in self._pins), None)
             ):
@@ -71,6 +74,10 @@ class BlobCache:
             return False
         self._record(digest)
         return True
+
+    def digests(self) -> list[Digest]:
+        with self._lock:
+            return list(self._sizes)
 
     def staging_path(self, name: str = "") -> Path:
         """Where to write a file that is to be adopted."""

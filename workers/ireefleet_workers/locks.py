@@ -14,6 +14,16 @@ from ireefleet_workers.children.watchdog import failed
 
 
 @contextmanager
+def holding_for(physical: str, alone: str, aborted: threading.Event) -> Iterator[None]:
+    """The device and then the CPU, which work on a GPU uses too. One order rules out deadlock."""
+    with ExitStack() as held:
+        for each in dict.fromkeys((physical, "cpu")):
+            is_alone = alone == "node" or (alone == "device" and each == physical)
+            held.enter_context(holding(each, alone=is_alone, aborted=aborted))
+        yield
+
+
+@contextmanager
 def holding(physical: str, *, alone: bool, aborted: threading.Event) -> Iterator[None]:
     """Use a device beside other work, or alone.
 

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -22,12 +23,18 @@ from ireefleet_workers.modules import code_in
 from ireefleet_workers.runner.wire import Header
 from ireefleet_workers.software import installed_frontends, installed_toolchain
 
+_DRIVER_PATIENCE = 15
 _DRIVERS = {"vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "metal": "metal"}
 _VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x13b5": "arm", "0x5143": "qualcomm"}
+_VENDORS |= {"0x8086": "intel", "cuda": "nvidia", "rocm": "amd"}
+
+
+def node_name() -> str:
+    return os.environ.get("IREEFLEET_NODE_NAME") or socket.gethostname()
 
 
 def probe_node(pool: Pool, watchdog: Watchdog) -> Node:
-    name, toolchain = socket.gethostname(), installed_toolchain()
+    name, toolchain = node_name(), installed_toolchain()
     with ThreadPoolExecutor() as threads:
         listings = {kind: threads.submit(_list, kind, pool, watchdog) for kind in _DRIVERS}
         devices, notes = _cpu_devices(name), []
@@ -36,10 +43,11 @@ def probe_node(pool: Pool, watchdog: Watchdog) -> Node:
             notes.append(f"{kind}: {listed}")
         else:
             devices += [gpu_device(name, kind, each) for each in listed]
+    devices = visible_devices(devices, is_masked="CUDA_VISIBLE_DEVICES" in os.environ)
     return Node(
         name=name,
         slots=_usable_cores(),
-        memory=psutil.virtual_memory().total,
+        memory=_usable_memory(),
         devices=tuple(devices),
         software={toolchain_software(toolchain.version): toolchain.fingerprint}
         | installed_frontends(),
@@ -53,13 +61,29 @@ def probe_this_machine() -> Node:
         return probe_node(pool, Watchdog())
 
 
+def visible_devices(devices: Sequence[Device], *, is_masked: bool) -> list[Device]:
+    """Vulkan ignores `CUDA_VISIBLE_DEVICES` and knows no index, so it follows its CUDA twin."""
+    indices = {d.physical: d.facts["index"] for d in devices if "index" in d.facts}
+    seen_by_cuda = {device.physical for device in devices if device.kind == "cuda"}
+    return [
+        device.replace(facts=device.facts | {"index": indices[device.physical]})
+        if device.physical in indices
+        else device
+        for device in devices
+        if not is_masked
+        or device.facts.get("vendor") != "nvidia"
+        or device.physical in seen_by_cuda
+    ]
+
+
 def gpu_device(node: str, kind: str, listed: Header) -> Device:
     """A device from what its driver says of it."""
     said, path = listed["facts"], listed["path"]
     is_software = said.get("type") == "cpu"
     capability = said.get("gpu-compute-capability", "").replace(".", "")
     facts = {
-        "vendor": _VENDORS.get(said.get("vendor_id", ""), ""),
+        "vendor": _VENDORS.get(said.get("vendor_id", kind), ""),
+        "index": said.get("index", ""),
         "driver": said.get("driver_info") or said.get("driver", ""),
         "memory": said.get("memory", ""),
         "software": "true" if is_software else "",
@@ -80,7 +104,7 @@ def gpu_device(node: str, kind: str, listed: Header) -> Device:
 
 def _list(kind: str, pool: Pool, watchdog: Watchdog) -> list[Header] | str:
     """A driver's devices, or why it has none."""
-    allowance = Allowance("The driver", 30, "", 8 << 30, threading.Event())
+    allowance = Allowance("The driver", _DRIVER_PATIENCE, "", 8 << 30, threading.Event())
     child = pool.take(RUNNER)
     try:
         reply, _ = child.ask({"op": "devices", "driver": _DRIVERS[kind]}, (), allowance, watchdog)
@@ -138,3 +162,10 @@ def _usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, round(quota / period)))
     return cores
+
+
+def _usable_memory() -> int:
+    memory: int = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory

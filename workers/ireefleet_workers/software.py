@@ -9,6 +9,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+import ireefleet_jobs
 from ireefleet_jobs.errors import UnavailableError
 
 _REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
@@ -53,6 +54,14 @@ def known_flags() -> frozenset[str]:
     command = [str(installed_toolchain().compiler), "--help-hidden"]
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     return frozenset(f"--{name}" for name in re.findall(r"^ +--?([\w.+-]+)", listing, re.MULTILINE))
+
+
+@cache
+def own_build() -> str:
+    """Our version, with a fingerprint of what nodes and the scheduler must have in common."""
+    packages = (Path(__file__).parent, Path(ireefleet_jobs.__file__).parent)
+    sources = (path.read_text("utf-8") for each in packages for path in sorted(each.rglob("*.py")))
+    return f"{metadata.version('ireefleet')} ({_fingerprint(sources)[:8]})"
 
 
 def installed_frontends() -> dict[str, str]:

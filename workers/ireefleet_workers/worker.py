@@ -8,20 +8,33 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ireefleet_jobs.outcomes import Failure, Outcome, Step
-from ireefleet_jobs.tasks import Answer, Order, Reply
+from ireefleet_jobs.outcomes import Failure, Outcome
+from ireefleet_jobs.tasks import (
+    Answer,
+    BenchmarkRequest,
+    CheckRequest,
+    CompareRequest,
+    CompileRequest,
+    ImportRequest,
+    Order,
+    ReferenceRequest,
+    Reply,
+    Request,
+    VerifyRequest,
+)
 from ireefleet_jobs.value import Digest
 from ireefleet_workers.blobs import BlobCache, lack_of_room
 from ireefleet_workers.children.warm import Pool
-from ireefleet_workers.children.watchdog import TaskFailedError, Watchdog
-from ireefleet_workers.locks import holding
+from ireefleet_workers.children.watchdog import TaskFailedError, Watchdog, failed
+from ireefleet_workers.locks import holding_for
 from ireefleet_workers.probe import probe_node
 from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.benchmark import benchmark
+from ireefleet_workers.steps.check import check_device
+from ireefleet_workers.steps.compare import compare_runs
 from ireefleet_workers.steps.compile import compile_module
 from ireefleet_workers.steps.importing import import_model
 from ireefleet_workers.steps.reference import compute_reference
@@ -29,21 +42,15 @@ from ireefleet_workers.steps.verify import verify
 
 CACHE_CAPACITY = 20 << 30
 
-_STEPS: dict[Step, Callable[[Any, Attempt], Answer]] = {
-    Step.IMPORT: import_model,
-    Step.REFERENCE: compute_reference,
-    Step.COMPILE: compile_module,
-    Step.VERIFY: verify,
-    Step.BENCHMARK: benchmark,
+_STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
+    ImportRequest: import_model,
+    ReferenceRequest: compute_reference,
+    CompileRequest: compile_module,
+    VerifyRequest: verify,
+    CompareRequest: compare_runs,
+    BenchmarkRequest: benchmark,
+    CheckRequest: check_device,
 }
-
-
-@dataclass
-class _Ticket:
-    """An order between `admit` and `release`."""
-
-    order: Order
-    pinned: list[Digest]
 
 
 class Worker:
@@ -55,23 +62,28 @@ class Worker:
         shutil.rmtree(self._scratch, ignore_errors=True)
         self.blobs = BlobCache(folder / "blobs", CACHE_CAPACITY)
         self._pool, self._watchdog = Pool(), Watchdog()
-        self._tickets: dict[str, _Ticket] = {}
-        # Apart from the tickets, since an abort can overtake its order.
-        self._aborts: dict[str, threading.Event] = {}
         self.node = probe_node(self._pool, self._watchdog)
 
-    def admit(self, order: Order) -> list[Digest]:
-        """Pin the order's inputs, and say which of them this node lacks."""
-        inputs = sorted(order.request.inputs())
-        self.blobs.pin(inputs)
-        self._tickets[order.id] = _Ticket(order, list(inputs))
-        return [digest for digest in inputs if not self.blobs.has(digest)]
+    def admit(self, order: Order) -> Attempt:
+        return Attempt(
+            order=order,
+            device=next((d for d in self.node.devices if d.id == order.device_id), None),
+            scratch=self._scratch / order.id,
+            blobs=self.blobs,
+            pool=self._pool,
+            watchdog=self._watchdog,
+            aborted=threading.Event(),
+        )
 
     def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> None:
         """Take the next chunk of an artifact. The last one comes with the digest."""
         path = self.blobs.staging_path(transfer)
-        with path.open("ab") as file:
-            file.write(chunk)
+        try:
+            with path.open("ab") as file:
+                file.write(chunk)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
         if digest:
             self.blobs.unpin([received := self.blobs.adopt(path)])
             if received != digest:
@@ -82,41 +94,19 @@ class Worker:
             file.seek(offset)
             return file.read(size)
 
-    def run(self, order_id: str) -> Reply:
-        ticket = self._tickets[order_id]
-        order = ticket.order
-        attempt = Attempt(
-            order=order,
-            device=next((d for d in self.node.devices if d.id == order.device_id), None),
-            scratch=self._scratch / order.id,
-            blobs=self.blobs,
-            pool=self._pool,
-            watchdog=self._watchdog,
-            aborted=self._aborts.setdefault(order_id, threading.Event()),
-        )
+    def run(self, attempt: Attempt) -> Reply:
         answer = self._answer(attempt)
         if answer.failure and (lack := self._lack_of_room(answer.failure)):
-            outage = Failure(outcome=Outcome.LOST, message=lack, is_outage=True)
-            answer = order.request.answer_type(failure=outage)
+            outage = Failure(outcome=Outcome.LOST, message=lack, is_full=True)
+            answer = attempt.order.request.answer_type(failure=outage)
         if (failure := answer.failure) and attempt.may_blame_a_used_child():
             answer = answer.replace(failure=failure.replace(in_used_child=True))
         attempt.release_children(after_failure=failure is not None)
-        shutil.rmtree(attempt.scratch, ignore_errors=True)
-        ticket.pinned += attempt.made
+        if attempt.scratch.exists():
+            shutil.rmtree(attempt.scratch, ignore_errors=True)
         return Reply(
             answer=answer, command=attempt.command, log=attempt.log, artifacts=attempt.made
         )
-
-    def abort(self, order_id: str) -> None:
-        self._aborts.setdefault(order_id, threading.Event()).set()
-
-    def release(self, order_id: str) -> None:
-        self._aborts.pop(order_id, None)
-        if ticket := self._tickets.pop(order_id, None):
-            self.blobs.unpin(ticket.pinned)
-
-    def close(self) -> None:
-        self._pool.close()
 
     def _lack_of_room(self, failure: Failure) -> str:
         """On a full disk tools fail in all manner of ways, none of which is the program's fault."""
@@ -131,8 +121,10 @@ class Worker:
         request = attempt.order.request
         physical = attempt.device.physical if attempt.device else "cpu"
         try:
-            with holding(physical, alone=request.step is Step.BENCHMARK, aborted=attempt.aborted):
-                return _STEPS[request.step](request, attempt)
+            if attempt.aborted.is_set():
+                raise failed(Outcome.CANCELLED, "It was cancelled.")
+            with holding_for(physical, attempt.order.alone, attempt.aborted):
+                return _STEPS[type(request)](request, attempt)
         except TaskFailedError as error:
             failure = error.failure
         except (OSError, MemoryError) as error:

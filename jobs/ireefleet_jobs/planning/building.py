@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ireefleet_jobs.devices import Device
+from ireefleet_jobs.devices import Device, Needs
 from ireefleet_jobs.flags import type_conversions
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
@@ -24,6 +24,9 @@ from ireefleet_jobs.tasks import (
     Pin,
 )
 from ireefleet_jobs.text import shorten
+
+_COMPILER_BYTES = 384 << 20
+"""About what the compiler takes for a small program. It holds a large one many times over."""
 
 
 @dataclass(frozen=True)
@@ -66,15 +69,18 @@ def import_stock(pair: Pair, draft: Draft) -> Flow[Build]:
 def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Flow[Build]:
     imported, flags = build.imported, aim.compiler_flags(device)
     request = CompileRequest(
-        software=pair.toolchain,
+        software=pair.compiler,
         source=imported.name,
         files=pair.target.files | pair.program.files | {imported.name: imported.digest},
         flags=flags,
         functions=imported.functions,
         route=imported.route,
         keep_phases="phases" in pair.program.keep_ir,
+        on=tuple(pair.target.compile_on.items()),
     )
-    done: Done[Compiled] = yield pair.task(request, build.draft.label)
+    needs = Needs(software=tuple(pair.compiler.items()), on=request.on)
+    task = pair.task(request, build.draft.label, needs)
+    done: Done[Compiled] = yield replace(task, memory=_COMPILER_BYTES + 12 * imported.size)
     draft = build.draft.after(done).noting(arch=aim.arch_on(device))
     conversions = [
         each for each in type_conversions(flags).items() if each[0] in imported.element_types

@@ -1,13 +1,15 @@
 """One case on one module: check its calls, get the reference, verify, and time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.outcomes import Outcome, Step
+from ireefleet_jobs.outcomes import FINE, Outcome, Step
 from ireefleet_jobs.planning.building import Build
 from ireefleet_jobs.planning.cases import bind_case
 from ireefleet_jobs.planning.flow import Find, Flow, Verdict
 from ireefleet_jobs.planning.pair import Pair
+from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.tasks import (
     BenchmarkRequest,
@@ -23,11 +25,6 @@ from ireefleet_jobs.tasks import (
 from ireefleet_jobs.tensors.sources import Drawn
 
 
-def check_case(pair: Pair, build: Build, draft: Draft, needs: Needs) -> Flow[None]:
-    verdict = yield from _verdict(pair, build, draft, needs)
-    yield verdict
-
-
 def ask_reference(
     pair: Pair, build: Build, draft: Draft, calls: Sequence[BoundCall]
 ) -> Flow[Done[Referenced]]:
@@ -37,7 +34,9 @@ def ask_reference(
     return done
 
 
-def _verdict(pair: Pair, build: Build, draft: Draft, needs: Needs) -> Flow[Verdict]:
+def check_case(
+    pair: Pair, build: Build, draft: Draft, needs: Needs, instead: Needs | None = None
+) -> Flow[Verdict]:
     assert build.compiled
     try:
         calls = bind_case(draft.case, build.functions, build.compiled.functions)
@@ -66,29 +65,32 @@ def _verdict(pair: Pair, build: Build, draft: Draft, needs: Needs) -> Flow[Verdi
     )
     is_random = any(isinstance(tensor, Drawn) for call in calls for tensor in call.inputs)
     request = VerifyRequest(
-        software=pair.toolchain,
-        position=draft.position,
+        software=pair.runtime,
+        position=draft.position + "+" * draft.moves,
         execution=execution,
         tolerance=case.tolerance,
         conversions=dict(build.conversions),
         keep_outputs=pair.job.keep_outputs,
         random_reference=uses_reference and is_random,
     )
-    verified: Done[Verified] = yield pair.task(request, draft.label, needs)
+    task = replace(pair.task(request, draft.label, needs), instead=instead)
+    verified: Done[Verified] = yield task
     draft = draft.after(verified).noting(outputs=list(verified.answer.outputs))
     if failure := verified.answer.failure:
-        return draft.failed(Step.VERIFY, failure)
-    outcome = Outcome.PASSED if verified.answer.compared else Outcome.RAN
-    if case.benchmark is None:
-        return draft.verdict(Step.VERIFY, outcome)
+        return (yield from blame(task, verified, draft, failure))
+    outcome, message = Outcome.PASSED, ""
+    if not verified.answer.compared:
+        draft, outcome, message = yield from cross_check(pair, build, draft, verified)
+    if case.benchmark is None or outcome not in FINE:
+        return draft.verdict(Step.VERIFY, outcome, message)
 
     # On the very device that verified it, with the framework beside it where that node has it.
-    alone = needs.replace(device_id=verified.device_id, alone=True)
-    both = alone.replace(software=(*alone.software, *pair.framework.items()))
+    alone = needs.replace(device_id=verified.device_id, alone="device")
+    both = alone.replace(software=(*alone.software, *pair.framework.items()), alone="node")
     beside = pair.frontend.extra and (yield Find(both, timeout=0)).sites
     benchmark = BenchmarkRequest(
-        software=pair.toolchain,
-        position=draft.position,
+        software=pair.runtime,
+        position=request.position,
         execution=execution.replace(calls=tuple(call.replace(expect=None) for call in calls)),
         settings=case.benchmark,
         reference=build.model if beside else None,
@@ -97,4 +99,4 @@ def _verdict(pair: Pair, build: Build, draft: Draft, needs: Needs) -> Flow[Verdi
     draft = draft.after(timed).noting(timing=timed.answer.timing)
     if failure := timed.answer.failure:
         return draft.failed(Step.BENCHMARK, failure)
-    return draft.verdict(Step.BENCHMARK, outcome)
+    return draft.verdict(Step.BENCHMARK, outcome, message)

@@ -4,11 +4,13 @@ A flow does no I/O and reads no clock, so running it again on the same answers r
 is how a new scheduler resumes a job: there is no planning state to store.
 """
 
-from collections.abc import Generator, Iterable
+from collections import Counter
+from collections.abc import Generator, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
-from ireefleet_jobs.devices import Needs, Site
+from ireefleet_jobs.devices import Device, Needs, Site
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.tasks import TaskSpec
 
@@ -19,6 +21,8 @@ class Find:
 
     needs: Needs
     timeout: float
+    once: bool = False
+    """The job keeps the first answer for good, since it decides which results there are."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,38 @@ class Found:
     sites: list[Site]
     lack: str = ""
 
+    @cached_property
+    def devices(self) -> list[Device]:
+        """Hardware before software, and then the most common architecture first."""
+        devices = [site.device for site in self.sites if site.device]
+        counts = Counter((each.arch, each.features) for each in devices)
+        return sorted(
+            devices, key=lambda d: ("software" in d.facts, -counts[d.arch, d.features], d.id)
+        )
+
+    @cached_property
+    def usual_software(self) -> dict[str, str]:
+        """The fingerprints that most of the nodes have."""
+        counts = Counter(tuple(sorted(site.node.software.items())) for site in self.sites)
+        return dict(max(counts, key=lambda software: (counts[software], software)))
+
 
 @dataclass(frozen=True)
 class Fork:
     """Start flows that go on by themselves."""
 
     flows: Iterable["Flow[None]"]
+
+
+@dataclass(frozen=True)
+class Meet:
+    """Wait for the program's other flows to end or to meet too.
+
+    Answered with what all those brought who met at the same place.
+    """
+
+    place: Hashable
+    brought: object
 
 
 @dataclass(frozen=True)
@@ -44,5 +74,5 @@ class Verdict:
 
 
 T = TypeVar("T")
-Flow = Generator[TaskSpec | Find | Fork | Verdict, Any, T]
+Flow = Generator[TaskSpec | Find | Fork | Meet | Verdict, Any, T]
 """Yielding a `TaskSpec` asks for that task, and is answered with its `Done`."""

@@ -15,11 +15,17 @@ class Pair:
     target: JobTarget
     toolchain: dict[str, str]
     framework: dict[str, str]
-    """Each a name with its fingerprint, as found on a node."""
+    compiler: dict[str, str]
+    """Each a name with its fingerprint, as found on a node that may do that work."""
 
     @property
     def frontend(self) -> Frontend:
         return FRONTENDS[self.program.model.frontend]
+
+    @property
+    def runtime(self) -> dict[str, str]:
+        """Any build of the toolchain will do: that for another CPU has another fingerprint."""
+        return dict.fromkeys(self.toolchain, "")
 
     def task(self, request: Request, label: str, needs: Needs | None = None) -> TaskSpec:
         needs = needs or Needs(software=tuple(request.software.items()))

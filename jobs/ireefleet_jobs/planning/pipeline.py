@@ -5,7 +5,7 @@ from dataclasses import replace
 from ireefleet_jobs.devices import Code, Device, Needs, toolchain_software
 from ireefleet_jobs.flags import layer
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
-from ireefleet_jobs.outcomes import Failure, Outcome, Step
+from ireefleet_jobs.outcomes import FLEET_FAULTS, Failure, Outcome, Step
 from ireefleet_jobs.planning.building import (
     Build,
     compile_for,
@@ -21,20 +21,35 @@ from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import BoundCall, Compiled
 
+_MOST_MOVES = 3
+
 
 def plan_pair(
     job: Job, indices: tuple[int, int], program: JobProgram, target: JobTarget
 ) -> Flow[None]:
     draft = Draft(indices, program, target, warnings=(*target.warnings, *program.warnings))
-    names = (toolchain_software(target.toolchain), program.model.frontend)
-    needs = Needs(software=tuple((name, "") for name in names))
-    found: Found = yield Find(needs, program.limits.device_timeout)
-    if not found.sites:
-        for each in draft.per_result(job, ()):
-            yield each.verdict(Step.IMPORT, Outcome.UNPLACEABLE, found.lack)
-        return
-    toolchain, framework = ({name: found.sites[0].node.software[name]} for name in names)
-    yield from Pipeline(Pair(job, program, target, toolchain, framework)).run(draft)
+    toolchain, frontend = toolchain_software(target.toolchain), program.model.frontend
+    importing = Needs(software=((toolchain, ""), (frontend, "")))
+    compiling = Needs(software=((toolchain, ""),), on=tuple(target.compile_on.items()))
+    software = []
+    for step, needs in ((Step.IMPORT, importing), (Step.COMPILE, compiling))[
+        : 1 + bool(compiling.on)
+    ]:
+        found: Found = yield Find(needs, program.limits.device_timeout)
+        if not found.sites:
+            for each in draft.per_result(job, ()):
+                yield each.verdict(step, Outcome.UNPLACEABLE, found.lack)
+            return
+        software.append(found.usual_software)
+    pair = Pair(
+        job,
+        program,
+        target,
+        toolchain={toolchain: software[0][toolchain]},
+        framework={frontend: software[0][frontend]},
+        compiler={toolchain: software[-1][toolchain]},
+    )
+    yield from Pipeline(pair).run(draft)
 
 
 class Pipeline:
@@ -42,6 +57,8 @@ class Pipeline:
         self.pair, self.job, self.target = pair, pair.job, pair.target
         flags = layer(pair.target.flags, pair.program.flags)
         self.aim = Aim.of(pair.target.device, pair.target.arch, flags)
+        self._imported: Build | None = None
+        """Set where the devices chose the architecture, so that others may choose it again."""
 
     def run(self, draft: Draft) -> Flow[None]:
         build = yield from import_stock(self.pair, draft)
@@ -52,12 +69,16 @@ class Pipeline:
         elif self.aim.arch or not self.target.run:
             yield from self._compile(build, None)
         else:
-            found = yield from self._find(self._needs_of(Compiled()))
-            if not found.sites:
-                yield from self._end(
-                    build, Step.COMPILE, Failure(outcome=Outcome.UNPLACEABLE, message=found.lack)
-                )
-            yield Fork([self._compile(*each) for each in self._spread(build, found)])
+            self._imported = build
+            yield from self._compile_for_the_devices(build)
+
+    def _compile_for_the_devices(self, build: Build) -> Flow[None]:
+        found = yield from self._find(self._needs_of(Compiled()))
+        if not found.sites:
+            yield from self._end(
+                build, Step.COMPILE, Failure(outcome=Outcome.UNPLACEABLE, message=found.lack)
+            )
+        yield Fork([self._compile(*each) for each in self._spread(build, found)])
 
     def _goes_on(self, failed: Build) -> bool:
         """Reading MLIR only finds its signatures: whether it is valid is the compiler's to say."""
@@ -140,28 +161,46 @@ class Pipeline:
         for placed, device in [(build, chosen)] if chosen else self._spread(build, found):
             narrowed = {
                 "any": needs,
-                "each-arch": needs.replace(on=(*needs.on, ("arch", device.arch))),
+                "each-arch": needs.replace(
+                    on=(*needs.on, ("family", self.aim.backend.family(device)))
+                ),
                 "each-device": needs.replace(device_id=device.id),
             }[self.target.spread]
             drafts = placed.draft.per_result(self.job, build.functions)
-            yield Fork([check_case(self.pair, build, each, narrowed) for each in drafts])
+            yield Fork([self._run_case(build, each, narrowed) for each in drafts])
+
+    def _run_case(self, build: Build, draft: Draft, needs: Needs) -> Flow[None]:
+        """A case whose module fits no device any more is built again for those that are left."""
+        may_move = self._imported and self.target.spread == "any" and draft.moves < _MOST_MOVES
+        instead = self._needs_of(Compiled()) if may_move else None
+        verdict = yield from check_case(self.pair, build, draft, needs, instead)
+        is_stranded = verdict.result.outcome in FLEET_FAULTS and verdict.result.step == Step.VERIFY
+        if self._imported and instead and is_stranded:
+            left = (yield Find(instead, 0)).sites
+            if left and not (yield Find(needs, 0)).sites:
+                anew = replace(draft, moves=draft.moves + 1, task_ids=verdict.task_ids)
+                yield from self._compile_for_the_devices(replace(self._imported, draft=anew))
+                return
+        yield verdict
 
     def _needs_of(self, compiled: Compiled) -> Needs:
         """The module's own word on what it runs on; one with no kernels has none to give."""
         kind = self.aim.backend.kind
         code = sorted(compiled.code, key=lambda code: code.kind != kind) or [Code(kind=kind)]
-        software, on = tuple(self.pair.toolchain.items()), tuple(self.target.on.items())
+        software, on = tuple(self.pair.runtime.items()), tuple(self.target.on.items())
         return Needs(software=software, code=code[0], on=on)
 
     def _spread(self, build: Build, found: Found) -> list[tuple[Build, Device]]:
         chosen: dict[str, Device] = {}
-        for device in sorted((s.device for s in found.sites if s.device), key=lambda d: d.id):
-            site = {"any": "", "each-arch": device.arch, "each-device": device.id}
+        for device in found.devices[: 1 if self.target.spread == "any" else None]:
+            family = self.aim.backend.family(device)
+            site = {"any": "", "each-arch": family, "each-device": device.id}
             chosen.setdefault(site[self.target.spread], device)
         return [(replace(build, draft=replace(build.draft, site=s)), d) for s, d in chosen.items()]
 
     def _find(self, needs: Needs) -> Flow[Found]:
-        found: Found = yield Find(needs, self.pair.program.limits.device_timeout)
+        timeout = self.pair.program.limits.device_timeout
+        found: Found = yield Find(needs, timeout, once=self.target.spread != "any")
         return found
 
     def _end(self, build: Build, step: Step, failure: Failure) -> Flow[None]:

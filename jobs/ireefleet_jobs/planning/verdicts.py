@@ -26,6 +26,8 @@ class Draft:
     case_index: int = 0
     site: str = ""
     """Tells apart the results of one case when a target is spread over devices."""
+    moves: int = 0
+    """How often the case was built anew, because the devices that it was built for had gone."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     task_ids: tuple[int, ...] = ()
@@ -57,12 +59,15 @@ class Draft:
         cases = cases_of(self.program, functions) if runs else []
         return [replace(self, case=c, case_index=i) for i, c in enumerate(cases)] or [self]
 
+    @property
+    def listed_failure(self) -> Step | None:
+        return (self.program.xfail | (self.case.xfail if self.case else {})).get(self.target.name)
+
     def failed(self, step: Step, failure: Failure) -> Verdict:
         return self.verdict(step, failure.outcome, failure.message)
 
     def verdict(self, step: Step, outcome: Outcome, message: str = "") -> Verdict:
-        xfail = self.program.xfail | (self.case.xfail if self.case else {})
-        listed = xfail.get(self.target.name)
+        listed = self.listed_failure
         as_expected = outcome in FINE
         if listed and outcome in FINE and _ORDER.index(listed) <= _ORDER.index(step):
             as_expected = False

@@ -1,11 +1,12 @@
 """What a `Fleet` talks to: a store on this machine, or a server."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
+from ireefleet_jobs.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
 from ireefleet_jobs.spec import Submission
 from ireefleet_jobs.value import Digest
@@ -34,13 +35,15 @@ class Backend(Protocol):
         """The job's state once it has finished, or after that long."""
 
     def nodes(self) -> list[Node]: ...
+    def devices(self) -> list[DeviceStatus]: ...
+    def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]: ...
     def collect_garbage(self, retention: Retention) -> Collected: ...
     def create_token(self, user: User) -> str: ...
     def revoke_token(self, name: str) -> None: ...
     def users(self) -> list[User]: ...
 
-    def keep_running(self, job_id: str, *, cancel_on_close: bool) -> None:
-        """See to it that something runs the job."""
+    def keep_running(self, own_job: str | None = None) -> None:
+        """See to it that a scheduler runs. An embedded one takes its own jobs with it."""
 
     def close(self) -> None: ...
 

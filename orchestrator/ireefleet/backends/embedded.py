@@ -27,6 +27,7 @@ class Embedded(Service):
         super().__init__(Store.open(settings), settings, user, is_embedded=True)
         self._supervisor = Supervisor(settings, self.store.leases.release, for_server=False)
         self._ours: set[str] = set()
+        self._probed: Node | None = None
 
     def upload(self, digest: Digest, path: Path) -> None:
         self.receive(digest, chunks_of(path))
@@ -34,11 +35,16 @@ class Embedded(Service):
     def nodes(self) -> list[Node]:
         from ireefleet_workers.probe import probe_this_machine
 
-        return super().nodes() or [probe_this_machine()]
+        if live := super().nodes():
+            return live
+        if self._probed is None:
+            self._probed = probe_this_machine()
+            self.store.devices.register(self._probed)
+        return [self._probed]
 
-    def keep_running(self, job_id: str, *, cancel_on_close: bool) -> None:
-        if cancel_on_close:
-            self._ours.add(job_id)
+    def keep_running(self, own_job: str | None = None) -> None:
+        if own_job:
+            self._ours.add(own_job)
         self._supervisor.ensure_running()
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,6 +11,7 @@ from ireefleet.backends.connection import Connection
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
 from ireefleet_jobs.spec import Submission
 from ireefleet_jobs.value import Digest
@@ -84,6 +85,12 @@ class Remote:
     def nodes(self) -> list[Node]:
         return [Node.model_validate(each) for each in self._call("GET", "nodes")]
 
+    def devices(self) -> list[DeviceStatus]:
+        return [DeviceStatus.model_validate(each) for each in self._call("GET", "devices")]
+
+    def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]:
+        return list(self._call("POST", f"devices/{action}", json=list(references)))
+
     def collect_garbage(self, retention: Retention) -> Collected:
         return Collected.model_validate(
             self._call("POST", "gc", json=retention.model_dump(), once=True)
@@ -100,7 +107,7 @@ class Remote:
     def users(self) -> list[User]:
         return [User(name=each["name"], role=each["role"]) for each in self._call("GET", "tokens")]
 
-    def keep_running(self, job_id: str, *, cancel_on_close: bool) -> None:
+    def keep_running(self, own_job: str | None = None) -> None:
         """The server does, whether or not we stay."""
 
     def close(self) -> None:

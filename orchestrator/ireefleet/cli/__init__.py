@@ -30,12 +30,13 @@ for command in (
     browse.logs,
     browse.inspect,
     browse.fetch,
-    machine.devices,
+    machine.node,
     machine.doctor,
     admin.serve,
     admin.gc,
 ):
     app.command()(with_fleet_options(command))
+app.add_typer(machine.devices, name="devices")
 app.add_typer(admin.tokens, name="token")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli.options import Json, open_fleet, with_fleet_options
+from ireefleet.cli.options import Json, RayTokenFile, open_fleet, with_fleet_options
 
 tokens = typer.Typer(help="Manage the tokens that a server accepts.", no_args_is_help=True)
 
@@ -20,8 +20,13 @@ def serve(
     max_upload: Annotated[
         str, typer.Option(metavar="SIZE", help="The largest file to take.")
     ] = "64GiB",
+    ray: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Run tasks on this head's cluster.")
+    ] = None,
+    ray_token_file: RayTokenFile = None,
 ) -> None:
     """Run the queue and its API until stopped."""
+    from ireefleet.cluster.access import choose_ray_token, head_address
     from ireefleet.server import serving
     from ireefleet.settings import Settings
     from ireefleet_jobs.errors import RequestError, at
@@ -31,7 +36,10 @@ def serve(
         raise RequestError("--tls-key needs --tls-cert. Give both.")
     with at("--max-upload"):
         listening = serving.Listening(host, port, tls_cert, tls_key, parse_size(max_upload))
-    serving.serve(Settings.resolve(), listening)
+    settings, address = Settings.resolve(), ray and head_address(ray)
+    if address:
+        choose_ray_token(settings, ray_token_file)
+    serving.serve(settings, listening, address)
 
 
 def gc(

@@ -1,18 +1,106 @@
 """Commands about the hardware and the installation."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-from ireefleet.cli.options import Json, open_fleet
+from ireefleet.cli.options import Json, RayTokenFile, open_fleet, with_fleet_options
+
+devices = typer.Typer(invoke_without_command=True)
+Devices = Annotated[
+    list[str], typer.Argument(metavar="DEVICE...", help="Ids, NODE/KIND, or whole nodes.")
+]
 
 
-def devices(json: Json = None) -> None:
-    """List the fleet's devices."""
+@devices.callback()
+@with_fleet_options
+def list_devices(context: typer.Context, json: Json = None) -> None:
+    """List the fleet's devices with their health; or drain, restore or check them."""
+    if context.invoked_subcommand:
+        return
     from ireefleet.cli.output import emit
-    from ireefleet.reports.listings import device_records, render_devices
+    from ireefleet.reports.listings import render_devices
 
     with open_fleet() as fleet:
-        nodes = fleet.nodes()
-    emit(render_devices(nodes), device_records(nodes), json)
+        found, nodes = fleet.devices(), fleet.nodes()
+    emit(render_devices(found, nodes), found, json)
+
+
+@devices.command()
+@with_fleet_options
+def drain(names: Devices) -> None:
+    """Give them no more work. What is running ends by itself."""
+    with open_fleet() as fleet:
+        print("Drained", ", ".join(fleet.drain(*names)))
+
+
+@devices.command()
+@with_fleet_options
+def restore(names: Devices) -> None:
+    """End a drain or a quarantine. Each is checked before it takes work."""
+    with open_fleet() as fleet:
+        print("Restored", ", ".join(fleet.restore(*names)))
+
+
+@devices.command()
+@with_fleet_options
+def check(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]...")] = None,
+    json: Json = None,
+) -> None:
+    """Run the known-good suite on all the devices, or on these."""
+    from ireefleet.cli.output import emit
+    from ireefleet.reports.listings import render_devices
+
+    with open_fleet() as fleet:
+        found = fleet.check(*names or ())
+    emit(render_devices(found), found, json)
+    raise typer.Exit(not found or any(each.health not in ("healthy", "drained") for each in found))
+
+
+@devices.command()
+def bundle(file: Annotated[Path, typer.Argument()] = Path("check-devices.pyz")) -> None:
+    """Write one file that checks a machine which has only numpy and IREE's runtime."""
+    from ireefleet.bundle import write_bundle
+
+    write_bundle(file)
+    print(f"Copy it to the machine, and run: python3 {file.name}")
+
+
+def node(
+    head: Annotated[bool, typer.Option("--head", help="Start a cluster.")] = False,
+    join: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Join a head.")] = None,
+    name: Annotated[str | None, typer.Option(help="Default: the host's name.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For `on`. Repeatable.")
+    ] = None,
+    slots: Annotated[
+        int | None, typer.Option(min=0, help="Tasks at once. Default: the cores; on a head, none.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="IP", help="This machine's address in the cluster.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="A head's [6379].")] = None,
+    ray_token_file: RayTokenFile = None,
+) -> None:
+    """Keep this machine in a cluster until stopped. It rejoins after a fault."""
+    from ireefleet.cluster.node import keep_node
+    from ireefleet.settings import Settings
+    from ireefleet_jobs.errors import RequestError
+
+    if head == bool(join) or (join and port):
+        raise RequestError("Give either --head, with --port if you like, or --join HOST:PORT.")
+    keep_node(
+        Settings.resolve(),
+        join=join,
+        host=host,
+        port=port,
+        name=name,
+        labels=label or (),
+        slots=slots,
+        token_file=ray_token_file,
+    )
 
 
 def doctor(json: Json = None) -> None:

@@ -20,6 +20,9 @@ Json = Annotated[
     Path | None,
     typer.Option("--json", metavar="FILE", help="Also write it as JSON; - for standard output."),
 ]
+RayTokenFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Default: ray-token in the home.")
+]
 Out = Annotated[
     Path | None,
     typer.Option(

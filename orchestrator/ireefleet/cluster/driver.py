@@ -1,22 +1,36 @@
-"""Keeps an agent on the node, and takes each order there and its reply back."""
+"""Joins Ray, follows its nodes as they come and go, and hands each order to its node's link."""
 
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ireefleet.cluster.embedded import require_ray_alive, start_embedded_ray
-from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Surveyed
+from ireefleet.cluster.access import explain_refusal, why_unreachable
+from ireefleet.cluster.events import Event, Offered, Surveyed, Unreachable
+from ireefleet.cluster.startup import join_as_driver, require_ray_alive, start_embedded_ray
+from ireefleet.scheduler.demand import Bundle
 from ireefleet.store.artifacts import Artifacts
+from ireefleet_jobs.errors import UnavailableError
 from ireefleet_jobs.tasks import Order
 
 if TYPE_CHECKING:
-    from ireefleet.cluster.link import Link
+    from ireefleet.cluster.keeper import Commons, Keeper
 
 log = logging.getLogger(__name__)
+
+_LONGEST_SURVEY = 30.0
+
+
+@dataclass(frozen=True)
+class Venue:
+    address: str | None
+    """Of a cluster's head. None means a private Ray."""
+    ray_folder: Path
+    node_folder: str
 
 
 class Driver:
@@ -24,49 +38,106 @@ class Driver:
 
     def __init__(
         self,
+        venue: Venue,
         artifacts: Artifacts,
         emit: Callable[[Event], None],
-        node_folder: Path,
-        ray_folder: Path,
+        still_leads: Callable[[], bool],
     ) -> None:
-        self._artifacts, self._emit = artifacts, emit
-        self._links: dict[str, Link] = {}
-        self._couriers = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="courier")
-        threading.Thread(target=self._keep, args=(node_folder, ray_folder), daemon=True).start()
+        self._venue, self._emit = venue, emit
+        self._commons: Commons | None = None
+        self._keepers: dict[str, Keeper] = {}
+        self._offers: dict[str, tuple[object, Offered]] = {}
+        self.demand: Sequence[Bundle] = ()
+        self._requested: Sequence[Bundle] | None = None
+        threading.Thread(target=self._keep, args=(artifacts, still_leads), daemon=True).start()
 
-    def carry_out(self, orders: Iterable[tuple[str, Order]], aborts: Iterable[str]) -> None:
-        for order_id in aborts:
-            for link in self._links.values():
+    def carry_out(self, orders: Iterable[tuple[str, Order]], aborts: Sequence[str]) -> None:
+        """An order for a node that has just left is dropped: its departure ends the attempt."""
+        links = self._commons.links if self._commons else {}
+        for link in list(links.values()) if aborts else ():
+            for order_id in aborts:
                 link.abort(order_id)
         for node, order in orders:
-            link = self._links[node]
-            link.expect(order.id)
-            self._couriers.submit(self._deliver, link, order)
+            if found := links.get(node):
+                found.send(order)
 
     def abort_all(self) -> None:
-        for link in list(self._links.values()):
+        for link in list(self._commons.links.values()) if self._commons else ():
             link.abort_all()
 
-    def _deliver(self, link: "Link", order: Order) -> None:
-        self._emit(link.deliver(order, self._artifacts))
-
-    def _keep(self, node_folder: Path, ray_folder: Path) -> None:
+    def _keep(self, artifacts: Artifacts, still_leads: Callable[[], bool]) -> None:
         try:
-            start_embedded_ray(ray_folder)
-            for event in self._watch(node_folder):
-                self._emit(event)
+            self._connect()
+            from ireefleet.cluster.keeper import Commons
+
+            is_private = self._venue.address is None
+            folder = self._venue.node_folder
+            self._commons = Commons(artifacts, self._emit, still_leads, folder, is_private)
+            self._watch(self._commons)
         except Exception as error:
-            log.exception("Ray or its agent failed: %s", str(error).strip().rpartition("\n")[2])
-            os._exit(1)  # The supervisor starts another scheduler, with another Ray.
+            said = str(error).strip().rpartition("\n")[2]
+            log.error("Ray failed: %s", said, exc_info=not isinstance(error, UnavailableError))
+        os._exit(1)  # The supervisor starts another scheduler, with another Ray.
 
-    def _watch(self, node_folder: Path) -> Iterator[Event]:
-        from ireefleet.cluster.link import Link
+    def _connect(self) -> None:
+        if (address := self._venue.address) is None:
+            start_embedded_ray(self._venue.ray_folder)
+            return
+        while reason := why_unreachable(address):
+            self._emit(Unreachable(reason))
+            time.sleep(1)
+        try:
+            join_as_driver(address, self._venue.ray_folder)
+        except Exception as error:
+            self._emit(Unreachable(reason := explain_refusal(address, error)))
+            time.sleep(10)  # Jobs say why they wait meanwhile.
+            raise UnavailableError(reason) from None
 
+    def _watch(self, commons: "Commons") -> None:
+        self._follow_nodes(commons)
+        if not commons.is_private:
+            deadline = time.monotonic() + _LONGEST_SURVEY
+            while time.monotonic() < deadline and not all(
+                k.is_settled for k in self._keepers.values()
+            ):
+                time.sleep(0.05)
+            self._emit(Surveyed())
         while True:
-            link = Link.to_local_node(node_folder)
-            self._links[link.node.name] = link
-            yield NodeJoined(link.node)
-            yield Surveyed()
-            yield NodeLeft(link.node.name, link.wait_for_death(require_ray_alive))
-            link.mourned.set()
-            require_ray_alive()
+            if not commons.is_private:
+                self._share_with_ray()
+            elif fault := next(iter(self._keepers.values())).fault:
+                raise UnavailableError(fault)
+            time.sleep(1)
+            require_ray_alive("raylet", *["gcs_server"] * commons.is_private)
+            if not commons.is_private:
+                self._follow_nodes(commons)
+
+    def _follow_nodes(self, commons: "Commons") -> None:
+        import ray
+
+        from ireefleet.cluster.keeper import Keeper
+
+        alive = {n["NodeID"]: n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
+        for node_id in self._keepers.keys() - alive.keys():
+            self._keepers.pop(node_id).node_died()
+            self._offers.pop(node_id, None)
+        for node_id in alive.keys() - self._keepers.keys():
+            self._keepers[node_id] = Keeper(alive[node_id], commons)
+
+    def _share_with_ray(self) -> None:
+        from ray._private.state import available_resources_per_node
+        from ray.autoscaler.sdk import request_resources
+
+        available: dict[str, Any] = available_resources_per_node()
+        for node_id, keeper in self._keepers.items():
+            if (link := keeper.link) and link.holdings:
+                offer = link.holdings.tick(link.load, available.get(node_id, {}))
+                if self._offers.get(node_id) != (link, offer):
+                    self._offers[node_id] = (link, offer)
+                    self._emit(offer)
+        if (demand := self.demand) != self._requested:  # Each request replaces the last.
+            self._requested = demand
+            request_resources(
+                bundles=[{"CPU": 1} | ({"GPU": 1} if each.has_gpu else {}) for each in demand],
+                bundle_label_selectors=[dict(each.labels) for each in demand],
+            )

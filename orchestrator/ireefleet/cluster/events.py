@@ -23,6 +23,32 @@ class NodeLeft:
 class Surveyed:
     """Every node that is there has been probed, so what is lacking now is really lacking."""
 
+    is_whole: bool = True
+    """False while a private Ray's one agent is being replaced, which no job is to be told of."""
+
+
+@dataclass(frozen=True)
+class Unreachable:
+    """The cluster cannot be joined."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Offered:
+    """What Ray's other users leave of a node."""
+
+    name: str
+    slots: int
+    taken_devices: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Returned:
+    """An order that was never started."""
+
+    order_id: str
+
 
 @dataclass(frozen=True)
 class Replied:
@@ -37,4 +63,4 @@ class InputDamaged:
     digest: Digest
 
 
-Event = NodeJoined | NodeLeft | Surveyed | Replied | InputDamaged
+Event = NodeJoined | NodeLeft | Surveyed | Unreachable | Offered | Returned | Replied | InputDamaged

@@ -1,81 +1,170 @@
-"""The conversation with one agent."""
+"""The conversation with one node's agent: orders out and news back, both in batches."""
 
 import errno
-import os
 import threading
-from collections.abc import Callable, Iterator
-from itertools import chain, pairwise
-from pathlib import Path
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 import ray
 
-from ireefleet.cluster.events import InputDamaged, Replied
-from ireefleet.store.artifacts import CHUNK, Artifacts, DamagedError, Staged
+from ireefleet.cluster.events import Event, InputDamaged, Replied, Returned
+from ireefleet.cluster.holdings import Holdings
+from ireefleet.cluster.transfers import Transfers
+from ireefleet.store.artifacts import Artifacts, DamagedError, Staged
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.tasks import Order, Reply
-from ireefleet_jobs.value import Digest
-from ireefleet_workers.agent import start_agent
+from ireefleet_workers.desk import Finished, Lacking, News
+
+_SILENCE = 15.0
+"""An agent answers every second, so this finds a frozen one however Ray is set up."""
+_DORMANT_AFTER = 300.0
+"""To Ray's autoscaler, a node with an agent is not idle."""
+_MOST_KNOWN = 200_000
+_COURIERS = ThreadPoolExecutor(1024, "courier")
 
 
 class Link:
-    def __init__(self, agent: Any) -> None:
-        self._agent = agent
-        self._on_their_way: set[str] = set()
-        self.mourned = threading.Event()
-        """Set once the scheduler has been told of the agent's death."""
-        self.node: Node = ray.get(agent.describe.remote(), timeout=120)
+    def __init__(
+        self, start_agent: Callable[[], Any], artifacts: Artifacts, emit: Callable[[Event], None]
+    ) -> None:
+        self._start_agent, self._artifacts, self._emit = start_agent, artifacts, emit
+        self._open: dict[str, Order] = {}
+        self._outbox = SimpleQueue[Order | str | None]()
+        self._waking, self._fault = threading.Lock(), ""
+        self._is_dormant: bool = True
+        self.holdings: Holdings | None = None
+        """Set on a cluster that others may use too."""
+        self.node = self._wake()
 
-    @staticmethod
-    def to_local_node(folder: Path) -> "Link":
-        node_id = ray.get_runtime_context().get_node_id()
-        return Link(start_agent(node_id, os.cpu_count() or 1, folder))
+    @property
+    def load(self) -> int:
+        return len(self._open)
 
-    def wait_for_death(self, meanwhile: Callable[[], None]) -> str:
-        life = self._agent.live.remote()
-        while not ray.wait([life], timeout=1)[0]:
-            meanwhile()
-        try:
-            ray.get(life)
-        except ray.exceptions.RayError as error:
-            ray.kill(self._agent)
-            return _reason(error)
-        raise AssertionError("an agent lives until it dies")
-
-    def expect(self, order_id: str) -> None:
-        """Called before `deliver` starts in its thread, so that no abort can come too early."""
-        self._on_their_way.add(order_id)
+    def send(self, order: Order) -> None:
+        self._open[order.id] = order
+        self._outbox.put(order)
 
     def abort(self, order_id: str) -> None:
-        if order_id in self._on_their_way:
-            self._agent.abort.remote(order_id)
+        if order_id in self._open:
+            self._outbox.put(order_id)
 
     def abort_all(self) -> None:
-        for order_id in list(self._on_their_way):
+        for order_id in list(self._open):
             self.abort(order_id)
 
-    def deliver(self, order: Order, artifacts: Artifacts) -> Replied | InputDamaged:
-        """Blocks until the attempt has ended, whichever way."""
+    def break_off(self, reason: str) -> None:
+        self._fault = self._fault or reason
+        ray.kill(self._agent)
+
+    def serve(self) -> str:
+        """Until the agent is lost. Gives the reason."""
+        threading.Thread(target=self._send_batches, daemon=True).start()
+        busy_at = time.monotonic()
+        while not self._fault:
+            if self._is_dormant:
+                time.sleep(0.05)
+                continue
+            try:
+                for news in ray.get(self._agent.collect.remote(1.0), timeout=_SILENCE):
+                    self._take_in(news)
+            except Exception as error:
+                self.break_off(reason_of(error))
+            busy_at = time.monotonic() if self._open else busy_at
+            with self._waking:
+                if self.holdings and not self._open and time.monotonic() - busy_at > _DORMANT_AFTER:
+                    self._is_dormant = True
+                    ray.kill(self._agent)
+        self._outbox.put(None)
+        return self._fault
+
+    def _wake(self) -> Node:
+        self._agent = self._start_agent()
         try:
-            outcome = ray.get(self._agent.begin.remote(order))
-            if isinstance(outcome, list):
-                for digest in outcome:
-                    try:
-                        self._send(digest, artifacts)
-                    except DamagedError:
-                        self._agent.release.remote(order.id)
-                        return InputDamaged(order.id, digest)
-                outcome = ray.get(self._agent.finish.remote(order.id))
-            reply, small = outcome
-            return Replied(order.id, reply, self._collect(order, reply, small, artifacts))
+            node, digests = ray.get(self._agent.describe.remote(), timeout=120)
+        except Exception:
+            ray.kill(self._agent)
+            raise
+        self._known = set(digests)
+        """Artifacts that the node is thought to have. It says so itself if that is wrong."""
+        self._transfers = Transfers(self._agent, self._artifacts, node.name)
+        self._is_dormant = False
+        assert isinstance(node, Node)
+        return node
+
+    def _send_batches(self) -> None:
+        """One call at a time, which keeps an abort behind its order and lets batches form."""
+        while True:
+            batch = [self._outbox.get() for _ in range(max(1, self._outbox.qsize()))]
+            if None in batch:
+                return
+            try:
+                with self._waking:
+                    if self._is_dormant and self._wake() != self.node:
+                        raise RuntimeError("its devices or its software changed")
+                orders = [each for each in batch if isinstance(each, Order) and self._may_go(each)]
+                aborts = [each for each in batch if isinstance(each, str)]
+                ray.get(self._agent.take.remote(orders, self._small_inputs(orders), aborts))
+            except Exception as error:
+                self.break_off(reason_of(error))
+
+    def _may_go(self, order: Order) -> bool:
+        if self.holdings and not self.holdings.admit(order.device_id):
+            self._end(Returned(order.id))
+            return False
+        return True
+
+    def _small_inputs(self, orders: list[Order]) -> dict[str, bytes]:
+        unknown = {digest for order in orders for digest in order.request.inputs()} - self._known
+        if len(self._known) > _MOST_KNOWN:
+            self._known.clear()
+        self._known |= unknown
+        with suppress(UnavailableError):  # The node will ask for them, and that reports it.
+            return self._artifacts.read_small(unknown)
+        return {}
+
+    def _take_in(self, news: News) -> None:
+        if isinstance(news, Finished):
+            self._known.update(news.reply.artifacts)
+        if isinstance(news, Finished) and len(news.small) == len(news.reply.artifacts):
+            self._end(Replied(news.order_id, news.reply, self._made(news)))
+        elif order := self._open.get(news.order_id):
+            _COURIERS.submit(self._carry, order, news)
+
+    def _made(self, news: Finished) -> list[Staged]:
+        return [
+            self._artifacts.stage([news.small[digest]])
+            if digest in news.small
+            else self._transfers.fetch(digest, size)
+            for digest, size in news.reply.artifacts.items()
+        ]
+
+    def _carry(self, order: Order, news: News) -> None:
+        """Move the large artifacts that an order waits for, or has made."""
+        try:
+            if isinstance(news, Lacking):
+                for digest in news.digests:
+                    self._transfers.send(digest)
+                self._outbox.put(order)
+                return
+            self._end(Replied(order.id, news.reply, self._made(news)))
+        except DamagedError:
+            self._end(InputDamaged(order.id, digest))
+        except ray.exceptions.RayActorError as error:
+            self.break_off(reason_of(error))
         except Exception as error:
-            self._agent.release.remote(order.id)
             answer = order.request.answer_type(failure=self._failure(error))
-            return Replied(order.id, Reply(answer=answer), [])
-        finally:
-            self._on_their_way.discard(order.id)
+            self._end(Replied(order.id, Reply(answer=answer), []))
+        self._agent.drop.remote(order.id)
+
+    def _end(self, event: Replied | Returned | InputDamaged) -> None:
+        self._open.pop(event.order_id, None)
+        self._emit(event)
 
     def _failure(self, error: Exception) -> Failure:
         cause = getattr(error, "cause", error)
@@ -83,38 +172,15 @@ class Link:
             return Failure(outcome=Outcome.LOST, message=str(error), is_outage=True)
         if isinstance(cause, OSError) and cause.errno == errno.ENOSPC:
             message = f"The disk of node {self.node.name} is full. Free some space."
-            return Failure(outcome=Outcome.LOST, message=message, is_outage=True)
-        if isinstance(error, ray.exceptions.RayActorError):
-            self.mourned.wait(10)  # Or the task would use up its attempts on the same dead agent.
-        message = f"Node {self.node.name} was lost under it: {_reason(error)}. Check that node."
+            return Failure(outcome=Outcome.LOST, message=message, is_full=True)
+        message = f"Node {self.node.name} was lost under it: {reason_of(error)}. Check that node."
         return Failure(outcome=Outcome.LOST, message=message, from_outside=True)
 
-    def _send(self, digest: Digest, artifacts: Artifacts) -> None:
-        transfer = os.urandom(8).hex()
-        for chunk, following in pairwise(chain(artifacts.chunks(digest), [None])):
-            ray.get(
-                self._agent.receive.remote(transfer, chunk, digest if following is None else None)
-            )
 
-    def _collect(
-        self, order: Order, reply: Reply, small: dict[Digest, bytes], artifacts: Artifacts
-    ) -> list[Staged]:
-        made = [
-            artifacts.stage([small[digest]] if digest in small else self._fetch(digest, size))
-            for digest, size in reply.artifacts.items()
-        ]
-        if len(small) < len(made):
-            self._agent.release.remote(order.id)
-        if [each.digest for each in made] != list(reply.artifacts):
-            raise OSError("an artifact was damaged on its way")
-        return made
-
-    def _fetch(self, digest: Digest, size: int) -> Iterator[bytes]:
-        for offset in range(0, size, CHUNK):
-            yield ray.get(self._agent.read.remote(digest, offset, CHUNK))
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, ray.exceptions.RayActorError):
+def reason_of(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.GetTimeoutError):
+        return "its agent stopped answering"
+    cause = getattr(error, "cause", None)
+    if cause is None and isinstance(error, ray.exceptions.RayActorError):
         return "its agent died"
-    return str(getattr(error, "cause", error)).strip().partition("\n")[0].rstrip(".")
+    return str(cause or error).strip().partition("\n")[0].rstrip(".")

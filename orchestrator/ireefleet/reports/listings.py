@@ -8,12 +8,14 @@ from rich.text import Text
 from ireefleet.reports.terminal import table
 from ireefleet_jobs.administration import Collected
 from ireefleet_jobs.devices import Node
+from ireefleet_jobs.health import DeviceStatus, Health
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.text import counted, printable
 from ireefleet_jobs.units import show_duration, show_size
 
 Rendered = Iterator[RenderableType]
+_HEALTH_STYLES = {Health.HEALTHY: "green", Health.QUARANTINED: "red", Health.UNUSABLE: "red"}
 
 
 def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool) -> Rendered:
@@ -66,30 +68,32 @@ def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
             yield Text(printable(text))
 
 
-def device_records(nodes: Sequence[Node]) -> list[dict[str, object]]:
-    return [
-        {"node": node.name, **device.model_dump(), "features": sorted(device.features)}
-        for node in nodes
-        for device in node.devices
-    ]
-
-
-def render_devices(nodes: Sequence[Node]) -> Rendered:
+def render_devices(devices: Sequence[DeviceStatus], nodes: Sequence[Node] = ()) -> Rendered:
+    if not devices:
+        yield Text("The fleet has no devices yet. Add a machine with: ireefleet node --join HEAD")
     rows = (
         (
             device.id,
             device.kind,
             device.arch,
-            device.name,
-            "software" * ("software" in device.facts),
+            device.name + " (software)" * ("software" in device.facts),
+            Text(device.health.value, _HEALTH_STYLES.get(device.health, "yellow")),
+            str(device.running or ""),
         )
-        for node in nodes
-        for device in node.devices
+        for device in devices
     )
-    yield table(("DEVICE", "KIND", "ARCH", "NAME", "NOTE"), rows)
-    for node in nodes:
-        has = f"{node.slots} slots, {show_size(node.memory)}, {', '.join(node.software)}"
-        yield Text(printable(f"\n{node.name}: {has}"))
+    yield table(("DEVICE", "KIND", "ARCH", "NAME", "HEALTH", "RUNNING"), rows)
+    for device in devices:
+        if device.evidence:
+            yield Text(printable(f"\n{device.id} is {device.health}. {device.evidence}"))
+        if device.health is Health.QUARANTINED:
+            yield Text(
+                printable(f"  Once it is mended: ireefleet devices restore {device.id}"), "dim"
+            )
+    for node in (node for node in nodes if not node.unusable):
+        labels = [f"{key}={value}" for key, value in node.labels.items()]
+        has = [counted(node.slots, "slot"), show_size(node.memory), *labels, *node.software]
+        yield Text(printable(f"\n{node.name}: {', '.join(has)}"))
         yield from (Text(printable(f"  no {note}"), "dim") for note in node.notes)
 
 

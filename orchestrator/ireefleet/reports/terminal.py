@@ -32,8 +32,19 @@ def render_report(report: Report) -> Iterator[RenderableType]:
     results = report.results
     shown = results if len(results) <= _MOST_ROWS else [r for r in results if not r.as_expected]
     if shown:
-        headings = ("PROGRAM", "CASE", "TARGET", "OUTCOME", "TIME", "FRAMEWORK", "SPEED-UP")
-        yield table(headings, map(_row, shown))
+        headings = (
+            "PROGRAM",
+            "CASE",
+            "TARGET",
+            "DEVICE",
+            "OUTCOME",
+            "TIME",
+            "FRAMEWORK",
+            "SPEED-UP",
+        )
+        places = {(result.target, result.device_id) for result in results if result.device_id}
+        is_spread = len(places) > len(dict(places))
+        yield table(headings, (_row(result, is_spread) for result in shown))
     yield from _notes(shown)
     yield from _warnings(results)
     yield from _routes(shown)
@@ -41,7 +52,7 @@ def render_report(report: Report) -> Iterator[RenderableType]:
     yield _summary(report)
 
 
-def _row(result: Result) -> list[str | Text]:
+def _row(result: Result, with_device: bool) -> list[str | Text]:
     is_fine = result.outcome in FINE
     style = "red" if not result.as_expected else "green" if is_fine else "yellow"
     note = "" if is_fine == result.as_expected else " (unexpected)" if is_fine else " (expected)"
@@ -51,6 +62,7 @@ def _row(result: Result) -> list[str | Text]:
         result.program,
         result.case or "-",
         result.target,
+        (with_device and result.device_id) or "",
         Text(result.outcome + at_step + note, style),
         show_duration(timing.median_ms / 1e3) if timing else "",
         show_duration(timing.reference_ms / 1e3) if timing and timing.reference_ms else "",
@@ -93,10 +105,8 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
         for output in first.outputs:
             kept = f", kept as {output.artifact}" if output.values is None else f"={output.values}"
             yield _indented(f"{output.name} was {output.type}{kept}")
-        if first.outcome == "mismatch":
-            yield _indented(
-                "Check `expect`, or state `rtol` and `atol` if this is close enough.", "dim"
-            )
+        if first.outcome in ("mismatch", "disagreed"):
+            yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
         elif not first.as_expected and first.outcome not in NO_VERDICT:
             yield _indented(f"For the command and its output: ireefleet logs {first.id}", "dim")
 

@@ -1,6 +1,6 @@
 """The waiting tasks, kept so that finding the next costs the same however many there are."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import count
 
@@ -10,7 +10,14 @@ from ireefleet_jobs.outcomes import Step
 
 # Within a job, later steps go first so that results come early. Benchmarks go last, since each
 # one empties a node.
-_RANKS = {Step.VERIFY: 0, Step.REFERENCE: 1, Step.COMPILE: 2, Step.IMPORT: 3, Step.BENCHMARK: 4}
+_RANKS = {
+    Step.VERIFY: 0,
+    Step.COMPARE: 0,
+    Step.REFERENCE: 1,
+    Step.COMPILE: 2,
+    Step.IMPORT: 3,
+    Step.BENCHMARK: 4,
+}
 
 _Tasks = OrderedDict[int, Task]
 _Lane = dict[int, OrderedDict[str, OrderedDict[str, _Tasks]]]
@@ -21,6 +28,7 @@ class Backlog:
     def __init__(self) -> None:
         self._lanes: dict[Needs, _Lane] = {}
         self._filed_under: dict[int, Claim] = {}
+        self.counts = Counter[Needs]()
         self._turns = count(1)
         self._last_turn: dict[tuple[str, str], int] = {}
 
@@ -34,7 +42,8 @@ class Backlog:
             return
         self.discard(task)
         self._filed_under[task.id] = claim
-        submitters = self._lanes.setdefault(task.spec.needs, {}).setdefault(
+        self.counts[task.needs] += 1
+        submitters = self._lanes.setdefault(task.needs, {}).setdefault(
             claim.priority, OrderedDict()
         )
         jobs = submitters.setdefault(claim.submitter, OrderedDict())
@@ -43,7 +52,8 @@ class Backlog:
     def discard(self, task: Task) -> None:
         if (claim := self._filed_under.pop(task.id, None)) is None:
             return
-        lane = self._lanes[task.spec.needs]
+        self.counts[task.needs] -= 1
+        lane = self._lanes[task.needs]
         submitters = lane[claim.priority]
         jobs = submitters[claim.submitter]
         del jobs[claim.job_id][task.id]
@@ -54,12 +64,12 @@ class Backlog:
         if not submitters:
             del lane[claim.priority]
         if not lane:
-            del self._lanes[task.spec.needs]
+            del self._lanes[task.needs], self.counts[task.needs]
 
     def serve(self, task: Task) -> None:
         """Take out a task that is to run. Its submitter and its job go to the back."""
         claim = self._filed_under[task.id]
-        submitters = self._lanes[task.spec.needs][claim.priority]
+        submitters = self._lanes[task.needs][claim.priority]
         submitters.move_to_end(claim.submitter)
         submitters[claim.submitter].move_to_end(claim.job_id)
         turn = next(self._turns)
@@ -68,6 +78,9 @@ class Backlog:
 
     def forget_job(self, job_id: str) -> None:
         self._last_turn.pop(("job", job_id), None)
+
+    def heads(self) -> list[Task]:
+        return [task for needs in self._lanes if (task := self.head(needs))]
 
     def all_needs(self) -> list[Needs]:
         return list(self._lanes)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 
 from ireefleet.cluster.events import Replied
 from ireefleet.scheduler.backlog import Backlog
+from ireefleet.scheduler.capacity import Capacity
+from ireefleet.scheduler.health import Finding, Health
 from ireefleet.scheduler.lifecycle import (
     Claim,
     Next,
@@ -14,7 +16,7 @@ from ireefleet.scheduler.lifecycle import (
     final_answer,
     outcome_of,
 )
-from ireefleet.scheduler.placement import Capacity, place
+from ireefleet.scheduler.placement import place
 from ireefleet.store.artifacts import Staged
 from ireefleet.store.ledger import INTERRUPTED, Ledger
 from ireefleet_jobs.devices import Needs
@@ -30,14 +32,15 @@ Listener = Callable[[str, str, Done[Answer]], None]
 
 
 class Board:
-    def __init__(self, term: int, listener: Listener) -> None:
-        self.capacity = Capacity()
+    def __init__(self, term: int, capacity: Capacity, health: Health, listener: Listener) -> None:
+        self._capacity, self._health = capacity, health
         self.running: dict[str, Task] = {}
         """By order id. A cancelled task stays here, and keeps its slot, until its child is gone."""
         self._term, self._listener = term, listener
-        self._backlog = Backlog()
+        self.backlog = Backlog()
         self._tasks: dict[int, Task] = {}
         self._claimed: dict[str, set[Task]] = {}
+        self._held: dict[int, Replied] = {}
         self._unmet_since: dict[Needs, float] = {}
 
     def request(self, ledger: Ledger, claim: Claim, specs: dict[str, TaskSpec]) -> None:
@@ -62,22 +65,23 @@ class Board:
             task.claims[claim.job_id] = claim
             self._claimed.setdefault(claim.job_id, set()).add(task)
             if task.state is TaskState.WAITING:
-                self._backlog.add(task)
+                self.backlog.add(task)
 
     def withdraw(self, ledger: Ledger, job_id: str) -> list[str]:
         """Drop a job's claims, and the work that no other job wants. Gives the orders to abort."""
-        self._backlog.forget_job(job_id)
+        self.backlog.forget_job(job_id)
         aborts = []
         for task in self._claimed.pop(job_id, ()):
             del task.claims[job_id]
             if task.claims:
                 if task.state is TaskState.WAITING:
-                    self._backlog.add(task)
+                    self.backlog.add(task)
                 continue
             if task.state is TaskState.RUNNING:
                 ledger.end_attempt(task.id, task.attempt, Outcome.CANCELLED.value)
                 aborts.append(self._order_id(task))
-            self._backlog.discard(task)
+            self.backlog.discard(task)
+            self._held.pop(task.id, None)
             task.move(TaskState.CANCELLED)
             ledger.set_task_state(task.id, task.state.value)
             del self._tasks[task.id]
@@ -86,15 +90,16 @@ class Board:
     def start_attempts(self, ledger: Ledger) -> list[tuple[str, Order]]:
         """The orders to send, by node, once the transaction has committed."""
         orders = []
-        for task, site in place(self._backlog, self.capacity):
+        for task, booking in place(self.backlog, self._capacity):
             task.move(TaskState.RUNNING)
-            task.site, task.granted = site, task.limits
+            task.booking, task.granted, site = booking, task.limits, booking.site
             order = Order(
                 id=self._order_id(task),
                 request=task.spec.request,
                 limits=task.limits,
                 device_id=site.device.id if site.device else None,
                 fresh=task.first_failure is not None,
+                alone=task.needs.alone,
             )
             ledger.start_attempt(task.id, task.attempt, site.node.name, order.device_id)
             self.running[order.id] = task
@@ -113,19 +118,52 @@ class Board:
             task.outcomes,
             was_fresh=task.first_failure is not None,
             limits_grew=task.limits != task.granted,
+            on_device=task.device_id is not None,
         )
         self._close_attempt(ledger, task, outcome_of(failure), event.reply)
-        if step is Next.FINISH:
-            self._finish(ledger, task, final_answer(task, event.reply.answer), event.made)
-            return
-        if step is Next.RETRY_FRESH:
-            task.first_failure = failure
-        self._requeue(ledger, task)
+        match step:
+            case Next.FINISH:
+                self._finish(ledger, task, final_answer(task, event.reply.answer), event.made)
+            case Next.CHECK_DEVICE:
+                task.move(TaskState.HELD)
+                self._held[task.id] = event
+                self._health.suspect(task.device_id or "", task.id)
+            case Next.RETRY_FRESH:  # On the same device, or a faulty one would pass for flaky.
+                task.first_failure = failure
+                task.narrowed = task.spec.needs.replace(device_id=task.device_id or "")
+                self._requeue(ledger, task)
+            case Next.RETRY:
+                self._requeue(ledger, task)
+
+    def device_checked(self, ledger: Ledger, finding: Finding) -> list[str]:
+        """Failures on a sound device stand; all work leaves a faulty one. Gives the aborts."""
+        for task_id in finding.witnesses:
+            if event := self._held.pop(task_id, None):
+                task = self._tasks[task_id]
+                if finding.fault:
+                    task.warnings.append(
+                        f"It first gave {task.outcomes[-1]} on {finding.device_id}, which is now "
+                        f"in quarantine. {finding.fault}"
+                    )
+                    self._start_over(ledger, task)
+                else:
+                    self._finish(ledger, task, final_answer(task, event.reply.answer), event.made)
+        running = self.running.items() if finding.fault else ()
+        aborts = [id for id, task in running if task.device_id == finding.device_id]
+        for order_id in aborts:
+            self.interrupt(ledger, order_id)
+        return aborts
 
     def interrupt(self, ledger: Ledger, order_id: str) -> None:
         """End an attempt at no cost to its task."""
         if task := self._vacate(order_id):
             self._close_attempt(ledger, task, INTERRUPTED)
+            self._requeue(ledger, task)
+
+    def take_back(self, ledger: Ledger, order_id: str) -> None:
+        """An order that its node never got to was no attempt."""
+        if task := self._vacate(order_id):
+            ledger.forget_attempt(task.id, task.attempt)
             self._requeue(ledger, task)
 
     def fail(self, ledger: Ledger, order_id: str, failure: Failure) -> None:
@@ -138,31 +176,45 @@ class Board:
         message = f"Node {name} was lost under it: {reason}. Check that node."
         lost = Failure(outcome=Outcome.LOST, message=message, from_outside=True)
         for order_id, task in list(self.running.items()):
-            if task.site and task.site.node.name == name:
+            if task.node == name:
                 self.fail(ledger, order_id, lost)
-        self.capacity.leave(name)
+        for task_id in self._health.node_left(name):
+            if self._held.pop(task_id, None):
+                self._start_over(ledger, self._tasks[task_id])
+        self._capacity.leave(name)
 
     def expire_unplaceable(self, ledger: Ledger, now: float) -> None:
         """Give up on tasks whose devices have been gone for longer than their jobs allow."""
-        unmet = [needs for needs in self._backlog.all_needs() if not self.capacity.sites(needs)]
+        fit, nodes = self._capacity.fit, self._capacity.nodes
+        unmet = [needs for needs in self.backlog.all_needs() if not fit(needs).sites]
         self._unmet_since = {needs: self._unmet_since.get(needs, now) for needs in unmet}
         for needs, since in self._unmet_since.items():
-            lack = explain_lack(needs, self.capacity.nodes)
-            for task in list(self._backlog.with_needs(needs)):
-                if now - since >= task.limits.device_timeout:
-                    had_one = needs.device_id or Outcome.LOST in task.outcomes
+            lack = explain_lack(needs, nodes)
+            is_final = any(n.out_of_service.get(needs.device_id) == "quarantined" for n in nodes)
+            for task in list(self.backlog.with_needs(needs)):
+                instead = task.spec.instead
+                if task.narrowed:
+                    self.backlog.discard(task)
+                    task.narrowed = task.first_failure = None
+                    self.backlog.add(task)
+                elif (
+                    is_final
+                    or now - since >= task.limits.device_timeout
+                    or (instead and fit(instead).sites)
+                ):
+                    had_one = needs.device_id or task.outcomes
                     outcome = Outcome.LOST if had_one else Outcome.UNPLACEABLE
                     answer = task.spec.request.answer_type(
                         failure=Failure(outcome=outcome, message=lack)
                     )
-                    self._backlog.discard(task)
-                    self._finish(ledger, task, answer, [])
+                    self.backlog.discard(task)
+                    self._finish(ledger, task, final_answer(task, answer), [])
 
     def lack(self, job_id: str) -> str:
         """Why one of a job's tasks fits nowhere, if one does not."""
         for needs in self._unmet_since:
-            if any(task.spec.needs == needs for task in self._claimed.get(job_id, ())):
-                return explain_lack(needs, self.capacity.nodes)
+            if any(task.needs == needs for task in self._claimed.get(job_id, ())):
+                return explain_lack(needs, self._capacity.nodes)
         return ""
 
     def _order_id(self, task: Task) -> str:
@@ -172,8 +224,8 @@ class Board:
         """Free an order's slot, and give its task if anyone still wants it."""
         if (task := self.running.pop(order_id, None)) is None:
             return None
-        assert task.site
-        self.capacity.give_back(task.spec.needs, task.site.node)
+        assert task.booking
+        self._capacity.give_back(task.booking)
         return task if task.state is TaskState.RUNNING else None
 
     @staticmethod
@@ -189,20 +241,18 @@ class Board:
         log.info("attempt ended", extra=fields | {"attempt": task.attempt, "outcome": outcome})
         task.outcomes.append(outcome)
 
+    def _start_over(self, ledger: Ledger, task: Task) -> None:
+        task.narrowed = task.first_failure = None
+        self._requeue(ledger, task)
+
     def _requeue(self, ledger: Ledger, task: Task) -> None:
         task.move(TaskState.WAITING)
         ledger.set_task_state(task.id, task.state.value)
-        self._backlog.add(task)
+        self.backlog.add(task)
 
     def _finish(self, ledger: Ledger, task: Task, answer: Answer, made: Iterable[Staged]) -> None:
         task.move(TaskState.DONE)
-        site = task.site
-        done = Done(
-            task.id,
-            answer,
-            site.node.name if site else None,
-            site.device.id if site and site.device else None,
-        )
+        done = Done(task.id, answer, task.node, task.device_id or task.needs.device_id or None)
         settled = answer.failure is None or answer.failure.repeatable
         ledger.finish_task(done, made, cache=task.spec.request.cacheable and settled)
         del self._tasks[task.id]

@@ -1,21 +1,36 @@
 """One pass of the scheduler: events in, one transaction, orders out."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ireefleet.cluster.events import Event, InputDamaged, NodeJoined, NodeLeft, Replied, Surveyed
+from ireefleet.cluster.events import (
+    Event,
+    InputDamaged,
+    NodeJoined,
+    NodeLeft,
+    Offered,
+    Replied,
+    Returned,
+    Surveyed,
+    Unreachable,
+)
 from ireefleet.scheduler.board import Board
+from ireefleet.scheduler.capacity import Capacity
+from ireefleet.scheduler.demand import Bundle, bundles_for
+from ireefleet.scheduler.health import Health
 from ireefleet.scheduler.lifecycle import Claim
 from ireefleet.store import Store
 from ireefleet.store.ledger import Ledger, ledger, open_jobs, read_job
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.planning.plan import Plan
-from ireefleet_jobs.tasks import Answer, Done, Order
+from ireefleet_jobs.tasks import Answer, Done, Order, Reply
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT = 1.0
+_REST = 5.0
 _ADVANCES_PER_PASS = 50
 
 
@@ -25,6 +40,7 @@ class Instructions:
 
     orders: list[tuple[str, Order]] = field(default_factory=list)
     aborts: list[str] = field(default_factory=list)
+    demand: tuple[Bundle, ...] | None = None
 
 
 @dataclass
@@ -41,7 +57,11 @@ class Engine:
 
     def __init__(self, store: Store, term: int, *, for_server: bool = False) -> None:
         self._store, self._term, self._for_server = store, term, for_server
-        self._board = Board(term, self._task_finished)
+        self._capacity = Capacity()
+        self._health = Health(term, self._capacity, is_eager=for_server)
+        self._board = Board(term, self._capacity, self._health, self._task_finished)
+        self._why_unsurveyed = "The nodes are starting."
+        self._why_resting = ""
         self._jobs: dict[str, _OpenJob] = {}
         self._stirred: dict[str, None] = {}
         """The jobs whose plans may go further, in order."""
@@ -79,25 +99,48 @@ class Engine:
             self._jobs |= new
             self._stir(new)
             for event in events:
-                self._take_in(book, event, instructions)
-            if is_due:  # Waiting for a device ends by the clock.
-                self._stir(id for id, job in self._jobs.items() if job.plan.is_searching)
-                if self._is_surveyed:
-                    self._board.expire_unplaceable(book, now)
-                self._last_heartbeat = now
+                self._take_in(book, event, now, instructions)
+            if is_due or new:
+                self._health.refresh(book)
+            if is_due:
+                self._keep_time(book, now)
             for _ in range(_ADVANCES_PER_PASS):
                 if self._stirred and self._advance(
                     book, next(iter(self._stirred)), now, instructions
                 ):
                     break
             if not draining:
-                instructions.orders = self._board.start_attempts(book)
+                instructions.orders = self._health.start_checks(self._board.backlog.counts, now)
+                instructions.orders += self._board.start_attempts(book)
+            if is_due:
+                instructions.demand = self._demand()
             self._publish(book, explain=is_due)
         return instructions
 
+    def _keep_time(self, book: Ledger, now: float) -> None:
+        """What ends by the clock: waiting for a device, and a node's rest."""
+        self._last_heartbeat = now
+        self._stir(id for id, job in self._jobs.items() if job.plan.sought)
+        if self._is_surveyed:
+            self._board.expire_unplaceable(book, now)
+        for name, room in self._capacity.rooms.items():
+            if 0 < room.rests_until <= now:
+                self._capacity.rest(name, 0)
+                self._why_resting = ""
+
+    def _demand(self) -> tuple[Bundle, ...]:
+        """All that runs or waits, while something waits: the autoscaler is told a total."""
+        counts = Counter(self._board.backlog.counts)
+        for job in self._jobs.values():
+            counts.update(job.plan.sought)
+        if counts:
+            counts.update(task.needs for task in self._board.running.values())
+        return bundles_for(counts)
+
     def _open(self, job_id: str, round: int) -> _OpenJob:
-        job, submitter = read_job(self._store, job_id)
-        return _OpenJob(Claim(job_id, submitter, job.priority), round, Plan(job_id, job))
+        job, submitter, findings = read_job(self._store, job_id)
+        plan = Plan(job_id, job, findings)
+        return _OpenJob(Claim(job_id, submitter, job.priority), round, plan)
 
     def _stir(self, job_ids: Iterable[str]) -> None:
         self._stirred |= dict.fromkeys(job_ids)
@@ -117,32 +160,64 @@ class Engine:
 
     def _why_waiting(self, job: _OpenJob, running: Collection[Claim]) -> str:
         if not self._is_surveyed:
-            return "The nodes are starting."
-        if lack := job.plan.lack(self._board.capacity.nodes) or self._board.lack(job.claim.job_id):
+            return self._why_unsurveyed
+        if lack := job.plan.lack(self._capacity.nodes) or self._board.lack(job.claim.job_id):
             return f"It waits for a device or a node. {lack}"
+        if self._why_resting:
+            return f"A node takes no work. {self._why_resting}"
         if any(claim.priority > job.claim.priority for claim in running):
             return "It waits behind jobs of higher priority."
-        return "It waits for its turn: the slots that fit it are busy." if running else ""
+        return (
+            "It waits for its turn: the slots that fit it are busy."
+            if running
+            else self._why_idle()
+        )
 
-    def _take_in(self, book: Ledger, event: Event, instructions: Instructions) -> None:
+    def _why_idle(self) -> str:
+        rooms = self._capacity.rooms.values()
+        if any(room.taken_devices or not room.slots for room in rooms):
+            return "It waits for CPUs or GPUs that other users of Ray hold."
+        return ""
+
+    def _take_in(self, book: Ledger, event: Event, now: float, instructions: Instructions) -> None:
         match event:
+            case Replied() | Returned() if self._health.is_check(event.order_id):
+                answer = event.reply.answer if isinstance(event, Replied) else None
+                if finding := self._health.check_ended(book, event.order_id, answer, now):
+                    instructions.aborts += self._board.device_checked(book, finding)
+            case Replied(reply=Reply(answer=Answer(failure=Failure(is_full=True) as failure))):
+                if (task := self._board.running.get(event.order_id)) and task.node:
+                    log.warning("node rests", extra={"node": task.node, "reason": failure.message})
+                    self._capacity.rest(task.node, now + _REST)
+                    self._why_resting = failure.message
+                self._board.take_back(book, event.order_id)
             case Replied():
                 self._board.attempt_ended(book, event)
-            case NodeJoined(node):
-                self._board.capacity.join(node)
-                book.record_node(node)
-                log.info("node joined", extra={"node": node.name})
-                self._stir(self._jobs)
-            case NodeLeft(name, reason):
-                self._board.node_left(book, name, reason)
-                book.record_departure(name)
-                log.warning("node left", extra={"node": name, "reason": reason})
-                self._is_surveyed = False
-            case Surveyed():
-                self._is_surveyed = True
-                self._stir(self._jobs)
+            case Returned():
+                self._board.take_back(book, event.order_id)
             case InputDamaged():
                 self._rebuild(book, event, instructions)
+            case NodeJoined(node):
+                book.devices.record_node(node)
+                log.info("node joined", extra={"node": node.name, "unusable": node.unusable})
+                if not node.unusable:
+                    self._capacity.join(node)
+                    self._health.node_joined(node)
+                    self._health.refresh(book)
+                    self._stir(self._jobs)
+            case NodeLeft(name, reason):
+                self._board.node_left(book, name, reason)
+                book.devices.record_departure(name, reason)
+                log.warning("node left", extra={"node": name, "reason": reason})
+            case Offered(name, slots, taken_devices):
+                self._capacity.offer(name, slots, taken_devices)
+            case Surveyed(is_whole):
+                self._is_surveyed = is_whole
+                self._stir(self._jobs)
+            case Unreachable(reason):
+                if reason != self._why_unsurveyed:
+                    log.warning("the cluster is away", extra={"reason": reason})
+                self._why_unsurveyed = reason
 
     def _rebuild(self, book: Ledger, event: InputDamaged, instructions: Instructions) -> None:
         """Plan a job again without the work that made a damaged artifact, so it is made anew."""
@@ -164,9 +239,7 @@ class Engine:
         job = self._jobs[job_id]
         del self._stirred[job_id]
         try:
-            advance = job.plan.advance(
-                self._board.capacity.nodes if self._is_surveyed else None, now
-            )
+            advance = job.plan.advance(self._capacity.nodes if self._is_surveyed else None, now)
         except Exception as error:  # Or one bad job would stop the queue for everyone, for ever.
             log.exception("planning failed", extra={"job": job_id})
             book.fail_job(
@@ -174,6 +247,7 @@ class Engine:
             )
             instructions.aborts += self._drop(book, job_id)
             return False
+        book.add_findings(job_id, advance.findings)
         if advance.verdicts or job.plan.is_finished:
             book.add_results(job_id, job.round, advance.verdicts, is_last=job.plan.is_finished)
         if advance.tasks:

@@ -5,11 +5,10 @@ import math
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from ireefleet.cluster.driver import Driver
-from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Surveyed
+from ireefleet.cluster.driver import Driver, Venue
+from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Offered, Surveyed
 from ireefleet.scheduler.engine import Engine
 from ireefleet.settings import Settings
 from ireefleet.store import Store
@@ -30,17 +29,17 @@ class Leader:
         store: Store,
         settings: Settings,
         term: int,
-        ray_folder: Path,
+        venue: Venue,
         leaving: threading.Event,
         *,
         for_server: bool,
     ) -> None:
         self._store, self._settings, self._term = store, settings, term
-        self._ray_folder, self._leaving, self._for_server = ray_folder, leaving, for_server
+        self._venue, self._leaving, self._for_server = venue, leaving, for_server
         self._events = SimpleQueue[Event]()
         self._driver: Driver | None = None
-        self._membership: dict[str | None, Event] = {}
-        """What a new engine must hear: each node by its name, and under None that they are all."""
+        self._membership: dict[tuple[type, str], Event] = {}
+        """What a new engine must hear: the latest of each kind, about each node."""
 
     def run(self) -> None:
         """Until it is told to leave, or yields to a server."""
@@ -74,16 +73,24 @@ class Leader:
                 deadline = min(
                     deadline, now + _DRAIN_SECONDS[self._for_server] * engine.has_running_tasks
                 )
-            elif self._driver is None and (self._for_server or engine.has_jobs):
-                folder = self._settings.node_folder
+            elif self._driver is None and (self._for_server or self._has_work(engine)):
                 self._driver = Driver(
-                    self._store.artifacts, self._events.put, folder, self._ray_folder
+                    self._venue, self._store.artifacts, self._events.put, self._still_leads
                 )
             if self._driver:
                 self._driver.carry_out(instructions.orders, instructions.aborts)
+                if instructions.demand is not None:
+                    self._driver.demand = instructions.demand
             events = self._take_events(0 if engine.has_more_to_plan else _POLL)
         with ledger(self._store, self._term) as book:
             book.take_over()
+
+    def _has_work(self, engine: Engine) -> bool:
+        return engine.has_jobs or self._store.devices.has_pending_checks()
+
+    def _still_leads(self) -> bool:
+        """Asked before an agent starts, which would put out a successor's."""
+        return self._store.leases.state().term == self._term
 
     def _sit_out(self, reason: str, seconds: float) -> bool:
         """Hold the lease and start nothing, for a while and until there is room. False to leave."""
@@ -106,10 +113,12 @@ class Leader:
         for event in events:
             match event:
                 case NodeJoined(node):
-                    self._membership[node.name] = event
+                    self._membership[NodeJoined, node.name] = event
+                case Offered(name):
+                    self._membership[Offered, name] = event
                 case NodeLeft(name):
-                    self._membership.pop(name)
-                    self._membership.pop(None, None)
+                    self._membership.pop((NodeJoined, name))
+                    self._membership.pop((Offered, name), None)
                 case Surveyed():
-                    self._membership[None] = event
+                    self._membership[Surveyed, ""] = event
         return events

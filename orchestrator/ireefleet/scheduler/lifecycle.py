@@ -4,24 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from ireefleet_jobs.devices import Site
+from ireefleet.scheduler.capacity import Booking
+from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.job import JobLimits
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.tasks import Answer, TaskSpec
 
 MOST_LOSSES = 5
+_MOST_ATTEMPTS = 50
 
 
 class TaskState(StrEnum):
     WAITING = "waiting"
     RUNNING = "running"
+    HELD = "held"
+    """It failed on a device, whose check will show whose fault that was."""
     DONE = "done"
     CANCELLED = "cancelled"
 
 
 _MOVES = {
     TaskState.WAITING: {TaskState.RUNNING, TaskState.DONE, TaskState.CANCELLED},
-    TaskState.RUNNING: {TaskState.WAITING, TaskState.DONE, TaskState.CANCELLED},
+    TaskState.RUNNING: {TaskState.WAITING, TaskState.HELD, TaskState.DONE, TaskState.CANCELLED},
+    TaskState.HELD: {TaskState.WAITING, TaskState.DONE, TaskState.CANCELLED},
     TaskState.DONE: set(),
     TaskState.CANCELLED: set(),
 }
@@ -48,7 +53,10 @@ class Task:
     """Of the attempts that have ended."""
     first_failure: Failure | None = None
     """Seen in a used child, and now to be tried in a fresh one."""
-    site: Site | None = None
+    narrowed: Needs | None = None
+    """To the device of that failure. It may change only while the task is out of the backlog."""
+    warnings: list[str] = field(default_factory=list)
+    booking: Booking | None = None
     granted: JobLimits | None = None
     """The limits of the latest attempt."""
     history: list[TaskState] = field(default_factory=lambda: [TaskState.WAITING])
@@ -56,6 +64,26 @@ class Task:
     @property
     def state(self) -> TaskState:
         return self.history[-1]
+
+    @property
+    def needs(self) -> Needs:
+        return self.narrowed or self.spec.needs
+
+    @property
+    def node(self) -> str | None:
+        """Of the latest attempt, as is `device_id`."""
+        return self.booking.site.node.name if self.booking else None
+
+    @property
+    def device_id(self) -> str | None:
+        device = self.booking and self.booking.site.device
+        return device.id if device else None
+
+    @property
+    def memory(self) -> int:
+        """What to set aside for it. A node that runs out of memory shows as a loss."""
+        guess: int = self.spec.memory * 4 ** self.outcomes.count(Outcome.LOST)
+        return min(guess, self.limits.memory)
 
     @property
     def attempt(self) -> int:
@@ -72,10 +100,16 @@ class Next(StrEnum):
     FINISH = "finish"
     RETRY = "retry"
     RETRY_FRESH = "retry in a fresh child"
+    CHECK_DEVICE = "check its device"
 
 
 def after_attempt(
-    failure: Failure | None, earlier: Sequence[str], *, was_fresh: bool, limits_grew: bool
+    failure: Failure | None,
+    earlier: Sequence[str],
+    *,
+    was_fresh: bool,
+    limits_grew: bool,
+    on_device: bool,
 ) -> Next:
     """The whole retry policy. The program's own faults are results; the fleet's are retried."""
     match failure:
@@ -85,6 +119,8 @@ def after_attempt(
             return Next.RETRY  # A job with wider limits joined while it ran.
         case Failure(in_used_child=True, from_outside=False) if not was_fresh:
             return Next.RETRY_FRESH
+        case Failure(from_outside=False) if on_device and len(earlier) < _MOST_ATTEMPTS:
+            return Next.CHECK_DEVICE
         case _:
             return Next.FINISH
 
@@ -98,6 +134,7 @@ def outcome_of(failure: Failure | None) -> str:
 
 def final_answer(task: Task, answer: Answer) -> Answer:
     """The answer, with what its earlier attempts add to it."""
+    answer = answer.replace(warnings=(*answer.warnings, *task.warnings))
     if task.first_failure and not answer.failure:
         warning = (
             f"Flaky: it gave {task.first_failure.outcome} in a process that had run other work, "

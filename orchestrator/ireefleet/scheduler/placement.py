@@ -1,69 +1,71 @@
 """Which waiting task goes to which free slot. No Ray, no SQL, no clock."""
 
-from collections.abc import Collection
+import heapq
+from collections.abc import Iterator
+from itertools import islice
 
 from ireefleet.scheduler.backlog import Backlog
+from ireefleet.scheduler.capacity import Booking, Capacity, Room
 from ireefleet.scheduler.lifecycle import Task
-from ireefleet_jobs.devices import Needs, Node, Site
-from ireefleet_jobs.matching import sites_for
+
+_CHOICES = 8
+"""The best of a few is nearly as good as the best of all, whatever the fleet's size."""
 
 
-class Capacity:
-    """The nodes, and how many slots of each are free."""
-
-    def __init__(self) -> None:
-        self._nodes: dict[str, Node] = {}
-        self._sites: dict[Needs, list[Site]] = {}
-        self.free: dict[str, int] = {}
-
-    @property
-    def nodes(self) -> Collection[Node]:
-        return self._nodes.values()
-
-    def join(self, node: Node) -> None:
-        self._nodes[node.name], self.free[node.name] = node, node.slots
-        self._sites.clear()
-
-    def leave(self, name: str) -> None:
-        del self._nodes[name], self.free[name]
-        self._sites.clear()
-
-    def sites(self, needs: Needs) -> list[Site]:
-        if needs not in self._sites:
-            self._sites[needs] = sites_for(needs, self.nodes)
-        return self._sites[needs]
-
-    def give_back(self, needs: Needs, node: Node) -> None:
-        self.free[node.name] += slots_taken(needs, node)
-
-
-def slots_taken(needs: Needs, node: Node) -> int:
-    return node.slots if needs.alone else 1
-
-
-def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Site]]:
+def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
     """Take tasks from the backlog, in its order, for as long as they fit.
 
-    A task that needs a node alone reserves one when its turn comes. The node then takes nothing
-    new until it is empty, or a stream of small tasks would keep that one waiting for ever.
+    A task that needs more than is free (a node or a device alone, or much memory) reserves a node
+    when its turn comes. That node takes nothing later in the order, or a stream of small tasks
+    would keep the large one waiting for ever.
     """
-    placed = []
+    placed: list[tuple[Task, Booking]] = []
     reserved: set[str] = set()
-    heads = {needs: task for needs in backlog.all_needs() if (task := backlog.head(needs))}
-    while heads:
-        needs, task = min(heads.items(), key=lambda head: backlog.order(head[1]))
-        del heads[needs]
-        sites = [site for site in capacity.sites(needs) if site.node.name not in reserved]
-        if not sites:
+    heads = [(backlog.order(task), task) for task in backlog.heads()] if capacity.open else []
+    heapq.heapify(heads)
+    while heads and capacity.open:
+        order, task = heapq.heappop(heads)
+        if (now := backlog.order(task)) != order:  # Its submitter has had a turn meanwhile.
+            heapq.heappush(heads, (now, task))
             continue
-        site = max(sites, key=lambda site: capacity.free[site.node.name] / site.node.slots)
-        if capacity.free[site.node.name] < slots_taken(needs, site.node):
-            if needs.alone:
-                reserved.add(site.node.name)
+        choices = list(islice(_choices(task, capacity, reserved), _CHOICES))
+        if not choices:
             continue
-        capacity.free[site.node.name] -= slots_taken(needs, site.node)
+        room, booking = min(choices, key=lambda choice: _burden(*choice))
+        if not room.holds(booking):
+            if booking.is_exclusive and booking.slots < room.slots:
+                reserved.add(f"{room.node.name}/{booking.physical}")
+            elif booking.physical not in room.exclusive:
+                reserved.add(room.node.name)
+            continue
+        capacity.book(booking)
         backlog.serve(task)
-        placed.append((task, site))
-        if following := backlog.head(needs):
-            heads[needs] = following
+        placed.append((task, booking))
+        if following := backlog.head(task.needs):
+            heapq.heappush(heads, (backlog.order(following), following))
     return placed
+
+
+def _choices(task: Task, capacity: Capacity, reserved: set[str]) -> Iterator[tuple[Room, Booking]]:
+    fit = capacity.fit(task.needs)
+    memory = min(task.memory, fit.most_memory)  # It is a guess, so the largest node may try.
+    for name in capacity.open if len(capacity.open) <= len(fit.sites) else fit.sites:
+        room = capacity.open.get(name)
+        if room is None or name in reserved or room.memory < memory:
+            continue
+        for site in fit.sites.get(name, ()):
+            device, alone = site.device, task.needs.alone
+            physical = device.physical if device else "cpu"
+            if device and (device.id in capacity.unproven or device.id in room.taken_devices):
+                continue
+            if f"{name}/{physical}" not in reserved:
+                takes_node = alone == "node" or (alone and physical == "cpu")
+                yield room, Booking(site, room.slots if takes_node else 1, memory, bool(alone))
+
+
+def _burden(room: Room, booking: Booking) -> tuple[float, ...]:
+    """What fits, on hardware rather than in software, on the least busy device and node."""
+    device = booking.site.device
+    is_software = device is not None and "software" in device.facts
+    on_gpu = room.users[booking.physical] if booking.physical != "cpu" else 0
+    return not room.holds(booking), is_software, on_gpu, room.used / room.slots

@@ -17,6 +17,7 @@ from ireefleet.service import POLL, Service
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import RequestError
+from ireefleet_jobs.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
 from ireefleet_jobs.spec import Submission
 from ireefleet_jobs.value import DIGEST_PATTERN, CheckedDigest, Value
@@ -156,6 +157,18 @@ def look_up_attempts(reference: str, service: Caller) -> list[AttemptLog]:
 def list_nodes(service: Caller) -> list[Node]:
     """The nodes that are up, with their devices."""
     return service.nodes()
+
+
+@router.get("/devices")
+def list_devices(service: Caller) -> list[DeviceStatus]:
+    """Every device that the fleet has seen, with its health and history."""
+    return service.devices()
+
+
+@router.post("/devices/{action}")
+def tend_devices(action: DeviceAction, references: list[str], service: Caller) -> list[str]:
+    """Drain, restore or check devices, named by id or by node. Gives their ids. Admins only."""
+    return service.tend_devices(action, references)
 
 
 @router.post("/gc")

@@ -23,8 +23,8 @@ class FleetCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         figures, lease = measure(self.store.database), self.store.leases.state()
-        nodes = self.store.records.live_nodes()
-        devices = Counter((node.name, device.kind) for node in nodes for device in node.devices)
+        statuses = self.store.devices.statuses(self.store.devices.live_nodes())
+        devices = Counter((each.node, each.kind, each.health.value) for each in statuses)
         counts = {(step, state): count for step, state, count in figures.open_tasks}
         for name, state in (("queue_depth", "waiting"), ("running_tasks", "running")):
             rows = [(step.value, counts.get((step, state), 0)) for step in Step]
@@ -35,8 +35,8 @@ class FleetCollector(Collector):
         )
         yield _gauge(
             "devices",
-            "Devices that are up",
-            ["node", "kind"],
+            "Devices",
+            ["node", "kind", "health"],
             [(*k, n) for k, n in devices.items()],
         )
         yield _gauge(

@@ -15,7 +15,7 @@ from ireefleet.logs import configure_logs
 from ireefleet.scheduler.supervisor import Supervisor
 from ireefleet.server.app import create_app
 from ireefleet.server.gate import ADMIN
-from ireefleet.settings import Settings
+from ireefleet.settings import Settings, write_secret
 from ireefleet.store import Store
 from ireefleet.store.database import pinned_url
 from ireefleet.store.location import require_usable
@@ -34,7 +34,7 @@ class Listening:
     max_upload: int
 
 
-def serve(settings: Settings, listening: Listening) -> None:
+def serve(settings: Settings, listening: Listening, ray: str | None) -> None:
     """Until SIGTERM or Ctrl-C, which drain the scheduler."""
     configure_logs(verbose=True)
     settings = replace(settings, db=pinned_url(settings))
@@ -56,7 +56,7 @@ def serve(settings: Settings, listening: Listening) -> None:
     listener = _listen(listening)
     _ensure_admin_token(store, settings.admin_token_file)
 
-    supervisor = Supervisor(settings, store.leases.release, for_server=True)
+    supervisor = Supervisor(settings, store.leases.release, for_server=True, ray=ray)
     stopping = threading.Event()
     keeper = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
     keeper.start()
@@ -92,10 +92,7 @@ def _ensure_admin_token(store: Store, path: Path) -> None:
     """The file comes first, so that a crash cannot leave an admin whose token nobody has."""
     if ADMIN in store.tokens.users():
         return
-    secret = new_secret()
-    path.unlink(missing_ok=True)
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        file.write(f"{secret}\n")
+    write_secret(path, secret := new_secret())
     try:
         store.tokens.add(ADMIN, secret)
     except RequestError:  # Another server on this store was quicker.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ireefleet.settings import Settings
 from ireefleet.store.artifacts import Artifacts
 from ireefleet.store.database import Database
+from ireefleet.store.devices import Devices
 from ireefleet.store.jobs import Jobs
 from ireefleet.store.lease import Leases
 from ireefleet.store.location import open_shelf
@@ -22,6 +23,7 @@ class Store:
     records: Records
     leases: Leases
     tokens: Tokens
+    devices: Devices
 
     @staticmethod
     def open(settings: Settings) -> "Store":
@@ -36,6 +38,7 @@ class Store:
             Records(database),
             Leases(database),
             Tokens(database),
+            Devices(database),
         )
 
     def close(self) -> None:

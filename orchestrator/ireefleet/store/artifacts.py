@@ -3,7 +3,7 @@
 import hashlib
 import io
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO
@@ -129,6 +129,16 @@ class Artifacts:
 
     def read(self, digest: Digest) -> bytes:
         return b"".join(self.chunks(digest))
+
+    def read_small(self, digests: Collection[Digest]) -> dict[Digest, bytes]:
+        """Those among them that are in SQL, and whole."""
+        found: dict[Digest, bytes] = {}
+        for batch in in_batches(digests):
+            query = sa.select(*artifacts.c["digest", "data"]).where(artifacts.c.digest.in_(batch))
+            with self._database.reading() as connection:
+                rows = connection.execute(query.where(artifacts.c.data.is_not(None)))
+                found |= {digest: data for digest, data in rows if digest_of(data) == digest}
+        return found
 
     def _seems_whole(self, artifact: Staged) -> bool:
         """By its digest where that is quick, and else by its size: reading checks the rest."""

@@ -16,6 +16,7 @@ class SupersededError(Exception):
 
 @dataclass(frozen=True)
 class LeaseState:
+    term: int
     is_held: bool
     by_server: bool
     is_wanted: bool
@@ -31,7 +32,11 @@ class Leases:
     def state(self) -> LeaseState:
         now = self._database.now()
         query = sa.select(
-            lease.c.expires_at > now, lease.c.by_server, lease.c.wanted_until > now, lease.c.pause
+            lease.c.term,
+            lease.c.expires_at > now,
+            lease.c.by_server,
+            lease.c.wanted_until > now,
+            lease.c.pause,
         )
         with self._database.reading() as connection:
             return LeaseState(*connection.execute(query).one())

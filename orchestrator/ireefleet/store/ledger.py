@@ -6,14 +6,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from ireefleet.store import Store
 from ireefleet.store.artifacts import Staged
 from ireefleet.store.database import in_batches
+from ireefleet.store.devices import DeviceBook
 from ireefleet.store.jobs import IS_OPEN
 from ireefleet.store.lease import SupersededError
-from ireefleet.store.schema import attempts, job_tasks, jobs, nodes, results, task_artifacts, tasks
-from ireefleet_jobs.devices import Node
+from ireefleet.store.schema import (
+    attempts,
+    job_findings,
+    job_tasks,
+    jobs,
+    results,
+    task_artifacts,
+    tasks,
+)
+from ireefleet_jobs.devices import Site
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.flow import Verdict
@@ -24,6 +34,7 @@ from ireefleet_jobs.text import printable
 INTERRUPTED = "interrupted"
 """The outcome of an attempt whose scheduler left. It counts against nothing."""
 
+_SITES = TypeAdapter(list[Site])
 _OPEN_TASK = tasks.c.state.in_(["waiting", "running"])
 
 
@@ -46,13 +57,15 @@ def open_jobs(store: Store, *, for_server: bool) -> dict[str, int]:
         }
 
 
-def read_job(store: Store, job_id: str) -> tuple[Job, str]:
-    """Its definition and its submitter."""
+def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Site]]]:
+    """Its definition, its submitter, and the findings of its earlier plans."""
     with store.database.reading() as connection:
         row = connection.execute(
             sa.select(*jobs.c["definition", "submitter"]).filter_by(id=job_id)
         ).one()
-    return Job.model_validate_json(row.definition), row.submitter
+        found = connection.execute(sa.select(job_findings).filter_by(job_id=job_id))
+        findings = {each.key: _SITES.validate_json(each.sites) for each in found}
+    return Job.model_validate_json(row.definition), row.submitter, findings
 
 
 @contextmanager
@@ -70,6 +83,7 @@ class Ledger:
     def __init__(self, store: Store, connection: sa.Connection, term: int) -> None:
         self._store, self._connection, self._term = store, connection, term
         self._execute = connection.execute
+        self.devices = DeviceBook(store.database, connection, term)
 
     def take_over(self) -> None:
         """Close what earlier terms left running, and drop the tasks that no job waits for."""
@@ -84,18 +98,10 @@ class Ledger:
         orphans = sa.update(tasks).where(_OPEN_TASK, tasks.c.id.not_in(wanted))
         self._execute(orphans.values(state="cancelled", shared_key=None))
 
-    def record_node(self, node: Node) -> None:
-        self._execute(sa.delete(nodes).filter_by(name=node.name))
-        row = {
-            "name": node.name,
-            "term": self._term,
-            "seen_at": time.time(),
-            "facts": node.model_dump_json(),
-        }
-        self._execute(sa.insert(nodes), row)
-
-    def record_departure(self, name: str) -> None:
-        self._execute(sa.update(nodes).filter_by(name=name).values(term=None, seen_at=time.time()))
+    def add_findings(self, job_id: str, findings: dict[str, list[Site]]) -> None:
+        for key, sites in findings.items():
+            row = {"job_id": job_id, "key": key, "sites": _SITES.dump_json(sites).decode()}
+            self._execute(self._store.database.insert_new(job_findings), row)
 
     def note_waiting(self, job_id: str, why: str) -> None:
         self._execute(sa.update(jobs).filter_by(id=job_id).values(waiting=why))
@@ -199,6 +205,9 @@ class Ledger:
             values |= {"command": printable(reply.command), "log": reply.log, "message": message}
         if not self._execute(attempt.where(attempts.c.outcome.is_(None)), values).rowcount:
             raise SupersededError(f"attempt {number} of task {task_id} is over")
+
+    def forget_attempt(self, task_id: int, number: int) -> None:
+        self._execute(sa.delete(attempts).filter_by(task_id=task_id, number=number))
 
     def set_task_state(self, task_id: int, state: str) -> None:
         values = {"state": state} | ({"shared_key": None} if state == "cancelled" else {})

@@ -1,6 +1,7 @@
-"""What is on record: the attempts behind a result, the compile behind a module, the nodes."""
+"""What is on record: the attempts behind a result, and the compile behind a module."""
 
 import json
+import secrets
 
 import sqlalchemy as sa
 
@@ -9,13 +10,11 @@ from ireefleet.store.schema import (
     artifacts,
     attempts,
     job_tasks,
-    lease,
-    nodes,
+    properties,
     results,
     task_artifacts,
     tasks,
 )
-from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog
@@ -66,15 +65,12 @@ class Records:
             functions=answer.functions,
         )
 
-    def live_nodes(self) -> list[Node]:
-        query = (
-            sa.select(nodes.c.facts)
-            .join(lease, lease.c.term == nodes.c.term)
-            .order_by(nodes.c.name)
-        )
-        with self._database.reading() as connection:
-            found = connection.scalars(query.where(lease.c.expires_at > self._database.now()))
-            return [Node.model_validate_json(facts) for facts in found]
+    def fleet_id(self) -> str:
+        """Tells this store from any other."""
+        with self._database.writing() as connection:
+            row = {"name": "fleet", "value": secrets.token_hex(6)}
+            connection.execute(self._database.insert_new(properties), row)
+            return str(connection.scalar(sa.select(properties.c.value).filter_by(name="fleet")))
 
     def _attempts(self, condition: sa.ColumnElement[bool]) -> list[AttemptLog]:
         query = sa.select(*tasks.c["step", "label"], attempts).join_from(tasks, attempts)

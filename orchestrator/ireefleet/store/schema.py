@@ -169,3 +169,35 @@ nodes = Table(
     Column("seen_at", Double, nullable=False),
     Column("facts", Text, nullable=False),  # A Node.
 )
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("node", Text, nullable=False, index=True),
+    Column("facts", Text, nullable=False),  # A Device.
+    Column("is_present", Boolean, nullable=False),  # When its node last joined.
+    Column("health", Text, nullable=False),  # Healthy, unchecked or quarantined.
+    Column("evidence", Text, nullable=False),
+    Column("is_drained", Boolean, nullable=False),
+    Column("wants_check", Boolean, nullable=False),
+    Column("checked_at", Double),
+)
+
+device_events = Table(
+    "device_events",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("device_id", Text, ForeignKey("devices.id"), nullable=False, index=True),
+    Column("at", Double, nullable=False),
+    Column("what", Text, nullable=False),
+    Column("detail", Text, nullable=False),
+)
+
+job_findings = Table(
+    "job_findings",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("sites", Text, nullable=False),  # A list: where a target is spread.
+)

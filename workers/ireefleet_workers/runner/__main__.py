@@ -7,7 +7,7 @@ import sys
 
 from ireefleet_workers.runner import drivers, execute, wire
 
-_HANDLERS: dict[str, wire.Handler] = {
+HANDLERS: dict[str, wire.Handler] = {
     "run": execute.run,
     "time": execute.time,
     "devices": drivers.list_devices,
@@ -39,7 +39,7 @@ def _fork(control: socket.socket, channel: int, log: int) -> int:
         control.close()
         os.dup2(log, 1)
         os.dup2(log, 2)
-        wire.serve(socket.socket(fileno=channel), _HANDLERS)
+        wire.serve(socket.socket(fileno=channel), HANDLERS)
     finally:
         os._exit(0)
 

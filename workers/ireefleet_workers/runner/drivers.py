@@ -1,5 +1,6 @@
 """List the devices of one of IREE's drivers."""
 
+import os
 import re
 
 from iree._runtime_libs import _runtime as rt
@@ -17,9 +18,12 @@ def list_devices(request: Header, _: list[bytearray]) -> tuple[Header, list[Buff
     except (RuntimeError, ValueError) as error:
         raise RefusedError(str(error)) from None
     devices = []
-    for device in listed:
+    for index, device in enumerate(listed):
         dump = driver.dump_device_info(device["device_id"])
         facts = dict(reversed(re.findall(r"^[- ]*([\w-]+): *(.*\S)", dump, re.MULTILINE)))
+        if name in ("cuda", "hip"):  # As Ray numbers GPUs: by their place before any were hidden.
+            mask = os.environ.get(f"{name.upper()}_VISIBLE_DEVICES", "").split(",")
+            facts["index"] = mask[index].strip() if index < len(mask) and mask[0] else str(index)
         if name == "cuda":
             facts |= _nvml_facts(device["path"])
         devices.append({"path": device["path"], "name": device["name"], "facts": facts})

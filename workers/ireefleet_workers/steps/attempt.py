@@ -35,6 +35,8 @@ class Attempt:
     command: str = ""
     log: str = ""
     made: dict[Digest, int] = field(default_factory=dict)
+    held: list[Digest] = field(default_factory=list)
+    """Pinned in the node's cache until the attempt is released."""
     _children: dict[str, Child] = field(default_factory=dict)
 
     def allowance(self, who: str, seconds: float | None = None) -> Allowance:
@@ -42,6 +44,12 @@ class Attempt:
         runs = self.order.request.step in (Step.VERIFY, Step.BENCHMARK)
         key = "run_timeout" if runs else "compile_timeout"
         return Allowance(who, seconds or getattr(limits, key), key, limits.memory, self.aborted)
+
+    def hold(self, digest: Digest) -> bool:
+        """Pin an artifact, and say whether the node has it."""
+        self.blobs.pin([digest])
+        self.held.append(digest)
+        return self.blobs.has(digest)
 
     def lay_out(self, files: Files, folder: str) -> Path:
         """Copies, not links: foreign code must not be able to change the cache."""
@@ -54,8 +62,7 @@ class Attempt:
     def keep(self, path: Path) -> Digest:
         """Turn a file in the scratch folder into an artifact."""
         size, digest = path.stat().st_size, self.blobs.adopt(path)
-        if digest in self.made:
-            self.blobs.unpin([digest])
+        self.held.append(digest)
         self.made[digest] = size
         return digest
 

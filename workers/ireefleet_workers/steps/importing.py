@@ -48,6 +48,7 @@ def import_model(request: ImportRequest, attempt: Attempt) -> Imported:
         found = found.replace(
             name=Path(made["path"]).name, digest=attempt.keep_copy(Path(made["path"]))
         )
+        found = found.replace(size=attempt.made[found.digest])
         read = ask("describe", repeatable=True, path=made["path"])
     except TaskFailedError as error:
         return found.replace(failure=error.failure, files=attempt.keep_all(out, DIALECT_FOLDER))

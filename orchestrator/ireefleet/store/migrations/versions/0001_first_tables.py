@@ -17,6 +17,20 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("digest", name=op.f("pk_artifacts")),
     )
     op.create_table(
+        "devices",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("facts", sa.Text(), nullable=False),
+        sa.Column("is_present", sa.Boolean(), nullable=False),
+        sa.Column("health", sa.Text(), nullable=False),
+        sa.Column("evidence", sa.Text(), nullable=False),
+        sa.Column("is_drained", sa.Boolean(), nullable=False),
+        sa.Column("wants_check", sa.Boolean(), nullable=False),
+        sa.Column("checked_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_devices")),
+    )
+    op.create_index(op.f("ix_devices_node"), "devices", ["node"], unique=False)
+    op.create_table(
         "jobs",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
@@ -109,6 +123,21 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("task_id", "number", name=op.f("pk_attempts")),
     )
     op.create_table(
+        "device_events",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("device_id", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("what", sa.Text(), nullable=False),
+        sa.Column("detail", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["device_id"], ["devices.id"], name=op.f("fk_device_events_device_id")
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_device_events")),
+    )
+    op.create_index(
+        op.f("ix_device_events_device_id"), "device_events", ["device_id"], unique=False
+    )
+    op.create_table(
         "job_artifacts",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("digest", sa.Text(), nullable=False),
@@ -116,6 +145,14 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("job_id", "digest", name=op.f("pk_job_artifacts")),
     )
     op.create_index(op.f("ix_job_artifacts_digest"), "job_artifacts", ["digest"], unique=False)
+    op.create_table(
+        "job_findings",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("sites", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_job_findings_job_id")),
+        sa.PrimaryKeyConstraint("job_id", "key", name=op.f("pk_job_findings")),
+    )
     op.create_table(
         "job_tasks",
         sa.Column("job_id", sa.Text(), nullable=False),

@@ -1,0 +1,90 @@
+"""What other devices say of a case: whether they fail it too, and whether they agree on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ireefleet_jobs.devices import join_with_and
+from ireefleet_jobs.outcomes import NO_VERDICT, Failure, Outcome, Step
+from ireefleet_jobs.planning.building import Build
+from ireefleet_jobs.planning.flow import Find, Flow, Meet, Verdict
+from ireefleet_jobs.planning.pair import Pair
+from ireefleet_jobs.planning.verdicts import Draft
+from ireefleet_jobs.report import Output
+from ireefleet_jobs.tasks import Compared, CompareRequest, Done, TaskSpec, Verified, VerifyRequest
+
+_MOST_NAMED = 4
+
+
+def blame(task: TaskSpec, done: Done[Verified], draft: Draft, failure: Failure) -> Flow[Verdict]:
+    """The verdict on a failed run, once a peer has tried the same module, if there is one."""
+    assert isinstance(task.request, VerifyRequest)
+    on = tuple(draft.target.on.items())
+    others = task.needs.replace(device_id="", other_than=done.device_id, on=on)
+    is_news = failure.outcome not in NO_VERDICT and draft.listed_failure is not Step.VERIFY
+    if not is_news or not (yield Find(others, timeout=0)).sites:
+        return draft.failed(Step.VERIFY, failure)
+    peer: Done[Verified] = yield TaskSpec(
+        task.request.replace(position=f"{task.request.position}|peer"),
+        others,
+        task.limits.replace(device_timeout=0),
+        f"{task.label}, on a peer",
+    )
+    draft = replace(draft, task_ids=(*draft.task_ids, peer.task_id))
+    if (theirs := peer.answer.failure) is None:
+        word, finding = "only-here", f"It fails only here: the module works on {peer.device_id}."
+    elif theirs.outcome not in NO_VERDICT:
+        word = "everywhere"
+        finding = f"It fails everywhere: {peer.device_id} gives {theirs.outcome} with the module."
+    else:
+        return draft.failed(Step.VERIFY, failure)
+    message = f"{failure.message}\n{finding}"
+    return draft.noting(blame=word).verdict(Step.VERIFY, failure.outcome, message)
+
+
+@dataclass(frozen=True)
+class _Run:
+    position: str
+    name: str
+    outputs: tuple[Output, ...]
+    conversions: tuple[tuple[str, str], ...]
+
+
+def cross_check(
+    pair: Pair, build: Build, draft: Draft, done: Done[Verified]
+) -> Flow[tuple[Draft, Outcome, str]]:
+    """Hold a run that nothing was expected of against the case's other runs, on any target."""
+    assert draft.case
+    name = f"{pair.target.name} on {done.device_id}"
+    ours = _Run(draft.position, name, done.answer.outputs, build.conversions)
+    runs = sorted((yield Meet(("ran", draft.case_index), ours)), key=lambda run: run.position)
+    others = [run for run in runs if run is not ours]
+    if not others or not ours.outputs:
+        return draft, Outcome.RAN, ""
+    kinds = list(dict.fromkeys(run.outputs for run in runs))
+    if len(kinds) > 1:
+        request = CompareRequest(
+            software={},
+            runs=tuple(kinds),
+            tolerance=draft.case.tolerance,
+            conversions=dict(each for run in runs for each in run.conversions),
+        )
+        compared: Done[Compared] = yield pair.task(
+            request, f"{pair.program.name}/{draft.case.name}"
+        )
+        draft = replace(draft, task_ids=(*draft.task_ids, compared.task_id))
+        if failure := compared.answer.failure:
+            return draft, failure.outcome, f"The devices could not be compared. {failure.message}"
+        camps = [
+            _names([run for run in runs if kinds.index(run.outputs) in camp])
+            for camp in compared.answer.camps
+        ]
+        if len(camps) > 1:
+            sides = " | ".join(camps)
+            message = f"The devices differ, and nothing says which is right: {sides}"
+            return draft, Outcome.DISAGREED, f"{message}\n{compared.answer.difference}"
+    return draft, Outcome.RAN, f"It agrees with {_names(others)}."
+
+
+def _names(runs: Sequence[_Run]) -> str:
+    more = [f"{len(runs) - _MOST_NAMED} more"] * (len(runs) > _MOST_NAMED)
+    return join_with_and([run.name for run in runs[:_MOST_NAMED]] + more)

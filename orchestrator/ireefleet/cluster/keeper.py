@@ -1,0 +1,145 @@
+"""Keeps an agent on one Ray node for as long as that node lives, or says why it cannot."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Surveyed
+from ireefleet.cluster.holdings import Holdings
+from ireefleet.cluster.link import Link, reason_of
+from ireefleet.cluster.node import RUNS_TASKS
+from ireefleet.store.artifacts import Artifacts
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.errors import UnavailableError
+from ireefleet_workers.agent import start_agent
+from ireefleet_workers.software import own_build
+
+
+@dataclass
+class Commons:
+    """What the keepers of one driver share."""
+
+    artifacts: Artifacts
+    emit: Callable[[Event], None]
+    still_leads: Callable[[], bool]
+    node_folder: str
+    is_private: bool
+    links: dict[str, Link] = field(default_factory=dict)
+    names: dict[str, "Keeper"] = field(default_factory=dict)
+
+
+class Keeper:
+    def __init__(self, ray_node: Mapping[str, Any], commons: Commons) -> None:
+        self._ray_node, self._commons = ray_node, commons
+        self._gone = threading.Event()
+        self._listed_as = ""
+        self.link: Link | None = None
+        self.is_settled = False
+        """It has joined, or is known to be unusable."""
+        self.fault = ""
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    def node_died(self) -> None:
+        self._gone.set()
+        if link := self.link:
+            link.break_off("Ray lost touch with it")
+
+    def _keep(self) -> None:
+        pause = 0.0
+        while not self._gone.wait(pause):
+            name, pause = self._ray_node["NodeManagerHostname"], 0.0
+            try:
+                name, fault = (name, "") if self._commons.is_private else self._greet()
+                if not fault and self._commons.names.setdefault(name, self) is not self:
+                    fault = f"Another node is called {name}. Give this one a --name."
+                if not fault and self._commons.still_leads():
+                    self._serve()
+                    continue
+            except UnavailableError as error:
+                if type(error) is UnavailableError:  # The store's, where a node's comes wrapped.
+                    pause = 1
+                    continue
+                fault = f"Its agent does not start: {reason_of(error)}."
+            except Exception as error:
+                fault = f"Its agent does not start: {reason_of(error)}."
+            pause = 2 if self._commons.names.get(name, self) is not self else 30
+            if fault and fault != self.fault and not self._gone.is_set():
+                self._list_as_unusable(name, fault)
+        self._unlist("Ray lost touch with it")
+        for name in [name for name, keeper in self._commons.names.items() if keeper is self]:
+            del self._commons.names[name]
+
+    def _serve(self) -> None:
+        commons, ray_node = self._commons, self._ray_node
+        link = Link(
+            lambda: start_agent(ray_node["NodeID"], commons.node_folder),
+            commons.artifacts,
+            commons.emit,
+        )
+        labels = {k: v for k, v in ray_node["Labels"].items() if k not in _OWN_LABELS}
+        node = link.node.replace(labels=labels)
+        if not commons.is_private:
+            link.holdings = Holdings(ray_node, node)
+            node = node.replace(slots=min(node.slots, int(ray_node["Resources"]["CPU"])))
+        self._unlist("it has become usable")
+        self.link = commons.links[node.name] = link
+        commons.emit(NodeJoined(node))
+        if commons.is_private:
+            commons.emit(Surveyed())
+        self.is_settled, self.fault, self._listed_as = True, "", node.name
+        if self._gone.is_set():
+            self.node_died()
+        reason = link.serve()
+        self.link, self.is_settled = None, False
+        del commons.links[node.name]
+        if commons.is_private:
+            commons.emit(Surveyed(is_whole=False))
+        self._unlist(reason)
+        if link.holdings:
+            link.holdings.release()
+
+    def _greet(self) -> tuple[str, str]:
+        """The node's name, and why it is unusable if it is."""
+
+        def introduce() -> tuple[str, str]:  # It travels by value, so any version can run it.
+            import os
+            import socket
+            from importlib import metadata
+
+            name = os.environ.get("IREEFLEET_NODE_NAME") or socket.gethostname()
+            try:
+                from ireefleet_workers.software import own_build
+
+                return name, f"ireefleet {own_build()}"
+            except ImportError:
+                found = [each.version for each in metadata.distributions(name="ireefleet")]
+                return name, f"ireefleet {found[0]}" if found else "no ireefleet"
+
+        here = {"ray.io/node-id": self._ray_node["NodeID"]}
+        asking = ray.remote(introduce).options(num_cpus=0, max_retries=0, label_selector=here)
+        name, build = ray.get(asking.remote(), timeout=60)
+        is_head = "node:__internal_head__" in self._ray_node["Resources"]
+        if is_head and self._ray_node["Labels"].get(RUNS_TASKS) != "true":
+            return name, f"A head runs no tasks, unless it has the label {RUNS_TASKS}=true."
+        if build != f"ireefleet {own_build()}":
+            return name, f"It has {build}, and the server {own_build()}. Install the same on both."
+        return name, ""
+
+    def _list_as_unusable(self, name: str, fault: str) -> None:
+        self._unlist("it is still unusable")
+        if self._commons.names.setdefault(name, self) is not self:
+            name = f"{name}@{self._ray_node['NodeID'][:6]}"
+        unusable = Node(name=name, slots=0, memory=0, devices=(), software={}, unusable=fault)
+        self._commons.emit(NodeJoined(unusable))
+        self.is_settled, self.fault, self._listed_as = True, fault, name
+
+    def _unlist(self, reason: str) -> None:
+        if self._listed_as:
+            self._commons.emit(NodeLeft(self._listed_as, reason))
+        self._listed_as = ""
+
+
+_OWN_LABELS = ("ray.io/node-id", RUNS_TASKS)

@@ -1,0 +1,33 @@
+"""One life of a cluster's node, in a process and a session of its own. `node.py` starts it anew."""
+
+import logging
+
+from ireefleet.cluster.access import explain_refusal, why_unreachable
+from ireefleet.cluster.startup import require_ray_alive, start_node
+from ireefleet.sessions import Session, run_as_session
+
+log = logging.getLogger("ireefleet.node")
+
+REFUSED = 2
+
+
+def live(session: Session) -> int:
+    join, said = session.given["join"], ""
+    while join and (reason := why_unreachable(join)):
+        if reason != said:
+            log.warning("waiting for the head", extra={"reason": (said := reason)})
+        if session.leaving.wait(1):
+            return 0
+    try:
+        node = start_node(session.folder, **session.given)
+    except Exception as error:
+        log.error("%s", explain_refusal(join, error) if join else f"Ray does not start: {error}")
+        return REFUSED if not join or "refuses" in explain_refusal(join, error) else 1
+    log.info("node is up", extra={"head": node.gcs_address})
+    while not session.leaving.wait(0.5):
+        require_ray_alive("raylet", *["gcs_server"] * (not join))
+    return 0
+
+
+if __name__ == "__main__":
+    run_as_session(live)

@@ -1,0 +1,100 @@
+"""Starting Ray so that it contacts nobody: a private one, a cluster's node, or a cluster's driver.
+
+Call these before anything imports Ray, from a thread that lives as long as the process.
+"""
+
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ireefleet_jobs.errors import UnavailableError
+
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the working folder and build an environment from it.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Workers and their children would run at nice 15, which spoils timing.
+    "RAY_worker_niceness": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+_QUICK_DETECTION = {
+    # By default, a frozen node is noticed after 64 s, and a lost head after 60 s.
+    "RAY_health_check_initial_delay_ms": "1000",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "15",
+}
+_QUIET = {"log_to_driver": False, "logging_level": "ERROR"}
+_OBJECT_STORE = 128 << 20
+"""Only chunks of artifacts pass through it. The default takes 30% of the memory."""
+
+
+def start_embedded_ray(folder: Path) -> None:
+    """A private Ray that listens on loopback only."""
+    os.environ.update(
+        # Despite its name, this is what binds to loopback and skips address discovery on Linux.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        # Without a token of its own, Ray writes one to the user's home.
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    _import_ray().init(
+        address="local",  # Without it, Ray joins whichever cluster ran here last.
+        num_cpus=1,  # Ray starts an idle worker for each, and the agent is the only one needed.
+        num_gpus=0,
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE,
+        _temp_dir=str(folder),
+        **_QUIET,
+    )
+
+
+def start_node(folder: Path, *, join: str | None, host: str | None, **parameters: Any) -> Any:
+    """Start a head, or with `join` a further node, and give Ray's handle of its processes."""
+    os.environ.update(_QUICK_DETECTION | os.environ)
+    private = _import_ray()._private
+    address = join and private.services.canonicalize_bootstrap_address(join)
+    ip = host or private.services.get_node_ip_address(address)
+    ray_parameters = private.parameter.RayParams(
+        gcs_address=address,
+        node_ip_address=ip,
+        temp_dir=str(folder),
+        object_store_memory=_OBJECT_STORE,
+        include_dashboard=False,
+        include_log_monitor=False,
+        **parameters,
+    )
+    return private.node.Node(ray_parameters, head=not join, shutdown_at_exit=False)
+
+
+def join_as_driver(address: str, folder: Path) -> None:
+    """A driver needs a node on its own machine, so it brings one that has nothing to offer."""
+    node = start_node(folder, join=address, host=None, num_cpus=0, num_gpus=0)
+    _import_ray().init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
+
+
+def require_ray_alive(*programs: str) -> None:
+    """Ray itself would take a minute to find that one of its programs has died."""
+    alive = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.status() != psutil.STATUS_ZOMBIE:
+                alive.add(child.name())
+    if dead := set(programs) - alive:
+        raise UnavailableError(f"Ray has lost its {dead.pop()}.")
+
+
+def _import_ray() -> Any:
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(_ENVIRONMENT)
+    import ray
+    from ray._private.node import Node
+
+    # The API server asks three cloud metadata addresses where it runs, and no setting stops it.
+    # It is also what sends usage reports.
+    Node.start_api_server = lambda *_, **__: None
+    return ray

@@ -1,0 +1,52 @@
+"""Large artifacts to and from one agent, in chunks, so that no process holds one whole."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any
+from weakref import WeakValueDictionary
+
+import ray
+
+from ireefleet.store.artifacts import CHUNK, Artifacts, Staged
+from ireefleet_jobs.value import Digest
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = threading.BoundedSemaphore(6)
+"""Over all nodes. It is what bounds the scheduler's memory."""
+
+
+class Transfers:
+    def __init__(self, agent: Any, artifacts: Artifacts, node: str) -> None:
+        self._agent, self._artifacts, self._node = agent, artifacts, node
+        self._lock = threading.Lock()
+        self._turns = WeakValueDictionary[Digest, threading.Semaphore]()
+
+    def send(self, digest: Digest) -> None:
+        """Orders that lack the same artifact take turns, so that only the first sends it."""
+        with self._lock:
+            turn = self._turns.setdefault(digest, threading.Semaphore())
+        with turn:
+            if ray.get(self._agent.has.remote(digest)):
+                return
+            with _AT_ONCE:
+                transfer, size = os.urandom(8).hex(), 0
+                for chunk, following in pairwise(chain(self._artifacts.chunks(digest), [None])):
+                    assert chunk is not None
+                    last = digest if following is None else None
+                    ray.get(self._agent.receive.remote(transfer, chunk, last))
+                    size += len(chunk)
+        log.info("artifact sent", extra={"node": self._node, "digest": digest, "size": size})
+
+    def fetch(self, digest: Digest, size: int) -> Staged:
+        def chunks() -> Iterator[bytes]:
+            for offset in range(0, size, CHUNK):
+                yield ray.get(self._agent.read.remote(digest, offset, CHUNK))
+
+        with _AT_ONCE:
+            if (staged := self._artifacts.stage(chunks())).digest != digest:
+                raise OSError("an artifact was damaged on its way")
+        return staged

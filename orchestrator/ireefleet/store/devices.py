@@ -1,0 +1,172 @@
+"""Nodes and devices: what was probed, each device's health, and its history."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+from ireefleet.store.database import Database
+from ireefleet.store.schema import attempts, device_events, devices, lease, nodes, tasks
+from ireefleet_jobs.devices import Device, Node
+from ireefleet_jobs.errors import NotFoundError, suggest
+from ireefleet_jobs.health import DeviceEvent, DeviceStatus, Health
+from ireefleet_jobs.text import printable
+
+_EVENTS_SHOWN = 20
+
+
+class DeviceBook:
+    """The changes, within someone's transaction."""
+
+    def __init__(self, database: Database, connection: sa.Connection, term: int | None) -> None:
+        self._database, self._connection, self._term = database, connection, term
+        self._execute = connection.execute
+
+    def record_node(self, node: Node) -> None:
+        self._execute(sa.delete(nodes).filter_by(name=node.name))
+        row = {"name": node.name, "term": self._term, "seen_at": time.time()}
+        self._execute(sa.insert(nodes), row | {"facts": node.model_dump_json()})
+        query = sa.select(*devices.c["id", "facts"]).filter_by(node=node.name)
+        known = {id: Device.model_validate_json(facts) for id, facts in self._execute(query)}
+        self._execute(sa.update(devices).filter_by(node=node.name).values(is_present=False))
+        for device in node.devices:
+            probed = {"facts": device.model_dump_json(), "is_present": True}
+            if device.id in known:
+                self._execute(sa.update(devices).filter_by(id=device.id), probed)
+            else:
+                new = {"id": device.id, "node": node.name, "health": Health.UNCHECKED.value}
+                flags = {"evidence": "", "is_drained": False, "wants_check": False}
+                self._execute(self._database.insert_new(devices), probed | new | flags)
+            if known.get(device.id) != device:
+                what = "changed" if device.id in known else "first seen"
+                self._note([device.id], what, f"{device.name} {device.facts.get('driver', '')}")
+
+    def record_departure(self, name: str, reason: str) -> None:
+        self._execute(sa.update(nodes).filter_by(name=name).values(term=None, seen_at=time.time()))
+        present = sa.select(devices.c.id).filter_by(node=name, is_present=True)
+        self._note(self._connection.scalars(present).all(), "lost", reason)
+
+    def record_check(self, device_id: str, fault: str, not_run: str) -> None:
+        """A pass does not lift a quarantine: a device that fails now and then is still faulty."""
+        device = sa.update(devices).filter_by(id=device_id)
+        self._execute(device.values(wants_check=False, checked_at=time.time()))
+        health = Health.QUARANTINED if fault else Health.UNCHECKED if not_run else Health.HEALTHY
+        changing = device.where(devices.c.health.not_in([health.value, Health.QUARANTINED.value]))
+        evidence = printable(fault or not_run)
+        if self._execute(changing.values(health=health.value, evidence=evidence)).rowcount:
+            self._note([device_id], health.value, evidence)
+
+    def out_of_service(self) -> dict[str, str]:
+        is_bad = devices.c.health == Health.QUARANTINED.value
+        rows = self._execute(sa.select(devices.c.id, is_bad).where(is_bad | devices.c.is_drained))
+        return {id: (Health.QUARANTINED if bad else Health.DRAINED).value for id, bad in rows}
+
+    def pending_checks(self) -> Sequence[str]:
+        return self._connection.scalars(sa.select(devices.c.id).filter_by(wants_check=True)).all()
+
+    def change(self, ids: Sequence[str], what: str, user: str, **values: object) -> None:
+        self._execute(sa.update(devices).where(devices.c.id.in_(ids)).values(values))
+        self._note(ids, what, f"by {user}")
+
+    def _note(self, ids: Sequence[str], what: str, detail: str) -> None:
+        event = {"at": time.time(), "what": what, "detail": printable(detail.strip())}
+        if ids:
+            self._execute(sa.insert(device_events), [event | {"device_id": id} for id in ids])
+
+
+class Devices:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def live_nodes(self) -> list[Node]:
+        query = sa.select(nodes.c.facts).join(lease, lease.c.term == nodes.c.term)
+        query = query.where(lease.c.expires_at > self._database.now()).order_by(nodes.c.name)
+        with self._database.reading() as connection:
+            return [Node.model_validate_json(facts) for facts in connection.scalars(query)]
+
+    def register(self, node: Node) -> None:
+        """Record a machine that was probed with no scheduler there to do so."""
+        with self._database.writing() as connection:
+            DeviceBook(self._database, connection, None).record_node(node)
+
+    def statuses(self, up: Sequence[Node]) -> list[DeviceStatus]:
+        """Every device that was ever seen, and each of these nodes that is unusable."""
+        labels = {node.name: node.labels for node in up if not node.unusable}
+        running = sa.select(attempts.c.device_id, sa.func.count()).join_from(tasks, attempts)
+        running = running.where(tasks.c.state == "running", attempts.c.outcome.is_(None))
+        with self._database.reading() as connection:
+            rows = connection.execute(sa.select(devices).order_by(devices.c.id)).all()
+            load = dict(connection.execute(running.group_by(attempts.c.device_id)).all())
+            history = self._history(connection)
+        found = []
+        for row in rows:
+            health = Health.DRAINED if row.is_drained else Health(row.health)
+            if row.health == Health.QUARANTINED:
+                health = Health.QUARANTINED
+            elif not (row.is_present and row.node in labels):
+                health = Health.OFFLINE
+            status = DeviceStatus(
+                **dict(Device.model_validate_json(row.facts)),
+                node=row.node,
+                labels=labels.get(row.node, {}),
+                health=health,
+                is_up=row.is_present and row.node in labels,
+                evidence=row.evidence,
+                checked_at=row.checked_at and datetime.fromtimestamp(row.checked_at, UTC),
+                is_check_pending=row.wants_check,
+                running=load.get(row.id, 0),
+                history=history.get(row.id, []),
+            )
+            found.append(status)
+        return found + [_stand_in(node) for node in up if node.unusable]
+
+    def find(self, references: Sequence[str]) -> list[str]:
+        """The ids of the devices named by id, by the start of one up to a slash, or by node."""
+        with self._database.reading() as connection:
+            ids = connection.scalars(sa.select(devices.c.id).order_by(devices.c.id)).all()
+        found = []
+        for reference in references:
+            if not (matches := [id for id in ids if f"{id}/".startswith(f"{reference}/")]):
+                raise NotFoundError(f"There is no device {reference!r}. {suggest(reference, ids)}")
+            found += matches
+        return list(dict.fromkeys(found))
+
+    def drain(self, ids: Sequence[str], user: str) -> None:
+        self._change(ids, "drained", user, is_drained=True)
+
+    def restore(self, ids: Sequence[str], user: str) -> None:
+        """It is checked again before it takes work."""
+        cleared = {"health": Health.UNCHECKED.value, "evidence": "", "is_drained": False}
+        self._change(ids, "restored", user, **cleared, wants_check=True)
+
+    def request_check(self, ids: Sequence[str], user: str) -> None:
+        self._change(ids, "check requested", user, wants_check=True)
+
+    def has_pending_checks(self) -> bool:
+        with self._database.reading() as connection:
+            return bool(DeviceBook(self._database, connection, None).pending_checks())
+
+    def _change(self, ids: Sequence[str], what: str, user: str, **values: object) -> None:
+        with self._database.writing() as connection:
+            DeviceBook(self._database, connection, None).change(ids, what, user, **values)
+
+    @staticmethod
+    def _history(connection: sa.Connection) -> dict[str, list[DeviceEvent]]:
+        rank = sa.func.row_number().over(
+            partition_by=device_events.c.device_id, order_by=device_events.c.id.desc()
+        )
+        events = sa.select(device_events, rank.label("rank")).subquery()
+        query = sa.select(events).where(events.c.rank <= _EVENTS_SHOWN).order_by(events.c.rank)
+        history: dict[str, list[DeviceEvent]] = {}
+        for row in connection.execute(query):
+            at = datetime.fromtimestamp(row.at, UTC)
+            event = DeviceEvent(at=at, what=row.what, detail=row.detail)
+            history.setdefault(row.device_id, []).append(event)
+        return history
+
+
+def _stand_in(node: Node) -> DeviceStatus:
+    blank = dict.fromkeys(("name", "arch", "uri", "physical"), "")
+    said = {"id": node.name, "node": node.name, "kind": "node", "evidence": node.unusable}
+    return DeviceStatus.model_validate(blank | said | {"health": Health.UNUSABLE})
