@@ -125,3 +125,15 @@ def test_mobilenet_and_an_lstm_pass_with_their_dynamic_batch(run):
     results = run(EXAMPLES / "frontends/keras.toml").results
     assert [result.outcome for result in results] == ["passed"] * 4
     assert not any("says little" in warning for result in results for warning in result.warnings)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_a_mismatch_from_random_numbers_says_so(run, seed):
+    class Noisy(tf.Module):
+        @tf.function(input_signature=[tf.TensorSpec([8])])
+        def jitter(self, x):
+            return x + tf.random.uniform([8], seed=seed)
+
+    result = only(run(job_of(Noisy())))
+    assert result.outcome == "mismatch"
+    assert "jitter draws random numbers (RandomUniform)" in result.warnings[0]

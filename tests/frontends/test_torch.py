@@ -37,7 +37,7 @@ def test_a_mutated_buffer_carries_over_between_calls(run, torch, saved):
     path = saved(lambda self, x: self.total.add_(x) * 2, torch.ones(2))
     call = {"inputs": ["2xf32=1 2"]}
     result = only(run(job_of(path, {"calls": [call, call, call | {"expect": ["2xf32=6 12"]}]})))
-    assert (result.outcome, result.message) == ("passed", "")
+    assert (result.outcome, result.message, result.warnings) == ("passed", "", [])
 
 
 def test_dictionaries_go_by_name(run, torch, saved):
@@ -63,3 +63,9 @@ def test_a_program_that_changes_its_input_is_refused(run, torch, saved):
     result = only(run(saved(lambda self, x: x.add_(1) * 2, torch.ones(2))))
     assert (result.outcome, result.step) == ("error", "import")
     assert "changes its input x in place" in result.message
+
+
+def test_a_mismatch_from_dropout_says_that_torchs_own_answer_changes(run, torch, saved):
+    result = only(run(saved(lambda self, x: torch.dropout(x, 0.5, True), torch.ones(64))))
+    assert result.outcome == "mismatch"
+    assert "changes from run to run" in result.warnings[0]

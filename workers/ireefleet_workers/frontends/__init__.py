@@ -73,6 +73,10 @@ class Reference:
         """A call that is ready to be made, so that timing it leaves out converting its inputs."""
         raise NotImplementedError
 
+    def caveats(self, function: Function) -> list[str]:
+        """Known reasons why a correct module may not give this framework's answer."""
+        return []
+
 
 class Frontend:
     """Raise `RefusedError` for what the user can put right."""

@@ -6,20 +6,29 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from ireefleet_jobs.comparison import Tolerance, bounds_for, compare_values
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tasks import Pin
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
-from ireefleet_workers.frontends import Conversion, Frontend, Source, mlir
+from ireefleet_workers.frontends import Conversion, Frontend, Reference, Source, mlir
 from ireefleet_workers.runner import wire
 from ireefleet_workers.runner.sampling import sample
 
 Response = tuple[wire.Header, list[wire.Buffer]]
+Call = Callable[[], list[Array]]
+
+_CHEAP_SECONDS = 5
+"""Calls that take longer are not repeated."""
+_UNSTEADY = (
+    "The framework's own answer to this case changes from run to run, so no module can match it. "
+    "Export the model for inference, without dropout, or pass its random numbers as inputs."
+)
 
 
 class Host:
@@ -54,24 +63,52 @@ class Host:
         return {"functions": dumped, "element_types": sorted(element_types)}, []
 
     def run(self, request: wire.Header, buffers: list[bytearray]) -> Response:
-        outputs = [[array.copy() for array in call()] for call in self._calls(request, buffers)[1]]
+        reference, calls = self._calls(request, buffers)
+        start = time.monotonic()
+        outputs = _outputs_of(calls)
+        is_cheap = time.monotonic() - start < _CHEAP_SECONDS
+        functions = [Function.model_validate(call["function"]) for call in request["calls"]]
+        warnings = [caveat for function in functions for caveat in reference.caveats(function)]
+        # State changes an answer too, which only a fresh load rules out. Most models are spared it.
+        if is_cheap and not warnings and not _repeats(calls, outputs):
+            warnings += [] if _repeats(self._calls(request, buffers)[1], outputs) else [_UNSTEADY]
         types = [[str(TensorType.of(array)) for array in arrays] for arrays in outputs]
-        return {"outputs": types}, [raw_bytes(array) for arrays in outputs for array in arrays]
+        data: list[wire.Buffer] = [raw_bytes(array) for arrays in outputs for array in arrays]
+        return {"outputs": types, "warnings": warnings}, data
 
     def time(self, request: wire.Header, buffers: list[bytearray]) -> Response:
-        engine, calls = self._calls(request, buffers)
+        reference, calls = self._calls(request, buffers)
         samples = sample(lambda: [call() for call in calls], request["seconds"], request["fewest"])
-        return {"samples": samples, "engine": engine}, []
+        return {"samples": samples, "engine": reference.engine}, []
 
     def _calls(
         self, request: wire.Header, buffers: list[bytearray]
-    ) -> tuple[str, list[Callable[[], list[Array]]]]:
+    ) -> tuple[Reference, list[Call]]:
         reference, data = self.frontend.load(_source(request)), iter(buffers)
         calls = []
         for call in request["calls"]:
             inputs = [TensorType.parse(type).view(next(data)) for type in call["inputs"]]
             calls.append(reference.prepare(Function.model_validate(call["function"]), inputs))
-        return reference.engine, calls
+        return reference, calls
+
+
+def _outputs_of(calls: Sequence[Call]) -> list[list[Array]]:
+    return [[array.copy() for array in call()] for call in calls]
+
+
+def _repeats(calls: Sequence[Call], outputs: list[list[Array]]) -> bool:
+    try:
+        again = _outputs_of(calls)
+    except Exception:  # Its state may have run out, which is no fault of the case.
+        return False
+    return all(all(map(_agree, got, want)) for got, want in zip(again, outputs, strict=True))
+
+
+def _agree(got: Array, want: Array) -> bool:
+    """Within the default tolerance, since threads may add in another order."""
+    type = TensorType.of(want)
+    bounds = bounds_for(want, Tolerance(), type.dtype)
+    return TensorType.of(got) == type and compare_values(got, want, bounds) is None
 
 
 def _source(request: wire.Header) -> Source:

@@ -21,7 +21,8 @@ def compute_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced
         outputs=tuple(
             tuple(attempt.keep_tensor(TensorType.parse(type).view(next(data))) for type in types)
             for types in reply["outputs"]
-        )
+        ),
+        warnings=tuple(reply["warnings"]),
     )
 
 

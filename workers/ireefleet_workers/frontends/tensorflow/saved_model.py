@@ -1,5 +1,6 @@
 """A loaded SavedModel: what it exports, and calling that by flat lists of arrays."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,11 @@ from ireefleet_jobs.tasks import Pin
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Reference, Source
 from ireefleet_workers.runner.wire import RefusedError
+
+_DRAWS = re.compile(
+    r"(State(less|ful))?(Random(?!Get|Index|Dataset).*|.*Normal(V2)?|Multinomial|Uniform(Full)?Int)"
+    r"|StatefulUniform"
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,25 @@ class SavedModel(Reference):
         # Traced once, so that each call pays for TensorFlow's dispatch and not for our packing.
         call = tf.function(export.__call__, autograph=False).get_concrete_function(*tensors)
         return lambda: [np.asarray(output) for output in call(*tensors)]
+
+    def caveats(self, function: Function) -> list[str]:
+        """Read from the graph: with a seed, as Keras's dropout has, every fresh run is the same."""
+        draws = sorted(
+            filter(_DRAWS.fullmatch, operations_in(self.exports[function.name].concrete))
+        )
+        caveat = (
+            f"{function.name} draws random numbers ({', '.join(draws)}): its answer changes from "
+            "run to run or with the generator, and IREE's generator is not TensorFlow's. Export "
+            "it with training=False, or pass its random numbers as inputs."
+        )
+        return [caveat] if draws else []
+
+
+def operations_in(concrete: Any) -> set[str]:
+    """Those of a traced function and of all that it calls."""
+    graph = concrete.graph.as_graph_def()
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    return {node.op for node in nodes}
 
 
 def _choose_tags(path: Path, stated: Sequence[str]) -> list[str]:

@@ -1,14 +1,13 @@
 """The route through XLA, for what the stock passes cannot lower, such as LSTMs and `top_k`."""
 
 import re
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from ireefleet_jobs.tasks import Pin
 from ireefleet_workers.frontends import Conversion
-from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel
+from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel, operations_in
 from ireefleet_workers.runner.wire import RefusedError
 
 _WRITES_A_VARIABLE = re.compile(
@@ -23,7 +22,7 @@ def lower_through_xla(model: SavedModel, conversion: Conversion) -> str:
 def _lower(model: SavedModel, pin: Pin, index: int) -> str:
     """One pin as functions with names of their own, so that several can share a module."""
     traced = model.pinned(pin).get_concrete_function()
-    if _changes_state(traced):
+    if any(map(_WRITES_A_VARIABLE.fullmatch, operations_in(traced))):
         raise RefusedError(f"{pin.function} changes a variable, which that route would freeze.")
     frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
     examples = [tf.zeros(type.shape, type.dtype.numpy) for type in pin.inputs]
@@ -40,9 +39,3 @@ def _lower(model: SavedModel, pin: Pin, index: int) -> str:
     if not header or len(re.findall(r"%arg\d+:", header[0])) != len(pin.inputs):
         raise RefusedError(f"XLA needs the value of an input of {pin.function} at compile time.")
     return body
-
-
-def _changes_state(traced: Any) -> bool:
-    graph = traced.graph.as_graph_def()
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-    return any(_WRITES_A_VARIABLE.fullmatch(node.op) for node in nodes)
