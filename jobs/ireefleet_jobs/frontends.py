@@ -35,7 +35,7 @@ FRONTENDS = {
         Frontend("vmfb", (".vmfb",)),
         Frontend("tensorflow", (".py", ".keras"), "tf", (Route.PINNED, Route.XLA)),
         Frontend("onnx", (".onnx",), "onnx", (Route.PINNED,)),
-        Frontend("tflite", (".tflite",), "tflite"),
+        Frontend("tflite", (".tflite",), "tflite", (Route.PINNED,)),
         Frontend("torch", (".pt2",), "torch"),
     )
 }

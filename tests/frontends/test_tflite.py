@@ -1,5 +1,23 @@
 import keras
+import numpy as np
+import pytest
 import tensorflow as tf
+from support import job_of, only
+
+
+def quantized(path, shape, *layers, calibrated=True, ends=tf.float32):
+    """Calibrated on [0, 1), which half of the default random inputs lie outside."""
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input(batch_shape=shape), *layers])
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if calibrated:
+        samples = np.random.default_rng(0).random((32, 1, *shape[1:]), np.float32)
+        converter.representative_dataset = lambda: ([sample] for sample in samples)
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.inference_input_type = converter.inference_output_type = ends
+    path.write_bytes(converter.convert())
+    return path
 
 
 def test_the_cnn_of_the_examples_passes_in_float_and_int8(example):
@@ -22,3 +40,32 @@ def test_several_inputs_and_a_dynamic_batch_pass(run, tmp_path):
     assert [(r.outcome, r.message) for r in run(tmp_path / "m.tflite").results] == [
         ("passed", "")
     ] * 2
+
+
+def test_float_inputs_outside_the_calibrated_range_saturate(run, tmp_path):
+    path = quantized(tmp_path / "m.tflite", (1, 4), keras.layers.Dense(4))
+    results = run(job_of(path, {}, {"inputs": ["1x4xf32=-1e30 1e30 1.5 0.25"]})).results
+    assert [(r.outcome, r.message, r.warnings) for r in results] == [("passed", "", [])] * 2
+
+
+def test_a_models_own_narrowing_cast_still_wraps(run, tmp_path):
+    narrow = tf.function(lambda x: tf.cast(tf.cast(x * 300, tf.int32) + 3, tf.int8))
+    traced = narrow.get_concrete_function(tf.TensorSpec([2]))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], narrow)
+    (path := tmp_path / "m.tflite").write_bytes(converter.convert())
+    assert only(run(job_of(path, {"inputs": ["2xf32=1 -1"]}))).outcome == "passed"
+
+
+def test_dynamic_range_quantization_mismatches_with_advice_that_works(run, tmp_path):
+    path = quantized(tmp_path / "m.tflite", (1, 64), keras.layers.Dense(32), calibrated=False)
+    strict, advised = run(job_of(path, {}, {"rtol": 0.03})).results
+    assert (strict.outcome, advised.outcome) == ("mismatch", "passed")
+    assert "dynamic-range quantization" in strict.warnings[0]
+
+
+@pytest.mark.parametrize("ends", [tf.int8, tf.uint8], ids=["int8", "uint8"])
+def test_a_quantized_softmax_with_a_dynamic_batch_passes_pinned(run, tmp_path, ends):
+    layers = keras.layers.Conv2D(3, 3), keras.layers.Flatten(), keras.layers.Dense(4, "softmax")
+    results = run(quantized(tmp_path / "m.tflite", (None, 6, 6, 2), *layers, ends=ends)).results
+    assert [(r.outcome, r.message) for r in results] == [("passed", "")] * 2
+    assert "sizes pinned to 5x6x6x2" in results[1].route

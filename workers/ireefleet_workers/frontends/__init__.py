@@ -8,7 +8,8 @@ from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tasks import Pin
-from ireefleet_jobs.tensors.types import Array
+from ireefleet_jobs.tensors.types import Array, TensorType
+from ireefleet_workers.runner.wire import RefusedError
 
 DIALECT_FOLDER = "framework"
 PARAMETER_SCOPE = "model"
@@ -39,6 +40,14 @@ class Conversion:
     route: Route
     pins: tuple[Pin, ...]
     as_text: bool
+
+    def pinned_types(self) -> tuple[TensorType, ...]:
+        """For a format that holds one function."""
+        if len(self.pins) > 1:
+            raise RefusedError(
+                "it can pin one set of shapes to a case. Give each call a case of its own."
+            )
+        return self.pins[0].inputs
 
     def write(self, mlir: str) -> Path:
         path = self.out / f"{self.source.stem}.mlir"

@@ -27,12 +27,12 @@ class Mlir(Frontend):
 
 
 def as_text(path: Path) -> str:
-    with _parsed(path) as module:
+    with parsed(path) as module:
         return str(module)
 
 
 @contextmanager
-def _parsed(path: Path) -> Iterator[Any]:
+def parsed(path: Path) -> Iterator[Any]:
     from iree.compiler import ir
 
     with ir.Context() as context:
@@ -49,7 +49,7 @@ def describe(path: Path) -> tuple[list[Function], set[str]]:
     """A module's public functions, and the element types of all its values."""
     from iree.compiler import ir
 
-    with _parsed(path) as module:
+    with parsed(path) as module:
         functions = [_function(op.operation) for op in module.body.operations]
         types: set[Any] = set()
 

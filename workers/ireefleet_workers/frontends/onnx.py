@@ -124,11 +124,7 @@ def _argument(value: Any) -> Argument:
 
 
 def _pin(model: Any, conversion: Conversion) -> str:
-    if len(conversion.pins) > 1:
-        raise RefusedError(
-            "it can pin one set of shapes to a case. Give each call a case of its own."
-        )
-    types = conversion.pins[0].inputs
+    types = conversion.pinned_types()
     for value, type in zip(_inputs(model.graph), types, strict=True):
         value.type.CopyFrom(
             onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, type.shape)

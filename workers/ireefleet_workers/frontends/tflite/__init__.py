@@ -10,7 +10,14 @@ from ai_edge_litert import interpreter as litert
 from ireefleet_jobs.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source, mlir
+from ireefleet_workers.frontends.tflite import flatbuffer, saturation
 from ireefleet_workers.runner.wire import RefusedError
+
+_DYNAMIC_RANGE = (
+    "The model has dynamic-range quantization: LiteRT rounds activations to 8 bits as it goes, "
+    "while IREE keeps them as floats, so the two differ by about 1%. State a tolerance such as "
+    "rtol = 0.03, or convert the model to float or to full int8."
+)
 
 
 class TfLite(Frontend):
@@ -20,12 +27,20 @@ class TfLite(Frontend):
     def convert(self, conversion: Conversion) -> Converted:
         import tosa_converter_for_tflite as converter
 
+        path, steps = conversion.source.path, ["converted to TOSA"]
+        if conversion.pins:
+            types, path = conversion.pinned_types(), conversion.out / "pinned.tflite"
+            flatbuffer.write_pinned(conversion.source.path, types, path)
+            steps.append(f"sizes pinned to {', '.join(map(str, types))}")
         # As bytecode: the converter's text is in a syntax of TOSA that IREE's parser refuses.
         bytecode = conversion.out / "tosa.mlirbc"
         converter.tflite_flatbuffer_to_tosa_mlir(
-            str(conversion.source.path), str(bytecode), converter.TosaConverterOutputFormat.Bytecode
+            str(path), str(bytecode), converter.TosaConverterOutputFormat.Bytecode
         )
-        return Converted(conversion.write(mlir.as_text(bytecode)), ["converted to TOSA"])
+        with mlir.parsed(bytecode) as module:
+            if saturation.saturate(module, flatbuffer.quantizers_in(path)):
+                steps.append("QUANTIZE made to saturate")
+            return Converted(conversion.write(str(module)), steps)
 
     def load(self, source: Source) -> Reference:
         return Interpreter(source)
@@ -33,7 +48,7 @@ class TfLite(Frontend):
 
 class Interpreter(Reference):
     def __init__(self, source: Source) -> None:
-        name = source.model.name
+        name, self._path = source.model.name, source.path
         self.engine = f"LiteRT {version('ai-edge-litert')} on CPU"
         try:
             self._interpreter = litert.Interpreter(model_path=str(source.path))
@@ -70,6 +85,9 @@ class Interpreter(Reference):
             return [interpreter.get_tensor(each["index"]) for each in self._outputs]
 
         return call
+
+    def caveats(self, function: Function) -> list[str]:
+        return [_DYNAMIC_RANGE] if flatbuffer.has_dynamic_range(self._path) else []
 
 
 def _arguments(tensors: Sequence[Any], by_name: dict[str, Any]) -> tuple[Argument, ...]:
