@@ -31,6 +31,8 @@ class Function(Value):
     name: str
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
+    defect: str = ""
+    """Why it must not be called, with the next step."""
 
     def converted(self, conversions: Mapping[str, str]) -> "Function":
         """This function after the compiler has replaced some element types by others."""
@@ -43,6 +45,24 @@ class Function(Value):
 
         return self.replace(
             inputs=tuple(map(convert, self.inputs)), outputs=tuple(map(convert, self.outputs))
+        )
+
+    def converted_inside(self, conversions: Mapping[str, str]) -> "Function":
+        """The same for the torch ABI, which the compiler builds before it replaces any type.
+
+        Such a function asks for the old type and reads those bytes as the new one, so there is
+        no type that a caller could rightly pass.
+        """
+        types = (each.type.dtype.name for each in (*self.inputs, *self.outputs) if each.type)
+        if (old := next((name for name in types if name in conversions), None)) is None:
+            return self
+        new = conversions[old]
+        verb = "demote" if DTYPES[new].size < DTYPES[old].size else "promote"
+        return self.replace(
+            defect=f"{self.name} takes or returns {old}. In a module from ONNX or PyTorch, IREE "
+            f"{verb}s that to {new} but not in the signature, and so misreads the bytes. Export "
+            f"the model with {new}, or pass --iree-input-{verb}-{old}-to-{new}=false on a device "
+            f"that has {old}."
         )
 
     def __str__(self) -> str:

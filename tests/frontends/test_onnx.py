@@ -100,6 +100,18 @@ def test_large_external_weights_are_stored_once_and_the_fetched_module_runs_in_s
     assert "keeps weights in big.data, which is missing" in only(run(path)).message
 
 
+def test_f64_runs_where_it_is_kept_and_is_refused_where_iree_would_misread_it(run, tmp_path):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.DOUBLE, [3]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Mul", ["x", "x"], ["y"])], "square", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnx.save(model, path := tmp_path / "f64.onnx")
+    targets = [{"device": "cpu"}, {"device": "vmvx"}, {"device": "vulkan", "run": False}]
+    kept, demoted, unrun = run(job_of(path, target=targets)).results
+    assert (kept.outcome, demoted.outcome, unrun.outcome) == ("passed", "error", "compiled")
+    assert "Export the model with f32" in demoted.message
+    assert demoted.message in unrun.warnings
+
+
 @pytest.mark.slow
 def test_minilm_passes_as_published_at_two_sequence_lengths(example):
     results = example("onnx", "minilm").results

@@ -69,3 +69,9 @@ def test_a_mismatch_from_dropout_says_that_torchs_own_answer_changes(run, torch,
     result = only(run(saved(lambda self, x: torch.dropout(x, 0.5, True), torch.ones(64))))
     assert result.outcome == "mismatch"
     assert "changes from run to run" in result.warnings[0]
+
+
+def test_f64_weights_that_iree_cannot_demote_give_the_next_step(run, torch, tmp_path):
+    program = torch.export.export(torch.nn.Linear(3, 2).double(), (torch.ones(2, 3).double(),))
+    torch.export.save(program, path := tmp_path / "net.pt2")
+    assert "Export it with f32" in only(run(job_of(path, target={"device": "vmvx"}))).message

@@ -65,6 +65,8 @@ def _default_cases(program: JobProgram, function: Function) -> Iterator[JobCase]
 def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function]) -> BoundCall:
     function = _function(call.function, functions)
     compiled = next((f for f in built if f.name == function.name), function)
+    if defect := function.defect or compiled.defect:
+        raise ValueError(defect)
     try:
         if call.inputs is None and call.expect is not None and function.inputs:
             raise ValueError("the case has `expect` but no `inputs`")

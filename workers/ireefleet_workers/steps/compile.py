@@ -27,9 +27,7 @@ def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
     folder = attempt.lay_out(request.files, "compile")
     try:
         _run_compiler(request, attempt, folder)
-        conversions = type_conversions(request.flags)
-        declared = [function.converted(conversions) for function in request.functions]
-        compiled = describe_module(folder / _OUTPUT, attempt, declared)
+        compiled = describe_module(folder / _OUTPUT, attempt, request.functions, request.flags)
     except TaskFailedError as error:
         compiled = Compiled(failure=error.failure)
     # Whatever else the compiler wrote was asked for, by `keep_ir` or by a flag.
@@ -58,10 +56,14 @@ def _run_compiler(request: CompileRequest, attempt: Attempt, folder: Path) -> No
         problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
         if re.search(r"""['"`]mhlo[.'"`]""", problem):
             problem += "\nIREE no longer reads MHLO. Import the model again, which gives StableHLO."
+        if re.search(r"dense_resource<.*xf64>}> : \(\) -> tensor<\S*f32>", output):
+            problem += "\nIREE cannot demote this model's f64 weights. Export it with f32."
         raise failed(Outcome.ERROR, problem, repeatable=not _NOT_THE_PROGRAMS_FAULT.search(output))
 
 
-def describe_module(path: Path, attempt: Attempt, declared: Sequence[Function] = ()) -> Compiled:
+def describe_module(
+    path: Path, attempt: Attempt, declared: Sequence[Function] = (), flags: Sequence[str] = ()
+) -> Compiled:
     """Keep a module, with what it says of itself."""
     # Through a file, because a large module's listing would not survive the log's limit.
     listing = attempt.scratch / "module.listing"
@@ -73,6 +75,9 @@ def describe_module(path: Path, attempt: Attempt, declared: Sequence[Function] =
             f"{path.name} is not a whole module for IREE {installed_toolchain().version} "
             f"({runtime_problem(output)}). Compile it again with that release.",
         )
-    functions = functions_in(listing.read_text(errors="replace"), declared)
-    code = code_in_module(path)
-    return Compiled(digest=attempt.keep(path), functions=functions, code=code)
+    dump, conversions = listing.read_text(errors="replace"), type_conversions(flags)
+    # Only the torch ABI gives each function an asynchronous twin.
+    convert = Function.converted_inside if "$async(" in dump else Function.converted
+    functions = functions_in(dump, [convert(function, conversions) for function in declared])
+    code, defects = code_in_module(path), tuple(f.defect for f in functions if f.defect)
+    return Compiled(digest=attempt.keep(path), functions=functions, code=code, warnings=defects)
