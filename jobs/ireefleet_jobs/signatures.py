@@ -9,6 +9,14 @@ from ireefleet_jobs.value import Value
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 
 
+class Sizes(Value):
+    """The sizes worth trying for a dynamic dimension: `first`, `first + step`, … up to `most`."""
+
+    first: int = 2
+    step: int = 1
+    most: int | None = None
+
+
 class Argument(Value):
     """One input or output of a function."""
 
@@ -19,6 +27,8 @@ class Argument(Value):
     name: str = ""
     dims: tuple[str, ...] = ()
     """The model's names for the dimensions. Inputs must agree wherever a name recurs."""
+    sizes: tuple[Sizes, ...] = ()
+    """For each dimension, if the model restricts them."""
     quantized: bool = False
     """Its integers stand for real values, so random ones may take their whole range."""
 

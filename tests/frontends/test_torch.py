@@ -75,3 +75,21 @@ def test_f64_weights_that_iree_cannot_demote_give_the_next_step(run, torch, tmp_
     program = torch.export.export(torch.nn.Linear(3, 2).double(), (torch.ones(2, 3).double(),))
     torch.export.save(program, path := tmp_path / "net.pt2")
     assert "Export it with f32" in only(run(job_of(path, target={"device": "vmvx"}))).message
+
+
+def test_batch_norm_is_refused_only_while_it_updates_its_statistics(run, torch, tmp_path):
+    for name, tracks in (("tracking", True), ("plain", False)):
+        norm = torch.nn.BatchNorm1d(2, track_running_stats=tracks)
+        torch.export.save(torch.export.export(norm, (torch.ones(4, 2),)), tmp_path / f"{name}.pt2")
+    tracking, plain = run(tmp_path / "tracking.pt2", tmp_path / "plain.pt2").results
+    assert (tracking.outcome, tracking.step, plain.outcome) == ("error", "import", "passed")
+    assert "Call model.eval()" in tracking.message
+
+
+def test_default_sizes_keep_to_each_dim(run, torch, saved):
+    n, m = torch.export.Dim("n", min=8, max=16), torch.export.Dim("m", max=4)
+    shapes = ({0: n, 1: m, 2: 2 * n},)
+    path = saved(lambda self, x: x.tanh(), torch.ones(9, 3, 18), dynamic_shapes=shapes)
+    results = run(job_of(path, keep_outputs=True)).results
+    assert [(r.outcome, r.message) for r in results] == [("passed", "")] * 2
+    assert [r.outputs[0].type for r in results] == ["8x2x16xf32", "11x4x22xf32"]

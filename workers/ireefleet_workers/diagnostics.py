@@ -5,7 +5,11 @@ import re
 from ireefleet_jobs.text import printable, shorten
 
 _LONGEST_LINE = 400
-_SIGNAL_FRAMES = re.compile(r"PrintStackTrace|SignalHandler|libc\.so|\babort\b|\braise\b")
+_SIGNAL_FRAMES = re.compile(
+    r"PrintStackTrace|SignalHandler|libc\.so|\babort\b|\braise\b|pthread_kill"
+    # Nor does a frame with no name say where, or one of the drivers that every pass goes through.
+    r"|^\(/|^[\w: ]*function_ref<|^mlir::PatternApplicator|GreedyPatternRewriteDriver\.cpp"
+)
 
 
 def compiler_problem(output: str) -> str:
@@ -25,7 +29,7 @@ def crash_site(output: str) -> str:
         return shorten(stated[1], _LONGEST_LINE)
     frames = re.findall(r"^ *#\d+ 0x[0-9a-f]+ (.*)", output, re.MULTILINE)
     site = next((frame for frame in frames if not _SIGNAL_FRAMES.search(frame)), "")
-    return shorten(site.partition("(")[0], 160)
+    return shorten(site.replace("(anonymous namespace)::", "").partition("(")[0], 160)
 
 
 def runtime_problem(error: str) -> str:

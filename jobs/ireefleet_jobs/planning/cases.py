@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ireefleet_jobs.errors import suggest
 from ireefleet_jobs.job import JobCall, JobCase, JobProgram
-from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.signatures import Argument, Function, Sizes
 from ireefleet_jobs.tasks import BoundCall
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.sources import (
@@ -110,15 +110,25 @@ def _random_inputs(function: Function, dynamic_size: int) -> Iterator[Tensor]:
         if argument.type is None:
             raise ValueError(f"the type of input {index} is unknown, so `inputs` must be given")
         dtype, declared = argument.type.dtype, argument.type.shape
-        sizes = [dynamic_size] + [dynamic_size * (_IMAGE_SCALE if len(declared) == 4 else 1)] * len(
-            declared
+        shape = tuple(
+            _default_size(argument, axis, dynamic_size) if size is None else size
+            for axis, size in enumerate(declared)
         )
-        shape = tuple(sizes[axis] if size is None else size for axis, size in enumerate(declared))
         if argument.quantized and dtype.is_exact:
             low = -(1 << 8 * dtype.size - 1) if dtype.kind == "int" else 0
             yield drawn(TensorType(shape, dtype), index, low, low + (1 << 8 * dtype.size))
         else:
             yield drawn(TensorType(shape, dtype), index)
+
+
+def _default_size(argument: Argument, axis: int, dynamic_size: int) -> int:
+    assert argument.type
+    allowed, usual = argument.sizes[axis] if argument.sizes else Sizes(), Sizes()
+    if (allowed.first, allowed.step) != (usual.first, usual.step):
+        size = allowed.first + allowed.step * (dynamic_size - usual.first)
+    else:
+        size = dynamic_size * (_IMAGE_SCALE if axis and len(argument.type.shape) == 4 else 1)
+    return size if allowed.most is None else min(size, allowed.most)
 
 
 def _check_named_sizes(inputs: Sequence[Tensor], arguments: Sequence[Argument]) -> None:

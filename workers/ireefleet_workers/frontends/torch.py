@@ -1,5 +1,6 @@
 """PyTorch's exported programs, through iree-turbine, with torch as the reference."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.signatures import Argument, Function, Sizes
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_named, dtype_of, raw_bytes
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
 from ireefleet_workers.runner.wire import RefusedError
@@ -36,7 +37,7 @@ class Torch(Frontend):
             Function(
                 name="main",
                 inputs=tuple(
-                    _argument(values[n], label)
+                    _argument(values[n], label).replace(sizes=_sizes(values[n], program))
                     for n, label in zip(inputs, input_names, strict=True)
                 ),
                 outputs=tuple(
@@ -59,6 +60,11 @@ class Torch(Frontend):
         )
         program = _read(conversion.source)
         conversion.note_dialect(".fx.txt", str(program))
+        if _trains_batch_norm(program):
+            raise RefusedError(
+                "The program has a BatchNorm in training mode, which IREE cannot compile. "
+                "Call model.eval(), and export it again."
+            )
         program = program.run_decompositions(torch._decomp.get_decompositions(norms))
         if changed := list(program.graph_signature.user_inputs_to_mutate.values()):
             raise RefusedError(
@@ -101,6 +107,17 @@ def _read(source: Source) -> Any:
         ) from None
 
 
+def _trains_batch_norm(program: Any) -> bool:
+    """One with no running statistics always counts as training, and compiles."""
+    graphs = (m.graph for m in program.graph_module.modules() if hasattr(m, "graph"))
+    for node in (node for graph in graphs for node in graph.nodes):
+        if node.op == "call_function" and "batch_norm" in str(node.target) and len(node.args) > 5:
+            running_mean, training = node.args[3], node.args[5]
+            if running_mean is not None and training is True:
+                return True
+    return False
+
+
 def _paths(tree: Any) -> list[str]:
     def word(key: Any) -> str:
         return str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", ""))))
@@ -113,6 +130,26 @@ def _argument(value: Any, name: str) -> Argument:
     dims = tuple("" if isinstance(size, int) else str(size) for size in value.shape)
     dtype = dtype_named(str(value.dtype).removeprefix("torch."))
     return Argument(name=name, type=TensorType(shape, dtype), dims=dims)
+
+
+def _sizes(value: Any, program: Any) -> tuple[Sizes, ...]:
+    """From each `Dim`. A derived one is `a * root + b`, and so keeps in step with its root."""
+
+    def along(size: Any) -> Sizes:
+        roots = () if isinstance(size, int) else tuple(size.node.expr.free_symbols)
+        if len(roots) != 1 or (bounds := program.range_constraints.get(roots[0])) is None:
+            return Sizes()
+
+        def at(root: int) -> int:
+            return int(size.node.expr.subs(roots[0], root))
+
+        most = int(bounds.upper) if bounds.upper < sys.maxsize - 1 else None
+        first = max(int(bounds.lower), Sizes().first)
+        return Sizes(
+            first=at(first), step=at(first + 1) - at(first), most=None if most is None else at(most)
+        )
+
+    return tuple(map(along, value.shape))
 
 
 # Both go through bytes where numpy and torch share no type, as with bfloat16.
