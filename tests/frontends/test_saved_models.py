@@ -1,3 +1,5 @@
+import collections
+
 import keras
 import pytest
 import tensorflow as tf
@@ -137,3 +139,47 @@ def test_a_mismatch_from_random_numbers_says_so(run, seed):
     result = only(run(job_of(Noisy())))
     assert result.outcome == "mismatch"
     assert "jitter draws random numbers (RandomUniform)" in result.warnings[0]
+
+
+def test_a_function_with_several_traces_is_not_left_out_in_silence(run):
+    module = Nested()
+    module.double = tf.function(lambda x: x * 2)
+    module.double(tf.ones(2)), module.double(tf.ones(3))
+    assert "double (2 traces)" in run(job_of(module)).results[0].warnings[0]
+    asked = only(run(job_of(module, program={"exported_names": "double"})))
+    assert asked.outcome == "error"
+    assert "double (2 traces)" in asked.message
+
+
+def test_a_list_of_keras_inputs_goes_by_their_names(run):
+    z, a = (keras.Input((2,), name=name) for name in "za")
+    case = {"inputs": {"a": "1x2xf32=1", "z": "1x2xf32=5"}, "expect": ["1x2xf32=4"]}
+    result = only(run(job_of(keras.Model([z, a], z - a), case)))
+    assert (result.outcome, result.message) == ("passed", "")
+
+
+def test_a_function_with_state_may_return_a_namedtuple(run):
+    both = collections.namedtuple("Both", "scaled negated")
+
+    class Growing(tf.Module):
+        def __init__(self):
+            self.scale = tf.Variable(1.0)
+
+        @tf.function(input_signature=[tf.TensorSpec([2])])
+        def step(self, x):
+            return both(x * self.scale.assign_add(1.0), -x)
+
+    call = {"inputs": ["2xf32=1 2"]}
+    last = call | {"expect": {"negated": "2xf32=-1 -2", "scaled": "2xf32=3 6"}}
+    result = only(run(job_of(Growing(), {"calls": [call, last]})))
+    assert (result.outcome, result.message, result.warnings) == ("passed", "", [])
+
+
+def test_a_function_of_strings_is_an_error_that_spares_the_others(run):
+    module = Ranking()
+    module.length = tf.function(
+        lambda text: tf.strings.length(text), input_signature=[tf.TensorSpec([2], tf.string)]
+    )
+    *others, length = run(job_of(module)).results
+    assert [result.outcome for result in (*others, length)] == ["passed", "passed", "error"]
+    assert "IREE has no strings" in length.message

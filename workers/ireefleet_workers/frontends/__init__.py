@@ -70,6 +70,7 @@ class Converted:
     """What was done to get it, in words."""
     parameters: Path | None = None
     """An archive of the weights, for `PARAMETER_SCOPE`."""
+    warnings: Sequence[str] = ()
 
 
 class Reference:

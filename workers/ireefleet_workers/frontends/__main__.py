@@ -55,7 +55,8 @@ class Host:
             Conversion(_source(request), out, route, pins, request["as_text"])
         )
         parameters = made.parameters and str(made.parameters)
-        return {"path": str(made.path), "steps": made.steps, "parameters": parameters}, []
+        said = {"steps": made.steps, "warnings": made.warnings}
+        return {"path": str(made.path), "parameters": parameters, **said}, []
 
     def describe(self, request: wire.Header, _: list[bytearray]) -> Response:
         functions, element_types = mlir.describe(Path(request["path"]))

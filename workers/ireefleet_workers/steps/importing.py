@@ -67,6 +67,7 @@ def import_model(request: ImportRequest, attempt: Attempt) -> Imported:
         element_types=frozenset(read["element_types"]),
         route="" if model.frontend == "mlir" else f"{model.frontend}: {steps}",
         files=files,
+        warnings=tuple(made["warnings"]),
     )
 
 

@@ -35,7 +35,7 @@ class TensorFlow(Frontend):
             steps.append(f"sizes pinned to {', '.join(types)}")
         if conversion.route is Route.XLA:
             steps.append("variables frozen, lowered through XLA")
-        return Converted(path, steps)
+        return Converted(path, steps, warnings=model.warnings)
 
     def load(self, source: Source) -> Reference:
         return SavedModel(source)

@@ -1,14 +1,15 @@
 """From TensorFlow to the StableHLO that IREE compiles."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.mlir import experimental as tf_mlir
 
 from ireefleet_jobs.signatures import Argument, Function, split_outside_brackets
 from ireefleet_workers.frontends import Conversion
-from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel
+from ireefleet_workers.frontends.tensorflow.saved_model import Export, SavedModel
 from ireefleet_workers.runner.wire import RefusedError
 
 
@@ -16,7 +17,15 @@ def lower_stock(model: SavedModel, conversion: Conversion) -> str:
     """The passes of `iree-import-tf`, run here, where TensorFlow is already loaded."""
     names = ",".join(model.exports)
     if model.is_object_graph:
-        return _lower(tf_mlir.convert_saved_model(str(model.path), names, False), conversion)
+        try:
+            dialect = tf_mlir.convert_saved_model(str(model.path), names, False)
+        except tf.errors.InvalidArgumentError as error:
+            if "structured value" not in error.message:
+                raise
+            # The importer knows tuples, lists and dictionaries, but not a namedtuple or None.
+            flat = {name: export.flat() for name, export in model.exports.items()}
+            return _lower_wrappers(flat, model.exports.values(), conversion)
+        return _lower(dialect, conversion)
     dialect = tf_mlir.convert_saved_model_v1(
         str(model.path),
         names,
@@ -34,14 +43,20 @@ def lower_stock(model: SavedModel, conversion: Conversion) -> str:
 
 def lower_pinned(model: SavedModel, conversion: Conversion) -> str:
     """The same passes, on functions of fixed shapes that call the model's and share its state."""
+    pinned = {pin.name: model.pinned(pin) for pin in conversion.pins}
+    exports = (model.exports[pin.function] for pin in conversion.pins)
+    return _lower_wrappers(pinned, exports, conversion)
+
+
+def _lower_wrappers(
+    functions: Mapping[str, Any], wrapped: Iterable[Export], conversion: Conversion
+) -> str:
     wrapper = tf.Module()
-    wrapper.state = [
-        v for pin in conversion.pins for v in model.exports[pin.function].concrete.variables
-    ]
-    for pin in conversion.pins:
-        setattr(wrapper, pin.name, model.pinned(pin))
-    tf.saved_model.save(wrapper, path := str(conversion.out / "pinned"), signatures={})
-    names = ",".join(pin.name for pin in conversion.pins)
+    wrapper._state = [variable for export in wrapped for variable in export.concrete.variables]
+    for name, function in functions.items():
+        setattr(wrapper, name, function)
+    tf.saved_model.save(wrapper, path := str(conversion.out / "wrapped"), signatures={})
+    names = ",".join(functions)
     return _lower(tf_mlir.convert_saved_model(path, names, False), conversion)
 
 

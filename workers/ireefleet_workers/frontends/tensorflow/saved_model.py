@@ -13,6 +13,7 @@ from tensorflow.python.saved_model.loader_impl import parse_saved_model
 from ireefleet_jobs.signatures import Argument, Function
 from ireefleet_jobs.tasks import Pin
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
+from ireefleet_jobs.text import counted, shorten
 from ireefleet_workers.frontends import Reference, Source
 from ireefleet_workers.runner.wire import RefusedError
 
@@ -20,6 +21,8 @@ _DRAWS = re.compile(
     r"(State(less|ful))?(Random(?!Get|Index|Dataset).*|.*Normal(V2)?|Multinomial|Uniform(Full)?Int)"
     r"|StatefulUniform"
 )
+_MADE_UP_NAME = re.compile(r"|(keras_tensor|input_layer|args)(_\d+)*")
+"""Keras numbers these by all that its process has built, so a job could not rely on them."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class Export:
             leaf for leaf in tf.nest.flatten(self.concrete(*args, **kwargs)) if _is_tensor(leaf)
         ]
 
+    def flat(self, specs: Sequence[Any] | None = None) -> Any:
+        """As a `tf.function` that is flat in and flat out, by default with its own types."""
+        if specs is None:
+            leaves = filter(_is_tensor, tf.nest.flatten(self.concrete.structured_input_signature))
+            specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves]
+        return tf.function(lambda *tensors: self(*tensors), input_signature=specs, autograph=False)
+
 
 class SavedModel(Reference):
     def __init__(self, source: Source) -> None:
@@ -52,7 +62,13 @@ class SavedModel(Reference):
                 f"its variables. Export it again.\n{error}".replace(f"{source.folder}/", "")
             ) from None
 
-        methods = dict(_methods(self.loaded, "", set()))
+        found = dict(_methods(self.loaded, "", set()))
+        traces = {name: len(each.concrete_functions) for name, each in found.items()}
+        methods = {
+            name: _export(name, each.concrete_functions[0], each.function_spec.arg_names)
+            for name, each in found.items()
+            if traces[name] == 1
+        }
         signatures = {
             name: _export(name, each, ()) for name, each in sorted(self.loaded.signatures.items())
         }
@@ -63,28 +79,31 @@ class SavedModel(Reference):
         self.exports = {
             name: each for name, each in offered.items() if name in wanted or not wanted
         }
+        left_out = {
+            name: count
+            for name, count in traces.items()
+            if count != 1 and name not in offered and (name in wanted or not wanted)
+        }
+        self.warnings = [_left_out(left_out)] if left_out and model.import_type != "v1" else []
         if not self.exports or wanted - set(offered):
             asked = f"no {', '.join(sorted(wanted - set(offered)))}" if wanted else "nothing"
             as_type = f" as {model.import_type}" if model.import_type else ""
-            advice = "Choose among them with `import_type` and `exported_names`."
+            advice = (
+                "Choose among them with `import_type` and `exported_names`."
+                if methods or signatures
+                else "Give each tf.function one input_signature."
+            )
             raise RefusedError(
                 f"{self.path.name} has {asked} to import{as_type}. "
                 f"It exports functions (v2): {', '.join(methods) or 'none'}; "
                 f"signatures (v1): {', '.join(signatures) or 'none'}. "
-                + (
-                    advice
-                    if methods or signatures
-                    else "Give each tf.function one input_signature."
-                )
+                + (self.warnings[0] if self.warnings else advice)
             )
 
     def pinned(self, pin: Pin) -> Any:
         """A `tf.function` that calls an export with the pin's types, flat in and flat out."""
-        export = self.exports[pin.function]
         specs = [tf.TensorSpec(type.shape, type.dtype.numpy) for type in pin.inputs]
-        return tf.function(
-            lambda *tensors: export(*tensors), input_signature=specs, autograph=False
-        )
+        return self.exports[pin.function].flat(specs)
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         export = self.exports[function.name]
@@ -130,17 +149,25 @@ def _choose_tags(path: Path, stated: Sequence[str]) -> list[str]:
     return fitting[0]
 
 
-def _methods(node: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Export]]:
-    """The functions with exactly one trace, on an object and the modules inside it."""
+def _methods(node: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The `tf.function`s of an object and the modules inside it."""
     for name, value in sorted(vars(node).items()):
         is_private = name.startswith("_") and name != "__call__"
         if is_private or name in ("signatures", "keras_api") or id(value) in seen:
             continue
         seen.add(id(value))
-        if len(traces := getattr(value, "concrete_functions", [])) == 1:
-            yield prefix + name, _export(prefix + name, traces[0], value.function_spec.arg_names)
+        if hasattr(value, "concrete_functions"):
+            yield prefix + name, value
         elif isinstance(value, tf.__internal__.tracking.AutoTrackable):
             yield from _methods(value, f"{prefix}{name}.", seen)
+
+
+def _left_out(traces: dict[str, int]) -> str:
+    listed = ", ".join(f"{name} ({counted(count, 'trace')})" for name, count in traces.items())
+    return (
+        f"Left out, since a function needs exactly one trace: {shorten(listed, 200)}. "
+        "Give each an input_signature, or list the others in `exported_names`."
+    )
 
 
 def _export(name: str, concrete: Any, parameters: Sequence[str]) -> Export:
@@ -153,7 +180,25 @@ def _export(name: str, concrete: Any, parameters: Sequence[str]) -> Export:
         for leaf in _leaves(value, () if len(args) == 1 and isinstance(value, dict) else (label,))
     ]
     outputs = _leaves(concrete.structured_outputs, ())
-    return Export(Function(name=name, inputs=tuple(inputs), outputs=tuple(outputs)), concrete)
+    takes = list(filter(_is_tensor, tf.nest.flatten((args, kwargs))))
+    if list(parameters) == ["args_0"] and not isinstance(args[0], dict):
+        inputs = _with_keras_names(inputs, takes)
+    function = Function(name=name, inputs=tuple(inputs), outputs=tuple(outputs))
+    gives = filter(_is_tensor, tf.nest.flatten(concrete.structured_outputs))
+    if any(leaf.dtype == tf.string for leaf in (*takes, *gives)):
+        function = function.replace(
+            defect=f"{name} takes or returns tf.string, and IREE has no strings. Export the "
+            "numeric part of the model, or leave this function out with `exported_names`."
+        )
+    return Export(function, concrete)
+
+
+def _with_keras_names(inputs: list[Argument], specs: Sequence[Any]) -> list[Argument]:
+    """Keras calls its one argument `args_0`, and keeps the names of its `Input`s in the specs."""
+    names = [spec.name or "" for spec in specs]
+    if len(set(names)) < len(names) or any(map(_MADE_UP_NAME.fullmatch, names)):
+        return inputs
+    return [argument.replace(name=name) for argument, name in zip(inputs, names, strict=True)]
 
 
 def _leaves(value: Any, path: tuple[object, ...]) -> list[Argument]:
