@@ -65,6 +65,7 @@ class Torch(Frontend):
                 "The program has a BatchNorm in training mode, which IREE cannot compile. "
                 "Call model.eval(), and export it again."
             )
+        _forget_derived_ranges(program)
         program = program.run_decompositions(torch._decomp.get_decompositions(norms))
         if changed := list(program.graph_signature.user_inputs_to_mutate.values()):
             raise RefusedError(
@@ -105,6 +106,14 @@ def _read(source: Source) -> Any:
             f"torch {torch.__version__} cannot load {source.model.name}: it is damaged, or from "
             f"another release. Export it again.\n{error}"
         ) from None
+
+
+def _forget_derived_ranges(program: Any) -> None:
+    """Loading files `2 * n` among the symbols, on which torch then trips. `n` implies its range."""
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]
 
 
 def _trains_batch_norm(program: Any) -> bool:

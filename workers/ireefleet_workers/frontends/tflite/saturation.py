@@ -9,12 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from iree.compiler import ir
 
 from ireefleet_workers.frontends.tflite.flatbuffer import Quantizer
 
-_NARROW = {"i8": np.iinfo(np.int8), "ui8": np.iinfo(np.uint8), "i16": np.iinfo(np.int16)}
+_NARROW = {"i8": (-128, 127), "ui8": (0, 255), "i16": (-32768, 32767)}
 
 
 def saturate(module: Any, quantizers: Sequence[Quantizer]) -> bool:
@@ -43,11 +42,11 @@ def _mend(narrowing: Any, quantizers: Sequence[Quantizer]) -> bool:
     ):
         return False
     # While it is still a float, so that a huge value cannot overflow the addition either.
-    limits = _NARROW[_element(narrowing.result)]
+    least, most = _NARROW[_element(narrowing.result)]
     with ir.InsertionPoint(rounding), rounding.location:
         bounds: dict[str, Any] = {
-            "min_val": ir.FloatAttr.get_f32(limits.min - zero_point),
-            "max_val": ir.FloatAttr.get_f32(limits.max - zero_point),
+            "min_val": ir.FloatAttr.get_f32(least - zero_point),
+            "max_val": ir.FloatAttr.get_f32(most - zero_point),
         }
         clamp = ir.Operation.create("tosa.clamp", [scaled.type], [scaled], bounds)
     rounding.operands[0] = clamp.result
