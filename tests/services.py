@@ -137,7 +137,7 @@ class Server:
 
     TOKEN = "admin-secret"
 
-    def __init__(self, home, *options, prefix=(), verify=None):
+    def __init__(self, home, *options, prefix=(), verify=None, env=None):
         self.home, self.log = Path(home), Path(f"{home}.log")
         (port,) = free_ports(1)
         self.url = f"{'https' if verify else 'http'}://127.0.0.1:{port}"
@@ -149,13 +149,13 @@ class Server:
             f"--home={home}",
             *map(str, options),
         ]
-        self._verify = verify or False
+        self._verify, self._env = verify or False, env or {}
 
     def start(self):
         ours = {"IREEFLEET_ADMIN_TOKEN": self.TOKEN, "TMPDIR": temporary_folder(self.home)}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                self._command, env=os.environ | ours, stdout=log, stderr=log
+                self._command, env=os.environ | ours | self._env, stdout=log, stderr=log
             )
         eventually(
             lambda: (

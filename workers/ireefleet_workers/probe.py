@@ -69,7 +69,7 @@ def visible_devices(devices: Sequence[Device], *, is_masked: bool) -> list[Devic
         device.replace(facts=device.facts | {"index": indices[device.physical]})
         if device.physical in indices
         else device
-        for device in devices
+        for device in {each.id: each for each in devices}.values()
         if not is_masked
         or device.facts.get("vendor") != "nvidia"
         or device.physical in seen_by_cuda
@@ -79,6 +79,7 @@ def visible_devices(devices: Sequence[Device], *, is_masked: bool) -> list[Devic
 def gpu_device(node: str, kind: str, listed: Header) -> Device:
     """A device from what its driver says of it."""
     said, path = listed["facts"], listed["path"]
+    name = said.get("name") or listed["name"]
     is_software = said.get("type") == "cpu"
     capability = said.get("gpu-compute-capability", "").replace(".", "")
     facts = {
@@ -89,15 +90,16 @@ def gpu_device(node: str, kind: str, listed: Header) -> Device:
         "software": "true" if is_software else "",
     }
     return Device(
-        id=f"{node}/{kind}/{path}",
+        # A software device's UUID changes with each release of its driver.
+        id=f"{node}/{kind}/{name.split()[0] if is_software else path}",
         kind=kind,
-        name=said.get("name") or listed["name"],
+        name=name,
         arch=(capability and kind == "cuda" and f"sm_{capability}")
         or said.get("gpu-arch-name", "").partition(":")[0]
         or BACKENDS[kind].baseline,
         uri=f"{_DRIVERS[kind]}://{path}",
         # CUDA and Vulkan name one GPU by the same UUID, with and without dashes.
-        physical="cpu" if is_software else path.replace("-", "").lower(),
+        physical="cpu" if is_software else path.replace("-", "").lower().removeprefix("gpu"),
         facts={key: value for key, value in facts.items() if value},
     )
 

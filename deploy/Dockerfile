@@ -1,0 +1,28 @@
+# From the project's root:  docker build -f deploy/Dockerfile --target cpu -t ireefleet:cpu .
+FROM python:3.11-slim-bookworm AS base
+ARG EXTRAS=tf,onnx,tflite,postgres,s3
+# KubeRay's health probes call wget, and ask parts of Ray that only ray[default] has.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends libvulkan1 wget \
+ && rm -rf /var/lib/apt/lists/*
+COPY . /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EXTRAS]" "ray[default]" \
+ && useradd --uid 1000 --create-home ireefleet \
+ && install --directory --owner ireefleet /var/lib/ireefleet
+ENV IREEFLEET_HOME=/var/lib/ireefleet
+CMD ["ireefleet", "serve", "--host", "0.0.0.0"]
+
+# With software Vulkan.
+FROM base AS cpu
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends mesa-vulkan-drivers \
+ && rm -rf /var/lib/apt/lists/*
+USER 1000
+
+# IREE needs no CUDA toolkit, only the host's driver, which NVIDIA's container runtime mounts.
+FROM base AS gpu
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends libegl1 libxext6 \
+ && rm -rf /var/lib/apt/lists/*
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics
+USER 1000

@@ -1,0 +1,65 @@
+# A fleet on one host. Put POSTGRES_PASSWORD, RAY_AUTH_TOKEN and IREEFLEET_ADMIN_TOKEN in deploy/.env,
+# each from `openssl rand -hex 32`. Then: docker compose -f deploy/compose.yaml [--profile gpu] up -d
+name: ireefleet
+
+x-fleet: &fleet
+  image: ireefleet:cpu
+  build: { context: .., dockerfile: deploy/Dockerfile, target: cpu }
+  init: true
+  restart: unless-stopped
+  shm_size: 512m
+  networks: [ray]
+  environment:
+    RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?}
+
+services:
+  database:
+    image: postgres:15
+    restart: unless-stopped
+    networks: [store]  # Which the nodes are not on: they run users' code.
+    environment:
+      POSTGRES_USER: ireefleet
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
+    volumes: ["database:/var/lib/postgresql/data"]
+    healthcheck:
+      test: [CMD, pg_isready, -h, 127.0.0.1, -U, ireefleet]
+      interval: 2s
+      retries: 30
+
+  head:
+    <<: *fleet
+    command: [ireefleet, node, --head]
+
+  server:
+    <<: *fleet
+    command: [ireefleet, serve, --host, 0.0.0.0, --ray, head]
+    networks: [ray, store]
+    ports: ["127.0.0.1:8340:8340"]
+    stop_grace_period: 40s
+    depends_on:
+      database: { condition: service_healthy }
+    environment:
+      RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?}
+      IREEFLEET_ADMIN_TOKEN: ${IREEFLEET_ADMIN_TOKEN:?}
+      IREEFLEET_DB: postgresql://ireefleet:${POSTGRES_PASSWORD:?}@database/ireefleet
+    volumes: ["server:/var/lib/ireefleet"]
+
+  cpu:
+    <<: *fleet
+    command: [ireefleet, node, --join, head, --name, cpu-1]
+    volumes: ["cpu:/var/lib/ireefleet"]
+
+  gpu:
+    <<: *fleet
+    profiles: [gpu]
+    image: ireefleet:gpu
+    build: { context: .., dockerfile: deploy/Dockerfile, target: gpu }
+    command: [ireefleet, node, --join, head, --name, gpu-1, --label, pool=gpu]
+    volumes: ["gpu:/var/lib/ireefleet"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
+
+networks: { ray: {}, store: {} }
+volumes: { database: {}, server: {}, cpu: {}, gpu: {} }

@@ -1,0 +1,86 @@
+"""Three nodes that come from `ireefleet node`. The tests share them, and leave them working."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from lab import FAULTS
+from services import kill
+from support import CASES, adds, eventually, job_of, only, require
+
+pytestmark = pytest.mark.cluster
+
+CASE = {"inputs": "2xf32=1", "expect": "2xf32=2"}
+VULKAN = {"device": "vulkan"}
+
+
+@pytest.fixture(scope="module")
+def fleet(lab, tmp_path_factory):
+    """`plain` has no Vulkan driver, and `frail` has one that a test can take away."""
+    lavapipe = next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)
+    require(lavapipe, "a Vulkan driver: apt-get install mesa-vulkan-drivers")
+    lab.driver = Path(shutil.copy(lavapipe, tmp_path_factory.mktemp("driver")))
+    lab.head()
+    lab.node("plain", "--label=pool=build", VK_ICD_FILENAMES="/none")
+    lab.node("frail", VK_ICD_FILENAMES=str(lab.driver))
+    lab.node("sound", VK_ICD_FILENAMES=str(lavapipe))
+    with lab.serve() as fleet:
+        lab.await_healthy("plain", "frail", "sound")
+        yield fleet
+
+
+def test_vulkan_work_goes_only_to_nodes_with_a_driver_and_compiles_where_it_is_told(fleet):
+    target = VULKAN | {"compile_on": {"pool": "build"}}
+    job = fleet.submit(job_of(adds(1.0), *[CASE] * 6, target=target))
+    assert {result.outcome for result in job.wait(120).results} == {"passed"}
+    nodes = {
+        step: {a.node for a in fleet.logs(job.id) if a.step == step}
+        for step in ("compile", "verify")
+    }
+    assert nodes == {"compile": {"plain"}, "verify": {"frail", "sound"}}
+
+
+def test_each_device_gives_a_result_from_one_compile_and_the_head_runs_nothing(fleet):
+    report = fleet.submit(job_of(adds(1.0), CASE, target={"spread": "each-device"})).wait(120)
+    assert [(r.device_id, r.outcome) for r in report.results] == [
+        (f"{node}/cpu", "passed") for node in ("frail", "plain", "sound")
+    ]
+    assert report.steps["compile"].ran == 1
+
+
+def test_a_program_that_crashes_everywhere_quarantines_nothing(fleet, lab):
+    case = {"inputs": ["4xf32=1", "2xi64=0 40000000000000"]}
+    result = only(fleet.submit(job_of(CASES / "lookup.mlir", case)).wait(120))
+    assert (result.outcome, result.blame) == ("crash", "everywhere")
+    assert {each.health for each in fleet.check()} == {"healthy"}
+
+
+def test_a_device_that_breaks_is_quarantined_and_the_job_passes(fleet, lab):
+    description = lab.driver.read_text()
+    lab.driver.write_text("{}")
+    kill(*lab.machines["frail"].runners())
+    report = fleet.submit(job_of(adds(1.0), *[CASE] * 6, target=VULKAN)).wait(120)
+    assert {(result.outcome, result.node) for result in report.results} == {("passed", "sound")}
+    (broken,) = [each for each in fleet.devices() if each.health != "healthy"]
+    assert (broken.id, broken.health) == ("frail/vulkan/llvmpipe", "quarantined")
+    assert "known-good suite" in broken.evidence
+
+    lab.driver.write_text(description)
+    fleet.restore(broken.id)
+    lab.await_healthy("frail")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_node_lost_under_a_task_has_it_finished_elsewhere_and_rejoins(fleet, lab, fault):
+    job = fleet.submit(job_of(CASES / "count.mlir", {"inputs": "i64=1500000000"}))
+    running = eventually(lambda: [each for each in fleet.logs(job.id) if each.step == "verify"])
+    mend = fault(lab.machines[victim := running[0].node])
+    try:
+        report = job.wait(120)
+    finally:
+        mend()
+    attempts = fleet.logs(job.id)
+    assert [each.outcome for each in attempts if each.step == "verify"] == ["lost", "done"]
+    assert (only(report).outcome, only(report).node != victim) == ("ran", True)
+    lab.await_healthy(victim)
+    assert (job.report().results[0].node, fleet.logs(job.id)) == (only(report).node, attempts)

@@ -1,0 +1,50 @@
+"""Every command that the deployment files and the manual give is one that the CLI accepts."""
+
+import re
+import shlex
+
+import pytest
+import typer
+import yaml
+from support import ROOT
+
+from ireefleet.cli import app
+
+
+def commands_in(path):
+    text = path.read_text()
+    if path.suffix == ".md":
+        blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ")
+        lines = re.findall(r"(?:^|\$\()ireefleet ([^\n)]*)", blocks, re.MULTILINE)
+        return [shlex.split(line.partition(" > ")[0], comments=True) for line in lines]
+    listed = re.findall(r'(?:command:|CMD) (\["?ireefleet\b.*\])', text)
+    started = re.findall(r"^ExecStart=\S*/ireefleet (.*)", text, re.MULTILINE)
+    return [yaml.safe_load(each)[1:] for each in listed] + [each.split() for each in started]
+
+
+def parse(words):
+    command, context = typer.main.get_command(app), None
+    while words and hasattr(command, "commands") and not words[0].startswith("-"):
+        command, words = command.commands[words[0]], words[1:]
+    command.make_context("ireefleet", [str(word) for word in words], context)
+
+
+DEPLOYED = sorted(p for p in (ROOT / "deploy").rglob("[!.]*") if p.is_file())
+
+
+@pytest.mark.parametrize("path", DEPLOYED, ids=lambda path: path.name)
+def test_a_deployment_file_starts_commands_that_exist(path):
+    commands = commands_in(path)
+    assert commands
+    for words in commands:
+        parse(words)
+
+
+def test_the_manual_gives_commands_that_exist():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    commands = [words for page in pages for words in commands_in(page)]
+    assert len(commands) > 10
+    for words in commands:
+        parse(words)
+    with pytest.raises(Exception, match="No such option"):
+        parse(["node", "--no-such-option"])
