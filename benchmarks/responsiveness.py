@@ -28,12 +28,8 @@ def behind_a_huge_job(server):
     busy = server.fleet(fleet.create_token("busy"))
     small_job(fleet, 0.5)
     print("One model on an idle fleet", small_job(fleet, 1.5))
-    targets = [
-        {"name": f"t{n}", "flags": f"--iree-llvmcpu-stack-allocation-limit={40000 + n}"}
-        for n in range(100)
-    ]
-    programs = [{"name": f"p{n}", "source": adds(f"{n}.0")} for n in range(105)]
-    huge = busy.submit(JobSpec(program=programs, target=targets))
+    programs = [{"name": f"p{n}", "source": adds(f"{n}.0")} for n in range(10_500)]
+    huge = busy.submit(JobSpec(program=programs))
 
     def waiting():
         return sum(total - done for done, total in huge.progress().tasks.values())

@@ -15,6 +15,8 @@ class Backend:
     kind: str
     compiler_name: str
     """IREE's name for it in `--iree-hal-target-backends` and in a module."""
+    driver = "local-task"
+    """IREE's runtime's name for it."""
     device_flags: tuple[str, ...]
     fixed_flags: tuple[str, ...] = ()
     arch_flag = ""
@@ -116,7 +118,7 @@ class Vmvx(Backend):
 
 
 class Cuda(Backend):
-    kind = compiler_name = "cuda"
+    kind = compiler_name = driver = "cuda"
     device_flags = ("--iree-hal-target-device=cuda",)
     fixed_flags = (_KEEP_F64,)
     arch_flag = "--iree-cuda-target"
@@ -144,7 +146,7 @@ class Cuda(Backend):
 
 
 class Vulkan(Backend):
-    kind = "vulkan"
+    kind = driver = "vulkan"
     compiler_name = "vulkan-spirv"
     device_flags = ("--iree-hal-target-device=vulkan",)
     arch_flag = "--iree-vulkan-target"
@@ -168,6 +170,7 @@ class Vulkan(Backend):
 
 class Rocm(Backend):
     kind = compiler_name = "rocm"
+    driver = "hip"
     device_flags = ("--iree-hal-target-device=hip",)
     fixed_flags = (_KEEP_F64,)
     arch_flag = "--iree-rocm-target"
@@ -182,7 +185,7 @@ class Rocm(Backend):
 
 
 class Metal(Backend):
-    kind = "metal"
+    kind = driver = "metal"
     compiler_name = "metal-spirv"
     device_flags = ("--iree-hal-target-device=metal",)
     fixed_flags = ("--iree-metal-compile-to-metallib=false",)  # That step needs Apple's tools.

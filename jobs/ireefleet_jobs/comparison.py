@@ -11,6 +11,7 @@ from ireefleet_jobs.value import Value
 
 _CHUNK = 1 << 20
 """Elements compared at a time, so that the wide temporaries of a huge tensor stay small."""
+_STOCK_THRESHOLDS = {"f16": 1e-3, "bf16": 1e-2, "f32": 1e-4, "f64": 1e-4, "rtol": 1e-5}
 
 
 class Tolerance(Value):
@@ -18,6 +19,14 @@ class Tolerance(Value):
 
     rtol: float | None = None
     atol: float | None = None
+    thresholds: dict[str, float] | None = None
+    """If set, the defaults are those of `iree-run-module`, as changed by these run flags."""
+
+    def under(self, thresholds: dict[str, float] | None) -> "Tolerance":
+        """With a target's thresholds, which the case's own replace."""
+        if thresholds is None:
+            return self
+        return self.replace(thresholds=thresholds | (self.thresholds or {}))
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,14 @@ def bounds_for(want: Array, tolerance: Tolerance, precision: DType) -> Bounds:
         if tolerance.atol is None:
             return Bounds(0.0, 0.0)
         return Bounds(tolerance.rtol or 0.0, tolerance.atol)
+    if tolerance.thresholds is not None:
+        stock = _STOCK_THRESHOLDS | tolerance.thresholds
+        is_loose = precision.name in stock and not stock.get("exact")
+        rtol, atol = (stock["rtol"], stock[precision.name]) if is_loose else (0.0, 0.0)
+        return Bounds(
+            rtol if tolerance.rtol is None else tolerance.rtol,
+            atol if tolerance.atol is None else tolerance.atol,
+        )
     rtol = precision.rtol if tolerance.rtol is None else tolerance.rtol
     atol = rtol * (_root_mean_square(want) or 1.0) if tolerance.atol is None else tolerance.atol
     return Bounds(rtol, atol)
@@ -63,6 +80,8 @@ def bounds_for(want: Array, tolerance: Tolerance, precision: DType) -> Bounds:
 
 def compare_values(got: Array, want: Array, bounds: Bounds) -> Difference | None:
     """How two tensors of one shape and type differ, or None if they agree."""
+    if want.size <= _CHUNK and got.tobytes() == want.tobytes():
+        return None
     exact = TensorType.of(want).dtype.is_exact
     count, worst_excess, worst_at = 0, -1.0, 0
     for start, got_part, want_part in zip(

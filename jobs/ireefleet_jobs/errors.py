@@ -92,6 +92,18 @@ def at(*place: str | int) -> Iterator[None]:
         raise SpecError(str(error), place) from None
 
 
+@contextmanager
+def forgiving(is_forgiven: bool) -> Iterator[list[str]]:
+    """If forgiven, a `SpecError` only ends the block, and its words are put in the list."""
+    problems: list[str] = []
+    try:
+        yield problems
+    except SpecError as error:
+        if not is_forgiven:
+            raise
+        problems.append(str(error))
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped word, or else lists them."""
     known = list(choices)

@@ -14,6 +14,10 @@ _RUNS_A_PROGRAM = re.compile(
     r"|iree-llvmcpu-.*-linker-path)"
 )
 _SET_BY_THE_FLEET = ("--o", "--compile-to", "--output-format", "--compile-mode")
+_AFTER_THE_INPUT_PHASE = re.compile(
+    r"--iree-((hal|llvmcpu|vulkan|spirv|cuda|rocm|metal|llvmgpu|codegen|dispatch-creation|stream)-.*"
+    r"|opt-level|opt-data-tiling|execution-model)"
+)
 _CONVERSION = re.compile(r"--iree-input-(?:de|pro)mote-(\w+)-to-(\w+)")
 
 
@@ -81,6 +85,12 @@ def check_flag(flag: str) -> None:
             f"{flag} names a path outside the compiler's scratch folder, on whichever node "
             "compiles. List the file under `files` and name it by a relative path."
         )
+
+
+def input_phase_flags(flags: Sequence[str]) -> tuple[str, ...] | None:
+    """Those that the compiler's input phase reads; None if that is not sure of every flag."""
+    early = tuple(flag for flag in flags if not _AFTER_THE_INPUT_PHASE.fullmatch(name_of(flag)))
+    return early if all(flag.startswith("--iree-input-") for flag in early) else None
 
 
 def type_conversions(flags: Sequence[str]) -> dict[str, str]:

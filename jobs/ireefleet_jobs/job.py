@@ -54,6 +54,7 @@ class JobCase(Value):
     tolerance: Tolerance = Tolerance()
     benchmark: Benchmark | None = None
     xfail: dict[str, Step] = {}
+    problem: str = ""
 
     def label(self, only_function: str | None = None) -> str | None:
         return self.name or self.calls[0].function or only_function
@@ -72,6 +73,8 @@ class JobTarget(Value):
     compile_on: dict[str, str] = {}
     driver: str | None = None
     warnings: tuple[str, ...] = ()
+    stock: bool = False
+    thresholds: dict[str, float] | None = None
     implied: bool = False
     """The job named no target, so a ready module may go to the kind of device that it is for."""
 
@@ -91,6 +94,9 @@ class JobProgram(Value):
     tolerance: Tolerance = Tolerance()
     """For the default cases."""
     keep_ir: tuple[str, ...] = ()
+    skip: dict[str, Step] = {}
+    problem: str = ""
+    """Why it is malformed, if it is. It then has no model."""
     driver: str | None = None
     warnings: tuple[str, ...] = ()
 
@@ -112,6 +118,7 @@ class Job(Value):
         for p, program in enumerate(self.programs):
             for t, target in enumerate(self.targets):
                 if not program.targets or target.name in program.targets:
-                    yield (p, t), program, target
+                    is_spared = program.skip.get(target.name) is Step.VERIFY
+                    yield (p, t), program, target.replace(run=False) if is_spared else target
                     if self.import_only:
                         break

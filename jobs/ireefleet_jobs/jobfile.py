@@ -23,12 +23,7 @@ class JobFile:
 
     @staticmethod
     def read(path: Path) -> "JobFile":
-        try:
-            return JobFile(path, decode_text(path.read_bytes()))
-        except OSError as error:
-            raise SpecError(f"{error.strerror}. Check the path.", origin=str(path)) from None
-        except ValueError as error:
-            raise SpecError(str(error), origin=str(path)) from None
+        return JobFile(path, read_text(path))
 
     def spec(self) -> JobSpec:
         syntax = self.path.suffix[1:].upper()
@@ -41,6 +36,8 @@ class JobFile:
         with self.locating():
             if not isinstance(data, dict) or not data:
                 raise SpecError('it holds no job. Add a [[program]] with source = "model.mlir".')
+            if "iree_compile_flags" in data:
+                raise SpecError("this is a suite's config, not a job. Give it after --config.")
             spec = JobSpec(**data)
         return spec if spec.name else spec.replace(name=self.path.stem)
 
@@ -50,6 +47,8 @@ class JobFile:
         try:
             yield
         except SpecError as error:
+            if error.origin:
+                raise
             line = self._line_of(error.place)
             origin = f"{self.path}:{line}" if line else str(self.path)
             raise SpecError(error.problem, error.place, origin) from None
@@ -68,6 +67,15 @@ class JobFile:
         if self.path.suffix.lower() != ".toml" or not (depth := depth_within(len(lines))):
             return None
         return bisect_left(range(len(lines) + 1), depth, key=depth_within)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise SpecError(f"{error.strerror}. Check the path.", origin=str(path)) from None
+    except ValueError as error:
+        raise SpecError(str(error), origin=str(path)) from None
 
 
 def _depth(data: Any, place: Place) -> int:

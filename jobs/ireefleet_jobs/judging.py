@@ -40,15 +40,16 @@ class Judge:
         call: str,
         names: Sequence[str],
         got: Sequence[Array],
-        want: Sequence[Array],
+        want: Sequence[Array | None],
         declared: Sequence[Argument],
     ) -> None:
         if len(got) != len(want):
             self.problems.append(f"{call}got {counted(len(got), 'output')}, expected {len(want)}")
             return
         for index, name in enumerate(names):
-            self.compared = True
-            self._check_one(name, got[index], want[index], declared[index])
+            if (wanted := want[index]) is not None:
+                self.compared = True
+                self._check_one(name, got[index], wanted, declared[index])
 
     def summary(self) -> str:
         more = len(self.problems) - _MOST_PROBLEMS
@@ -59,6 +60,10 @@ class Judge:
             f"Nothing was expected of {call}, so it went unchecked." for call in self.skipped
         ]
         return (*self._weaknesses[:_MOST_PROBLEMS], *(unchecked if self.compared else ()))
+
+    @property
+    def _atol_follows_the_values(self) -> bool:
+        return self.tolerance.atol is None and self.tolerance.thresholds is None
 
     def _check_one(self, name: str, got: Array, want: Array, declared: Argument) -> None:
         got_type, want_type = TensorType.of(got), TensorType.of(want)
@@ -77,7 +82,7 @@ class Judge:
             self.problems.append(f"{name}: {difference}")
         elif zeros_would_pass(want, bounds):
             self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")
-        elif self.tolerance.atol is None and mostly_unchecked(want, bounds):
+        elif self._atol_follows_the_values and mostly_unchecked(want, bounds):
             self._weaknesses.append(
                 f"This check says little: in {name}, a few large values set atol to "
                 f"{bounds.atol:.3g}, which is more than most of the others. State `atol`."

@@ -6,9 +6,14 @@ from ireefleet_jobs.value import Value
 
 
 class Step(StrEnum):
+    INSTALL = "install"
     IMPORT = "import"
     REFERENCE = "reference"
+    LOWER = "lower"
+    """The compiler's input phase, done once for several targets."""
     COMPILE = "compile"
+    REPRODUCE = "reproduce"
+    """A second call of a compiler that crashed, for MLIR's own reproducer."""
     VERIFY = "verify"
     COMPARE = "compare"
     BENCHMARK = "benchmark"
@@ -42,6 +47,8 @@ class Failure(Value):
 
     outcome: Outcome
     message: str
+    cause: str = ""
+    """What it shares with failures like it, where the message alone would not tell."""
     repeatable: bool = False
     """A tool's diagnostic, which the same request would get again: it may be cached."""
     in_used_child: bool = False
@@ -52,3 +59,8 @@ class Failure(Value):
     """The store is away or full. All work pauses, and the attempt does not count."""
     is_full: bool = False
     """The node's disk is full. It rests for a while, and the attempt does not count."""
+
+
+def is_failure(outcome: str) -> bool:
+    """Whether it is a verdict against the program."""
+    return outcome not in FINE and outcome not in NO_VERDICT

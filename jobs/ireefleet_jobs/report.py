@@ -27,6 +27,16 @@ class JobState(StrEnum):
         return self not in (JobState.QUEUED, JobState.RUNNING)
 
 
+class Trend(StrEnum):
+    """How a result stands against the earlier runs of its job's name."""
+
+    NEW = "new"
+    DIFFERENT = "different"
+    FLAKY = "flaky"
+    FIXED = "fixed"
+    KNOWN = "known"
+
+
 class Output(Value):
     """One actual output. Its artifact holds the raw bytes; `array` and numpy read them."""
 
@@ -72,7 +82,12 @@ class Result(Value):
     outcome: str
     step: str
     as_expected: bool = False
+    listed: str | None = None
+    """The step at which it was listed as failing."""
     message: str = ""
+    cause: str | None = None
+    """Of a failure: its message without the details, which like failures share."""
+    trend: Trend | None = None
     warnings: list[str] = []
     node: str | None = None
     device_id: str | None = None
@@ -89,9 +104,29 @@ class Result(Value):
     """The signatures, where the job only imports."""
 
     @property
+    def label(self) -> str:
+        case = f"/{self.case}" if self.case and not self.program.endswith(self.case) else ""
+        return f"{self.program}{case} on {self.column}"
+
+    @property
+    def column(self) -> str:
+        """Its target, with its variant."""
+        return f"{self.target} [{self.variant}]" if self.variant else self.target
+
+    @property
     def arrays(self) -> list[Array]:
         """The outputs that were kept, as numpy arrays."""
         return [output.array for output in self.outputs]
+
+
+class FailureGroup(Value):
+    cause: str
+    step: str
+    outcome: str
+    count: int
+    unexpected: int
+    results: list[str]
+    """Their ids."""
 
 
 class StepCount(Value):
@@ -106,6 +141,7 @@ class Report(Value):
     state: JobState
     steps: dict[str, StepCount]
     results: list[Result]
+    groups: list[FailureGroup] = []
     waiting: str = ""
     """Why the job is not running, while it is not."""
 
@@ -150,6 +186,20 @@ class AttemptLog(Value):
     message: str
     command: str
     log: str
+
+
+class Span(Value):
+    """One attempt on a job's timeline. Times are seconds since the epoch."""
+
+    task: str
+    step: str
+    node: str
+    lane: int
+    """Among the attempts that ran on the node at once."""
+    device_id: str | None
+    outcome: str
+    start: float
+    end: float
 
 
 class ArtifactRecord(Value):

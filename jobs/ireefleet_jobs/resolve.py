@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import IO, Any
 
 from ireefleet_jobs.comparison import Tolerance
-from ireefleet_jobs.errors import SpecError, at, suggest
+from ireefleet_jobs.errors import SpecError, at, forgiving, suggest
 from ireefleet_jobs.flags import check_flag, name_of, with_file
 from ireefleet_jobs.frontends import SAVED_MODEL, check_content, frontend_of
 from ireefleet_jobs.job import (
@@ -22,8 +22,10 @@ from ireefleet_jobs.job import (
     Model,
     Parameters,
 )
+from ireefleet_jobs.run_flags import RunFlags
 from ireefleet_jobs.spec import Call, Case, Program, Random, Submission, Target
 from ireefleet_jobs.spellings import Translator
+from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tensors.sources import GivenTensor, GivenTensors, Opener, drawn
 from ireefleet_jobs.tensors.spelling import read_archive, read_tensor
 from ireefleet_jobs.tensors.types import TensorType
@@ -67,10 +69,10 @@ class Resolver:
         for index, target in enumerate(spec.target or (Target(),)):
             with at("target", index):
                 targets.append(self._target(target))
-        _require_unique("target", [target.name for target in targets])
+        _require_unique("target", names := [target.name for target in targets])
         for index, program in enumerate(spec.program):
             with at("program", index):
-                programs.append(self._program(program, [target.name for target in targets]))
+                programs.append(self._program(program, names))
         _require_unique("program", [program.name for program in programs])
         return Job(
             name=spec.name or programs[0].name,
@@ -85,11 +87,20 @@ class Resolver:
     def _target(self, target: Target) -> JobTarget:
         files: Files = {}
         spellings = Translator()
+        device = spellings.device(target.device)
+        flags = self._flags(target.flags, spellings, files, beside=None)
+        with at("run_flags"):
+            running = RunFlags.parse(target.run_flags)
+            if running.device:
+                device = spellings.device(running.device)
+                _require_runnable(device, flags)
         return JobTarget(
             name=target.label,
-            device=spellings.device(target.device),
+            device=device,
             arch=target.arch,
-            flags=self._flags(target.flags, spellings, files, beside=None),
+            flags=flags,
+            stock=target.stock,
+            thresholds=running.thresholds if target.stock or running.thresholds else None,
             files=files,
             on=target.on,
             compile_on=target.compile_on,
@@ -107,18 +118,23 @@ class Resolver:
         path, symbol = split_source(program.source)
         beside = posixpath.dirname(path)
         files: Files = {}
-        for index, extra in enumerate(program.files):
-            with at("files", index):
-                self._lay(extra, files, beside)
-        with at("source"):
-            model = self._model(path, symbol, files)
-        model = _with_tensorflow_options(model, program)
+        model, parameters = Model(frontend="mlir", name=posixpath.basename(path), files={}), []
+        with forgiving(program.keep_going) as problems:
+            if not program.problem:
+                for index, extra in enumerate(program.files):
+                    with at("files", index):
+                        self._lay(extra, files, beside)
+                with at("source"):
+                    model = self._model(path, symbol, files)
+                parameters = list(self._parameters(program.parameters))
+        if model.files:
+            model = _with_tensorflow_options(model, program)
         if model.frontend != "mlir":  # Then they are the model's, and the compiler needs none.
             files = {}
         spellings = Translator()
         input_type = [f"--iree-input-type={program.input_type}"] if program.input_type else []
-        _require_targets("xfail", program.xfail, target_names)
-        _require_targets("targets", program.targets, target_names)
+        for key in ("xfail", "skip", "targets"):
+            _require_targets(key, getattr(program, key), target_names)
         cases = []
         for index, case in enumerate(program.case):
             with at("case", index):
@@ -133,7 +149,9 @@ class Resolver:
             model=model,
             flags=self._flags([*program.flags, *input_type], spellings, files, beside),
             files=files,
-            parameters=tuple(self._parameters(program.parameters)),
+            parameters=tuple(parameters),
+            skip=dict(program.skip),
+            problem=program.problem or "".join(problems),
             cases=tuple(cases),
             benchmark=program.benchmark,
             xfail=program.xfail,
@@ -205,17 +223,23 @@ class Resolver:
     def _case(self, case: Case, program: Program) -> JobCase:
         if case.calls and (case.function or case.inputs is not None or case.expect is not None):
             raise SpecError("move function, inputs and expect into one of the calls.", ("calls",))
-        calls = []
-        for index, call in enumerate(case.calls or (case,)):
-            with at(*(("calls", index) if case.calls else ())):
-                calls.append(self._call(call))
+        calls, thresholds = [], None
+        with forgiving(program.keep_going) as problems:
+            for index, call in enumerate(() if case.problem else case.calls or (case,)):
+                with at(*(("calls", index) if case.calls else ())):
+                    calls.append(self._call(call))
+            if case.run_flags is not None:
+                with at("run_flags"):
+                    thresholds = RunFlags.parse(case.run_flags, of_a_case=True).thresholds
         states_benchmark = "benchmark" in case.model_fields_set
         return JobCase(
             name=case.name,
-            calls=tuple(calls),
+            calls=tuple(calls) or (JobCall(function=case.function),),
+            problem=case.problem or "".join(problems),
             tolerance=Tolerance(
                 rtol=program.rtol if case.rtol is None else case.rtol,
                 atol=program.atol if case.atol is None else case.atol,
+                thresholds=thresholds,
             ),
             benchmark=case.benchmark if states_benchmark else program.benchmark,
             xfail=case.xfail,
@@ -266,6 +290,14 @@ def _with_tensorflow_options(model: Model, program: Program) -> Model:
                 f"this is for TensorFlow models, and {model.name} is none. Remove it.", (key,)
             )
     return model.replace(**options)
+
+
+def _require_runnable(device: str, flags: Sequence[str]) -> None:
+    built_for = Aim.of(device, None, flags).backend.kind
+    if built_for != device and (built_for, device) != ("vmvx", "cpu"):
+        raise ValueError(
+            f"--device is {device}, but the flags compile for {built_for}. Change one."
+        )
 
 
 def _require_unique(noun: str, names: Sequence[str | None]) -> None:

@@ -30,6 +30,7 @@ from ireefleet_jobs.value import CheckedDigest, Value
 T = TypeVar("T")
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
+_LISTABLE_STEPS = ("import", "reference", "compile", "verify", "benchmark")
 _PROBLEMS = {
     "missing": "this key is required. Add it.",
     "model_type": "this must be a table, not {given}.",
@@ -120,6 +121,13 @@ def _import_type(word: str) -> str:
     return _IMPORT_TYPES[name]
 
 
+def _listable_step(value: object) -> object:
+    word = "verify" if (word := _lowered(value)) == "run" else word
+    if word not in _LISTABLE_STEPS:
+        raise ValueError(f"{value!r} is not a step. {suggest(str(word), _LISTABLE_STEPS)}")
+    return Step(str(word))
+
+
 def _comma_separated(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(part.strip() for word in words for part in word.split(",") if part.strip())
 
@@ -133,7 +141,8 @@ Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Tolerated = Annotated[float, Field(ge=0)]
 Selector = dict[str, Annotated[str, BeforeValidator(_as_text)]]
-ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_lowered)]]
+ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_listable_step)]]
+Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(_listable_step)]]
 
 
 class Random(Spec):
@@ -210,6 +219,9 @@ class Target(Spec):
     spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(_lowered)] = "any"
     run: StrictBool = True
     toolchain: Name | None = None
+    stock: StrictBool = False
+    """Do as the stock tools would: no flags of ours, no converted inputs, their tolerances."""
+    run_flags: Flags = ()
 
     @property
     def label(self) -> str:
@@ -229,6 +241,10 @@ class Case(Call):
     atol: Tolerated | None = None
     benchmark: Benchmarked = None
     xfail: ExpectedFailures = {}
+    run_flags: Flags | None = None
+    """If given, even as an empty list, the tolerances are those of `iree-run-module`."""
+    problem: str = ""
+    """Why it could not be read. Its result is an error that says so."""
 
 
 class Program(Spec):
@@ -239,7 +255,11 @@ class Program(Spec):
     files: Many[FilePath] = ()
     parameters: dict[str, Many[FilePath]] = {}
     xfail: ExpectedFailures = {}
+    skip: Skips = {}
     targets: Many[str] = ()
+    keep_going: StrictBool = False
+    """If it is malformed, give it an error as its result, and do not refuse the job."""
+    problem: str = ""
     import_type: Annotated[str, BeforeValidator(_lowered), AfterValidator(_import_type)] | None = (
         None
     )

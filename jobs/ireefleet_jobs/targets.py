@@ -20,12 +20,16 @@ class Aim:
     arch: str | None
     """None until a device is chosen."""
     flags: tuple[str, ...]
+    stock: bool = False
+    """We add no flags, except to say what `host` is."""
 
     @staticmethod
-    def of(kind: str, arch: str | None, flags: Sequence[str]) -> "Aim":
+    def of(kind: str, arch: str | None, flags: Sequence[str], *, stock: bool = False) -> "Aim":
         backend = _backend_in(flags, BACKENDS[kind])
         stated = backend.stated_arch(arch if backend.kind == kind else None, flags)
-        return Aim(backend, stated, tuple(flags))
+        if stock and not stated and not _names_the_host(flags):
+            stated = backend.baseline
+        return Aim(backend, stated, tuple(flags), stock)
 
     def arch_on(self, device: Device | None) -> str:
         return self.arch or (self.backend.arch_for(device) if device else self.backend.baseline)
@@ -33,6 +37,8 @@ class Aim:
     def compiler_flags(self, device: Device | None) -> tuple[str, ...]:
         """Ours, then the user's, with `host` resolved to the device that will run the code."""
         backend = self.backend
+        if self.stock and not _names_the_host(self.flags):
+            return self.flags
         aimed = backend.arch_flags(self.arch_on(device), None if self.arch else device, self.flags)
         # The user's flags of these names went into `aimed`, and must not replace it.
         absorbed = {name_of(flag) for flag in aimed}
@@ -41,8 +47,14 @@ class Aim:
             for flag in self.flags
             if name_of(flag) not in absorbed and not flag.endswith("-features=host")
         ]
+        if self.stock:
+            return layer(aimed, theirs)
         choice = () if value_of(theirs, _BACKENDS) else backend.device_flags
         return layer([*choice, *aimed, *backend.fixed_flags], theirs)
+
+
+def _names_the_host(flags: Sequence[str]) -> bool:
+    return any(flag.endswith(("-cpu=host", "-features=host")) for flag in flags)
 
 
 def _backend_in(flags: Sequence[str], default: Backend) -> Backend:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
+from pydantic import Field
+
 from ireefleet_jobs.comparison import Tolerance
 from ireefleet_jobs.devices import Code, Needs, Pairs
 from ireefleet_jobs.frontends import Route
@@ -12,7 +14,7 @@ from ireefleet_jobs.outcomes import Failure, Step
 from ireefleet_jobs.report import Output, Timing
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.spec import Benchmark
-from ireefleet_jobs.tensors.sources import Stored, Tensor
+from ireefleet_jobs.tensors.sources import Expected, Stored, Tensor
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.value import Digest, Value, digest_of
 
@@ -45,6 +47,10 @@ class Imported(Answer):
 class Referenced(Answer):
     outputs: tuple[tuple[Stored, ...], ...] = ()
     """For each call."""
+
+
+class Lowered(Answer):
+    digest: Digest = ""
 
 
 class Compiled(Answer):
@@ -81,7 +87,7 @@ class BoundCall(Value):
 
     function: Function
     inputs: tuple[Tensor, ...]
-    expect: tuple[Tensor, ...] | None = None
+    expect: tuple[Expected, ...] | None = None
 
 
 class Pin(Value):
@@ -143,22 +149,45 @@ class ReferenceRequest(Request):
         return {*self.model.files.values(), *_stored_in(self.calls)}
 
 
-class CompileRequest(Request):
-    step = Step.COMPILE
-    answer_type = Compiled
-
+class CompilerRequest(Request):
     source: str
     files: Files
     flags: tuple[str, ...]
+    on: Pairs = ()
+    """A job that says where to compile must not share a task with one that says otherwise."""
+
+    @property
+    def source_argument(self) -> str:
+        """The source's path ends up in the module, so the compiler sees a stable, relative one."""
+        return f"./{self.source}" if self.source.startswith(("-", "@")) else self.source
+
+    def inputs(self) -> set[Digest]:
+        return set(self.files.values())
+
+
+class LowerRequest(CompilerRequest):
+    step = Step.LOWER
+    answer_type = Lowered
+
+
+class ReproduceRequest(CompilerRequest):
+    step = Step.REPRODUCE
+    answer_type = Answer
+
+
+class CompileRequest(CompilerRequest):
+    step = Step.COMPILE
+    answer_type = Compiled
+
     functions: tuple[Function, ...]
     """As the source declares them, for the modules that do not record their own signatures."""
     route: str
     keep_phases: bool
-    on: Pairs = ()
-    """A job that says where to compile must not share a task with one that says otherwise."""
+    lowered: Digest = Field("", exclude=True)
+    """The source after the input phase. It saves time and changes nothing, so no key has it."""
 
     def inputs(self) -> set[Digest]:
-        return set(self.files.values())
+        return super().inputs() | ({self.lowered} - {""})
 
 
 class RunRequest(Request):
@@ -226,7 +255,9 @@ REQUEST_TYPES: dict[Step, type[Request]] = {
     for kind in (
         ImportRequest,
         ReferenceRequest,
+        LowerRequest,
         CompileRequest,
+        ReproduceRequest,
         VerifyRequest,
         CompareRequest,
         BenchmarkRequest,
@@ -267,6 +298,14 @@ class Done(Generic[A]):
     device_id: str | None = None
 
 
+@dataclass(frozen=True)
+class Work:
+    """A finished task, as the store has it."""
+
+    request: Request
+    answer: Answer
+
+
 class Order(Value):
     """One attempt, as a node receives it."""
 
@@ -288,6 +327,8 @@ class Reply(Value):
     log: str = ""
     artifacts: dict[Digest, int] = {}
     """Those that the attempt made, with their sizes."""
+    span: tuple[float, float] | None = None
+    """When the node began and ended it."""
 
 
 def _stored_in(calls: tuple[BoundCall, ...]) -> Iterator[Digest]:

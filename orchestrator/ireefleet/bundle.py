@@ -6,12 +6,12 @@ import zipfile
 from importlib import resources
 from pathlib import Path
 
-from ireefleet.handle import replacing
+from ireefleet.saving import replacing
 from ireefleet_jobs.targets import Aim
 from ireefleet_workers.software import installed_toolchain
 from ireefleet_workers.steps.check import SUITE
 
-_ROCM = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1101", "gfx1201")
+_ROCM = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1201")
 _TARGETS: dict[str, dict[str, tuple[str, str | None]]] = {
     "local-task": {machine: ("cpu", machine) for machine in ("x86_64", "aarch64")},
     "vulkan": {"any": ("vulkan", None)},

@@ -14,10 +14,8 @@ _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01
 
 
 def companions_of(source: Path) -> list[Path]:
-    if not source.is_file() or not source.stat().st_size:
-        return []
     find = {".py": _local_imports, ".onnx": _external_data}.get(source.suffix.lower())
-    return find(source) if find else []
+    return find(source) if find and source.is_file() and source.stat().st_size else []
 
 
 def expand_onnx_test(program: Program, folder: Path) -> Program:

@@ -4,20 +4,24 @@ import os
 import tempfile
 import time
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from ireefleet.backends import Backend
-from ireefleet.handle import JobHandle, replacing
+from ireefleet.handle import JobHandle
 from ireefleet.packing import Packer
+from ireefleet.saving import replacing, save_archive
 from ireefleet.settings import Settings
-from ireefleet.sources import Adjust, Source, prepare
+from ireefleet.sources import Adjust, Preparation, Source
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import MissingFilesError, RequestError, WaitTimeoutError
 from ireefleet_jobs.health import DeviceStatus
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
-from ireefleet_jobs.spec import Submission
+
+_WORTH_A_CHECK = 16 << 20
+"""Bytes. A job is checked here first, not only by the fleet, if so much would go up in vain."""
 
 
 class Fleet:
@@ -54,23 +58,26 @@ class Fleet:
     def submit(
         self,
         *sources: Source,
+        configs: Sequence[str | os.PathLike[str]] = (),
+        select: str | None = None,
         adjust: Adjust | None = None,
         key: str | None = None,
         detach: bool = False,
     ) -> JobHandle:
-        """Queue job files, models or `JobSpec`s as one job.
+        """Queue job files, models, folders or `JobSpec`s as one job.
 
+        `configs` are a suite's, and replace the targets. `select` picks cases, as `-k` does.
         `adjust` may change each source's spec. Submitting twice with one `key` makes one job.
         With `detach`, an embedded fleet only queues the job, and leaves it queued when it closes.
         """
         self._require_open()
         with tempfile.TemporaryDirectory(prefix="ireefleet-") as scratch:
             packer = Packer(Path(scratch))
-            submission = prepare(sources, packer, adjust, check_flags=self._backend.is_embedded)
+            prepared = Preparation(sources, packer, adjust, configs, select)
             try:
-                job_id = self._send(submission, packer, key)
+                job_id = self._send(prepared, key)
             except MissingFilesError:  # `gc` took one between the question and the submission.
-                job_id = self._send(submission, packer, key)
+                job_id = self._send(prepared, key)
         if not detach:
             self._backend.keep_running(job_id)
         return JobHandle(self, job_id)
@@ -101,6 +108,10 @@ class Fleet:
     def logs(self, reference: str) -> list[AttemptLog]:
         """Every attempt behind a result, or all those of a job."""
         return self._backend.logs(reference)
+
+    def reproduce(self, result_id: str, path: str | os.PathLike[str]) -> None:
+        """Write a folder, or a `.zip`, whose `repro.sh` repeats a result with stock IREE tools."""
+        save_archive(self._backend.reproducer(result_id), Path(path))
 
     def nodes(self) -> list[Node]:
         return self._backend.nodes()
@@ -163,10 +174,14 @@ class Fleet:
     def tokens(self) -> list[User]:
         return self._backend.users()
 
-    def _send(self, submission: Submission, packer: Packer, key: str | None) -> str:
-        for digest in self._backend.missing(packer.paths):
-            self._backend.upload(digest, packer.paths[digest])
-        return self._backend.submit(submission, key)
+    def _send(self, prepared: Preparation, key: str | None) -> str:
+        paths, with_flags = prepared.packer.paths, self._backend.is_embedded
+        missing = {digest: Path(paths[digest]) for digest in self._backend.missing(paths)}
+        if sum(path.stat().st_size for path in missing.values()) > _WORTH_A_CHECK:
+            prepared.check(with_flags=with_flags)
+        self._backend.upload(missing)
+        with prepared.placing_problems(with_flags=with_flags):
+            return self._backend.submit(prepared.submission, key)
 
     def _require_open(self) -> None:
         if not self._close.alive:

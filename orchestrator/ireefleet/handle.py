@@ -3,16 +3,14 @@
 import math
 import os
 import time
-import uuid
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
-from ireefleet.reports.files import everything
-from ireefleet_jobs.errors import RequestError, SchedulerError, UnavailableError, WaitTimeoutError
-from ireefleet_jobs.report import JobState, Progress, Report
+from ireefleet.reports.files import job_files, zipped
+from ireefleet.saving import replacing
+from ireefleet_jobs.errors import SchedulerError, UnavailableError, WaitTimeoutError
+from ireefleet_jobs.report import JobState, Progress, Report, Span
 
 if TYPE_CHECKING:
     from ireefleet.fleet import Fleet
@@ -75,15 +73,12 @@ class JobHandle:
 
     def download(self, path: str | os.PathLike[str]) -> None:
         """Write the report and all of its artifacts as one zip."""
-        report = self.report()
-        with (
-            replacing(Path(path)) as file,
-            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
-        ):
-            archive.writestr("report.json", report.model_dump_json(indent=2))
-            for name, digest in everything(report).items():
-                with archive.open(name, "w", force_zip64=True) as member:
-                    member.writelines(self._backend.chunks(digest))
+        with replacing(Path(path)) as file:
+            file.writelines(zipped(job_files(self.report(), self._backend.chunks)))
+
+    def timeline(self) -> list[Span]:
+        """The job's attempts, with when and where each ran."""
+        return self._backend.timeline(self.id)
 
     def cancel(self) -> None:
         """Stop the job. Its results so far stay, and the rest are `cancelled`."""
@@ -93,18 +88,3 @@ class JobHandle:
         """Queue a finished job again, to run what was not as expected. The other results stand."""
         self._backend.retry(self.id)
         return self
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the path's place only if the block completes."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    except OSError as error:
-        raise RequestError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()

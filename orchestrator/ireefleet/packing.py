@@ -4,20 +4,20 @@ import os
 import sys
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from ireefleet.companions import companions_of, expand_onnx_test
-from ireefleet_jobs.errors import at, suggest
+from ireefleet_jobs.errors import at, forgiving, suggest
 from ireefleet_jobs.flags import split_flags, with_file
+from ireefleet_jobs.jobfile import read_text
 from ireefleet_jobs.resolve import is_mlir_text, split_source
 from ireefleet_jobs.spec import Call, Case, JobSpec, Program, Random
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
-from ireefleet_jobs.text import decode_text
 from ireefleet_jobs.value import Digest, digest_of_file
 
 C = TypeVar("C", bound=Call)
@@ -28,11 +28,11 @@ class Packer:
     scratch: Path
     """For what has no file yet. It must last until the files are uploaded."""
     files: dict[str, Digest] = field(default_factory=dict)
-    paths: dict[Digest, Path] = field(default_factory=dict)
+    paths: dict[Digest, str] = field(default_factory=dict)
     _base: Path = Path()
 
     def open(self, digest: Digest) -> IO[bytes]:
-        return self.paths[digest].open("rb")
+        return open(self.paths[digest], "rb")
 
     def pack(self, spec: JobSpec, base: Path) -> JobSpec:
         """The spec with each path, relative to `base`, replaced by its key in `files`."""
@@ -51,6 +51,19 @@ class Packer:
             if (folder := self._folder_of_onnx_test(program.source)) is not None:
                 program = expand_onnx_test(program, folder)
             path, symbol = split_source(self._source_path(program.source))
+        with forgiving(program.keep_going) as problems:
+            if not program.problem:
+                program = self._with_files(program, path, symbol)
+        cases = []
+        for index, case in enumerate(program.case):
+            with at("case", index):
+                cases.append(self._case(case, program.keep_going))
+        if problems:
+            program = program.replace(problem=problems[0])
+        return program.replace(flags=self._flags(program.flags), case=tuple(cases))
+
+    def _with_files(self, program: Program, path: str, symbol: str) -> Program:
+        with at("source"):
             path = self._add(path)
         with at("files"):
             files = [self._add(each) for each in program.files]
@@ -59,26 +72,13 @@ class Packer:
             parameters = {
                 s: tuple(map(self._add, paths)) for s, paths in program.parameters.items()
             }
-        cases = []
-        for index, case in enumerate(program.case):
-            with at("case", index):
-                cases.append(self._case(case))
-        return program.replace(
-            source=f"{path}:{symbol}" if symbol else path,
-            flags=self._flags(program.flags),
-            files=tuple(files),
-            parameters=parameters,
-            case=tuple(cases),
-        )
+        source = f"{path}:{symbol}" if symbol else path
+        return program.replace(source=source, files=tuple(files), parameters=parameters)
 
     def _folder_of_onnx_test(self, source: object) -> Path | None:
-        if isinstance(source, str) and os.path.isfile(self._locate(source) / "model.onnx"):  # noqa: PTH113
-            return self._locate(source)
+        if isinstance(source, str) and os.path.isfile(f"{locate(source, self._base)}/model.onnx"):
+            return Path(locate(source, self._base))
         return None
-
-    def _locate(self, written: str) -> Path:
-        """Without following links, which would lead away from a model's name and neighbours."""
-        return Path(os.path.normpath(self._base.absolute() / os.path.expanduser(written)))  # noqa: PTH111
 
     def _source_path(self, source: Any) -> str:
         if isinstance(source, str) and not is_mlir_text(source):
@@ -102,19 +102,17 @@ class Packer:
         packed: list[str] = []
         for index, flag in enumerate(flags):
             with at("flags", index):
-                given = [flag]
-                if flag.startswith("@"):
-                    lines = decode_text(Path(self._add(flag[1:])).read_bytes()).splitlines()
-                    given = split_flags(line for line in lines if not line.lstrip().startswith("#"))
-                packed += [with_file(each, self._add) for each in given]
+                packed += [with_file(each, self._add) for each in flags_from([flag], self._base)]
         return tuple(packed)
 
-    def _case(self, case: Case) -> Case:
-        calls = []
-        for index, call in enumerate(case.calls):
-            with at("calls", index):
-                calls.append(self._call(call))
-        return self._call(case).replace(calls=tuple(calls))
+    def _case(self, case: Case, keep_going: bool) -> Case:
+        with forgiving(keep_going) as problems:
+            calls = []
+            for index, call in enumerate(case.calls):
+                with at("calls", index):
+                    calls.append(self._call(call))
+            return self._call(case).replace(calls=tuple(calls))
+        return case.replace(inputs=None, expect=None, calls=(), problem=problems[0])
 
     def _call(self, call: C) -> C:
         packed = {}
@@ -140,28 +138,50 @@ class Packer:
                 path.write_bytes(raw_bytes(array))
                 value = f"{type}=@{path}"
         reference = FileReference.parse(value)
-        return str(replace(reference, path=self._add(reference.path))) if reference else str(value)
+        return str(reference.at(self._add(reference.path))) if reference else str(value)
 
     def _add(self, written: str) -> str:
         """Take in a file or a folder, and give its key."""
-        path = self._locate(written)
+        path = locate(written, self._base)
+        if "\\" in written and not os.path.exists(path):
+            return self._add(written.replace("\\", "/"))
         try:
-            if "\\" in written and not path.exists():
-                return self._add(written.replace("\\", "/"))
-            if not path.exists() or not written:
-                neighbours = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
-                advice = suggest(path.name, neighbours)
+            if os.path.isfile(path):
+                self._hash(path)
+            elif os.path.isdir(path) and written:
+                for file in filter(Path.is_file, sorted(Path(path).rglob("*"))):
+                    self._hash(str(file))
+            else:
+                parent = Path(path).parent
+                advice = suggest(Path(path).name, os.listdir(parent) if parent.is_dir() else [])
                 advice = advice if advice.startswith("Did") else f"Check the path: it means {path}."
                 raise ValueError(f"{written!r} does not exist. {advice}")
-            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-                if file.is_file() and str(file) not in self.files:
-                    with file.open("rb") as opened:
-                        self.files[str(file)] = digest_of_file(opened)
-                    self.paths[self.files[str(file)]] = file
         except OSError as error:
             raise ValueError(f"{written!r} cannot be read: {error.strerror}.") from None
-        return str(path)
+        return path
+
+    def _hash(self, path: str) -> None:
+        if path not in self.files:
+            with open(path, "rb", buffering=0) as file:
+                self.files[path] = digest_of_file(file)
+            self.paths[self.files[path]] = path
 
     def _new_folder(self) -> Path:
         (folder := self.scratch / uuid.uuid4().hex).mkdir()
         return folder
+
+
+def locate(written: str, base: Path) -> str:
+    """Without following links, which would lead away from a model's name and neighbours."""
+    return os.path.abspath(os.path.join(base, os.path.expanduser(written)))
+
+
+def flags_from(flags: Sequence[str], base: Path) -> list[str]:
+    """With each `@FILE` replaced by its flags, and the files that flags read by full paths."""
+    expanded = []
+    for flag in flags:
+        lines = (
+            read_text(Path(locate(flag[1:], base))).splitlines() if flag.startswith("@") else [flag]
+        )
+        expanded += split_flags(line for line in lines if not line.lstrip().startswith("#"))
+    return [with_file(flag, lambda path: locate(path, base)) for flag in expanded]

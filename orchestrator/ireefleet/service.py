@@ -1,10 +1,12 @@
 """What one user may do with a store. A server and an embedded fleet both go through this."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ireefleet.reports.files import zipped
+from ireefleet.reports.reproducer import Reproducer
 from ireefleet.settings import Settings
 from ireefleet.store import Store, garbage
 from ireefleet.store.tokens import new_secret
@@ -12,7 +14,15 @@ from ireefleet_jobs.administration import Collected, JobFilter, Retention, Role,
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import ForbiddenError, MissingFilesError, NotFoundError, RequestError
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
+from ireefleet_jobs.report import (
+    ArtifactRecord,
+    AttemptLog,
+    JobState,
+    JobSummary,
+    Progress,
+    Report,
+    Span,
+)
 from ireefleet_jobs.resolve import Resolver, is_mlir_text
 from ireefleet_jobs.spec import Submission
 from ireefleet_jobs.value import Digest
@@ -36,14 +46,14 @@ class Service:
         self._require(Role.SUBMIT)
         return self.store.artifacts.missing(digests)
 
-    def receive(self, digest: Digest, chunks: Iterable[bytes]) -> None:
+    def receive(self, files: Mapping[Digest, Iterable[bytes]]) -> None:
         self._require(Role.SUBMIT)
-        staged = self.store.artifacts.stage(chunks)
-        if staged.digest != digest:
+        staged = [self.store.artifacts.stage(chunks) for chunks in files.values()]
+        if wrong := files.keys() - {each.digest for each in staged}:
             raise RequestError(
-                f"The content is not {digest}: its file changed on the way. Try again."
+                f"The content is not {min(wrong)}: its file changed on the way. Try again."
             )
-        self.store.artifacts.commit([staged])
+        self.store.artifacts.commit(staged)
 
     def chunks(self, digest: Digest) -> Iterator[bytes]:
         return self.store.artifacts.chunks(digest)
@@ -58,7 +68,11 @@ class Service:
         toolchain = installed_toolchain().version
         try:
             job = Resolver(
-                submission, self.store.artifacts.open, toolchain, device_timeout, known_flags
+                submission,
+                self.store.artifacts.opener(submission.files.values()),
+                toolchain,
+                device_timeout,
+                known_flags,
             ).job()
         except NotFoundError:
             raise MissingFilesError(
@@ -104,6 +118,17 @@ class Service:
             if of_result is None
             else of_result
         )
+
+    def timeline(self, job_id: str) -> list[Span]:
+        return self.store.records.timeline(self.store.views.find(job_id))
+
+    def reproducer(self, result_id: str) -> Iterator[bytes]:
+        """A zip."""
+        records, artifacts = self.store.records, self.store.artifacts
+        reproducer = Reproducer(records.result(result_id)[1], records.work_behind(result_id))
+        if gone := artifacts.missing(reproducer.digests()):
+            raise NotFoundError(f"`gc` has removed {min(gone)}, which it needs. Run its job again.")
+        return zipped(reproducer.members(artifacts.chunks, artifacts.open, self.logs(result_id)))
 
     def nodes(self) -> list[Node]:
         return self.store.devices.live_nodes()

@@ -1,17 +1,22 @@
 """From what a user hands over (job files, models, specs) to one checked submission."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 from ireefleet.packing import Packer
+from ireefleet.suites.config import Config, locating, with_configs
+from ireefleet.suites.discovery import default_name, spec_of_models
 from ireefleet_jobs import jobfile
 from ireefleet_jobs.errors import RequestError, SpecError
 from ireefleet_jobs.jobfile import JobFile
 from ireefleet_jobs.resolve import Resolver
-from ireefleet_jobs.spec import JobSpec, Limits, Program, Submission, Target
-from ireefleet_workers.software import installed_toolchain, known_flags
+from ireefleet_jobs.selection import parse_selection
+from ireefleet_jobs.spec import JobSpec, Limits, Submission, Target
 
 Source = JobSpec | str | os.PathLike[str]
 Adjust = Callable[[JobSpec], JobSpec]
@@ -21,39 +26,100 @@ def is_job_file(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and str(source).lower().endswith(jobfile.SUFFIXES)
 
 
-def prepare(
-    sources: Sequence[Source],
-    packer: Packer,
-    adjust: Adjust | None = None,
-    *,
-    check_flags: bool = True,
-) -> Submission:
-    """Each source is checked by itself, so that a problem is placed in its own file.
+@dataclass(frozen=True)
+class Part:
+    """One job file or spec, or all the models and folders together."""
 
-    Flags are left to a server, whose toolchain may not be this machine's.
-    """
-    specs = []
-    for source in sources:
-        file = JobFile.read(Path(str(source))) if is_job_file(source) else None
-        if file:
-            spec = file.spec()
-        else:
-            spec = (
-                source
-                if isinstance(source, JobSpec)
-                else JobSpec(program=(Program(source=source),))
-            )
-        with file.locating() if file else nullcontext():
-            spec = packer.pack(
-                adjust(spec) if adjust else spec, file.path.parent if file else Path()
-            )
-            submission = Submission(spec=spec, files=packer.files)
-            toolchain = installed_toolchain().version if check_flags else ""
-            Resolver(
-                submission, packer.open, toolchain, 0, known_flags if check_flags else None
-            ).job()
-        specs.append(spec)
-    return Submission(spec=_merge(specs), files=packer.files)
+    spec: JobSpec
+    file: JobFile | None = None
+
+    @property
+    def base(self) -> Path:
+        return self.file.path.parent if self.file else Path()
+
+    def locating(self) -> AbstractContextManager[None]:
+        return self.file.locating() if self.file else nullcontext()
+
+
+def read_parts(sources: Sequence[Source]) -> list[Part]:
+    parts = []
+    for is_spec, group in groupby(sources, lambda s: isinstance(s, JobSpec) or is_job_file(s)):
+        if not is_spec:
+            parts.append(Part(spec_of_models(list(group))))
+        for source in group if is_spec else ():
+            file = None if isinstance(source, JobSpec) else JobFile.read(Path(source))
+            parts.append(Part(file.spec() if file else cast(JobSpec, source), file))
+    return parts
+
+
+@dataclass
+class Preparation:
+    """Sources as one submission. What is wrong with it is placed in the file that it came from."""
+
+    sources: Sequence[Source]
+    packer: Packer
+    adjust: Adjust | None = None
+    config_paths: Sequence[str | os.PathLike[str]] = ()
+    select: str | None = None
+
+    def __post_init__(self) -> None:
+        self._configs = [Config.read(Path(path)) for path in self.config_paths]
+        self._parts = [self._packed(part) for part in read_parts(self.sources)]
+        if self.select:
+            self._parts = [part for part in self._parts if part.spec.program]
+            if not self._parts:
+                raise RequestError(f"No case matches -k {self.select!r}. Widen it.")
+        self.submission = Submission(
+            spec=_merge([p.spec for p in self._parts]), files=self.packer.files
+        )
+
+    def check(self, *, with_flags: bool) -> None:
+        """Flags are left to a server, whose toolchain may not be this machine's."""
+        from ireefleet_workers.software import installed_toolchain, known_flags
+
+        toolchain, flags = (
+            (installed_toolchain().version, known_flags) if with_flags else ("", None)
+        )
+        for part in self._parts:
+            with part.locating(), locating(self._configs):
+                own = self.submission.replace(spec=part.spec)
+                Resolver(own, self.packer.open, toolchain, 0, flags).job()
+
+    @contextmanager
+    def placing_problems(self, *, with_flags: bool) -> Iterator[None]:
+        """The fleet knows a problem's place only in the merged spec, so find it again here."""
+        try:
+            with (
+                locating(self._configs),
+                self._parts[0].locating() if len(self._parts) == 1 else nullcontext(),
+            ):
+                yield
+        except SpecError as error:
+            if not error.origin:
+                self.check(with_flags=with_flags)
+            raise
+
+    def _packed(self, part: Part) -> Part:
+        spec = with_configs(part.spec, self._configs, part.base) if self._configs else part.spec
+        with part.locating(), locating(self._configs):
+            spec = self.adjust(spec) if self.adjust else spec
+            if self.select:
+                spec = _selected(spec, self.select)
+            return Part(self.packer.pack(spec, part.base), part.file)
+
+
+def _selected(spec: JobSpec, expression: str) -> JobSpec:
+    try:
+        selects = parse_selection(expression)
+    except ValueError as error:
+        raise SpecError(str(error), origin="-k") from None
+    programs = []
+    for program in spec.program:
+        name = default_name(program)
+        cases = tuple(c for c in program.case if selects(f"{name}/{c.name or c.function or ''}"))
+        if cases or (not program.case and selects(name)):
+            programs.append(program.replace(case=cases))
+    return spec.replace(program=tuple(programs))
 
 
 def _merge(specs: Sequence[JobSpec]) -> JobSpec:

@@ -1,4 +1,4 @@
-from ireefleet_workers.diagnostics import crash_site
+from ireefleet_workers.diagnostics import crash_frames
 
 ABORT = """
  #0 0x7f42 llvm::sys::PrintStackTrace(llvm::raw_ostream&, int) Signals.cpp:0:0
@@ -14,4 +14,4 @@ ABORT = """
 
 
 def test_a_crash_is_placed_in_the_compilers_own_code():
-    assert crash_site(ABORT) == "mlir::torch::DecomposePass::runOnOperation"
+    assert crash_frames(ABORT) == ["mlir::torch::DecomposePass::runOnOperation"]

@@ -3,7 +3,7 @@ from support import adds
 
 from ireefleet import FleetError, Limits, Program, SpecError
 from ireefleet.packing import Packer
-from ireefleet.sources import prepare
+from ireefleet.sources import Preparation
 
 GOOD = """name = "j"
 [limits]
@@ -25,7 +25,9 @@ def read(tmp_path):
 
     def read(content):
         (tmp_path / "job.toml").write_bytes(content)
-        return prepare([tmp_path / "job.toml"], Packer(tmp_path)).spec
+        prepared = Preparation([tmp_path / "job.toml"], Packer(tmp_path))
+        prepared.check(with_flags=True)
+        return prepared.submission.spec
 
     return read
 

@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from ireefleet.packing import Packer
 from ireefleet.settings import Settings
-from ireefleet.sources import prepare
+from ireefleet.sources import Preparation
 from ireefleet.store import Store
 from ireefleet_jobs.resolve import Resolver
 
@@ -23,9 +25,9 @@ def store(settings):
 def submit(store, tmp_path):
     def submit(spec, submitter="someone", key=None, **options):
         packer = Packer(tmp_path)
-        job = Resolver(prepare([spec], packer), packer.open, "1", 0).job()
+        job = Resolver(Preparation([spec], packer).submission, packer.open, "1", 0).job()
         store.artifacts.commit(
-            store.artifacts.stage([path.read_bytes()]) for path in packer.paths.values()
+            store.artifacts.stage([Path(path).read_bytes()]) for path in packer.paths.values()
         )
         return store.jobs.submit(job, packer.paths, submitter, key, **options)
 

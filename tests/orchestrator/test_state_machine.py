@@ -13,7 +13,7 @@ from support import adds, job_of
 from ireefleet.cluster.events import NodeJoined, NodeLeft, Replied, Surveyed
 from ireefleet.packing import Packer
 from ireefleet.settings import Settings
-from ireefleet.sources import prepare
+from ireefleet.sources import Preparation
 from ireefleet.store import Store
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.resolve import Resolver
@@ -54,7 +54,7 @@ class Scheduling(RuleBasedStateMachine):
             priority=priority,
             cache=cache,
         )
-        job = Resolver(prepare([spec], packer), packer.open, "1", 0).job()
+        job = Resolver(Preparation([spec], packer).submission, packer.open, "1", 0).job()
         self.cases[self.store.jobs.submit(job, [], f"user{constant}")] = cases
         self.step()
 

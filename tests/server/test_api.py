@@ -117,6 +117,8 @@ def test_roles_and_ownership_are_enforced(server, remote):
 def test_cancelling_kills_the_running_child_and_a_retry_starts_it_again(server, remote):
     job = remote.submit(FOREVER)
     for _ in range(2):
+        eventually(lambda: any(task.startswith("verify") for task in job.progress().running))
+        eventually(lambda: all(device.health == "healthy" for device in remote.devices()))
         spinning = eventually(
             lambda: [each for each in server.runners() if each.cpu_percent(0.2) > 30]
         )[0]

@@ -4,16 +4,17 @@ from support import adds, job_of
 from ireefleet import NotFoundError
 
 CPU_AND_VMVX = [{"device": "cpu"}, {"device": "vmvx"}]
-ADD_THEN_SUBTRACT = """func.func @main(%x: tensor<2xf64>, %y: tensor<2xf64>) -> tensor<2xf64> {
+ADD_THEN_SUBTRACT = """func.func @main(%x: tensor<2xf64>, %y: tensor<2xf64>, %z: tensor<2xf64>)
+    -> tensor<2xf64> {
   %0 = arith.addf %x, %y : tensor<2xf64>
-  %1 = arith.subf %0, %y : tensor<2xf64>
+  %1 = arith.subf %0, %z : tensor<2xf64>
   return %1 : tensor<2xf64>
 }"""
 
 
 def test_devices_that_differ_all_say_so_and_none_is_taken_as_right(run):
     """VMVX computes f64 as f32, in which 1 + 1e10 is 1e10."""
-    far, near = ({"inputs": ["2xf64=1.1", f"2xf64={y}"]} for y in (1e10, 1))
+    far, near = ({"inputs": ["2xf64=1.1", f"2xf64={y}", f"2xf64={y}"]} for y in (1e10, 1))
     results = run(job_of(ADD_THEN_SUBTRACT, far, near, target=CPU_AND_VMVX)).results
     assert [result.outcome for result in results] == ["disagreed", "ran"] * 2
     assert results[0].message == results[2].message

@@ -43,9 +43,10 @@ class Agent:
         self._desk.take(orders, small)
         self._desk.abort(aborts)
 
-    def collect(self, patience: float) -> list[News]:
+    def collect(self, patience: float) -> tuple[list[News], float]:
+        """With the time on the clock that the replies' spans are in."""
         self._heard_at = time.monotonic()
-        return self._desk.collect(patience)
+        return self._desk.collect(patience), time.monotonic()
 
     def has(self, digest: Digest) -> bool:
         return self._worker.blobs.has(digest)

@@ -1,8 +1,10 @@
 """A node's queue of orders and its news of them, so that both can travel in batches."""
 
 import threading
+import time
+from collections import deque
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -14,6 +16,7 @@ from ireefleet_workers.worker import Worker
 
 SMALL = 256 << 10
 """Artifacts up to this size travel with orders and replies, which saves a call for each."""
+_LONGEST_WAIT = 1.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,14 @@ class Finished:
     small: dict[Digest, bytes]
 
 
-News = Lacking | Finished
+@dataclass(frozen=True)
+class Unstarted:
+    """The order was sent ahead, but the work before it proved slow. Another node may be free."""
+
+    order_id: str
+
+
+News = Lacking | Finished | Unstarted
 
 
 class Desk:
@@ -44,6 +54,7 @@ class Desk:
         self._slots = ThreadPoolExecutor(worker.node.slots, "slot")
         self._checks = ThreadPoolExecutor(4, "check")  # These must not wait for a long compile.
         self._lock = threading.Lock()
+        self._queued = deque[tuple[float, str, Future[None]]]()
 
     def take(self, orders: Iterable[Order], small: Mapping[Digest, bytes]) -> None:
         for digest, data in small.items():
@@ -54,7 +65,8 @@ class Desk:
                 if order.id not in self._attempts:
                     self._attempts[order.id] = self._worker.admit(order)
             threads = self._checks if isinstance(order.request, CheckRequest) else self._slots
-            threads.submit(self._serve, self._attempts[order.id])
+            future = threads.submit(self._serve, self._attempts[order.id])
+            self._queued.append((time.monotonic(), order.id, future))
 
     def abort(self, order_ids: Iterable[str]) -> None:
         for order_id in order_ids:
@@ -67,6 +79,11 @@ class Desk:
 
     def collect(self, patience: float) -> list[News]:
         """All the news there is, once there is some."""
+        while self._queued and time.monotonic() - self._queued[0][0] > _LONGEST_WAIT:
+            _, order_id, future = self._queued.popleft()
+            if future.cancel():
+                self.drop(order_id)
+                self._news.put(Unstarted(order_id))
         try:
             waiting = [self._news.get(timeout=patience)]
         except Empty:

@@ -2,9 +2,11 @@
 
 import re
 
+from ireefleet_jobs.causes import normalised
 from ireefleet_jobs.text import printable, shorten
 
 _LONGEST_LINE = 400
+_FRAMES_IN_A_CAUSE = 2
 _SIGNAL_FRAMES = re.compile(
     r"PrintStackTrace|SignalHandler|libc\.so|\babort\b|\braise\b|pthread_kill"
     # Nor does a frame with no name say where, or one of the drivers that every pass goes through.
@@ -23,13 +25,30 @@ def compiler_problem(output: str) -> str:
     )
 
 
-def crash_site(output: str) -> str:
-    """The failed assertion, or else the function on top of LLVM's stack dump."""
+def compiler_cause(output: str) -> str:
+    """The first error without its details, and the operation that it is about."""
+    if not (error := re.search(r"\berror: .*", output)):
+        return ""
+    cause = normalised(error[0])
+    rest = output[error.start() :].split("error: ", 2)[1]
+    shown = re.search(r'(?:see current operation|illegal):\s*(?:%[^=\n]*= )?"?([\w.]+)(.*)', rest)
+    wrapped = shown and shown[1] == "torch.operator" and re.search(r'"(\w+\.[\w.]+)"', shown[2])
+    if wrapped:
+        return (
+            cause.replace("torch.operator", wrapped[1])
+            if "torch.operator" in cause
+            else f"{cause} ({wrapped[1]})"
+        )
+    return f"{cause} ({shown[1]})" if shown and shown[1] not in cause else cause
+
+
+def crash_frames(output: str) -> list[str]:
+    """The failed assertion, or else the functions on top of LLVM's stack dump."""
     if stated := re.search(r"(Assertion .* failed|LLVM ERROR: .*)", output):
-        return shorten(stated[1], _LONGEST_LINE)
+        return [shorten(stated[1], _LONGEST_LINE)]
     frames = re.findall(r"^ *#\d+ 0x[0-9a-f]+ (.*)", output, re.MULTILINE)
-    site = next((frame for frame in frames if not _SIGNAL_FRAMES.search(frame)), "")
-    return shorten(site.replace("(anonymous namespace)::", "").partition("(")[0], 160)
+    named = [frame for frame in frames if not _SIGNAL_FRAMES.search(frame)][:_FRAMES_IN_A_CAUSE]
+    return [shorten(f.replace("(anonymous namespace)::", "").partition("(")[0], 160) for f in named]
 
 
 def runtime_problem(error: str) -> str:

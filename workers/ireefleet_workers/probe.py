@@ -24,7 +24,7 @@ from ireefleet_workers.runner.wire import Header
 from ireefleet_workers.software import installed_frontends, installed_toolchain
 
 _DRIVER_PATIENCE = 15
-_DRIVERS = {"vulkan": "vulkan", "cuda": "cuda", "rocm": "hip", "metal": "metal"}
+_DRIVERS = {kind: backend.driver for kind, backend in BACKENDS.items() if backend.is_gpu}
 _VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x13b5": "arm", "0x5143": "qualcomm"}
 _VENDORS |= {"0x8086": "intel", "cuda": "nvidia", "rocm": "amd"}
 

@@ -6,6 +6,7 @@ import resource
 import shutil
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -19,9 +20,11 @@ from ireefleet_jobs.tasks import (
     CompareRequest,
     CompileRequest,
     ImportRequest,
+    LowerRequest,
     Order,
     ReferenceRequest,
     Reply,
+    ReproduceRequest,
     Request,
     VerifyRequest,
 )
@@ -35,7 +38,7 @@ from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.benchmark import benchmark
 from ireefleet_workers.steps.check import check_device
 from ireefleet_workers.steps.compare import compare_runs
-from ireefleet_workers.steps.compile import compile_module
+from ireefleet_workers.steps.compile import compile_module, lower_source, reproduce_crash
 from ireefleet_workers.steps.importing import import_model
 from ireefleet_workers.steps.reference import compute_reference
 from ireefleet_workers.steps.verify import verify
@@ -45,7 +48,9 @@ CACHE_CAPACITY = 20 << 30
 _STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
     ImportRequest: import_model,
     ReferenceRequest: compute_reference,
+    LowerRequest: lower_source,
     CompileRequest: compile_module,
+    ReproduceRequest: reproduce_crash,
     VerifyRequest: verify,
     CompareRequest: compare_runs,
     BenchmarkRequest: benchmark,
@@ -95,7 +100,7 @@ class Worker:
             return file.read(size)
 
     def run(self, attempt: Attempt) -> Reply:
-        answer = self._answer(attempt)
+        start, answer = time.monotonic(), self._answer(attempt)
         if answer.failure and (lack := self._lack_of_room(answer.failure)):
             outage = Failure(outcome=Outcome.LOST, message=lack, is_full=True)
             answer = attempt.order.request.answer_type(failure=outage)
@@ -105,7 +110,11 @@ class Worker:
         if attempt.scratch.exists():
             shutil.rmtree(attempt.scratch, ignore_errors=True)
         return Reply(
-            answer=answer, command=attempt.command, log=attempt.log, artifacts=attempt.made
+            answer=answer,
+            command=attempt.command,
+            log=attempt.log,
+            artifacts=attempt.made,
+            span=(start, time.monotonic()),
         )
 
     def _lack_of_room(self, failure: Failure) -> str:

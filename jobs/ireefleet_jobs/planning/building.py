@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
 
 from ireefleet_jobs.devices import Device, Needs
-from ireefleet_jobs.flags import type_conversions
+from ireefleet_jobs.flags import input_phase_flags, type_conversions
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.outcomes import Failure, Outcome, Step
@@ -21,12 +23,19 @@ from ireefleet_jobs.tasks import (
     Done,
     Imported,
     ImportRequest,
+    Lowered,
+    LowerRequest,
     Pin,
+    ReproduceRequest,
+    Request,
+    TaskSpec,
 )
 from ireefleet_jobs.text import shorten
 
 _COMPILER_BYTES = 384 << 20
 """About what the compiler takes for a small program. It holds a large one many times over."""
+_LARGEST_SHARED = 16 << 20
+"""Beyond that a source is mostly weights, which cost more to move than the input phase takes."""
 
 
 @dataclass(frozen=True)
@@ -68,23 +77,45 @@ def import_stock(pair: Pair, draft: Draft) -> Flow[Build]:
 
 def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Flow[Build]:
     imported, flags = build.imported, aim.compiler_flags(device)
+    call: dict[str, Any] = {
+        "software": pair.compiler,
+        "source": imported.name,
+        "files": pair.target.files | pair.program.files | {imported.name: imported.digest},
+        "on": tuple(pair.target.compile_on.items()),
+    }
+
+    def task_for(request: Request, label: str) -> TaskSpec:
+        needs = Needs(software=tuple(pair.compiler.items()), on=call["on"])
+        return replace(
+            pair.task(request, label, needs), memory=_COMPILER_BYTES + 12 * imported.size
+        )
+
+    lowered = Lowered()  # If lowering fails, each target's own compile says how.
+    if (early := _shared_input_flags(pair, imported, flags)) is not None:
+        lowered = (yield task_for(LowerRequest(**call, flags=early), pair.program.name)).answer
     request = CompileRequest(
-        software=pair.compiler,
-        source=imported.name,
-        files=pair.target.files | pair.program.files | {imported.name: imported.digest},
+        **call,
         flags=flags,
         functions=imported.functions,
         route=imported.route,
         keep_phases="phases" in pair.program.keep_ir,
-        on=tuple(pair.target.compile_on.items()),
+        lowered=lowered.digest,
     )
-    needs = Needs(software=tuple(pair.compiler.items()), on=request.on)
-    task = pair.task(request, build.draft.label, needs)
-    done: Done[Compiled] = yield replace(task, memory=_COMPILER_BYTES + 12 * imported.size)
+    done: Done[Compiled] = yield task_for(request, build.draft.label)
     draft = build.draft.after(done).noting(arch=aim.arch_on(device))
+    if done.answer.failure and done.answer.failure.outcome is Outcome.CRASH:
+        again = yield task_for(ReproduceRequest(**call, flags=flags), build.draft.label)
+        draft = draft.keeping(again.answer.files)
     conversions = [
         each for each in type_conversions(flags).items() if each[0] in imported.element_types
     ]
+    if pair.target.stock:  # The user's own flags decide, and nothing is converted to fit.
+        functions = tuple(each.replace(defect="") for each in done.answer.functions)
+        draft = draft.noting(artifact=done.answer.digest or None)
+        compiled = done.answer.replace(functions=functions)
+        return replace(
+            build, draft=draft, functions=functions or build.functions, compiled=compiled
+        )
     if not done.answer.failure:
         draft = draft.noting(*_demotion_warnings(conversions), artifact=done.answer.digest)
     elif aim.arch and not re.fullmatch(aim.backend.usual_archs, aim.arch):
@@ -99,6 +130,18 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
         compiled=done.answer,
         conversions=tuple(conversions),
     )
+
+
+def _shared_input_flags(
+    pair: Pair, source: Imported, flags: Sequence[str]
+) -> tuple[str, ...] | None:
+    """The input phase's flags, if another target has the same: alone, two calls only cost more."""
+    early = input_phase_flags(flags)
+    if early is None or source.size > _LARGEST_SHARED or "phases" in pair.program.keep_ir:
+        return None
+    peers = (t for t in pair.job.targets_of(pair.program) if t.toolchain == pair.target.toolchain)
+    alike = (t for t in peers if input_phase_flags(pair.aim_at(t).compiler_flags(None)) == early)
+    return early if len(list(islice(alike, 2))) == 2 else None
 
 
 def has_fallback(pair: Pair, build: Build) -> bool:

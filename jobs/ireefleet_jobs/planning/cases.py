@@ -11,6 +11,7 @@ from ireefleet_jobs.tensors.sources import (
     BareNumber,
     GivenTensor,
     GivenTensors,
+    Ignored,
     Tensor,
     Written,
     drawn,
@@ -48,6 +49,8 @@ def bind_case(
     """Check a case's calls, since IREE would not. Raises ValueError with what is wrong."""
     if case is None:
         raise ValueError("The program exports no function to run. Make one public.")
+    if case.problem:
+        raise ValueError(case.problem)
     return tuple(_bind(call, functions, built) for call in case.calls)
 
 
@@ -87,7 +90,11 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
         expect = None
         if call.expect is not None:
             outputs = _in_order(call.expect, function.outputs, "output")
-            expect = tuple(map(_typed, outputs, (*function.outputs, *[Argument()] * len(outputs))))
+            declared = (*function.outputs, *[Argument()] * len(outputs))
+            expect = tuple(
+                each if isinstance(each, Ignored) else _typed(each, argument)
+                for each, argument in zip(outputs, declared, strict=False)
+            )
     except ValueError as error:
         problem = str(error).removesuffix(".")
         raise ValueError(f"{problem}. Make the case fit {function}.") from None
@@ -160,6 +167,8 @@ def _in_order(
 
 def _typed(tensor: GivenTensor, argument: Argument) -> Tensor:
     """Let the signature settle what the spelling left open: a number's type, an integer's sign."""
+    if isinstance(tensor, Ignored):
+        raise ValueError("only an output can be (ignored)")
     if isinstance(tensor, BareNumber):
         if argument.type is None or argument.type.shape:
             raise ValueError(f"{tensor.value} needs a type, as in {argument.type or 'f32'}=…")

@@ -68,7 +68,7 @@ def check_case(
         software=pair.runtime,
         position=draft.position + "+" * draft.moves,
         execution=execution,
-        tolerance=case.tolerance,
+        tolerance=case.tolerance.under(pair.target.thresholds),
         conversions=dict(build.conversions),
         keep_outputs=pair.job.keep_outputs,
         random_reference=uses_reference and is_random,

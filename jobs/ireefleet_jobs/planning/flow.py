@@ -71,6 +71,9 @@ class Verdict:
     position: str
     result: Result
     task_ids: tuple[int, ...] = ()
+    site: str = ""
+    fingerprint: str = ""
+    """Of all that was tested. Two verdicts with one fingerprint should not differ."""
 
 
 T = TypeVar("T")

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from ireefleet_jobs.devices import Needs
+from ireefleet_jobs.flags import layer
 from ireefleet_jobs.frontends import FRONTENDS, Frontend
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import Request, TaskSpec
 
 
@@ -26,6 +28,10 @@ class Pair:
     def runtime(self) -> dict[str, str]:
         """Any build of the toolchain will do: that for another CPU has another fingerprint."""
         return dict.fromkeys(self.toolchain, "")
+
+    def aim_at(self, target: JobTarget) -> Aim:
+        flags = layer(target.flags, self.program.flags)
+        return Aim.of(target.device, target.arch, flags, stock=target.stock)
 
     def task(self, request: Request, label: str, needs: Needs | None = None) -> TaskSpec:
         needs = needs or Needs(software=tuple(request.software.items()))

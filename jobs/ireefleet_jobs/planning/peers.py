@@ -37,8 +37,8 @@ def blame(task: TaskSpec, done: Done[Verified], draft: Draft, failure: Failure) 
         finding = f"It fails everywhere: {peer.device_id} gives {theirs.outcome} with the module."
     else:
         return draft.failed(Step.VERIFY, failure)
-    message = f"{failure.message}\n{finding}"
-    return draft.noting(blame=word).verdict(Step.VERIFY, failure.outcome, message)
+    failure = failure.replace(message=f"{failure.message}\n{finding}")
+    return draft.noting(blame=word).failed(Step.VERIFY, failure)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ireefleet_jobs.devices import Code, Device, Needs, toolchain_software
-from ireefleet_jobs.flags import layer
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.outcomes import FLEET_FAULTS, Failure, Outcome, Step
 from ireefleet_jobs.planning.building import (
@@ -18,7 +17,6 @@ from ireefleet_jobs.planning.checking import ask_reference, check_case
 from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import BoundCall, Compiled
 
 _MOST_MOVES = 3
@@ -28,6 +26,12 @@ def plan_pair(
     job: Job, indices: tuple[int, int], program: JobProgram, target: JobTarget
 ) -> Flow[None]:
     draft = Draft(indices, program, target, warnings=(*target.warnings, *program.warnings))
+    if program.skip.get(target.name) is Step.COMPILE or program.problem:
+        is_skipped = program.skip.get(target.name) is Step.COMPILE
+        ending = (Outcome.SKIPPED, "") if is_skipped else (Outcome.ERROR, program.problem)
+        for each in draft.per_result(job, ()):
+            yield each.verdict(Step.COMPILE if is_skipped else Step.IMPORT, *ending)
+        return
     toolchain, frontend = toolchain_software(target.toolchain), program.model.frontend
     importing = Needs(software=((toolchain, ""), (frontend, "")))
     compiling = Needs(software=((toolchain, ""),), on=tuple(target.compile_on.items()))
@@ -55,8 +59,7 @@ def plan_pair(
 class Pipeline:
     def __init__(self, pair: Pair) -> None:
         self.pair, self.job, self.target = pair, pair.job, pair.target
-        flags = layer(pair.target.flags, pair.program.flags)
-        self.aim = Aim.of(pair.target.device, pair.target.arch, flags)
+        self.aim = pair.aim_at(pair.target)
         self._imported: Build | None = None
         """Set where the devices chose the architecture, so that others may choose it again."""
 

@@ -4,15 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ireefleet_jobs.causes import cause_of
 from ireefleet_jobs.job import Files, Job, JobCase, JobProgram, JobTarget
-from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Failure, Outcome, Step
+from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Failure, Outcome, Step, is_failure
 from ireefleet_jobs.planning.cases import cases_of
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tasks import Answer, Done
+from ireefleet_jobs.value import digest_of
 
 _ORDER = list(Step)
+_UPDATE = "Take it off the list, or run with --update-expected."
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,20 @@ class Draft:
         return (self.program.xfail | (self.case.xfail if self.case else {})).get(self.target.name)
 
     def failed(self, step: Step, failure: Failure) -> Verdict:
-        return self.verdict(step, failure.outcome, failure.message)
+        return self.verdict(step, failure.outcome, failure.message, failure.cause)
 
-    def verdict(self, step: Step, outcome: Outcome, message: str = "") -> Verdict:
-        listed = self.listed_failure
+    def verdict(self, step: Step, outcome: Outcome, message: str = "", cause: str = "") -> Verdict:
+        cause = cause or (cause_of(outcome, message) if is_failure(outcome) else "")
+        listed = None if outcome is Outcome.SKIPPED else self.listed_failure
         as_expected = outcome in FINE
-        if listed and outcome in FINE and _ORDER.index(listed) <= _ORDER.index(step):
-            as_expected = False
-            message = f"It is listed as failing at {listed}, but did not. Remove it from `xfail`."
-        elif listed is step and outcome not in NO_VERDICT:
+        if listed is Step.COMPILE and step is Step.IMPORT and self.program.problem:
+            listed = step  # To the stock tools, a malformed source is the compiler's failure.
+        if listed is step and is_failure(outcome):
             as_expected = True
+        elif listed and outcome not in NO_VERDICT and _ORDER.index(listed) <= _ORDER.index(step):
+            as_expected = False
+            stale = f"It is listed as failing at {listed}, but did not. {_UPDATE}"
+            message = f"{message}\n{stale}" if is_failure(outcome) else stale
         result = Result(
             program=self.program.name,
             case=self.case.name if self.case else None,
@@ -81,11 +88,22 @@ class Draft:
             outcome=outcome.value,
             step=step.value,
             as_expected=as_expected,
+            listed=listed,
             message=message,
+            cause=cause or None,
             warnings=list(dict.fromkeys(self.warnings)),
             **{"arch": self.target.arch, "toolchain": self.target.toolchain, **self.fields},
         )
-        return Verdict(self.position, result, self.task_ids)
+        return Verdict(self.position, result, self.task_ids, self.site, self._fingerprint(result))
+
+    def _fingerprint(self, result: Result) -> str:
+        parts = (
+            self.program.model_dump_json(exclude={"cases", "xfail", "skip", "targets"}),
+            self.target.model_dump_json(),
+            self.case.model_dump_json(exclude={"xfail"}) if self.case else "",
+            result.arch or "",
+        )
+        return digest_of("\n".join(parts).encode())[-12:]
 
 
 def closing_verdicts(job: Job, outcome: Outcome, message: str) -> Iterator[Verdict]:

@@ -77,8 +77,17 @@ class BareNumber(Value):
     value: str
 
 
+class Ignored(Value):
+    """An output that may hold anything."""
+
+    kind: Literal["ignored"] = "ignored"
+
+
 Tensor = Annotated[Written | Stored | Drawn, Field(discriminator="kind")]
-GivenTensor = Annotated[Written | Stored | Drawn | BareNumber, Field(discriminator="kind")]
+Expected = Annotated[Written | Stored | Drawn | Ignored, Field(discriminator="kind")]
+GivenTensor = Annotated[
+    Written | Stored | Drawn | BareNumber | Ignored, Field(discriminator="kind")
+]
 GivenTensors = tuple[GivenTensor, ...] | dict[str, GivenTensor]
 """The inputs or expected outputs of a call, by position or by name."""
 

@@ -9,7 +9,7 @@ from typing import IO
 from ireefleet_jobs.errors import suggest
 from ireefleet_jobs.tensors.files import Format, npz_members, read_type
 from ireefleet_jobs.tensors.literals import parse_values
-from ireefleet_jobs.tensors.sources import BareNumber, Stored, Written
+from ireefleet_jobs.tensors.sources import BareNumber, Ignored, Stored, Written
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.text import shorten
 from ireefleet_jobs.value import Digest
@@ -38,15 +38,20 @@ class FileReference:
     def format(self) -> Format:
         return _FORMATS.get(self.path.rpartition(".")[2].lower(), "raw")
 
+    def at(self, path: str) -> "FileReference":
+        return FileReference(self.type, path, self.member)
+
     def __str__(self) -> str:
         type = f"{self.type}=" if self.type else ""
         return f"{type}@{self.path}{f':{self.member}' if self.member else ''}"
 
 
-def read_tensor(text: str, find: FileFinder) -> Written | Stored | BareNumber:
+def read_tensor(text: str, find: FileFinder) -> Written | Stored | BareNumber | Ignored:
     """The source that a spelling stands for, checked as far as it can be without a signature."""
     if reference := FileReference.parse(text):
         return _read_file(reference, find)
+    if text.strip() == "(ignored)":
+        return Ignored()
     if _NUMBER.fullmatch(text.strip()):
         return BareNumber(value=text.strip())
     spelled, equals, values = text.partition("=")

@@ -1,13 +1,21 @@
 """What a `Fleet` talks to: a store on this machine, or a server."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
+from ireefleet_jobs.report import (
+    ArtifactRecord,
+    AttemptLog,
+    JobState,
+    JobSummary,
+    Progress,
+    Report,
+    Span,
+)
 from ireefleet_jobs.spec import Submission
 from ireefleet_jobs.value import Digest
 
@@ -18,7 +26,7 @@ class Backend(Protocol):
     is_embedded: bool
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]: ...
-    def upload(self, digest: Digest, path: Path) -> None: ...
+    def upload(self, files: Mapping[Digest, Path]) -> None: ...
     def chunks(self, digest: Digest) -> Iterator[bytes]: ...
     def module(self, digest: Digest) -> ArtifactRecord: ...
 
@@ -30,6 +38,9 @@ class Backend(Protocol):
     def progress(self, job_id: str) -> Progress: ...
     def report(self, job_id: str) -> Report: ...
     def logs(self, reference: str) -> list[AttemptLog]: ...
+
+    def timeline(self, job_id: str) -> list[Span]: ...
+    def reproducer(self, result_id: str) -> Iterator[bytes]: ...
 
     def await_end(self, job_id: str, seconds: float) -> JobState:
         """The job's state once it has finished, or after that long."""

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from ireefleet.scheduler.supervisor import Supervisor
 from ireefleet.service import Service
 from ireefleet.settings import Settings
 from ireefleet.store import Store
-from ireefleet.store.database import pinned_url
+from ireefleet.store.database import in_batches, pinned_url
 from ireefleet_jobs.administration import Role, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
@@ -29,8 +30,9 @@ class Embedded(Service):
         self._ours: set[str] = set()
         self._probed: Node | None = None
 
-    def upload(self, digest: Digest, path: Path) -> None:
-        self.receive(digest, chunks_of(path))
+    def upload(self, files: Mapping[Digest, Path]) -> None:
+        for batch in in_batches(files.items()):
+            self.receive({digest: chunks_of(path) for digest, path in batch})
 
     def nodes(self) -> list[Node]:
         from ireefleet_workers.probe import probe_this_machine

@@ -2,7 +2,9 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,9 +14,19 @@ from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
+from ireefleet_jobs.report import (
+    ArtifactRecord,
+    AttemptLog,
+    JobState,
+    JobSummary,
+    Progress,
+    Report,
+    Span,
+)
 from ireefleet_jobs.spec import Submission
 from ireefleet_jobs.value import Digest
+
+_SMALL, _AT_ONCE = 64 << 10, 256
 
 
 class Remote:
@@ -26,12 +38,20 @@ class Remote:
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
         return set(self._call("POST", "artifacts/missing", json=list(digests)))
 
-    def upload(self, digest: Digest, path: Path) -> None:
-        headers = {
-            "Content-Length": str(path.stat().st_size),
-            "Content-Type": "application/octet-stream",
-        }
-        self._call("PUT", f"artifacts/{digest}", lambda: chunks_of(path), headers=headers)
+    def upload(self, files: Mapping[Digest, Path]) -> None:
+        """Small files go together, since each request costs the server a commit."""
+        small = [(digest, path) for digest, path in files.items() if path.stat().st_size <= _SMALL]
+        for start in range(0, len(small), _AT_ONCE):
+            batch = small[start : start + _AT_ONCE]
+            self._call(
+                "POST", "artifacts", json={d: b64encode(p.read_bytes()).decode() for d, p in batch}
+            )
+        for digest in files.keys() - dict(small).keys():
+            size = str(files[digest].stat().st_size)
+            headers = {"Content-Length": size, "Content-Type": "application/octet-stream"}
+            self._call(
+                "PUT", f"artifacts/{digest}", partial(chunks_of, files[digest]), headers=headers
+            )
 
     def chunks(self, digest: Digest) -> Iterator[bytes]:
         hasher = hashlib.sha256()
@@ -76,6 +96,15 @@ class Remote:
     def logs(self, reference: str) -> list[AttemptLog]:
         listed = self._call("GET", "lookup/attempts", params={"reference": reference})
         return [AttemptLog.model_validate(each) for each in listed]
+
+    def timeline(self, job_id: str) -> list[Span]:
+        return [Span.model_validate(each) for each in self._call("GET", f"jobs/{job_id}/timeline")]
+
+    def reproducer(self, result_id: str) -> Iterator[bytes]:
+        with self._connection.stream(
+            "GET", f"results/{_segment(result_id)}/reproducer"
+        ) as response:
+            yield from response.iter_bytes()
 
     def await_end(self, job_id: str, seconds: float) -> JobState:
         return JobState(

@@ -30,6 +30,8 @@ for command in (
     browse.logs,
     browse.inspect,
     browse.fetch,
+    browse.repro,
+    browse.trace,
     machine.node,
     machine.doctor,
     admin.serve,

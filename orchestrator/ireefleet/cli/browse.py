@@ -5,21 +5,19 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli.options import JobReference, Json, Out, open_fleet
+from ireefleet.cli.options import JobReference, Json, open_fleet, with_options
+from ireefleet.cli.report_options import Destinations, destinations_from_options
 
 
-def show(
-    job: JobReference,
-    json: Json = None,
-    out: Out = None,
-) -> None:
+@with_options(destinations_from_options, "to")
+def show(job: JobReference, to: Destinations) -> None:
     """Print a job's results so far."""
     from ireefleet.cli.output import emit_report, prepare_outputs
 
     with open_fleet() as fleet:
         report = fleet.job(job).report()
-        prepare_outputs(json, out)
-        emit_report(fleet, report, json, out)
+        prepare_outputs(to)
+        emit_report(fleet, report, to)
     raise typer.Exit(report.exit_status)
 
 
@@ -81,6 +79,49 @@ def fetch(
     print(path)
 
 
+def repro(
+    reference: Annotated[
+        str, typer.Argument(metavar="RESULT|JOB", help="A result's id, or a job.")
+    ],
+    match: Annotated[str, typer.Argument(help="Of a job: the case whose name has this text.")] = "",
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="DIR|FILE.zip", help="Default: repro-RESULT."),
+    ] = None,
+) -> None:
+    """Write a script and its files, which show a failure with stock IREE tools alone."""
+    from ireefleet.reports.choosing import choose_result
+    from ireefleet_jobs.errors import NotFoundError
+
+    with open_fleet() as fleet:
+        try:
+            job = fleet.job(reference)
+        except NotFoundError:
+            job = None
+        result_id = choose_result(job.report(), match).id if job else reference
+        fleet.reproduce(result_id, path := out or Path(f"repro-{result_id}"))
+    print(path)
+
+
+def trace(
+    job: JobReference,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Default: JOB.trace.json.")
+    ] = None,
+) -> None:
+    """Write a job's timeline on each node, for ui.perfetto.dev."""
+    from ireefleet.cli.output import write
+    from ireefleet.reports.trace import trace_json
+
+    with open_fleet() as fleet:
+        handle = fleet.job(job)
+        write(
+            path := out or Path(f"{handle.id}.trace.json"), trace_json(handle.timeline()).encode()
+        )
+    if str(path) != "-":
+        print(path)
+
+
 def inspect(
     source: Annotated[str, typer.Argument(help="A model, or a module's digest (sha256:…).")],
     json: Json = None,
@@ -97,7 +138,7 @@ def inspect(
             return
         report = Overrides(import_only=True).submit(fleet, [source]).wait()
         if not all(result.functions for result in report.results):
-            emit_report(fleet, report, json, None)
+            emit_report(fleet, report, Destinations(json))
             raise typer.Exit(report.exit_status)
         functions = [function for result in report.results for function in result.functions]
         emit(render_functions(functions), {"functions": functions}, json)

@@ -1,5 +1,6 @@
 """The options that `run` and `submit` share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -7,13 +8,22 @@ import typer
 if TYPE_CHECKING:
     from ireefleet.cli.overrides import Overrides
 
-Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Job files or models.")]
+Sources = Annotated[
+    list[str], typer.Argument(metavar="SOURCE...", help="Job files, models, or folders of them.")
+]
 Texts = list[str] | None
 
 
 def overrides_from_options(
     target: Annotated[
         Texts, typer.Option(metavar="DEVICE[:ARCH]", help="Such as cpu or cuda:sm_80. Repeatable.")
+    ] = None,
+    config: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A suite's config. Repeatable.")
+    ] = None,
+    select: Annotated[
+        str | None,
+        typer.Option("-k", "--select", metavar="EXPR", help="Such as 'conv and not int8'."),
     ] = None,
     function: Annotated[
         str | None, typer.Option(metavar="NAME", help="The function to call.")
@@ -65,6 +75,8 @@ def overrides_from_options(
 
     return Overrides(
         targets=target or [],
+        configs=config or [],
+        select=select,
         function=function,
         inputs=input,
         expect=expect,

@@ -23,13 +23,6 @@ Json = Annotated[
 RayTokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Default: ray-token in the home.")
 ]
-Out = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR",
-        help="Write each module as DIR/PROGRAM.TARGET.vmfb, with its weights and kept IR.",
-    ),
-]
 
 
 def open_fleet() -> "Fleet":

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import pydantic_core
@@ -12,24 +13,36 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from ireefleet.cli.report_options import Destinations
 from ireefleet.fleet import Fleet
 from ireefleet.reports.files import products
 from ireefleet.reports.terminal import render_report
+from ireefleet.saving import writing
 from ireefleet_jobs.errors import RequestError
 from ireefleet_jobs.report import Progress, Report
 from ireefleet_jobs.text import printable
 
 _PLAIN_PROGRESS_EVERY = 10.0
+_STANDARD_OUTPUT = Path("-")
+_FORMATS = {
+    "junit": ("junit", "junit_xml"),
+    "markdown": ("markdown", "markdown"),
+    "csv": ("spreadsheet", "csv_table"),
+}
+"""The module and the function that write each. They are imported only when wanted."""
 
 
-def emit(renderables: Iterable[RenderableType], data: object, json_path: Path | None) -> None:
+def emit(
+    renderables: Iterable[RenderableType],
+    data: object,
+    json_path: Path | None,
+    *,
+    is_aside: bool = False,
+) -> None:
     """Print for people, and write `data` as JSON where that is asked for."""
-    to_stdout = str(json_path) == "-"
     if json_path:
-        text = pydantic_core.to_json(data, indent=2) + b"\n"
-        with writing(json_path):
-            sys.stdout.buffer.write(text) if to_stdout else json_path.write_bytes(text)
-    stream = sys.stderr if to_stdout else sys.stdout
+        write(json_path, pydantic_core.to_json(data, indent=2) + b"\n")
+    stream = sys.stderr if is_aside or json_path == _STANDARD_OUTPUT else sys.stdout
     console = Console(file=stream, highlight=False, width=None if stream.isatty() else 10_000)
     with console.capture() as captured:
         for renderable in renderables:
@@ -37,32 +50,34 @@ def emit(renderables: Iterable[RenderableType], data: object, json_path: Path | 
     stream.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 
 
-def emit_report(fleet: Fleet, report: Report, json_path: Path | None, out: Path | None) -> None:
-    emit(render_report(report), report, json_path)
-    for name, digest in products(report).items() if out else ():
-        assert out
-        with writing(out / name):
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            fleet.download(digest, out / name)
+def write(path: Path, content: bytes) -> None:
+    with writing(path):
+        sys.stdout.buffer.write(content) if path == _STANDARD_OUTPUT else path.write_bytes(content)
 
 
-def prepare_outputs(json_path: Path | None, out: Path | None = None) -> None:
+def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
+    for format, path in to.files.items():
+        module, function = _FORMATS[format]
+        write(
+            path, getattr(import_module(f"ireefleet.reports.{module}"), function)(report).encode()
+        )
+    emit(render_report(report), report, to.json, is_aside=_STANDARD_OUTPUT in to.files.values())
+    for name, digest in products(report).items() if to.out else ():
+        assert to.out
+        with writing(path := to.out / name):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fleet.download(digest, path)
+
+
+def prepare_outputs(to: Destinations) -> None:
     """Find out before the work, not after it, that its results have nowhere to go."""
-    if json_path and json_path.is_dir():
-        raise RequestError(f"{json_path} is a folder. Give --json a file's name.")
-    for folder in filter(None, (json_path and json_path.parent, out)):
+    files = to.files | ({"json": to.json} if to.json else {})
+    for format, path in files.items():
+        if path.is_dir():
+            raise RequestError(f"{path} is a folder. Give --{format} a file's name.")
+    for folder in filter(None, (*(path.parent for path in files.values()), to.out)):
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise RequestError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ireefleet.fleet import Fleet
@@ -27,6 +28,8 @@ _KEYS_OF_OPTIONS = (
 @dataclass(frozen=True)
 class Overrides:
     targets: Sequence[str] = ()
+    configs: Sequence[Path] = ()
+    select: str | None = None
     function: str | None = None
     inputs: Sequence[str] | None = None
     expect: Sequence[str] | None = None
@@ -51,11 +54,21 @@ class Overrides:
                 "--benchmark needs to run the program. Drop it, or the --…-only option."
             )
         try:
-            return fleet.submit(*sources, adjust=self._apply, detach=detach)
+            return fleet.submit(
+                *sources,
+                configs=self.configs,
+                select=self.select,
+                adjust=self._apply,
+                detach=detach,
+            )
         except SpecError as error:
             if error.origin:
                 raise
             raise SpecError(error.problem, origin=_option_at(error.place)) from None
+
+    def require_lists(self, sources: Sequence[str]) -> None:
+        if not self.configs and not any(map(is_job_file, sources)):
+            raise RequestError("--update-expected rewrites a job file or a --config. Give one.")
 
     @property
     def _states_a_case(self) -> bool:
@@ -63,9 +76,9 @@ class Overrides:
 
     def _apply(self, spec: JobSpec) -> JobSpec:
         with at("target"):
-            targets = [self._target(text, spec.target) for text in self.targets] or list(
-                spec.target
-            )
+            targets = [self._target(text, spec.target) for text in self.targets]
+        if self.configs or not targets:
+            targets = [*spec.target, *(each for each in targets if each not in spec.target)]
         if self.compile_only:
             targets = [target.replace(run=False) for target in targets or [Target()]]
         programs = [self._program(program, targets) for program in spec.program]
@@ -110,6 +123,7 @@ class Overrides:
             program = program.replace(
                 targets=tuple(name for name in program.targets if name in names),
                 xfail={name: step for name, step in program.xfail.items() if name in names},
+                skip={name: step for name, step in program.skip.items() if name in names},
             )
             cases = tuple(
                 case.replace(

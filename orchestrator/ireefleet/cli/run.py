@@ -2,29 +2,47 @@
 
 import signal
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ireefleet.cli.job_options import Sources, overrides_from_options
-from ireefleet.cli.options import JobReference, Json, Out, open_fleet, with_options
+from ireefleet.cli.options import JobReference, open_fleet, with_options
+from ireefleet.cli.report_options import Destinations, destinations_from_options
 from ireefleet_jobs.text import printable
 
 if TYPE_CHECKING:
     from ireefleet.cli.overrides import Overrides
     from ireefleet.fleet import Fleet
     from ireefleet.handle import JobHandle
+    from ireefleet_jobs.report import Report
 
 
+@with_options(destinations_from_options, "to")
 @with_options(overrides_from_options, "overrides")
-def run(overrides: "Overrides", sources: Sources, json: Json = None, out: Out = None) -> None:
+def run(
+    overrides: "Overrides",
+    sources: Sources,
+    to: Destinations,
+    update_expected: Annotated[
+        bool,
+        typer.Option("--update-expected", help="Rewrite the expected failures to fit the results."),
+    ] = False,
+) -> None:
     """Submit a job, show its progress, and print its results. Ctrl-C cancels it."""
     from ireefleet.cli.output import prepare_outputs
 
-    prepare_outputs(json, out)
+    if update_expected:
+        overrides.require_lists(sources)
+    prepare_outputs(to)
     with open_fleet() as fleet:
-        _follow(fleet, overrides.submit(fleet, sources), json, out, owns_job=True)
+        report = follow(fleet, overrides.submit(fleet, sources), to, owns_job=True)
+    if update_expected:
+        from ireefleet.suites.expectations import update_lists
+
+        for line in update_lists(sources, overrides.configs, report.results):
+            print(printable(line), file=sys.stderr)
+    raise typer.Exit(report.exit_status)
 
 
 @with_options(overrides_from_options, "overrides")
@@ -34,14 +52,15 @@ def submit(overrides: "Overrides", sources: Sources) -> None:
         _announce(overrides.submit(fleet, sources, detach=True))
 
 
-def wait(job: JobReference, json: Json = None, out: Out = None) -> None:
+@with_options(destinations_from_options, "to")
+def wait(job: JobReference, to: Destinations) -> None:
     """Follow a job to its end, and print its results. Ctrl-C only detaches."""
     from ireefleet.cli.output import prepare_outputs
 
     with open_fleet() as fleet:
         handle = fleet.job(job)
-        prepare_outputs(json, out)
-        _follow(fleet, handle, json, out, owns_job=False)
+        prepare_outputs(to)
+        raise typer.Exit(follow(fleet, handle, to, owns_job=False).exit_status)
 
 
 def cancel(job: JobReference) -> None:
@@ -59,7 +78,7 @@ def retry(
     with open_fleet() as fleet:
         handle = fleet.job(job).retry()
         if wait:
-            _follow(fleet, handle, None, None, owns_job=False)
+            raise typer.Exit(follow(fleet, handle, Destinations(), owns_job=False).exit_status)
         _announce(handle)
 
 
@@ -69,21 +88,20 @@ def _announce(job: "JobHandle") -> None:
         print(printable(f"It is queued. {waiting.replace('JOB', job.id)}"), file=sys.stderr)
 
 
-def _follow(
-    fleet: "Fleet", job: "JobHandle", json: Path | None, out: Path | None, *, owns_job: bool
-) -> None:
+def follow(fleet: "Fleet", job: "JobHandle", to: Destinations, *, owns_job: bool) -> "Report":
+    """Show a job's progress and then its results. Ctrl-C ends the command."""
     from ireefleet.cli.output import emit_report, showing_progress
 
     try:
         with showing_progress() as show:
             report = job.wait(on_progress=show)
-        status = report.exit_status
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one must not cut the clean-up.
-        if not owns_job:
+        if owns_job:
+            job.cancel()
+            emit_report(fleet, job.report(), to)
+        else:
             print(f"Detached. To follow it again: ireefleet wait {job.id}", file=sys.stderr)
-            raise typer.Exit(130) from None
-        job.cancel()
-        report, status = job.report(), 130
-    emit_report(fleet, report, json, out)
-    raise typer.Exit(status)
+        raise typer.Exit(130) from None
+    emit_report(fleet, report, to)
+    return report

@@ -1,11 +1,13 @@
 """The conversation with one node's agent: orders out and news back, both in batches."""
 
 import errno
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,7 +21,7 @@ from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.tasks import Order, Reply
-from ireefleet_workers.desk import Finished, Lacking, News
+from ireefleet_workers.desk import Finished, Lacking, News, Unstarted
 
 _SILENCE = 15.0
 """An agent answers every second, so this finds a frozen one however Ray is set up."""
@@ -38,6 +40,7 @@ class Link:
         self._outbox = SimpleQueue[Order | str | None]()
         self._waking, self._fault = threading.Lock(), ""
         self._is_dormant: bool = True
+        self._clock_offset = math.inf
         self.holdings: Holdings | None = None
         """Set on a cluster that others may use too."""
         self.node = self._wake()
@@ -71,7 +74,10 @@ class Link:
                 time.sleep(0.05)
                 continue
             try:
-                for news in ray.get(self._agent.collect.remote(1.0), timeout=_SILENCE):
+                batch, clock = ray.get(self._agent.collect.remote(1.0), timeout=_SILENCE)
+                # The quickest answer shows the clocks' offset best. The drift lets it follow them.
+                self._clock_offset = min(self._clock_offset + 1e-5, time.time() - clock)
+                for news in batch:
                     self._take_in(news)
             except Exception as error:
                 self.break_off(reason_of(error))
@@ -129,8 +135,13 @@ class Link:
         return {}
 
     def _take_in(self, news: News) -> None:
+        if isinstance(news, Unstarted):
+            self._end(Returned(news.order_id))
+            return
         if isinstance(news, Finished):
             self._known.update(news.reply.artifacts)
+            span = tuple(each + self._clock_offset for each in news.reply.span or ())
+            news = replace(news, reply=news.reply.replace(span=span or None))
         if isinstance(news, Finished) and len(news.small) == len(news.reply.artifacts):
             self._end(Replied(news.order_id, news.reply, self._made(news)))
         elif order := self._open.get(news.order_id):
@@ -144,7 +155,7 @@ class Link:
             for digest, size in news.reply.artifacts.items()
         ]
 
-    def _carry(self, order: Order, news: News) -> None:
+    def _carry(self, order: Order, news: Lacking | Finished) -> None:
         """Move the large artifacts that an order waits for, or has made."""
         try:
             if isinstance(news, Lacking):

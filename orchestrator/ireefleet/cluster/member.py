@@ -3,7 +3,7 @@
 import logging
 
 from ireefleet.cluster.access import explain_refusal, why_unreachable
-from ireefleet.cluster.startup import require_ray_alive, start_node
+from ireefleet.cluster.startup import detect_faults_quickly, require_ray_alive, start_node
 from ireefleet.sessions import Session, run_as_session
 
 log = logging.getLogger("ireefleet.node")
@@ -18,6 +18,7 @@ def live(session: Session) -> int:
             log.warning("waiting for the head", extra={"reason": (said := reason)})
         if session.leaving.wait(1):
             return 0
+    detect_faults_quickly()
     try:
         node = start_node(session.folder, **session.given)
     except Exception as error:

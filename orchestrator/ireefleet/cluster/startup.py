@@ -29,6 +29,7 @@ _QUICK_DETECTION = {
     "RAY_health_check_failure_threshold": "3",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "15",
 }
+_AGENTS = ("dashboard_agent", "runtime_env_agent")
 _QUIET = {"log_to_driver": False, "logging_level": "ERROR"}
 _OBJECT_STORE = 128 << 20
 """Only chunks of artifacts pass through it. The default takes 30% of the memory."""
@@ -42,20 +43,20 @@ def start_embedded_ray(folder: Path) -> None:
         # Without a token of its own, Ray writes one to the user's home.
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
-    _import_ray().init(
-        address="local",  # Without it, Ray joins whichever cluster ran here last.
+    _do_without_agents(ray := _import_ray())
+    node = start_node(
+        folder,
+        join=None,
+        host="127.0.0.1",
         num_cpus=1,  # Ray starts an idle worker for each, and the agent is the only one needed.
         num_gpus=0,
-        include_dashboard=False,
-        object_store_memory=_OBJECT_STORE,
-        _temp_dir=str(folder),
-        **_QUIET,
+        no_monitor=True,
     )
+    ray.init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
 
 
 def start_node(folder: Path, *, join: str | None, host: str | None, **parameters: Any) -> Any:
     """Start a head, or with `join` a further node, and give Ray's handle of its processes."""
-    os.environ.update(_QUICK_DETECTION | os.environ)
     private = _import_ray()._private
     address = join and private.services.canonicalize_bootstrap_address(join)
     ip = host or private.services.get_node_ip_address(address)
@@ -73,8 +74,14 @@ def start_node(folder: Path, *, join: str | None, host: str | None, **parameters
 
 def join_as_driver(address: str, folder: Path) -> None:
     """A driver needs a node on its own machine, so it brings one that has nothing to offer."""
+    detect_faults_quickly()
     node = start_node(folder, join=address, host=None, num_cpus=0, num_gpus=0)
     _import_ray().init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
+
+
+def detect_faults_quickly() -> None:
+    """Not for a private Ray, whose one node a busy laptop would have declared dead."""
+    os.environ.update(_QUICK_DETECTION | os.environ)
 
 
 def require_ray_alive(*programs: str) -> None:
@@ -86,6 +93,26 @@ def require_ray_alive(*programs: str) -> None:
                 alive.add(child.name())
     if dead := set(programs) - alive:
         raise UnavailableError(f"Ray has lost its {dead.pop()}.")
+
+
+def _do_without_agents(ray: Any) -> None:
+    """Ray's two agents take seconds to start, for a dashboard and environments that we never use.
+
+    The raylet only wants a process for each, which ends with it, and a note of their ports.
+    """
+    services = ray._private.services
+    python_for = services._build_python_executable_command_memory_profileable
+    services._build_python_executable_command_memory_profileable = lambda part, folder: (
+        ["sh", "-c", "exec cat >/dev/null"] if part in _AGENTS else python_for(part, folder)
+    )
+    start_raylet = ray._private.node.Node.start_raylet
+
+    def note_ports_and_start(node: Any, *arguments: Any, **options: Any) -> None:
+        for name in (*_AGENTS, "dashboard_agent_listen", "metrics_agent", "metrics_export"):
+            ray._raylet.persist_port(node._session_dir, node._node_id, f"{name}_port", -1)
+        start_raylet(node, *arguments, **options)
+
+    ray._private.node.Node.start_raylet = note_ports_and_start
 
 
 def _import_ray() -> Any:

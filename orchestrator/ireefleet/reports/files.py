@@ -1,11 +1,45 @@
 """A report's artifacts under file names. No name leaves its folder or takes another's."""
 
 import re
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
+from types import SimpleNamespace
+from typing import Any
 
 from ireefleet_jobs.report import Report, Result
 from ireefleet_jobs.value import Digest
+
+Member = tuple[str, Iterable[bytes]]
+"""A file's name and content."""
+Reader = Callable[[Digest], Iterable[bytes]]
+
+
+def zipped(members: Iterable[Member]) -> Iterator[bytes]:
+    """A zip as it is made, so that no file is ever held whole."""
+    made: list[bytes] = []
+
+    def write(data: bytes) -> int:
+        made.append(bytes(data))
+        return len(data)
+
+    pipe: Any = SimpleNamespace(write=write, flush=lambda: None)
+    with zipfile.ZipFile(pipe, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, chunks in members:
+            with archive.open(name, "w", force_zip64=True) as member:
+                for chunk in chunks:
+                    member.write(chunk)
+                    while made:
+                        yield made.pop(0)
+            archive.getinfo(name).external_attr = (
+                0o100755 if name.endswith(".sh") else 0o100644
+            ) << 16
+    yield from made
+
+
+def job_files(report: Report, read: Reader) -> Iterator[Member]:
+    yield "report.json", [report.model_dump_json(indent=2).encode()]
+    yield from ((name, read(digest)) for name, digest in _everything(report).items())
 
 
 def products(report: Report) -> dict[str, Digest]:
@@ -13,7 +47,7 @@ def products(report: Report) -> dict[str, Digest]:
     return _without_clashes(each for result in report.results for each in _products(result))
 
 
-def everything(report: Report) -> dict[str, Digest]:
+def _everything(report: Report) -> dict[str, Digest]:
     """The products, and the outputs that were kept."""
     outputs = (
         (

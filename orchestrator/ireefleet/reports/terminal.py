@@ -1,19 +1,21 @@
 """A report for a terminal or a pipe. Users' text goes in as `Text`, so it is never markup."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ireefleet_jobs.outcomes import FINE, NO_VERDICT
+from ireefleet.reports.wording import is_news, tally_of, trends_of, urgency, verdict_of
+from ireefleet_jobs.outcomes import FINE, is_failure
 from ireefleet_jobs.report import Report, Result
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.text import printable, shorten
 from ireefleet_jobs.units import show_duration
 
 _MOST_ROWS = 200
+_MOST_NOTES = 30
 _MOST_NAMED = 4
+_GROUPED_FROM = 5
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -29,8 +31,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
 
 
 def render_report(report: Report) -> Iterator[RenderableType]:
-    results = report.results
-    shown = results if len(results) <= _MOST_ROWS else [r for r in results if not r.as_expected]
+    results = shown = report.results
+    if len(results) > _MOST_ROWS:
+        shown = sorted(filter(is_news, results), key=urgency)
     if shown:
         headings = (
             "PROGRAM",
@@ -44,39 +47,53 @@ def render_report(report: Report) -> Iterator[RenderableType]:
         )
         places = {(result.target, result.device_id) for result in results if result.device_id}
         is_spread = len(places) > len(dict(places))
-        yield table(headings, (_row(result, is_spread) for result in shown))
+        yield table(headings, (_row(result, is_spread) for result in shown[:_MOST_ROWS]))
+    if len(shown) > _MOST_ROWS:
+        yield Text(f"and {len(shown) - _MOST_ROWS:,} more; --csv or --html lists them all", "dim")
     yield from _notes(shown)
     yield from _warnings(results)
-    yield from _routes(shown)
+    yield from _routes(shown[:_MOST_ROWS])
+    if sum(group.count for group in report.groups) >= _GROUPED_FROM:
+        yield Text()
+        yield _groups(report)
     yield Text()
     yield _summary(report)
 
 
 def _row(result: Result, with_device: bool) -> list[str | Text]:
-    is_fine = result.outcome in FINE
-    style = "red" if not result.as_expected else "green" if is_fine else "yellow"
-    note = "" if is_fine == result.as_expected else " (unexpected)" if is_fine else " (expected)"
-    at_step = "" if is_fine or result.outcome in NO_VERDICT else f" at {result.step}"
+    style = "red" if not result.as_expected else "green" if result.outcome in FINE else "yellow"
     timing = result.timing
     return [
         result.program,
         result.case or "-",
-        result.target,
+        result.column,
         (with_device and result.device_id) or "",
-        Text(result.outcome + at_step + note, style),
+        Text(verdict_of(result), style),
         show_duration(timing.median_ms / 1e3) if timing else "",
         show_duration(timing.reference_ms / 1e3) if timing and timing.reference_ms else "",
         f"{timing.speedup:.2f}×" if timing and timing.speedup else "",
     ]
 
 
-def _name(result: Result) -> str:
-    return f"{result.program}{f'/{result.case}' if result.case else ''} on {result.target}"
+def _groups(report: Report) -> Table:
+    programs = {result.id: result.program.rpartition("/")[2] for result in report.results}
+    rows = (
+        (
+            str(group.count),
+            Text(str(group.unexpected or ""), "red"),
+            group.step,
+            shorten(group.cause, 120),
+            shorten(programs[group.results[0]], 40),
+        )
+        for group in report.groups[:_MOST_ROWS]
+    )
+    return table(("FAILURES", "UNEXPECTED", "STEP", "CAUSE", "SUCH AS"), rows)
 
 
 def _names(results: Sequence[Result]) -> str:
     more = len(results) - _MOST_NAMED
-    return ", ".join(map(_name, results[:_MOST_NAMED])) + (f" and {more} more" if more > 0 else "")
+    named = ", ".join(result.label for result in results[:_MOST_NAMED])
+    return named + (f" and {more} more" if more > 0 else "")
 
 
 def _indented(text: str, style: str = "") -> Text:
@@ -88,9 +105,10 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
     groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
         if (not result.as_expected and result.outcome != "cancelled") or result.outputs:
-            key = (result.outcome, result.message, result.id if result.outputs else "")
+            own = result.id if result.outputs else result.message
+            key = (result.outcome, result.cause or own if len(results) > _MOST_NOTES else own)
             groups.setdefault(key, []).append(result)
-    for group in groups.values():
+    for group in list(groups.values())[:_MOST_NOTES]:
         first = group[0]
         yield Text()
         yield Text(
@@ -107,8 +125,9 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
             yield _indented(f"{output.name} was {output.type}{kept}")
         if first.outcome in ("mismatch", "disagreed"):
             yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
-        elif not first.as_expected and first.outcome not in NO_VERDICT:
+        elif not first.as_expected and is_failure(first.outcome):
             yield _indented(f"For the command and its output: ireefleet logs {first.id}", "dim")
+            yield _indented(f"For a script that repeats it: ireefleet repro {first.id}", "dim")
 
 
 def _warnings(results: Sequence[Result]) -> Iterator[Text]:
@@ -116,7 +135,7 @@ def _warnings(results: Sequence[Result]) -> Iterator[Text]:
     for result in results:
         for warning in result.warnings:
             groups.setdefault(warning, []).append(result)
-    for warning, group in groups.items():
+    for warning, group in list(groups.items())[:_MOST_NOTES]:
         yield Text()
         yield Text(printable(f"Warning for {_names(group)}:"), "yellow")
         yield _indented(warning)
@@ -131,13 +150,13 @@ def _routes(results: Sequence[Result]) -> Iterator[Text]:
 
 
 def _summary(report: Report) -> Text:
-    outcomes = Counter(result.outcome for result in report.results)
-    tally = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
+    trends = trends_of(report.results)
     work = ", ".join(f"{step} {n.ran} ran / {n.cached} cached" for step, n in report.steps.items())
     return Text.assemble(
         printable(f"Job {report.job} ({report.name}) "),
         (report.state.value, "bold green" if report.exit_status == 0 else "bold red"),
-        f": {tally or 'no results yet'}",
+        f": {tally_of(report.results)}",
+        f"\n{trends}" if trends else "",
         (f"\nTasks: {work}" if work else "", "dim"),
         printable(f"\n{report.waiting}" if report.waiting else ""),
     )

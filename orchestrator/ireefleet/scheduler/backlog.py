@@ -14,9 +14,12 @@ _RANKS = {
     Step.VERIFY: 0,
     Step.COMPARE: 0,
     Step.REFERENCE: 1,
+    Step.REPRODUCE: 1,
     Step.COMPILE: 2,
-    Step.IMPORT: 3,
-    Step.BENCHMARK: 4,
+    Step.LOWER: 3,
+    Step.IMPORT: 4,
+    Step.INSTALL: 4,
+    Step.BENCHMARK: 5,
 }
 
 _Tasks = OrderedDict[int, Task]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from ireefleet.cluster.events import Replied
 from ireefleet.scheduler.backlog import Backlog
@@ -41,6 +42,7 @@ class Board:
         self._tasks: dict[int, Task] = {}
         self._claimed: dict[str, set[Task]] = {}
         self._held: dict[int, Replied] = {}
+        self._out_last_time: set[str] = set()
         self._unmet_since: dict[Needs, float] = {}
 
     def request(self, ledger: Ledger, claim: Claim, specs: dict[str, TaskSpec]) -> None:
@@ -78,12 +80,12 @@ class Board:
                     self.backlog.add(task)
                 continue
             if task.state is TaskState.RUNNING:
-                ledger.end_attempt(task.id, task.attempt, Outcome.CANCELLED.value)
+                ledger.attempts.end(task.id, task.attempt, Outcome.CANCELLED.value)
                 aborts.append(self._order_id(task))
             self.backlog.discard(task)
             self._held.pop(task.id, None)
             task.move(TaskState.CANCELLED)
-            ledger.set_task_state(task.id, task.state.value)
+            ledger.attempts.move_task(task.id, task.state.value)
             del self._tasks[task.id]
         return aborts
 
@@ -101,7 +103,7 @@ class Board:
                 fresh=task.first_failure is not None,
                 alone=task.needs.alone,
             )
-            ledger.start_attempt(task.id, task.attempt, site.node.name, order.device_id)
+            ledger.attempts.start(task.id, task.attempt, site.node.name, order.device_id)
             self.running[order.id] = task
             orders.append((site.node.name, order))
         return orders
@@ -110,6 +112,8 @@ class Board:
         """An answer to an order that is no longer running changes nothing."""
         if (task := self._vacate(event.order_id)) is None:
             return
+        if span := event.reply.span:
+            self._capacity.pace.record(task.spec.request.step, task.needs, span[1] - span[0])
         failure = event.reply.answer.failure
         if failure and failure.is_outage:
             raise UnavailableError(failure.message)
@@ -163,7 +167,7 @@ class Board:
     def take_back(self, ledger: Ledger, order_id: str) -> None:
         """An order that its node never got to was no attempt."""
         if task := self._vacate(order_id):
-            ledger.forget_attempt(task.id, task.attempt)
+            ledger.attempts.forget(task.id, task.attempt)
             self._requeue(ledger, task)
 
     def fail(self, ledger: Ledger, order_id: str, failure: Failure) -> None:
@@ -182,6 +186,16 @@ class Board:
             if self._held.pop(task_id, None):
                 self._start_over(ledger, self._tasks[task_id])
         self._capacity.leave(name)
+
+    def rebook_slow_tasks(self) -> None:
+        """Called each second. What was taken for quick, and is out since the last call, is not."""
+        for order_id in self._out_last_time & self.running.keys():
+            task = self.running[order_id]
+            if task.booking and task.booking.slots < 1:
+                self._capacity.give_back(task.booking)
+                task.booking = replace(task.booking, slots=1, memory=task.memory)
+                self._capacity.book(task.booking)
+        self._out_last_time = set(self.running)
 
     def expire_unplaceable(self, ledger: Ledger, now: float) -> None:
         """Give up on tasks whose devices have been gone for longer than their jobs allow."""
@@ -232,7 +246,7 @@ class Board:
     def _close_attempt(
         ledger: Ledger, task: Task, outcome: str, reply: Reply | None = None
     ) -> None:
-        ledger.end_attempt(task.id, task.attempt, outcome, reply)
+        ledger.attempts.end(task.id, task.attempt, outcome, reply)
         fields = {
             "step": task.spec.request.step,
             "task": task.spec.label,
@@ -247,14 +261,14 @@ class Board:
 
     def _requeue(self, ledger: Ledger, task: Task) -> None:
         task.move(TaskState.WAITING)
-        ledger.set_task_state(task.id, task.state.value)
+        ledger.attempts.move_task(task.id, task.state.value)
         self.backlog.add(task)
 
     def _finish(self, ledger: Ledger, task: Task, answer: Answer, made: Iterable[Staged]) -> None:
         task.move(TaskState.DONE)
         done = Done(task.id, answer, task.node, task.device_id or task.needs.device_id or None)
         settled = answer.failure is None or answer.failure.repeatable
-        ledger.finish_task(done, made, cache=task.spec.request.cacheable and settled)
+        ledger.attempts.finish_task(done, made, cache=task.spec.request.cacheable and settled)
         del self._tasks[task.id]
         for job_id in task.claims:
             self._claimed[job_id].discard(task)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from ireefleet.scheduler.pace import Pace
 from ireefleet_jobs.devices import Needs, Node, Site
 from ireefleet_jobs.matching import sites_for
 
@@ -69,6 +70,7 @@ class Capacity:
         """Those with something free, the one that has waited longest for work first."""
         self.unproven: set[str] = set()
         """Devices that take no work until they have passed a check."""
+        self.pace = Pace()
         self._out_of_service: Mapping[str, str] = {}
         self._fits: dict[Needs, Fit] = {}
 

@@ -120,6 +120,7 @@ class Engine:
     def _keep_time(self, book: Ledger, now: float) -> None:
         """What ends by the clock: waiting for a device, and a node's rest."""
         self._last_heartbeat = now
+        self._board.rebook_slow_tasks()
         self._stir(id for id, job in self._jobs.items() if job.plan.sought)
         if self._is_surveyed:
             self._board.expire_unplaceable(book, now)

@@ -9,6 +9,7 @@ from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.job import JobLimits
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.tasks import Answer, TaskSpec
+from ireefleet_jobs.triage import FLAKY
 
 MOST_LOSSES = 5
 _MOST_ATTEMPTS = 50
@@ -137,7 +138,7 @@ def final_answer(task: Task, answer: Answer) -> Answer:
     answer = answer.replace(warnings=(*answer.warnings, *task.warnings))
     if task.first_failure and not answer.failure:
         warning = (
-            f"Flaky: it gave {task.first_failure.outcome} in a process that had run other work, "
+            f"{FLAKY} it gave {task.first_failure.outcome} in a process that had run other work, "
             "then passed in a fresh one. `ireefleet logs` shows both attempts."
         )
         return answer.replace(warnings=(*answer.warnings, warning))

@@ -49,6 +49,7 @@ def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
 def _choices(task: Task, capacity: Capacity, reserved: set[str]) -> Iterator[tuple[Room, Booking]]:
     fit = capacity.fit(task.needs)
     memory = min(task.memory, fit.most_memory)  # It is a guess, so the largest node may try.
+    share = 1 if task.needs.alone else capacity.pace.share(task.spec.request.step, task.needs)
     for name in capacity.open if len(capacity.open) <= len(fit.sites) else fit.sites:
         room = capacity.open.get(name)
         if room is None or name in reserved or room.memory < memory:
@@ -60,7 +61,8 @@ def _choices(task: Task, capacity: Capacity, reserved: set[str]) -> Iterator[tup
                 continue
             if f"{name}/{physical}" not in reserved:
                 takes_node = alone == "node" or (alone and physical == "cpu")
-                yield room, Booking(site, room.slots if takes_node else 1, memory, bool(alone))
+                slots = room.slots if takes_node else share
+                yield room, Booking(site, slots, int(memory * share), bool(alone))
 
 
 def _burden(room: Room, booking: Booking) -> tuple[float, ...]:

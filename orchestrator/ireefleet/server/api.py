@@ -2,23 +2,32 @@
 
 import time
 from collections.abc import Iterator
-from itertools import chain
 from typing import Annotated
 
 import anyio
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Security
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
+from pydantic import Base64Bytes
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
+from ireefleet.server.downloads import attachment
 from ireefleet.server.problems import Problem
 from ireefleet.service import POLL, Service
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import RequestError
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobState, JobSummary, Progress, Report
+from ireefleet_jobs.report import (
+    ArtifactRecord,
+    AttemptLog,
+    JobState,
+    JobSummary,
+    Progress,
+    Report,
+    Span,
+)
 from ireefleet_jobs.spec import Submission
 from ireefleet_jobs.value import DIGEST_PATTERN, CheckedDigest, Value
 
@@ -53,6 +62,12 @@ def find_missing(digests: list[CheckedDigest], service: Caller) -> list[str]:
     return sorted(service.missing(digests))
 
 
+@router.post("/artifacts", status_code=204)
+def upload_many(files: dict[CheckedDigest, Base64Bytes], service: Caller) -> None:
+    """Store small files at once: their contents in Base64, by digest."""
+    service.receive({digest: [data] for digest, data in files.items()})
+
+
 @router.put("/artifacts/{digest}", status_code=204, openapi_extra={"requestBody": _BYTES})
 def upload(digest: DigestInPath, request: Request, service: Caller) -> None:
     """Store the body, which must have this digest."""
@@ -68,17 +83,13 @@ def upload(digest: DigestInPath, request: Request, service: Caller) -> None:
         except ClientDisconnect:
             raise RequestError("The upload was cut short. Send it again.") from None
 
-    service.receive(digest, chunks())
+    service.receive({digest: chunks()})
 
 
 @router.get("/artifacts/{digest}", response_class=StreamingResponse, responses={200: _BYTES})
 def download(digest: DigestInPath, service: Caller) -> StreamingResponse:
     """An artifact's bytes. If a large one proves damaged, the answer breaks off before its end."""
-    chunks = service.chunks(digest)
-    headers = {"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
-    return StreamingResponse(
-        chain([next(chunks)], chunks), 200, headers, "application/octet-stream"
-    )
+    return attachment(service.chunks(digest))
 
 
 @router.get("/artifacts/{digest}/record")
@@ -127,6 +138,20 @@ async def read_state(
 def read_progress(job: str, service: Caller) -> Progress:
     """Task counts by step, what is running, and why the job waits if it does."""
     return service.progress(job)
+
+
+@router.get("/jobs/{job}/timeline")
+def read_timeline(job: str, service: Caller) -> list[Span]:
+    """When and where each of the job's attempts ran."""
+    return service.timeline(job)
+
+
+@router.get(
+    "/results/{result}/reproducer", response_class=StreamingResponse, responses={200: _BYTES}
+)
+def download_reproducer(result: str, service: Caller) -> StreamingResponse:
+    """A zip whose script repeats the result with stock IREE tools."""
+    return attachment(service.reproducer(result))
 
 
 @router.post("/jobs/{job}/cancel", status_code=204)

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO
@@ -114,6 +114,22 @@ class Artifacts:
             return self.shelf.open(shelf_name(digest)) if row.data is None else io.BytesIO(row.data)
         except FileNotFoundError:
             raise self._condemn(digest) from None
+
+    def opener(self, digests: Iterable[Digest]) -> Callable[[Digest], IO[bytes]]:
+        """As `open`, but quicker for many that are opened in about this order."""
+        order = list(dict.fromkeys(digests))
+        places, ahead = {digest: index for index, digest in enumerate(order)}, dict[Digest, bytes]()
+        unread = set(order)
+
+        def open_(digest: Digest) -> IO[bytes]:
+            if digest in unread:
+                if sum(map(len, ahead.values())) > 8 * CHUNK:
+                    ahead.clear()
+                unread.difference_update(batch := order[places[digest] :][:500])
+                ahead.update(self.read_small(batch))
+            return io.BytesIO(ahead[digest]) if digest in ahead else self.open(digest)
+
+        return open_
 
     def chunks(self, digest: Digest) -> Iterator[bytes]:
         """The bytes in order. The last chunk is held back until the digest has been checked."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
@@ -15,6 +15,9 @@ from sqlalchemy.dialects import sqlite
 from ireefleet.settings import Settings
 from ireefleet.store.schema import REVISION
 from ireefleet_jobs.errors import RequestError, UnavailableError
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql
 
 T = TypeVar("T")
 
@@ -82,11 +85,19 @@ class Database:
 
     def insert_new(self, table: sa.Table) -> sa.Insert:
         """An insert that skips rows which are already there."""
+        return self._insert(table).on_conflict_do_nothing()
+
+    def insert_or_replace(self, table: sa.Table) -> sa.Insert:
+        insert = self._insert(table)
+        others = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
+        return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+
+    def _insert(self, table: sa.Table) -> "sqlite.Insert | postgresql.Insert":
         if self.is_sqlite:
-            return sqlite.insert(table).on_conflict_do_nothing()
+            return sqlite.insert(table)
         from sqlalchemy.dialects import postgresql
 
-        return postgresql.insert(table).on_conflict_do_nothing()
+        return postgresql.insert(table)
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -1,7 +1,5 @@
 """Changing jobs: submitting, adding results, ending early, and reopening."""
 
-import hashlib
-import json
 import secrets
 import time
 from collections.abc import Iterable
@@ -9,6 +7,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database, in_batches
+from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     artifacts,
     job_artifacts,
@@ -21,7 +20,6 @@ from ireefleet.store.schema import (
 from ireefleet_jobs.errors import MissingFilesError, RequestError
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.outcomes import Outcome
-from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts
 from ireefleet_jobs.report import JobState
 from ireefleet_jobs.value import Digest
@@ -116,16 +114,7 @@ class Jobs:
         decided = {position.partition("|")[0] for position in positions}
         verdicts = closing_verdicts(Job.model_validate_json(definition), outcome, why)
         undecided = (each for each in verdicts if each.position.partition("|")[0] not in decided)
-        self.add_results(connection, job_id, undecided)
-
-    def add_results(
-        self, connection: sa.Connection, job_id: str, verdicts: Iterable[Verdict]
-    ) -> None:
-        """The first verdict for a position stands, so resuming a job doubles nothing."""
-        for batch in in_batches(verdicts):
-            connection.execute(
-                self._database.insert_new(results), [_row(job_id, each) for each in batch]
-            )
+        add_results(self._database, connection, job_id, undecided)
 
     def _require_files(self, connection: sa.Connection, job_id: str, advice: str) -> None:
         self._database.lock_artifacts(connection)
@@ -135,16 +124,3 @@ class Jobs:
             raise MissingFilesError(
                 f"The store lacks files of this job, such as {lacking}. {advice}"
             )
-
-
-def _row(job_id: str, verdict: Verdict) -> dict[str, object]:
-    id = hashlib.sha256(f"{job_id} {verdict.position}".encode()).hexdigest()[:16]
-    return {
-        "id": id,
-        "job_id": job_id,
-        "position": verdict.position,
-        "outcome": verdict.result.outcome,
-        "as_expected": verdict.result.as_expected,
-        "task_ids": json.dumps(verdict.task_ids),
-        "body": verdict.result.replace(id=id).model_dump_json(),
-    }

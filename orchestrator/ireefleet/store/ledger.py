@@ -1,7 +1,7 @@
 """The scheduler's side of the store. Every transaction here proves the scheduler's term."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,11 +9,11 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from ireefleet.store import Store
-from ireefleet.store.artifacts import Staged
+from ireefleet.store.attempts import AttemptBook
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceBook
 from ireefleet.store.jobs import IS_OPEN
-from ireefleet.store.lease import SupersededError
+from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     attempts,
     job_findings,
@@ -28,7 +28,7 @@ from ireefleet_jobs.job import Job
 from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import JobState
-from ireefleet_jobs.tasks import REQUEST_TYPES, Answer, Done, Reply, TaskSpec
+from ireefleet_jobs.tasks import REQUEST_TYPES, Answer, Done, TaskSpec
 from ireefleet_jobs.text import printable
 
 INTERRUPTED = "interrupted"
@@ -74,7 +74,8 @@ def ledger(store: Store, term: int) -> Iterator["Ledger"]:
     with store.database.writing() as connection:
         store.leases.prove(connection, term)
         start = time.monotonic()
-        yield Ledger(store, connection, term)
+        yield (book := Ledger(store, connection, term))
+        book.attempts.flush()
         if time.monotonic() - start > 1:
             store.leases.prove(connection, term)
 
@@ -84,6 +85,7 @@ class Ledger:
         self._store, self._connection, self._term = store, connection, term
         self._execute = connection.execute
         self.devices = DeviceBook(store.database, connection, term)
+        self.attempts = AttemptBook(store.artifacts, connection, term)
 
     def take_over(self) -> None:
         """Close what earlier terms left running, and drop the tasks that no job waits for."""
@@ -117,7 +119,7 @@ class Ledger:
         job = sa.update(jobs).filter_by(id=job_id, round=round).where(IS_OPEN)
         if not self._execute(job.values(state=JobState.RUNNING.value)).rowcount:
             return
-        self._store.jobs.add_results(self._connection, job_id, verdicts)
+        add_results(self._store.database, self._connection, job_id, verdicts)
         if is_last:
             unexpected = sa.exists().where(results.c.job_id == job_id, ~results.c.as_expected)
             state = sa.case((unexpected, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
@@ -128,6 +130,7 @@ class Ledger:
 
     def find_tasks(self, job_id: str, keys: Sequence[str]) -> dict[str, KnownTask]:
         """The tasks with these keys that the job had before, or else that it may share."""
+        self.attempts.flush()
         found = {}
         columns = tasks.c["id", "step", "answer", "node", "device_id"]
         for batch in in_batches(keys):
@@ -181,6 +184,7 @@ class Ledger:
 
     def unlink_makers(self, job_id: str, digest: str) -> bool:
         """Make a job forget the tasks that gave it an artifact. False if none did."""
+        self.attempts.flush()
         makers = sa.select(task_artifacts.c.task_id).filter_by(digest=digest)
         links = sa.delete(job_tasks).filter_by(job_id=job_id).where(job_tasks.c.task_id.in_(makers))
         return bool(self._execute(links).rowcount)
@@ -188,45 +192,3 @@ class Ledger:
     def past_outcomes(self, task_id: int) -> list[str]:
         query = sa.select(attempts.c.outcome).filter_by(task_id=task_id).order_by(attempts.c.number)
         return list(self._connection.scalars(query))
-
-    def start_attempt(self, task_id: int, number: int, node: str, device_id: str | None) -> None:
-        row = {"task_id": task_id, "number": number, "node": node, "device_id": device_id}
-        self._execute(sa.insert(attempts), row | {"term": self._term, "started_at": time.time()})
-        self.set_task_state(task_id, "running")
-
-    def end_attempt(
-        self, task_id: int, number: int, outcome: str, reply: Reply | None = None
-    ) -> None:
-        """Raises `SupersededError` unless that very attempt, of this term, is still running."""
-        attempt = sa.update(attempts).filter_by(task_id=task_id, number=number, term=self._term)
-        values: dict[str, object] = {"outcome": outcome, "finished_at": time.time()}
-        if reply:
-            message = reply.answer.failure and printable(reply.answer.failure.message)
-            values |= {"command": printable(reply.command), "log": reply.log, "message": message}
-        if not self._execute(attempt.where(attempts.c.outcome.is_(None)), values).rowcount:
-            raise SupersededError(f"attempt {number} of task {task_id} is over")
-
-    def forget_attempt(self, task_id: int, number: int) -> None:
-        self._execute(sa.delete(attempts).filter_by(task_id=task_id, number=number))
-
-    def set_task_state(self, task_id: int, state: str) -> None:
-        values = {"state": state} | ({"shared_key": None} if state == "cancelled" else {})
-        self._execute(sa.update(tasks).filter_by(id=task_id), values)
-
-    def finish_task(self, done: Done[Answer], made: Iterable[Staged], *, cache: bool) -> None:
-        made = list(made)
-        self._store.artifacts.add(self._connection, made)
-        if made:
-            rows = [{"task_id": done.task_id, "digest": each.digest} for each in made]
-            self._execute(sa.insert(task_artifacts), rows)
-        values = {
-            "state": "done",
-            "has_failed": done.answer.failure is not None,
-            "answer": done.answer.model_dump_json(),
-            "node": done.node,
-            "device_id": done.device_id,
-        }
-        self._execute(
-            sa.update(tasks).filter_by(id=done.task_id),
-            values | ({} if cache else {"shared_key": None}),
-        )

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 
 import sqlalchemy as sa
 
@@ -17,9 +18,12 @@ from ireefleet.store.schema import (
 )
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.outcomes import Step
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog
-from ireefleet_jobs.tasks import Compiled, CompileRequest
+from ireefleet_jobs.report import ArtifactRecord, AttemptLog, Result, Span
+from ireefleet_jobs.tasks import REQUEST_TYPES, Compiled, CompileRequest, Work
 from ireefleet_jobs.text import printable
+
+_JITTER = 0.002
+"""Seconds by which our reading of a node's clock may be off."""
 
 
 class Records:
@@ -35,6 +39,69 @@ class Records:
         with self._database.reading() as connection:
             task_ids = connection.scalar(sa.select(results.c.task_ids).filter_by(id=result_id))
         return None if task_ids is None else self._attempts(tasks.c.id.in_(json.loads(task_ids)))
+
+    def timeline(self, job_id: str) -> list[Span]:
+        """The attempts that were made for the job, by their starts. The cache's make none."""
+        query = (
+            sa.select(
+                *tasks.c["label", "step"],
+                *attempts.c["node", "device_id", "outcome", "started_at", "finished_at"],
+            )
+            .join_from(job_tasks, tasks)
+            .join(attempts)
+            .where(job_tasks.c.job_id == job_id, ~job_tasks.c.cached)
+            .order_by(attempts.c.started_at)
+        )
+        spans, busy_until = [], dict[str, list[float]]()
+        with self._database.reading() as connection:
+            for task, step, node, device_id, outcome, start, end in connection.execute(query):
+                lanes, end = busy_until.setdefault(node, []), end or max(start, time.time())
+                lane = next(
+                    (i for i, until in enumerate(lanes) if until <= start + _JITTER), len(lanes)
+                )
+                start = min(end, max([start, *lanes[lane : lane + 1]]))
+                lanes[lane : lane + 1] = [end]
+                place = {"node": node, "lane": lane, "device_id": device_id}
+                spans.append(
+                    Span(
+                        task=task,
+                        step=step,
+                        outcome=outcome or "running",
+                        start=start,
+                        end=end,
+                        **place,
+                    )
+                )
+        return spans
+
+    def result(self, result_id: str) -> tuple[str, Result]:
+        """With its job's id."""
+        query = sa.select(*results.c["job_id", "body"]).filter_by(id=printable(result_id))
+        with self._database.reading() as connection:
+            if (row := connection.execute(query).first()) is None:
+                raise NotFoundError(
+                    f"{result_id!r} is not a result. `ireefleet show JOB` has their ids."
+                )
+        return row.job_id, Result.model_validate_json(row.body)
+
+    def work_behind(self, result_id: str) -> list[Work]:
+        """The tasks that led to a result, in order."""
+        with self._database.reading() as connection:
+            ids = json.loads(
+                connection.scalar(sa.select(results.c.task_ids).filter_by(id=result_id)) or "[]"
+            )
+            query = sa.select(*tasks.c["id", "step", "request", "answer"]).where(
+                tasks.c.id.in_(ids)
+            )
+            rows = {row.id: row for row in connection.execute(query)}
+        kinds = [(REQUEST_TYPES[Step(rows[id].step)], rows[id]) for id in ids]
+        return [
+            Work(
+                kind.model_validate_json(row.request),
+                kind.answer_type.model_validate_json(row.answer),
+            )
+            for kind, row in kinds
+        ]
 
     def module(self, digest: str) -> ArtifactRecord:
         """The first compile that gave the module with this digest."""

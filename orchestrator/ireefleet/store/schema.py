@@ -136,6 +136,13 @@ results = Table(
     Index(None, "job_id", "position", unique=True),
 )
 
+series = Table(
+    "series",
+    metadata,
+    Column("key", Text, primary_key=True),  # Of a job's name, a program, a case and a target.
+    Column("recent", Text, nullable=False),  # A list of Sightings, oldest first.
+)
+
 replaced_results = Table(
     "replaced_results",
     metadata,

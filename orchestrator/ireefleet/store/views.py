@@ -10,6 +10,7 @@ from ireefleet_jobs.administration import JobFilter
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.report import JobState, JobSummary, Progress, Report, Result, StepCount
+from ireefleet_jobs.triage import group_failures
 
 _NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
 
@@ -74,7 +75,9 @@ class Views:
             for step in Step
             if any(key[0] == step for key in counts)
         }
-        return Report(job=job_id, steps=steps, results=found, **job._asdict())
+        return Report(
+            job=job_id, steps=steps, results=found, groups=group_failures(found), **job._asdict()
+        )
 
     def progress(self, job_id: str) -> Progress:
         running = sa.select(tasks.c.step + " " + tasks.c.label).join_from(job_tasks, tasks)

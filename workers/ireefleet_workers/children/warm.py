@@ -124,7 +124,6 @@ class Pool:
         return Child(process.pid, channel, log, process.wait)
 
     def give_back(self, kind: str, child: Child) -> None:
-        child.uses += 1
         if child.uses >= _MOST_USES or child.status is not None:
             self.discard(child)
             return

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from ireefleet_jobs.text import decode_text, encoding_of
 from ireefleet_workers.diagnostics import compiler_problem
 from ireefleet_workers.frontends import Conversion, Converted, Frontend
 from ireefleet_workers.runner.wire import RefusedError
+
+_SMALL = 64 << 10
+"""Making a context takes longer than reading such a file, but a context never frees anything."""
 
 
 class Mlir(Frontend):
@@ -32,11 +36,10 @@ def as_text(path: Path) -> str:
 
 
 @contextmanager
-def parsed(path: Path) -> Iterator[Any]:
+def parsed(path: Path, context: Any = None) -> Iterator[Any]:
     from iree.compiler import ir
 
-    with ir.Context() as context:
-        context.enable_multithreading(False)
+    with context or _new_context():
         try:
             module = ir.Module.parseFile(str(path))
         except ir.MLIRError as error:
@@ -49,7 +52,8 @@ def describe(path: Path) -> tuple[list[Function], set[str]]:
     """A module's public functions, and the element types of all its values."""
     from iree.compiler import ir
 
-    with parsed(path) as module:
+    is_small = path.stat().st_size < _SMALL
+    with parsed(path, _lasting_context() if is_small else None) as module:
         functions = [_function(op.operation) for op in module.body.operations]
         types: set[Any] = set()
 
@@ -61,6 +65,16 @@ def describe(path: Path) -> tuple[list[Function], set[str]]:
         spelled = " ".join(map(str, types))
     found = re.findall(r"(?<![a-wyz])[su]?(bf16|[fi](?:16|32|64))\b", spelled)
     return [function for function in functions if function], set(found)
+
+
+def _new_context() -> Any:
+    from iree.compiler import ir
+
+    (context := ir.Context()).enable_multithreading(False)
+    return context
+
+
+_lasting_context = cache(_new_context)
 
 
 def _function(op: Any) -> Function | None:

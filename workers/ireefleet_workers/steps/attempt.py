@@ -12,7 +12,7 @@ from pathlib import Path
 from ireefleet_jobs.devices import Device
 from ireefleet_jobs.job import Files
 from ireefleet_jobs.outcomes import Step
-from ireefleet_jobs.tasks import Order
+from ireefleet_jobs.tasks import CheckRequest, Order
 from ireefleet_jobs.tensors.sources import Stored
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
 from ireefleet_jobs.value import Digest
@@ -122,6 +122,7 @@ class Attempt:
     def release_children(self, *, after_failure: bool) -> None:
         """A runner is replaced after any fault, since a module can corrupt its memory unseen."""
         for kind, child in self._children.items():
+            child.uses += not isinstance(self.order.request, CheckRequest)  # That leaves it sound.
             if after_failure and kind == RUNNER:
                 self.pool.discard(child)
             else:

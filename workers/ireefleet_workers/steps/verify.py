@@ -6,6 +6,7 @@ from ireefleet_jobs.report import Output
 from ireefleet_jobs.signatures import Argument
 from ireefleet_jobs.tasks import Verified, VerifyRequest
 from ireefleet_jobs.tensors.literals import show_values
+from ireefleet_jobs.tensors.sources import Ignored
 from ireefleet_jobs.tensors.types import Array
 from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.running import ask_runner, output_array
@@ -28,7 +29,9 @@ def verify(request: VerifyRequest, attempt: Attempt) -> Verified:
         if call.expect is None:
             judge.skip(prefix, got)
         else:
-            want = [tensor.load(attempt.blobs.open) for tensor in call.expect]
+            want = [
+                None if isinstance(t, Ignored) else t.load(attempt.blobs.open) for t in call.expect
+            ]
             judge.check(prefix, names, got, want, declared)
 
     keeps = judge.problems or not judge.compared or judge.skipped or request.keep_outputs

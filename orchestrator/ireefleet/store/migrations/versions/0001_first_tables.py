@@ -81,6 +81,12 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("name", name=op.f("pk_properties")),
     )
     op.create_table(
+        "series",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("recent", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name=op.f("pk_series")),
+    )
+    op.create_table(
         "tasks",
         sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("shared_key", sa.Text(), nullable=True),

@@ -1,0 +1,59 @@
+"""What a job's failures mean: which belong together, and which are news."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ireefleet_jobs.outcomes import is_failure
+from ireefleet_jobs.report import FailureGroup, Result, Trend
+
+FLAKY = "Flaky:"
+"""Starts the warning of a case that failed and then passed within one job."""
+REMEMBERED_RUNS = 8
+
+
+class Sighting(NamedTuple):
+    """How one run of a job ended for one case."""
+
+    at: float
+    fingerprint: str
+    failure: str
+    """Empty if there was none."""
+
+    @staticmethod
+    def of(result: Result, fingerprint: str, at: float) -> "Sighting":
+        failure = f"{result.outcome} at {result.step}: {result.cause}"
+        return Sighting(at, fingerprint, failure if is_failure(result.outcome) else "")
+
+
+def trend_of(
+    result: Result, now: Sighting, earlier: Sequence[Sighting], *, is_first_run: bool
+) -> Trend | None:
+    """`earlier` is oldest first. Flaky is having both passed and failed with nothing changed."""
+    unchanged = {bool(s.failure) for s in (*earlier, now) if s.fingerprint == now.fingerprint}
+    if len(unchanged) > 1 or any(warning.startswith(FLAKY) for warning in result.warnings):
+        return Trend.FLAKY
+    before = earlier[-1].failure if earlier else ""
+    if not now.failure:
+        return Trend.FIXED if before else None
+    if not before:
+        return None if is_first_run else Trend.NEW
+    return Trend.KNOWN if before == now.failure else Trend.DIFFERENT
+
+
+def group_failures(results: Iterable[Result]) -> list[FailureGroup]:
+    """By cause, the largest first."""
+    members: dict[tuple[str, str, str], list[Result]] = {}
+    for result in results:
+        if is_failure(result.outcome):
+            members.setdefault((result.step, result.outcome, result.cause or ""), []).append(result)
+    return [
+        FailureGroup(
+            cause=cause,
+            step=step,
+            outcome=outcome,
+            count=len(group),
+            unexpected=sum(not result.as_expected for result in group),
+            results=[result.id for result in group],
+        )
+        for (step, outcome, cause), group in sorted(members.items(), key=lambda m: -len(m[1]))
+    ]

@@ -1,0 +1,53 @@
+"""A report as JUnit XML: a suite for each target. An expected failure is skipped, as in pytest."""
+
+import re
+from xml.etree import ElementTree
+
+from ireefleet.reports.wording import verdict_of
+from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, is_failure
+from ireefleet_jobs.report import Report, Result
+from ireefleet_jobs.text import printable
+
+_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def junit_xml(report: Report) -> str:
+    root = ElementTree.Element("testsuites", name=_text(report.name))
+    suites: dict[str, ElementTree.Element] = {}
+    names = set()
+    for result in report.results:
+        if result.column not in suites:
+            suites[result.column] = ElementTree.SubElement(
+                root, "testsuite", name=_text(result.column)
+            )
+        name = f"{result.program}/{result.case}" if result.case else result.program
+        name += f" on {result.device_id}" * ((result.column, name) in names)
+        names.add((result.column, name))
+        _add_case(suites[result.column], name, result)
+    for element in (root, *suites.values()):
+        element.set("tests", str(len(element.findall(".//testcase"))))
+        for attribute, tag in _COUNTED.items():
+            element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _add_case(suite: ElementTree.Element, name: str, result: Result) -> None:
+    case = ElementTree.SubElement(
+        suite, "testcase", classname=_text(result.column), name=_text(name)
+    )
+    tag = "error" if result.outcome in NO_VERDICT else "failure"
+    if result.as_expected:
+        tag = "skipped" if is_failure(result.outcome) or result.outcome == Outcome.SKIPPED else ""
+    if tag:
+        headline = f"{verdict_of(result)}: {result.message.partition(chr(10))[0]}".removesuffix(
+            ": "
+        )
+        detail = ElementTree.SubElement(case, tag, type=result.outcome, message=_text(headline))
+        detail.text = _text(result.message)
+    notes = [f"{result.outcome}; result {result.id}", *result.warnings]
+    ElementTree.SubElement(case, "system-out").text = _text("\n".join(notes))
+
+
+def _text(text: str) -> str:
+    return re.sub("[\ufffe\uffff]", "\ufffd", printable(text))  # XML 1.0 has no way to spell these.

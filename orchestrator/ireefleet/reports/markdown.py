@@ -1,0 +1,60 @@
+"""A report as Markdown, short enough for a CI summary."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from ireefleet.reports.wording import is_news, tally_of, trends_of, urgency, verdict_of
+from ireefleet_jobs.report import Report
+from ireefleet_jobs.text import printable, shorten
+from ireefleet_jobs.units import show_duration
+
+_MOST_ROWS = 100
+
+
+def markdown(report: Report) -> str:
+    results = report.results
+    columns = {
+        result.column: [r for r in results if r.column == result.column]
+        for result in {r.column: r for r in results}.values()
+    }
+    news = sorted(filter(is_news, results), key=urgency)
+    blocks = [
+        f"## {_text(report.name)}: {report.state}",
+        f"Job `{report.job}`: {tally_of(results)}. {trends_of(results)}".strip(),
+        *_table(
+            "", ("Target", "Results"), [(name, tally_of(own)) for name, own in columns.items()]
+        ),
+        *_table(
+            "Unexpected or changed",
+            ("Case", "Outcome", "Message"),
+            [(r.label, verdict_of(r), r.message.partition("\n")[0]) for r in news],
+        ),
+        *_table(
+            "Failures by cause",
+            ("Count", "Unexpected", "Step", "Cause"),
+            [(str(g.count), str(g.unexpected), g.step, g.cause) for g in report.groups],
+        ),
+        *_table(
+            "Timing",
+            ("Case", "Median"),
+            [(r.label, show_duration(r.timing.median_ms / 1e3)) for r in results if r.timing],
+        ),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _table(title: str, headings: Sequence[str], rows: Sequence[Iterable[str]]) -> Iterator[str]:
+    if rows and title:
+        yield f"### {title}"
+    if rows:
+        lines = [headings, ["---"] * len(headings), *(map(_text, row) for row in rows[:_MOST_ROWS])]
+        yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    if len(rows) > _MOST_ROWS:
+        yield f"And {len(rows) - _MOST_ROWS:,} more."
+
+
+def _text(text: str) -> str:
+    """As entities, which no dialect reads as markup, a mention or the end of a cell."""
+    line = " ".join(printable(shorten(text, 300)).split())
+    marks = r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", line)

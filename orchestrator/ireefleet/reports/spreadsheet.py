@@ -1,0 +1,32 @@
+"""A report as CSV: one row for each result."""
+
+import csv
+import io
+
+from ireefleet_jobs.report import Report
+from ireefleet_jobs.text import printable
+
+_OF_A_RESULT = (
+    *("program", "case", "target", "variant", "outcome", "step", "as_expected", "trend", "cause"),
+    *("message", "warnings", "arch", "toolchain", "node", "device_id", "artifact", "id"),
+)
+_OF_A_TIMING = ("median_ms", "ci_low_ms", "ci_high_ms", "reference_ms", "speedup")
+
+
+def csv_table(report: Report) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow((*_OF_A_RESULT, *_OF_A_TIMING))
+    for result in report.results:
+        timing = (getattr(result.timing, key, None) for key in _OF_A_TIMING)
+        writer.writerow((*(_cell(getattr(result, key)) for key in _OF_A_RESULT), *timing))
+    return text.getvalue()
+
+
+def _cell(value: str | list[str] | bool | None) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = printable("\n".join(value) if isinstance(value, list) else value or "")
+    # A spreadsheet would take these for the start of a formula, quoted or not.
+    return (
+        f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] == "\t" else text
+    )

@@ -1,0 +1,43 @@
+"""The words that every kind of report shares."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ireefleet_jobs.outcomes import FINE, is_failure
+from ireefleet_jobs.report import Result, Trend
+
+
+def verdict_of(result: Result) -> str:
+    """Such as `error at compile (expected)` or `mismatch at verify (new)`."""
+    is_fine = result.outcome in FINE
+    notes = ["unexpected" if is_fine else "expected"] * (is_fine != result.as_expected)
+    if result.trend and not (result.trend is Trend.KNOWN and result.as_expected):
+        notes.append("failing differently" if result.trend is Trend.DIFFERENT else result.trend)
+    step = f" at {result.step}" if is_failure(result.outcome) else ""
+    return result.outcome + step + (f" ({', '.join(notes)})" if notes else "")
+
+
+def tally_of(results: Sequence[Result]) -> str:
+    outcomes = Counter(result.outcome for result in results)
+    tally = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
+    expected = sum(result.as_expected and is_failure(result.outcome) for result in results)
+    unexpected = sum(not result.as_expected for result in results)
+    is_mixed = expected or any(not r.as_expected and r.outcome in FINE for r in results)
+    return (tally or "no results yet") + f"; {unexpected:,} unexpected" * bool(is_mixed)
+
+
+def trends_of(results: Sequence[Result]) -> str:
+    counts = Counter(result.trend for result in results)
+    listed = ", ".join(f"{counts[trend]:,} {trend}" for trend in Trend if counts[trend])
+    return listed and f"Against earlier runs: {listed}"
+
+
+def urgency(result: Result) -> tuple[bool, int]:
+    """Sorts the unexpected first, and among equals the news."""
+    order = [Trend.NEW, Trend.DIFFERENT, Trend.FLAKY, Trend.FIXED, None, Trend.KNOWN]
+    is_quiet = not result.trend and not is_failure(result.outcome)
+    return result.as_expected, len(order) if is_quiet else order.index(result.trend)
+
+
+def is_news(result: Result) -> bool:
+    return not result.as_expected or result.trend not in (None, Trend.KNOWN)

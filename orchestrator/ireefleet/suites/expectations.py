@@ -1,0 +1,158 @@
+"""Rewrite the expected failures in configs and job files, to agree with a job's results."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from ireefleet.saving import replacing
+from ireefleet.sources import read_parts
+from ireefleet.suites.config import FAILURE_LISTS, Config, tail_of, tails_of
+from ireefleet.suites.discovery import default_name
+from ireefleet.suites.list_editing import edit_list
+from ireefleet_jobs.jobfile import JobFile
+from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, Step, is_failure
+from ireefleet_jobs.report import Result
+from ireefleet_jobs.spec import Program
+from ireefleet_jobs.text import encoding_of
+
+
+def update_lists(
+    sources: Sequence[str], configs: Sequence[Path], results: Sequence[Result]
+) -> list[str]:
+    """Rewrite the configs, or with none the job files, and say what changed in each."""
+    parts = read_parts(sources)
+    if not configs:
+        return [_update_job_file(part.file, results) for part in parts if part.file]
+    programs = [(program, part.base) for part in parts for program in part.spec.program]
+    return [_update_config(Config.read(path), programs, results) for path in configs]
+
+
+def _update_config(
+    config: Config, programs: Sequence[tuple[Program, Path]], results: Sequence[Result]
+) -> str:
+    """Entries for cases that did not run stay."""
+    by_name = {default_name(program): tails_of(program, base) for program, base in programs}
+    depth = Counter(tail.count("/") for each in config.lists.values() for tail in each).most_common(
+        1
+    )
+    changes = {key: (set[str](), set[str]()) for key in FAILURE_LISTS.values()}
+    for (name, target), group in _by_pair(results).items():
+        if (
+            target != config.target.label
+            or name not in by_name
+            or all(r.as_expected for r in group)
+        ):
+            continue
+        tails, steps = by_name[name], {_failing_step(result) for result in group}
+        failing = (
+            Step.COMPILE
+            if steps & {Step.IMPORT, Step.COMPILE}
+            else Step.VERIFY
+            if steps - {None}
+            else None
+        )
+        levels = max(depth[0][0] if depth else 0, name.count("/"))
+        spelled = next((tail for tail in tails if tail.count("/") == levels), tails[-1])
+        for step, key in FAILURE_LISTS.items():
+            listed = [entry for entry in config.lists[key].values() if tail_of(entry) in tails]
+            if step is not failing:
+                changes[key][0].update(listed)
+            elif not listed:
+                changes[key][1].add(spelled)
+    text = config.text
+    for key, (remove, add) in changes.items():
+        text = edit_list(text, key, remove, add)
+    removed, added = (sum(len(pair[side]) for pair in changes.values()) for side in (0, 1))
+    return _save(config.path, text, added, removed)
+
+
+def _update_job_file(file: JobFile, results: Sequence[Result]) -> str:
+    is_toml = file.path.suffix.lower() == ".toml"
+    document: Any = tomlkit.parse(file.text) if is_toml else json.loads(file.text)
+    programs = dict(
+        zip(map(default_name, file.spec().program), _listed(document["program"]), strict=True)
+    )
+    tally = Counter[str]()
+    for (name, target), group in _by_pair(results).items():
+        if name in programs and not all(result.as_expected for result in group):
+            for table, step in _listings(programs[name], group):
+                tally.update(_set_xfail(table, target, step, is_toml))
+    text = (
+        tomlkit.dumps(document)
+        if is_toml
+        else json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    )
+    return _save(file.path, text, tally["added"], tally["removed"])
+
+
+def _by_pair(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
+    """Only the pairs that all say something of their program."""
+    pairs: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        pairs.setdefault((result.program, result.target), []).append(result)
+    silent = NO_VERDICT | {Outcome.SKIPPED}
+    return {
+        pair: group
+        for pair, group in pairs.items()
+        if not any(r.outcome in silent or r.step == Step.INSTALL for r in group)
+    }
+
+
+def _failing_step(result: Result) -> Step | None:
+    return Step(result.step) if is_failure(result.outcome) else None
+
+
+def _listings(program: Any, results: Sequence[Result]) -> Iterator[tuple[Any, Step | None]]:
+    """Each table of a program with what it should list: the program's own where all agree."""
+    cases, steps = _listed(program.get("case", [])), {_failing_step(each) for each in results}
+    names = list(dict.fromkeys(result.case for result in results))
+    if len(names) != len(cases):  # Some were left out, so only their own names can tell.
+        names = [case.get("name") or case.get("function") for case in cases]
+    by_case = {name: {_failing_step(r) for r in results if r.case == name} for name in names}
+    is_whole = all(by_case.values()) or {result.case for result in results} == {None}
+    if len(steps) == 1 and is_whole and not (cases and steps == {Step.VERIFY}):
+        yield program, steps.pop()
+        yield from ((case, None) for case in cases)
+    elif cases:
+        if is_whole:
+            yield program, None
+        for case, name in zip(cases, names, strict=True):
+            if len(by_case[name]) == 1:
+                yield case, next(iter(by_case[name]))
+
+
+def _set_xfail(table: Any, target: str, step: Step | None, is_toml: bool) -> list[str]:
+    listed = table.get("xfail", {}).get(target)
+    if listed == step:
+        return []
+    if step:
+        table.setdefault("xfail", tomlkit.inline_table() if is_toml else {})[target] = step.value
+    elif len(table["xfail"]) == 1:
+        del table["xfail"]
+    else:
+        del table["xfail"][target]
+    return ["added"] * bool(step) + ["removed"] * bool(listed)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list) else [value]
+
+
+def _save(path: Path, text: str, added: int, removed: int) -> str:
+    """In the encoding, and with the line ends and the mode, that the file had."""
+    if not added and not removed:
+        return f"{path} is unchanged."
+    old, mode = path.read_bytes(), path.stat().st_mode
+    encoding = encoding_of(old[:4])
+    with replacing(path.resolve()) as file:
+        file.write(
+            (text.replace("\n", "\r\n") if "\r\n" in old.decode(encoding) else text).encode(
+                encoding
+            )
+        )
+    path.chmod(mode)
+    return f"Expected failures in {path}: {added} added, {removed} removed."
