@@ -9,7 +9,8 @@ _DETAILS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"^.*?\berror: ", ""),  # The location.
-        (r"(illegal|not supported): [%\"].*", r"\1"),  # The operation, printed whole.
+        (r"(illegal|not supported|'): (%|\"\w+\.).*", r"\1"),  # The operation, printed whole.
+        (r" that was explicitly marked illegal", ""),
         (r"!?[a-z][\w.]*<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>", "T"),
         (r"'T'(, 'T')+|T(, T)+", "T"),
         (r"\b(\d+x|\?x)+[a-z]+\d\w*", "T"),

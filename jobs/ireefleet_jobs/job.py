@@ -1,6 +1,7 @@
 """A job as the store keeps it: checked, with its defaults filled in and its files as digests."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from ireefleet_jobs.comparison import Tolerance
 from ireefleet_jobs.outcomes import Step
@@ -73,6 +74,11 @@ class JobTarget(Value):
     compile_on: dict[str, str] = {}
     driver: str | None = None
     warnings: tuple[str, ...] = ()
+    wheels: Files = {}
+    """Of its toolchain, if a user registered that."""
+    variant: str | None = None
+    """Set in a sweep, whose variants share their target's name."""
+    against: str | None = None
     stock: bool = False
     thresholds: dict[str, float] | None = None
     implied: bool = False
@@ -95,10 +101,23 @@ class JobProgram(Value):
     """For the default cases."""
     keep_ir: tuple[str, ...] = ()
     skip: dict[str, Step] = {}
+    against: str | None = None
     problem: str = ""
     """Why it is malformed, if it is. It then has no model."""
     driver: str | None = None
     warnings: tuple[str, ...] = ()
+
+    @property
+    def is_timed(self) -> bool:
+        return any(each.benchmark for each in self.cases or (self,))
+
+    def timed(self, settings: Benchmark | None = None) -> "JobProgram":
+        """Itself if any of its cases has a benchmark, and else with one for all."""
+        if self.is_timed:
+            return self
+        settings = settings or self.benchmark or Benchmark()
+        cases = tuple(case.replace(benchmark=settings) for case in self.cases)
+        return self.replace(benchmark=settings, cases=cases)
 
 
 class Job(Value):
@@ -109,6 +128,26 @@ class Job(Value):
     keep_outputs: bool
     targets: tuple[JobTarget, ...]
     programs: tuple[JobProgram, ...]
+
+    @cached_property
+    def baselines(self) -> tuple[frozenset[str | None], dict[str, int]]:
+        """The targets and the programs that others are timed against, the latter with indices."""
+        named = {program.against for program in self.programs}
+        indices = {p.name: index for index, p in enumerate(self.programs) if p.name in named}
+        return frozenset(target.against for target in self.targets), indices
+
+    def has_rivals(self, program: JobProgram, target: JobTarget) -> bool:
+        is_baseline = target.name in self.baselines[0] or program.name in self.baselines[1]
+        return is_baseline or bool(target.variant or target.against or program.against)
+
+    def timing_rivals(self) -> "Job":
+        """With a benchmark for every case that is to be compared."""
+        return self.replace(
+            programs=tuple(
+                p.timed() if any(self.has_rivals(p, t) for t in self.targets_of(p)) else p
+                for p in self.programs
+            )
+        )
 
     def targets_of(self, program: JobProgram) -> list[JobTarget]:
         return [t for t in self.targets if not program.targets or t.name in program.targets]

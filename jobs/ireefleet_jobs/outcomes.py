@@ -60,6 +60,11 @@ class Failure(Value):
     is_full: bool = False
     """The node's disk is full. It rests for a while, and the attempt does not count."""
 
+    @property
+    def ends_the_attempt(self) -> bool:
+        """It came from outside the work, so a step must not go on without the part that failed."""
+        return self.from_outside or self.outcome is Outcome.CANCELLED
+
 
 def is_failure(outcome: str) -> bool:
     """Whether it is a verdict against the program."""

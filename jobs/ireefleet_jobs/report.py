@@ -69,6 +69,43 @@ class Timing(Value):
     reference: str | None = None
     """The framework that was timed, and the device that it used."""
     samples: int = 0
+    samples_ms: list[float] = []
+    reference_samples_ms: list[float] = []
+    mode: str = "sync"
+    threads: int | None = None
+    """Of the CPU, for IREE and the framework alike. None on a GPU."""
+    overhead_ms: float | None = None
+    """What a call that does nothing takes in this harness. It is part of the times above."""
+    hardware: str = ""
+    is_noisy: bool = False
+    heat: str = ""
+    """Timings that share it were taken in turns, and their samples pair up."""
+
+
+class Speed(StrEnum):
+    FASTER = "faster"
+    SLOWER = "slower"
+    SAME = "same"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Comparison(Value):
+    """A result's time over that of another, with the ratio's 95% interval."""
+
+    against: str
+    verdict: Speed
+    ratio: float
+    ci_low: float
+    ci_high: float
+    interleaved: bool
+    note: str = ""
+
+
+class CompileCost(Value):
+    seconds: float
+    peak_memory: int
+    size: int | None = None
+    dispatches: int | None = None
 
 
 class Result(Value):
@@ -94,6 +131,10 @@ class Result(Value):
     artifact: Digest | None = None
     outputs: list[Output] = []
     timing: Timing | None = None
+    comparison: Comparison | None = None
+    is_winner: bool = False
+    """The fastest variant of a sweep that verified. Its comparison is with the runner-up."""
+    compile: CompileCost | None = None
     blame: str | None = None
     """`everywhere` or `only-here`, where a peer of the device tried a module that failed."""
     route: str | None = None
@@ -213,3 +254,4 @@ class ArtifactRecord(Value):
     toolchain: str
     route: str
     functions: tuple[Function, ...]
+    cost: CompileCost | None = None

@@ -1,10 +1,12 @@
 """From a submission to a job. All that can be refused without running anything is refused here."""
 
+import math
 import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import product
 from typing import IO, Any
 
 from ireefleet_jobs.comparison import Tolerance
@@ -29,9 +31,12 @@ from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tensors.sources import GivenTensor, GivenTensors, Opener, drawn
 from ireefleet_jobs.tensors.spelling import read_archive, read_tensor
 from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.toolchains import Toolchain, is_release, release_named
 from ireefleet_jobs.value import Digest
 
 MAX_RESULTS = 250_000
+MAX_VARIANTS = 256
+_STREAMING = "--iree-execution-model=async-external"
 _PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
 
 
@@ -55,25 +60,31 @@ class Resolver:
     device_timeout: float
     known_flags: Callable[[], Collection[str]] | None = None
     """The names of the flags that the fleet's toolchain takes."""
+    registered: Callable[[], Sequence[Toolchain]] | None = None
 
     def job(self) -> Job:
         spec = self.submission.spec
         if not spec.program:
             raise SpecError("a job needs a program. Add one with a source.", ("program",))
-        results = sum(len(program.case) or 1 for program in spec.program) * (len(spec.target) or 1)
+        variants = [math.prod(map(len, target.sweep)) for target in spec.target] or [1]
+        results = sum(len(program.case) or 1 for program in spec.program) * sum(variants)
         if results > MAX_RESULTS:
             raise SpecError(
                 f"it makes {results:,} results; the limit is {MAX_RESULTS:,}. Split it."
             )
-        targets, programs = [], []
+        targets, programs = list[JobTarget](), []
         for index, target in enumerate(spec.target or (Target(),)):
             with at("target", index):
-                targets.append(self._target(target))
-        _require_unique("target", names := [target.name for target in targets])
+                targets += self._variants(target)
+        _require_unique("target", names := [target.label for target in spec.target] or ["cpu"])
         for index, program in enumerate(spec.program):
             with at("program", index):
                 programs.append(self._program(program, names))
         _require_unique("program", [program.name for program in programs])
+        _require_baselines("target", names, [t.against for t in spec.target])
+        _require_baselines("program", [p.name for p in programs], [p.against for p in programs])
+        if any(t.variant for t in targets) and spec.has_baselines:
+            raise SpecError("a job may have `sweep` or `against`, but not both. Split it.")
         return Job(
             name=spec.name or programs[0].name,
             priority=spec.priority,
@@ -82,13 +93,46 @@ class Resolver:
             keep_outputs=spec.keep_outputs,
             targets=tuple(targets),
             programs=tuple(programs),
-        )
+        ).timing_rivals()
+
+    def _variants(self, target: Target) -> list[JobTarget]:
+        if not target.sweep:
+            return [self._target(target)]
+        if not 0 < (count := math.prod(map(len, target.sweep))) <= MAX_VARIANTS:
+            raise SpecError(
+                f"it makes {count:,} variants, and may make 1 to {MAX_VARIANTS}.", ("sweep",)
+            )
+        variants = {}
+        for choice in product(*target.sweep):
+            flags = [flag for alternative in choice for flag in alternative]
+            name = ",".join(flag.lstrip("-").removeprefix("iree-") for flag in flags) or "default"
+            try:
+                variants[name] = self._target(target.replace(flags=(*target.flags, *flags)))
+            except SpecError as error:
+                is_swept = error.place[0] == "flags" and int(error.place[1]) >= len(target.flags)
+                raise SpecError(error.problem, ("sweep",) if is_swept else error.place) from None
+        return [each.replace(variant=name) for name, each in variants.items()]
+
+    def _toolchain(self, name: str | None) -> Toolchain:
+        if name in (None, self.toolchain):
+            return Toolchain(name=self.toolchain)
+        assert name
+        if is_release(name):
+            return Toolchain(name=release_named(name))
+        if self.registered is None:
+            return Toolchain(name=name)
+        if name not in (known := {each.name: each for each in self.registered()}):
+            advice = suggest(name, known) if known else "See `ireefleet toolchain add`."
+            raise ValueError(f"'{name}' is no version like 3.11.0, and is not registered. {advice}")
+        return known[name]
 
     def _target(self, target: Target) -> JobTarget:
         files: Files = {}
         spellings = Translator()
         device = spellings.device(target.device)
         flags = self._flags(target.flags, spellings, files, beside=None)
+        with at("toolchain"):
+            toolchain = self._toolchain(target.toolchain)
         with at("run_flags"):
             running = RunFlags.parse(target.run_flags)
             if running.device:
@@ -106,7 +150,9 @@ class Resolver:
             compile_on=target.compile_on,
             spread=target.spread,
             run=target.run,
-            toolchain=target.toolchain or self.toolchain,
+            toolchain=toolchain.name,
+            wheels=toolchain.wheels,
+            against=target.against,
             driver=spellings.driver,
             warnings=tuple(spellings.warnings),
             implied=not self.submission.spec.target,
@@ -141,16 +187,19 @@ class Resolver:
                 _require_targets("xfail", case.xfail, target_names)
                 cases.append(self._case(case, program))
         _require_unique("case", [case.name for case in cases])
+        settings = [each.benchmark for each in cases] or [program.benchmark]
+        streaming = [_STREAMING] * any(each and each.mode == "streamed" for each in settings)
         limits = self.submission.spec.limits.model_dump(exclude_none=True)
         limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
         return JobProgram(
             name=program.name
             or (posixpath.splitext(model.name)[0] if model.name in model.files else model.name),
             model=model,
-            flags=self._flags([*program.flags, *input_type], spellings, files, beside),
+            flags=self._flags([*program.flags, *input_type, *streaming], spellings, files, beside),
             files=files,
             parameters=tuple(parameters),
             skip=dict(program.skip),
+            against=program.against,
             problem=program.problem or "".join(problems),
             cases=tuple(cases),
             benchmark=program.benchmark,
@@ -306,6 +355,14 @@ def _require_unique(noun: str, names: Sequence[str | None]) -> None:
         if name is not None and name in seen:
             raise SpecError(f"two {noun}s are called '{name}'. Give one a `name`.", (noun, index))
         seen.add(name)
+
+
+def _require_baselines(noun: str, names: Sequence[str], baselines: Sequence[str | None]) -> None:
+    free = dict.fromkeys(name for name, own in zip(names, baselines, strict=False) if not own)
+    for index, baseline in enumerate(baselines):
+        if baseline and baseline not in free:
+            problem = f"'{baseline}' must be a {noun} that has no `against` itself."
+            raise SpecError(f"{problem} {suggest(baseline, free)}", (noun, index, "against"))
 
 
 def _require_targets(key: str, names: Iterable[str], known: list[str]) -> None:

@@ -98,7 +98,7 @@ def parse_arguments(types: str) -> tuple[Argument, ...]:
 
 def parse_declaration(name: str, declaration: str) -> Function | None:
     """The function in a module's `iree.abi.declaration`."""
-    match = re.fullmatch(r'sync func @(?:"[^"]*"|[^(]*)\((.*)\) -> \((.*)\)', declaration)
+    match = re.fullmatch(r'a?sync func @(?:"[^"]*"|[^(]*)\((.*)\) -> \((.*)\)', declaration)
     if not match:
         return None
 

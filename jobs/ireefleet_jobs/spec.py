@@ -24,7 +24,7 @@ from ireefleet_jobs.flags import split_flags
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.spellings import OTHER_DEVICE_NAMES
 from ireefleet_jobs.text import shorten
-from ireefleet_jobs.units import parse_duration, parse_size
+from ireefleet_jobs.units import parse_duration, parse_share, parse_size
 from ireefleet_jobs.value import CheckedDigest, Value
 
 T = TypeVar("T")
@@ -128,6 +128,17 @@ def _listable_step(value: object) -> object:
     return Step(str(word))
 
 
+def _as_axes(value: object) -> object:
+    is_flat = isinstance(value, list | tuple) and value and all(isinstance(v, str) for v in value)
+    return [value] if is_flat else value
+
+
+def _version_as_text(value: object) -> object:
+    if isinstance(value, float):
+        raise ValueError(f'write a version in quotes, as in "3.10.0". As a number, it is {value}.')
+    return value.strip() if isinstance(value, str) else value
+
+
 def _comma_separated(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(part.strip() for word in words for part in word.split(",") if part.strip())
 
@@ -189,8 +200,14 @@ Tensors = Annotated[SerializeAsAny[Any], PlainValidator(_tensors)]
 class Benchmark(Spec):
     time: Annotated[Duration, Field(le=3600)] = 1.0
     """How long to keep sampling."""
-    samples: Annotated[StrictInt, Field(ge=6, le=10_000)] = 10
+    samples: Annotated[StrictInt, Field(ge=6, le=1000)] = 10
     """The fewest samples to take, however long they last."""
+    mode: Annotated[Literal["sync", "streamed"], BeforeValidator(_lowered)] = "sync"
+    threads: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
+    threshold: Annotated[float, BeforeValidator(parse_share), Field(gt=0, le=10)] = 0.05
+    """The smallest difference that a comparison counts."""
+    dispatches: StrictBool = False
+    profile: StrictBool = False
 
 
 def _switched(value: object) -> object:
@@ -218,10 +235,13 @@ class Target(Spec):
     compile_on: Selector = {}
     spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(_lowered)] = "any"
     run: StrictBool = True
-    toolchain: Name | None = None
+    toolchain: Annotated[Name, BeforeValidator(_version_as_text)] | None = None
     stock: StrictBool = False
     """Do as the stock tools would: no flags of ours, no converted inputs, their tolerances."""
     run_flags: Flags = ()
+    sweep: Annotated[Many[Many[Flags]], BeforeValidator(_as_axes)] = ()
+    """Lists of alternatives. Each combination of one from every list is a variant."""
+    against: Name | None = None
 
     @property
     def label(self) -> str:
@@ -257,6 +277,7 @@ class Program(Spec):
     xfail: ExpectedFailures = {}
     skip: Skips = {}
     targets: Many[str] = ()
+    against: Name | None = None
     keep_going: StrictBool = False
     """If it is malformed, give it an error as its result, and do not refuse the job."""
     problem: str = ""
@@ -287,9 +308,21 @@ class JobSpec(Spec):
     target: Many[Target] = ()
     program: Many[Program]
 
+    @property
+    def has_baselines(self) -> bool:
+        return any(t.against for t in self.target) or any(p.against for p in self.program)
+
 
 class Submission(Value):
     """A spec that stands alone: every path in it is a key of `files`, or a folder of keys."""
 
     spec: JobSpec
     files: dict[str, CheckedDigest] = {}
+
+
+class Rematch(Spec):
+    """Two jobs to time against each other, and the settings to replace in their benchmarks."""
+
+    before: Name
+    after: Name
+    benchmark: Benchmark = Field(default_factory=Benchmark)

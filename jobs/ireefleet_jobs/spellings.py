@@ -1,5 +1,6 @@
 """Spellings from older releases of IREE, translated to today's with a warning."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ireefleet_jobs.flags import name_of
@@ -24,6 +25,14 @@ OTHER_DEVICE_NAMES = {
     "hip": "rocm",
 }
 """IREE's own words for our kinds of device."""
+
+
+def respelled(flag: str, known: Collection[str]) -> str:
+    """One of today's flags for an older compiler, in the spelling that it knows, if it has one."""
+    older = (
+        flag.replace(new, old, 1) for old, new in _FLAG_PREFIXES.items() if flag.startswith(new)
+    )
+    return next((each for each in (flag, *older) if name_of(each) in known), flag)
 
 
 @dataclass

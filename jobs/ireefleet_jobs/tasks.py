@@ -11,11 +11,12 @@ from ireefleet_jobs.devices import Code, Needs, Pairs
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Files, JobLimits, Model, Parameters
 from ireefleet_jobs.outcomes import Failure, Step
-from ireefleet_jobs.report import Output, Timing
+from ireefleet_jobs.report import CompileCost, Output, Timing
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.tensors.sources import Expected, Stored, Tensor
 from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.toolchains import Toolchain
 from ireefleet_jobs.value import Digest, Value, digest_of
 
 
@@ -51,12 +52,14 @@ class Referenced(Answer):
 
 class Lowered(Answer):
     digest: Digest = ""
+    cost: CompileCost | None = None
 
 
 class Compiled(Answer):
     digest: Digest = ""
     functions: tuple[Function, ...] = ()
     code: tuple[Code, ...] = ()
+    cost: CompileCost | None = None
 
 
 class Verified(Answer):
@@ -77,9 +80,13 @@ class Checked(Answer):
 
 
 class Timed(Answer):
+    """Of one entry."""
+
     timing: Timing | None = None
-    samples: tuple[float, ...] = ()
-    reference_samples: tuple[float, ...] = ()
+
+
+class Raced(Answer):
+    entries: tuple[Timed, ...] = ()
 
 
 class BoundCall(Value):
@@ -108,6 +115,16 @@ class Execution(Value):
     built: tuple[Function, ...]
     """For each call, its function as compiled: a demotion may have changed the types."""
 
+    def inputs(self) -> set[Digest]:
+        return {self.module, *(p.digest for p in self.parameters), *_stored_in(self.calls)}
+
+
+class Entry(Value):
+    """One contender in a benchmark."""
+
+    execution: Execution
+    toolchain: Toolchain | None
+
 
 class Request(Value):
     """All that can change a task's answer, and nothing else: the key is its digest."""
@@ -118,10 +135,23 @@ class Request(Value):
 
     software: dict[str, str]
     """Fingerprints of the toolchain and the frontend that do the work."""
+    toolchain: Toolchain | None = None
+    """To be installed and used in place of the node's own."""
 
     def inputs(self) -> set[Digest]:
         """The artifacts that the node needs."""
-        raise NotImplementedError
+        return self.own_inputs() | set(self.toolchain.wheels.values() if self.toolchain else ())
+
+    def own_inputs(self) -> set[Digest]:
+        return set()
+
+
+class InstallRequest(Request):
+    """Find out, once for a job, whether its toolchain can be had. Other nodes follow by need."""
+
+    step = Step.INSTALL
+    answer_type = Answer
+    cacheable = False
 
 
 class ImportRequest(Request):
@@ -134,7 +164,7 @@ class ImportRequest(Request):
     as_text: bool
     keep_dialect: bool
 
-    def inputs(self) -> set[Digest]:
+    def own_inputs(self) -> set[Digest]:
         return set(self.model.files.values())
 
 
@@ -145,7 +175,7 @@ class ReferenceRequest(Request):
     model: Model
     calls: tuple[BoundCall, ...]
 
-    def inputs(self) -> set[Digest]:
+    def own_inputs(self) -> set[Digest]:
         return {*self.model.files.values(), *_stored_in(self.calls)}
 
 
@@ -161,7 +191,7 @@ class CompilerRequest(Request):
         """The source's path ends up in the module, so the compiler sees a stable, relative one."""
         return f"./{self.source}" if self.source.startswith(("-", "@")) else self.source
 
-    def inputs(self) -> set[Digest]:
+    def own_inputs(self) -> set[Digest]:
         return set(self.files.values())
 
 
@@ -183,31 +213,23 @@ class CompileRequest(CompilerRequest):
     """As the source declares them, for the modules that do not record their own signatures."""
     route: str
     keep_phases: bool
-    lowered: Digest = Field("", exclude=True)
+    lowered: Lowered | None = Field(None, exclude=True)
     """The source after the input phase. It saves time and changes nothing, so no key has it."""
 
-    def inputs(self) -> set[Digest]:
-        return super().inputs() | ({self.lowered} - {""})
+    def own_inputs(self) -> set[Digest]:
+        return super().own_inputs() | ({self.lowered.digest} if self.lowered else set())
 
 
-class RunRequest(Request):
+class VerifyRequest(Request):
     """A test of hardware, which is never cached or shared."""
 
+    step = Step.VERIFY
+    answer_type = Verified
     cacheable = False
 
     position: str
     """Of its result, so that two equal cases both run."""
     execution: Execution
-
-    def inputs(self) -> set[Digest]:
-        run = self.execution
-        return {run.module, *(p.digest for p in run.parameters), *_stored_in(run.calls)}
-
-
-class VerifyRequest(RunRequest):
-    step = Step.VERIFY
-    answer_type = Verified
-
     tolerance: Tolerance
     conversions: dict[str, str]
     """The element types that the compiler replaced, which set the default tolerances."""
@@ -215,16 +237,28 @@ class VerifyRequest(RunRequest):
     random_reference: bool
     """The expected outputs are a framework's answer to random inputs."""
 
+    def own_inputs(self) -> set[Digest]:
+        return self.execution.inputs()
 
-class BenchmarkRequest(RunRequest):
+
+class BenchmarkRequest(Request):
+    """Time the entries in turns, on one device."""
+
     step = Step.BENCHMARK
-    answer_type = Timed
+    answer_type = Raced
+    cacheable = False
 
+    position: str
+    entries: tuple[Entry, ...]
     settings: Benchmark
     reference: Model | None
+    """To be timed on the first entry's calls."""
 
-    def inputs(self) -> set[Digest]:
-        return super().inputs() | set(self.reference.files.values() if self.reference else ())
+    def own_inputs(self) -> set[Digest]:
+        files = [e.toolchain.wheels for e in self.entries if e.toolchain]
+        files += [self.reference.files] if self.reference else []
+        runs = (digest for entry in self.entries for digest in entry.execution.inputs())
+        return {*runs, *(digest for each in files for digest in each.values())}
 
 
 class CompareRequest(Request):
@@ -235,7 +269,7 @@ class CompareRequest(Request):
     tolerance: Tolerance
     conversions: dict[str, str]
 
-    def inputs(self) -> set[Digest]:
+    def own_inputs(self) -> set[Digest]:
         return {output.artifact for outputs in self.runs for output in outputs}
 
 
@@ -246,13 +280,11 @@ class CheckRequest(Request):
     answer_type = Checked
     cacheable = False
 
-    def inputs(self) -> set[Digest]:
-        return set()
-
 
 REQUEST_TYPES: dict[Step, type[Request]] = {
     kind.step: kind
     for kind in (
+        InstallRequest,
         ImportRequest,
         ReferenceRequest,
         LowerRequest,

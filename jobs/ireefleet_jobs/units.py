@@ -50,6 +50,15 @@ def parse_size(value: object) -> int:
     return int(size)
 
 
+def parse_share(value: object) -> object:
+    """`5%` as 0.05. What is not text is left to be checked as a number."""
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(%?)\s*", value)):
+        raise ValueError(f'{value!r} is not a share. Write it like "5%" or 0.05.')
+    return float(match[1]) / (100 if match[2] else 1)
+
+
 def show_duration(seconds: float) -> str:
     for limit, unit, length in (
         (1e-3, "µs", 1e-6),

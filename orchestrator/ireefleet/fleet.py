@@ -4,9 +4,9 @@ import os
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ireefleet.backends import Backend
 from ireefleet.handle import JobHandle
@@ -15,10 +15,14 @@ from ireefleet.saving import replacing, save_archive
 from ireefleet.settings import Settings
 from ireefleet.sources import Adjust, Preparation, Source
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.bisection import Bisection, Trial
 from ireefleet_jobs.devices import Node
-from ireefleet_jobs.errors import MissingFilesError, RequestError, WaitTimeoutError
+from ireefleet_jobs.errors import MissingFilesError, RequestError, WaitTimeoutError, at
 from ireefleet_jobs.health import DeviceStatus
+from ireefleet_jobs.history import Series
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
+from ireefleet_jobs.spec import Benchmark, Rematch
+from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 
 _WORTH_A_CHECK = 16 << 20
 """Bytes. A job is checked here first, not only by the fleet, if so much would go up in vain."""
@@ -81,6 +85,58 @@ class Fleet:
         if not detach:
             self._backend.keep_running(job_id)
         return JobHandle(self, job_id)
+
+    def compare(self, before: str, after: str, settings: Benchmark | None = None) -> JobHandle:
+        """Queue a job that times two others in turns. Its results have a `comparison`."""
+        self._require_open()
+        wanted = Rematch(before=before, after=after, benchmark=settings or Benchmark())
+        self._backend.keep_running(job_id := self._backend.rematch(wanted, None))
+        return JobHandle(self, job_id)
+
+    def bisect(
+        self,
+        *sources: Source,
+        good: str,
+        bad: str,
+        between: Sequence[str] | None = None,
+        on_trial: Callable[[Trial], None] | None = None,
+        **options: Any,
+    ) -> Bisection:
+        """Find the first bad toolchain, among the releases or else those `between`.
+
+        The options are those of `submit`. With benchmarks, a slowdown is bad too.
+        """
+        from ireefleet.bisector import Bisector
+
+        return Bisector(self, sources, options, on_trial).search(good, bad, between)
+
+    def history(self, name: str, target: str | None = None) -> list[Series]:
+        """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""
+        return self._backend.history(name, target)
+
+    def releases(self) -> list[str]:
+        """The versions of IREE that nodes can install, oldest first."""
+        return self._backend.releases()
+
+    def toolchains(self) -> list[RegisteredToolchain]:
+        return self._backend.toolchains()
+
+    def add_toolchain(self, name: str, *wheels: str | os.PathLike[str]) -> None:
+        """Register a compiler's wheel and its runtime's, for targets to name as their toolchain."""
+        packer = Packer(Path())
+        with at("wheels"):
+            keys = [packer.add(os.fspath(wheel)) for wheel in wheels]
+        if folders := [key for key in keys if key not in packer.files]:
+            raise RequestError(f"{folders[0]} is a folder. Name the wheels in it.")
+        self._backend.upload(
+            {d: Path(packer.paths[d]) for d in self._backend.missing(packer.paths)}
+        )
+        self._backend.add_toolchain(
+            Toolchain(name=name, wheels={Path(k).name: packer.files[k] for k in keys})
+        )
+
+    def remove_toolchain(self, name: str) -> None:
+        self._backend.remove_toolchain(name)
 
     def job(self, reference: str) -> JobHandle:
         """A job by its id or the start of it, or the latest one with this name."""

@@ -64,14 +64,12 @@ class Packer:
 
     def _with_files(self, program: Program, path: str, symbol: str) -> Program:
         with at("source"):
-            path = self._add(path)
+            path = self.add(path)
         with at("files"):
-            files = [self._add(each) for each in program.files]
-            files += [self._add(str(each)) for each in companions_of(Path(path))]
+            files = [self.add(each) for each in program.files]
+            files += [self.add(str(each)) for each in companions_of(Path(path))]
         with at("parameters"):
-            parameters = {
-                s: tuple(map(self._add, paths)) for s, paths in program.parameters.items()
-            }
+            parameters = {s: tuple(map(self.add, paths)) for s, paths in program.parameters.items()}
         source = f"{path}:{symbol}" if symbol else path
         return program.replace(source=source, files=tuple(files), parameters=parameters)
 
@@ -102,7 +100,7 @@ class Packer:
         packed: list[str] = []
         for index, flag in enumerate(flags):
             with at("flags", index):
-                packed += [with_file(each, self._add) for each in flags_from([flag], self._base)]
+                packed += [with_file(each, self.add) for each in flags_from([flag], self._base)]
         return tuple(packed)
 
     def _case(self, case: Case, keep_going: bool) -> Case:
@@ -138,13 +136,13 @@ class Packer:
                 path.write_bytes(raw_bytes(array))
                 value = f"{type}=@{path}"
         reference = FileReference.parse(value)
-        return str(reference.at(self._add(reference.path))) if reference else str(value)
+        return str(reference.at(self.add(reference.path))) if reference else str(value)
 
-    def _add(self, written: str) -> str:
+    def add(self, written: str) -> str:
         """Take in a file or a folder, and give its key."""
         path = locate(written, self._base)
         if "\\" in written and not os.path.exists(path):
-            return self._add(written.replace("\\", "/"))
+            return self.add(written.replace("\\", "/"))
         try:
             if os.path.isfile(path):
                 self._hash(path)

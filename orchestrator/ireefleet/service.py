@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import TypeVar
 
 from ireefleet.reports.files import zipped
@@ -10,10 +11,19 @@ from ireefleet.reports.reproducer import Reproducer
 from ireefleet.settings import Settings
 from ireefleet.store import Store, garbage
 from ireefleet.store.tokens import new_secret
+from ireefleet.wheels import check_toolchain
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, Role, User
 from ireefleet_jobs.devices import Node
-from ireefleet_jobs.errors import ForbiddenError, MissingFilesError, NotFoundError, RequestError
+from ireefleet_jobs.errors import (
+    ForbiddenError,
+    MissingFilesError,
+    NotFoundError,
+    RequestError,
+    suggest,
+)
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
+from ireefleet_jobs.history import Series
+from ireefleet_jobs.job import Job
 from ireefleet_jobs.report import (
     ArtifactRecord,
     AttemptLog,
@@ -24,7 +34,9 @@ from ireefleet_jobs.report import (
     Span,
 )
 from ireefleet_jobs.resolve import Resolver, is_mlir_text
-from ireefleet_jobs.spec import Submission
+from ireefleet_jobs.rivalry import rematch
+from ireefleet_jobs.spec import Rematch, Submission
+from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.value import Digest
 from ireefleet_workers.blobs import lack_of_room
 from ireefleet_workers.software import installed_toolchain, known_flags
@@ -73,15 +85,22 @@ class Service:
                 toolchain,
                 device_timeout,
                 known_flags,
+                self.toolchains,
             ).job()
         except NotFoundError:
             raise MissingFilesError(
                 "The store lacks files of this job. Upload them, and submit it again."
             ) from None
-        files = submission.files.values()
-        return self.store.jobs.submit(
-            job, files, self.user.name, key, via_server=not self.is_embedded
-        )
+        wheels = (digest for target in job.targets for digest in target.wheels.values())
+        return self._queue(job, [*submission.files.values(), *wheels], key)
+
+    def rematch(self, wanted: Rematch, key: str | None) -> str:
+        """Queue a job that times two others against each other."""
+        self._require(Role.SUBMIT)
+        ids = [self.store.views.find(each) for each in (wanted.before, wanted.after)]
+        (before, files), (after, more) = map(self.store.jobs.definition, ids)
+        settings = wanted.benchmark.model_dump(exclude_unset=True)
+        return self._queue(rematch(before, after, ids[0][:6], settings), [*files, *more], key)
 
     def cancel(self, job_id: str) -> None:
         self.store.jobs.cancel(self._own_job(job_id))
@@ -145,6 +164,36 @@ class Service:
         acts[action](ids, self.user.name)
         return ids
 
+    def history(self, name: str, target: str | None) -> list[Series]:
+        if found := self.store.history.series(name, target):
+            return found
+        programs = self.store.history.programs()
+        advice = suggest(name, programs) if programs and name not in programs else ""
+        raise NotFoundError(
+            f"Nothing like {name!r} was timed. {advice or 'Run it with --benchmark.'}"
+        )
+
+    def toolchains(self) -> list[RegisteredToolchain]:
+        return self.store.toolchains.all()
+
+    def releases(self) -> list[str]:
+        from ireefleet_workers.toolchains import published_releases
+
+        return published_releases()
+
+    def add_toolchain(self, toolchain: Toolchain) -> None:
+        self._own_toolchain(toolchain.name)
+        check_toolchain(toolchain, self.store.artifacts.open)
+        added = RegisteredToolchain(
+            **dict(toolchain), added_by=self.user.name, added_at=datetime.now(UTC)
+        )
+        self.store.toolchains.put(added)
+
+    def remove_toolchain(self, name: str) -> None:
+        if not self._own_toolchain(name):
+            raise NotFoundError(f"There is no toolchain {name!r}. See `ireefleet toolchain list`.")
+        self.store.toolchains.remove(name)
+
     def collect_garbage(self, retention: Retention) -> Collected:
         self._require(Role.ADMIN)
         if retention.older_than is None and retention.max_size is None:
@@ -175,22 +224,39 @@ class Service:
                 f"That needs the role {role}, and this token has {self.user.role}. Ask an admin."
             )
 
+    def _require_owner(self, what: str, owner: str) -> None:
+        if owner != self.user.name and self.user.role is not Role.ADMIN:
+            raise ForbiddenError(f"{what} belongs to {owner}. Ask them, or an admin.")
+
     def _own_job(self, reference: str) -> str:
         self._require(Role.SUBMIT)
         job = self.summary(reference)
-        if job.submitter != self.user.name and self.user.role is not Role.ADMIN:
-            raise ForbiddenError(f"Job {job.id} belongs to {job.submitter}. Ask them, or an admin.")
+        self._require_owner(f"Job {job.id}", job.submitter)
         return job.id
 
+    def _own_toolchain(self, name: str) -> bool:
+        """Whether it exists."""
+        self._require(Role.SUBMIT)
+        if found := next((each for each in self.toolchains() if each.name == name), None):
+            self._require_owner(f"Toolchain {name}", found.added_by)
+        return bool(found)
+
+    def _queue(self, job: Job, files: Iterable[Digest], key: str | None) -> str:
+        return self.store.jobs.submit(
+            job, files, self.user.name, key, via_server=not self.is_embedded
+        )
+
     def _with_text_as_files(self, submission: Submission) -> Submission:
-        files, programs = dict(submission.files), []
+        files, programs, texts = dict(submission.files), [], []
         for program in submission.spec.program:
             if is_mlir_text(program.source):
                 staged = self.store.artifacts.stage([program.source.encode(errors="replace")])
-                self.store.artifacts.commit([staged])
+                texts.append(staged)
                 files[path := f"/{staged.digest}/module.mlir"] = staged.digest
                 program = program.replace(source=path)
             programs.append(program)
+        if texts:
+            self.store.artifacts.commit(texts)
         return submission.replace(
             spec=submission.spec.replace(program=tuple(programs)), files=files
         )

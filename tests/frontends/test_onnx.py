@@ -85,7 +85,7 @@ def test_large_external_weights_are_stored_once_and_the_fetched_module_runs_in_s
     job.download(tmp_path / "all.zip")
     zipfile.ZipFile(tmp_path / "all.zip").extractall(fetched := tmp_path / "fetched")
     stock = [
-        installed_toolchain().module_dumper.with_name("iree-run-module"),
+        installed_toolchain().tool("iree-run-module"),
         "--module=big.cpu.vmfb",
     ]
     stock += [

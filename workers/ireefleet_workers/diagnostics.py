@@ -31,7 +31,9 @@ def compiler_cause(output: str) -> str:
         return ""
     cause = normalised(error[0])
     rest = output[error.start() :].split("error: ", 2)[1]
-    shown = re.search(r'(?:see current operation|illegal):\s*(?:%[^=\n]*= )?"?([\w.]+)(.*)', rest)
+    shown = re.search(
+        r'(?:see current operation|illegal|\'):\s*(?:%[^=\n]*= )?"?([\w.]+)(.*)', rest
+    )
     wrapped = shown and shown[1] == "torch.operator" and re.search(r'"(\w+\.[\w.]+)"', shown[2])
     if wrapped:
         return (

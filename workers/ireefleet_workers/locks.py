@@ -30,16 +30,18 @@ def holding(physical: str, *, alone: bool, aborted: threading.Event) -> Iterator
     Everyone passes a turnstile first. A benchmark stands in it while the others finish, so a
     stream of short tasks cannot keep it out for ever.
     """
-    name = re.sub(r"[^\w-]", "_", physical)
+    path = "{}/ireefleet-{}".format(tempfile.gettempdir(), re.sub(r"[^\w-]", "_", physical))
     with ExitStack() as held:
-        with _locked(f"{name}.turnstile", fcntl.LOCK_EX, aborted):
-            held.enter_context(_locked(name, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, aborted))
+        with locking(f"{path}.turnstile.lock", aborted):
+            held.enter_context(locking(f"{path}.lock", aborted, is_shared=not alone))
         yield
 
 
 @contextmanager
-def _locked(name: str, mode: int, aborted: threading.Event) -> Iterator[None]:
-    path = Path(tempfile.gettempdir(), f"ireefleet-{name}.lock")
+def locking(
+    path: str | Path, aborted: threading.Event, *, is_shared: bool = False
+) -> Iterator[None]:
+    mode, pause = fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX, 0.0001
     try:  # Without O_CREAT first: Linux refuses that flag on another user's file in /tmp.
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     except FileNotFoundError:
@@ -51,7 +53,7 @@ def _locked(name: str, mode: int, aborted: threading.Event) -> Iterator[None]:
             with suppress(BlockingIOError):
                 fcntl.flock(fd, mode | fcntl.LOCK_NB)
                 break
-            if aborted.wait(0.005):
+            if aborted.wait(pause := min(2 * pause, 0.05)):
                 raise failed(Outcome.CANCELLED, "It was cancelled.")
         yield
     finally:

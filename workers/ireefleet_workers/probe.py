@@ -11,15 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
-import psutil
-
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.devices import Code, Device, Node, toolchain_software
 from ireefleet_workers.children.process import child_environment
-from ireefleet_workers.children.warm import RUNNER, Pool
+from ireefleet_workers.children.warm import RUNNER, Kind, Pool
 from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog
 from ireefleet_workers.diagnostics import runtime_problem
 from ireefleet_workers.modules import code_in
+from ireefleet_workers.resources import usable_cores, usable_memory
 from ireefleet_workers.runner.wire import Header
 from ireefleet_workers.software import installed_frontends, installed_toolchain
 
@@ -46,8 +45,8 @@ def probe_node(pool: Pool, watchdog: Watchdog) -> Node:
     devices = visible_devices(devices, is_masked="CUDA_VISIBLE_DEVICES" in os.environ)
     return Node(
         name=name,
-        slots=_usable_cores(),
-        memory=_usable_memory(),
+        slots=usable_cores(),
+        memory=usable_memory(),
         devices=tuple(devices),
         software={toolchain_software(toolchain.version): toolchain.fingerprint}
         | installed_frontends(),
@@ -107,7 +106,7 @@ def gpu_device(node: str, kind: str, listed: Header) -> Device:
 def _list(kind: str, pool: Pool, watchdog: Watchdog) -> list[Header] | str:
     """A driver's devices, or why it has none."""
     allowance = Allowance("The driver", _DRIVER_PATIENCE, "", 8 << 30, threading.Event())
-    child = pool.take(RUNNER)
+    child = pool.take(Kind(RUNNER))
     try:
         reply, _ = child.ask({"op": "devices", "driver": _DRIVERS[kind]}, (), allowance, watchdog)
     except TaskFailedError as error:
@@ -156,18 +155,3 @@ def _cpu_model() -> str:
         if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             return model[1]
     return platform.machine()
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # A container's quota, which is "max" when it has none.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, round(quota / period)))
-    return cores
-
-
-def _usable_memory() -> int:
-    memory: int = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory

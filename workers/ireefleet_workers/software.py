@@ -12,6 +12,7 @@ from pathlib import Path
 import ireefleet_jobs
 from ireefleet_jobs.errors import UnavailableError
 
+COMPILER, RUNTIME = "iree/compiler/_mlir_libs/iree-compile", "iree/_runtime_libs"
 _REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
     "mlir": (),
     "vmfb": (),
@@ -24,34 +25,50 @@ _REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
 
 
 @dataclass(frozen=True)
-class Toolchain:
+class Installation:
+    """A toolchain on this machine."""
+
     version: str
     fingerprint: str
-    compiler: Path
-    """The native program. The one on the PATH is a wrapper that costs 0.4 s a call."""
-    module_dumper: Path
+    root: Path
+    """The folder that holds its `iree` package."""
+    runtime_root: Path
+    is_own: bool = True
+
+    @property
+    def compiler(self) -> Path:
+        """The native program. The one on the PATH is a wrapper that costs 0.4 s a call."""
+        return self.root / COMPILER
+
+    @property
+    def python_path(self) -> str:
+        """What a child must look in first, to import this one."""
+        return "" if self.is_own else str(self.root)
+
+    def tool(self, name: str) -> Path:
+        return self.runtime_root / RUNTIME / name
 
 
 @cache
-def installed_toolchain() -> Toolchain:
+def installed_toolchain() -> Installation:
     compiler, runtime = _find("iree-base-compiler"), _find("iree-base-runtime")
     if not compiler or not runtime or compiler.version != runtime.version:
         raise UnavailableError(
             "IREE's compiler and runtime must be installed, in one version. "
             "Run: pip install --upgrade iree-base-compiler iree-base-runtime"
         )
-    return Toolchain(
+    return Installation(
         version=compiler.version,
         fingerprint=_fingerprint(_build_of(each) for each in (compiler, runtime)),
-        compiler=Path(str(compiler.locate_file("iree/compiler/_mlir_libs/iree-compile"))),
-        module_dumper=Path(str(runtime.locate_file("iree/_runtime_libs/iree-dump-module"))),
+        root=Path(str(compiler.locate_file(""))),
+        runtime_root=Path(str(runtime.locate_file(""))),
     )
 
 
 @cache
-def known_flags() -> frozenset[str]:
-    """The names of the flags that the installed compiler takes."""
-    command = [str(installed_toolchain().compiler), "--help-hidden"]
+def known_flags(toolchain: Installation | None = None) -> frozenset[str]:
+    """The names of the flags that a compiler takes: by default, the installed one."""
+    command = [str((toolchain or installed_toolchain()).compiler), "--help-hidden"]
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     return frozenset(f"--{name}" for name in re.findall(r"^ +--?([\w.+-]+)", listing, re.MULTILINE))
 

@@ -20,6 +20,7 @@ from ireefleet_jobs.tasks import (
     CompareRequest,
     CompileRequest,
     ImportRequest,
+    InstallRequest,
     LowerRequest,
     Order,
     ReferenceRequest,
@@ -45,7 +46,14 @@ from ireefleet_workers.steps.verify import verify
 
 CACHE_CAPACITY = 20 << 30
 
+
+def _install(request: InstallRequest, attempt: Attempt) -> Answer:
+    attempt.command = f"install IREE {attempt.toolchain.version}"
+    return Answer()
+
+
 _STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
+    InstallRequest: _install,
     ImportRequest: import_model,
     ReferenceRequest: compute_reference,
     LowerRequest: lower_source,

@@ -90,7 +90,7 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
             pair.task(request, label, needs), memory=_COMPILER_BYTES + 12 * imported.size
         )
 
-    lowered = Lowered()  # If lowering fails, each target's own compile says how.
+    lowered: Lowered | None = None
     if (early := _shared_input_flags(pair, imported, flags)) is not None:
         lowered = (yield task_for(LowerRequest(**call, flags=early), pair.program.name)).answer
     request = CompileRequest(
@@ -99,10 +99,12 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
         functions=imported.functions,
         route=imported.route,
         keep_phases="phases" in pair.program.keep_ir,
-        lowered=lowered.digest,
+        lowered=lowered
+        if lowered and not lowered.failure
+        else None,  # Else let it say how it fails.
     )
     done: Done[Compiled] = yield task_for(request, build.draft.label)
-    draft = build.draft.after(done).noting(arch=aim.arch_on(device))
+    draft = build.draft.after(done).noting(arch=aim.arch_on(device), compile=done.answer.cost)
     if done.answer.failure and done.answer.failure.outcome is Outcome.CRASH:
         again = yield task_for(ReproduceRequest(**call, flags=flags), build.draft.label)
         draft = draft.keeping(again.answer.files)

@@ -7,18 +7,17 @@ from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.outcomes import FINE, Outcome, Step
 from ireefleet_jobs.planning.building import Build
 from ireefleet_jobs.planning.cases import bind_case
-from ireefleet_jobs.planning.flow import Find, Flow, Verdict
+from ireefleet_jobs.planning.flow import Flow, Verdict
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.peers import blame, cross_check
+from ireefleet_jobs.planning.timing import time_case
 from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.tasks import (
-    BenchmarkRequest,
     BoundCall,
     Done,
     Execution,
     Referenced,
     ReferenceRequest,
-    Timed,
     Verified,
     VerifyRequest,
 )
@@ -84,18 +83,7 @@ def check_case(
     if case.benchmark is None or outcome not in FINE:
         return draft.verdict(Step.VERIFY, outcome, message)
 
-    # On the very device that verified it, with the framework beside it where that node has it.
-    alone = needs.replace(device_id=verified.device_id, alone="device")
-    both = alone.replace(software=(*alone.software, *pair.framework.items()), alone="node")
-    beside = pair.frontend.extra and (yield Find(both, timeout=0)).sites
-    benchmark = BenchmarkRequest(
-        software=pair.runtime,
-        position=request.position,
-        execution=execution.replace(calls=tuple(call.replace(expect=None) for call in calls)),
-        settings=case.benchmark,
-        reference=build.model if beside else None,
-    )
-    timed: Done[Timed] = yield pair.task(benchmark, draft.label, both if beside else alone)
+    timed = yield from time_case(pair, build, draft, execution, needs, verified.device_id or "")
     draft = draft.after(timed).noting(timing=timed.answer.timing)
     if failure := timed.answer.failure:
         return draft.failed(Step.BENCHMARK, failure)

@@ -7,10 +7,11 @@ is how a new scheduler resumes a job: there is no planning state to store.
 from collections import Counter
 from collections.abc import Generator, Hashable, Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ireefleet_jobs.devices import Device, Needs, Site
+from ireefleet_jobs.devices import Device, Needs, Pairs, Site
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.tasks import TaskSpec
 
@@ -39,11 +40,14 @@ class Found:
             devices, key=lambda d: ("software" in d.facts, -counts[d.arch, d.features], d.id)
         )
 
+    def usual_software(self, wanted: str) -> dict[str, str]:
+        """The fingerprints that most nodes have, of the nodes with what is wanted if any."""
+        counts = self._software
+        return dict(max(counts, key=lambda each: (wanted in dict(each), counts[each], each)))
+
     @cached_property
-    def usual_software(self) -> dict[str, str]:
-        """The fingerprints that most of the nodes have."""
-        counts = Counter(tuple(sorted(site.node.software.items())) for site in self.sites)
-        return dict(max(counts, key=lambda software: (counts[software], software)))
+    def _software(self) -> Counter[Pairs]:
+        return Counter(tuple(sorted(site.node.software.items())) for site in self.sites)
 
 
 @dataclass(frozen=True)
@@ -53,13 +57,21 @@ class Fork:
     flows: Iterable["Flow[None]"]
 
 
+class Stage(IntEnum):
+    RAN = 0
+    TO_BE_TIMED = 1
+    DECIDED = 2
+
+
 @dataclass(frozen=True)
 class Meet:
-    """Wait for the program's other flows to end or to meet too.
+    """Wait for the other flows of the program and of its rivals to end or to meet too.
 
-    Answered with what all those brought who met at the same place.
+    Answered with what all those brought who met at the same place. Those at the earliest stage go
+    on first, since they may yet come to a later one.
     """
 
+    stage: Stage
     place: Hashable
     brought: object
 
@@ -72,6 +84,9 @@ class Verdict:
     result: Result
     task_ids: tuple[int, ...] = ()
     site: str = ""
+    case_key: str = ""
+    """What it has in common with the same case of a rival."""
+    threshold: float = 0
     fingerprint: str = ""
     """Of all that was tested. Two verdicts with one fingerprint should not differ."""
 

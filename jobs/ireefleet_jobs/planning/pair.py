@@ -6,8 +6,12 @@ from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.flags import layer
 from ireefleet_jobs.frontends import FRONTENDS, Frontend
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import Request, TaskSpec
+from ireefleet_jobs.toolchains import Toolchain
+
+_WITHOUT_IREE = (Step.REFERENCE, Step.COMPARE)
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Pair:
     framework: dict[str, str]
     compiler: dict[str, str]
     """Each a name with its fingerprint, as found on a node that may do that work."""
+    on_demand: Toolchain | None = None
+    """The toolchain, if no node has it as its own. `toolchain` and `compiler` are then empty."""
 
     @property
     def frontend(self) -> Frontend:
@@ -35,4 +41,6 @@ class Pair:
 
     def task(self, request: Request, label: str, needs: Needs | None = None) -> TaskSpec:
         needs = needs or Needs(software=tuple(request.software.items()))
+        if self.on_demand and request.step not in _WITHOUT_IREE:
+            request = request.replace(toolchain=self.on_demand)
         return TaskSpec(request, needs, self.program.limits, label)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ireefleet_jobs.devices import join_with_and
 from ireefleet_jobs.outcomes import NO_VERDICT, Failure, Outcome, Step
 from ireefleet_jobs.planning.building import Build
-from ireefleet_jobs.planning.flow import Find, Flow, Meet, Verdict
+from ireefleet_jobs.planning.flow import Find, Flow, Meet, Stage, Verdict
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.report import Output
@@ -54,9 +54,12 @@ def cross_check(
 ) -> Flow[tuple[Draft, Outcome, str]]:
     """Hold a run that nothing was expected of against the case's other runs, on any target."""
     assert draft.case
-    name = f"{pair.target.name} on {done.device_id}"
+    name = f"{draft.column} on {done.device_id}"
     ours = _Run(draft.position, name, done.answer.outputs, build.conversions)
-    runs = sorted((yield Meet(("ran", draft.case_index), ours)), key=lambda run: run.position)
+    runs = sorted(
+        (yield Meet(Stage.RAN, (draft.program.name, draft.case_index), ours)),
+        key=lambda run: run.position,
+    )
     others = [run for run in runs if run is not ours]
     if not others or not ours.outputs:
         return draft, Outcome.RAN, ""

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from ireefleet_jobs.devices import Code, Device, Needs, toolchain_software
-from ireefleet_jobs.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.devices import Code, Device, Needs
 from ireefleet_jobs.outcomes import FLEET_FAULTS, Failure, Outcome, Step
 from ireefleet_jobs.planning.building import (
     Build,
@@ -20,40 +19,6 @@ from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.tasks import BoundCall, Compiled
 
 _MOST_MOVES = 3
-
-
-def plan_pair(
-    job: Job, indices: tuple[int, int], program: JobProgram, target: JobTarget
-) -> Flow[None]:
-    draft = Draft(indices, program, target, warnings=(*target.warnings, *program.warnings))
-    if program.skip.get(target.name) is Step.COMPILE or program.problem:
-        is_skipped = program.skip.get(target.name) is Step.COMPILE
-        ending = (Outcome.SKIPPED, "") if is_skipped else (Outcome.ERROR, program.problem)
-        for each in draft.per_result(job, ()):
-            yield each.verdict(Step.COMPILE if is_skipped else Step.IMPORT, *ending)
-        return
-    toolchain, frontend = toolchain_software(target.toolchain), program.model.frontend
-    importing = Needs(software=((toolchain, ""), (frontend, "")))
-    compiling = Needs(software=((toolchain, ""),), on=tuple(target.compile_on.items()))
-    software = []
-    for step, needs in ((Step.IMPORT, importing), (Step.COMPILE, compiling))[
-        : 1 + bool(compiling.on)
-    ]:
-        found: Found = yield Find(needs, program.limits.device_timeout)
-        if not found.sites:
-            for each in draft.per_result(job, ()):
-                yield each.verdict(step, Outcome.UNPLACEABLE, found.lack)
-            return
-        software.append(found.usual_software)
-    pair = Pair(
-        job,
-        program,
-        target,
-        toolchain={toolchain: software[0][toolchain]},
-        framework={frontend: software[0][frontend]},
-        compiler={toolchain: software[-1][toolchain]},
-    )
-    yield from Pipeline(pair).run(draft)
 
 
 class Pipeline:

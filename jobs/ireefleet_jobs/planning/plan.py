@@ -9,7 +9,7 @@ from ireefleet_jobs.devices import Needs, Node, Site
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.matching import explain_lack, sites_for
 from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found, Meet, Verdict
-from ireefleet_jobs.planning.pipeline import plan_pair
+from ireefleet_jobs.planning.start import plan_pair
 from ireefleet_jobs.tasks import Answer, Done, TaskSpec, key_of
 from ireefleet_jobs.value import digest_of
 
@@ -31,6 +31,7 @@ class Advance:
 class _Strand(NamedTuple):
     flow: Flow[None]
     program: int
+    """Its own, or the one that it is timed against."""
 
 
 class Plan:
@@ -42,7 +43,14 @@ class Plan:
         self._job_id, self._cache = job_id, job.cache
         self._findings = dict(findings or {})
         self._ready: deque[tuple[_Strand, object]] = deque(
-            (_Strand(plan_pair(job, *pair), pair[0][0]), None) for pair in job.pairs()
+            (
+                _Strand(
+                    plan_pair(job, at, program, target),
+                    job.baselines[1].get(program.against or "", at[0]),
+                ),
+                None,
+            )
+            for at, program, target in job.pairs()
         )
         self._alive = Counter(strand.program for strand, _ in self._ready)
         self._asking: dict[str, list[_Strand]] = {}
@@ -120,7 +128,11 @@ class Plan:
     def _end_meeting(self, program: int) -> None:
         if len(self._meeting.get(program, ())) < max(1, self._alive[program]):
             return
-        present, brought = self._meeting.pop(program), dict[object, list[object]]()
+        waiting, brought = self._meeting.pop(program), dict[object, list[object]]()
+        stage = min(meet.stage for _, meet in waiting)
+        present = [each for each in waiting if each[1].stage == stage]
+        if later := [each for each in waiting if each[1].stage != stage]:
+            self._meeting[program] = later
         for _, meet in present:
             brought.setdefault(meet.place, []).append(meet.brought)
         self._ready.extend((strand, brought[meet.place]) for strand, meet in present)

@@ -27,6 +27,8 @@ class Draft:
     target: JobTarget
     case: JobCase | None = None
     case_index: int = 0
+    case_key: str = ""
+    """Its name, unless it is the only case: that one matches a rival's of any name."""
     site: str = ""
     """Tells apart the results of one case when a target is spread over devices."""
     moves: int = 0
@@ -44,7 +46,11 @@ class Draft:
     @property
     def label(self) -> str:
         case = f"/{self.case.name}" if self.case else ""
-        return f"{self.program.name}{case} on {self.target.name}"
+        return f"{self.program.name}{case} on {self.column}"
+
+    @property
+    def column(self) -> str:
+        return self.target.name + (f" [{self.target.variant}]" if self.target.variant else "")
 
     def noting(self, *warnings: str, **fields: Any) -> "Draft":
         return replace(self, fields={**self.fields, **fields}, warnings=self.warnings + warnings)
@@ -60,7 +66,10 @@ class Draft:
         """One draft for each case, or this one alone if it has its case or none is to run."""
         runs = self.target.run and not job.import_only and self.case is None
         cases = cases_of(self.program, functions) if runs else []
-        return [replace(self, case=c, case_index=i) for i, c in enumerate(cases)] or [self]
+        return [
+            replace(self, case=case, case_index=index, case_key=str(case.name) * (len(cases) > 1))
+            for index, case in enumerate(cases)
+        ] or [self]
 
     @property
     def listed_failure(self) -> Step | None:
@@ -81,6 +90,8 @@ class Draft:
             as_expected = False
             stale = f"It is listed as failing at {listed}, but did not. {_UPDATE}"
             message = f"{message}\n{stale}" if is_failure(outcome) else stale
+        usual = {"arch": self.target.arch, "toolchain": self.target.toolchain}
+        variant = "+".join(filter(None, (self.target.variant, self.fields.get("variant"))))
         result = Result(
             program=self.program.name,
             case=self.case.name if self.case else None,
@@ -92,9 +103,18 @@ class Draft:
             message=message,
             cause=cause or None,
             warnings=list(dict.fromkeys(self.warnings)),
-            **{"arch": self.target.arch, "toolchain": self.target.toolchain, **self.fields},
+            **{**usual, **self.fields, "variant": variant or None},
         )
-        return Verdict(self.position, result, self.task_ids, self.site, self._fingerprint(result))
+        threshold = self.case.benchmark.threshold if self.case and self.case.benchmark else 0
+        return Verdict(
+            self.position,
+            result,
+            self.task_ids,
+            self.site,
+            self.case_key,
+            threshold,
+            self._fingerprint(result),
+        )
 
     def _fingerprint(self, result: Result) -> str:
         parts = (

@@ -14,6 +14,7 @@ from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
+from ireefleet_jobs.history import Series
 from ireefleet_jobs.report import (
     ArtifactRecord,
     AttemptLog,
@@ -23,8 +24,9 @@ from ireefleet_jobs.report import (
     Report,
     Span,
 )
-from ireefleet_jobs.spec import Submission
-from ireefleet_jobs.value import Digest
+from ireefleet_jobs.spec import Rematch, Submission
+from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
+from ireefleet_jobs.value import Digest, Value
 
 _SMALL, _AT_ONCE = 64 << 10, 256
 
@@ -68,9 +70,10 @@ class Remote:
         )
 
     def submit(self, submission: Submission, key: str | None) -> str:
-        body = submission.model_dump(mode="json", exclude_unset=True)
-        headers = {"Idempotency-Key": key or uuid.uuid4().hex}
-        return str(self._call("POST", "jobs", json=body, headers=headers)["id"])
+        return self._queue("jobs", submission, key)
+
+    def rematch(self, wanted: Rematch, key: str | None) -> str:
+        return self._queue("rematches", wanted, key)
 
     def cancel(self, job_id: str) -> None:
         self._call("POST", f"jobs/{job_id}/cancel")
@@ -120,6 +123,24 @@ class Remote:
     def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]:
         return list(self._call("POST", f"devices/{action}", json=list(references)))
 
+    def history(self, name: str, target: str | None) -> list[Series]:
+        wanted = {"name": name} | ({"target": target} if target else {})
+        return [Series.model_validate(each) for each in self._call("GET", "history", params=wanted)]
+
+    def toolchains(self) -> list[RegisteredToolchain]:
+        return [
+            RegisteredToolchain.model_validate(each) for each in self._call("GET", "toolchains")
+        ]
+
+    def releases(self) -> list[str]:
+        return list(self._call("GET", "releases", once=True))
+
+    def add_toolchain(self, toolchain: Toolchain) -> None:
+        self._call("POST", "toolchains", json=toolchain.model_dump())
+
+    def remove_toolchain(self, name: str) -> None:
+        self._call("DELETE", "toolchains", params={"name": name}, once=True)
+
     def collect_garbage(self, retention: Retention) -> Collected:
         return Collected.model_validate(
             self._call("POST", "gc", json=retention.model_dump(), once=True)
@@ -141,6 +162,11 @@ class Remote:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _queue(self, path: str, wanted: Value, key: str | None) -> str:
+        body = wanted.model_dump(mode="json", exclude_unset=True)
+        headers = {"Idempotency-Key": key or uuid.uuid4().hex}
+        return str(self._call("POST", path, json=body, headers=headers)["id"])
 
 
 def _segment(text: str) -> str:

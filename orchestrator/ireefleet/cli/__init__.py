@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli import admin, browse, machine, run
+from ireefleet.cli import admin, browse, machine, run, speed, toolchains
 from ireefleet.cli.options import with_fleet_options
 from ireefleet_jobs.errors import FleetError, RequestError
 from ireefleet_jobs.text import printable
@@ -32,6 +32,9 @@ for command in (
     browse.fetch,
     browse.repro,
     browse.trace,
+    speed.compare,
+    speed.history,
+    speed.bisect,
     machine.node,
     machine.doctor,
     admin.serve,
@@ -39,6 +42,7 @@ for command in (
 ):
     app.command()(with_fleet_options(command))
 app.add_typer(machine.devices, name="devices")
+app.add_typer(toolchains.toolchain, name="toolchain")
 app.add_typer(admin.tokens, name="token")
 
 

@@ -25,6 +25,9 @@ def overrides_from_options(
         str | None,
         typer.Option("-k", "--select", metavar="EXPR", help="Such as 'conv and not int8'."),
     ] = None,
+    toolchain: Annotated[
+        Texts, typer.Option(metavar="VERSION|NAME", help="For every target. Two are compared.")
+    ] = None,
     function: Annotated[
         str | None, typer.Option(metavar="NAME", help="The function to call.")
     ] = None,
@@ -62,6 +65,22 @@ def overrides_from_options(
     benchmark: Annotated[
         bool, typer.Option("--benchmark", help="Time each case that verifies.")
     ] = False,
+    streamed: Annotated[
+        bool, typer.Option("--streamed", help="Time many calls that are waited for once.")
+    ] = False,
+    threads: Annotated[
+        int | None, typer.Option(help="For timing. Default: the physical cores.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long to time each [1s].")
+    ] = None,
+    threshold: Annotated[
+        str | None,
+        typer.Option(metavar="SHARE", help="The least difference in time that counts [5%]."),
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Keep each dispatch's time, and a device profile.")
+    ] = False,
     compile_only: Annotated[bool, typer.Option("--compile-only", help="Run nothing.")] = False,
     import_only: Annotated[bool, typer.Option("--import-only", help="Compile nothing.")] = False,
     keep_outputs: Annotated[
@@ -73,7 +92,16 @@ def overrides_from_options(
 ) -> "Overrides":
     from ireefleet.cli.overrides import Overrides
 
+    timing: dict[str, object] = {
+        "threads": threads,
+        "time": time,
+        "threshold": threshold,
+        "mode": "streamed" * streamed or None,
+    }
+    timing |= dict.fromkeys(("dispatches", "profile") if profile else (), True)
+    timing = {key: value for key, value in timing.items() if value is not None}
     return Overrides(
+        toolchains=toolchain or [],
         targets=target or [],
         configs=config or [],
         select=select,
@@ -90,7 +118,7 @@ def overrides_from_options(
             "rtol": rtol,
             "atol": atol,
         },
-        benchmark=benchmark,
+        benchmark=timing if benchmark or timing else None,
         compile_only=compile_only,
         import_only=import_only,
         keep_outputs=keep_outputs,

@@ -1,7 +1,8 @@
 """What the command line's options change in a job."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 from ireefleet.fleet import Fleet
 from ireefleet.handle import JobHandle
 from ireefleet.sources import is_job_file
+from ireefleet.suites.discovery import default_name
 from ireefleet_jobs.errors import Place, RequestError, SpecError, at
 from ireefleet_jobs.flags import split_flags
+from ireefleet_jobs.rivalry import with_versions
 from ireefleet_jobs.spec import Benchmark, Case, JobSpec, Program, Target
 
 _OPTION_OF_KEY = {
@@ -21,7 +24,7 @@ _OPTION_OF_KEY = {
 }
 _KEYS_OF_OPTIONS = (
     *("rtol", "atol", "keep_ir", "tags", "exported_names", "import_type", "input_type"),
-    *("function", "name", "priority"),
+    *("function", "name", "priority", "toolchain", "threads", "time", "threshold"),
 )
 
 
@@ -36,7 +39,11 @@ class Overrides:
     flags: Sequence[str] = ()
     program: Mapping[str, Any] = field(default_factory=dict)
     """Keys of a program, where None leaves the job's own value."""
-    benchmark: bool = False
+    toolchains: Sequence[str] = ()
+    flag_sets: Sequence[str] = ()
+    benchmark: Mapping[str, Any] | None = None
+    """The settings to replace. With any, even none, every case is timed."""
+    compares: bool = False
     compile_only: bool = False
     import_only: bool = False
     keep_outputs: bool = False
@@ -45,22 +52,22 @@ class Overrides:
     priority: int | None = None
 
     def submit(self, fleet: Fleet, sources: Sequence[str], *, detach: bool = False) -> JobHandle:
+        with self.applied_to(sources) as options:
+            return fleet.submit(*sources, **options, detach=detach)
+
+    @contextmanager
+    def applied_to(self, sources: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The options for `Fleet.submit`. A problem in the block is put down to its option."""
         if self._states_a_case and any(map(is_job_file, sources)):
             raise RequestError(
                 "--function, --input and --expect go with a model. A job file has cases."
             )
-        if self.benchmark and (self.compile_only or self.import_only):
+        if self.benchmark is not None and (self.compile_only or self.import_only):
             raise RequestError(
                 "--benchmark needs to run the program. Drop it, or the --…-only option."
             )
         try:
-            return fleet.submit(
-                *sources,
-                configs=self.configs,
-                select=self.select,
-                adjust=self._apply,
-                detach=detach,
-            )
+            yield {"configs": self.configs, "select": self.select, "adjust": self._apply}
         except SpecError as error:
             if error.origin:
                 raise
@@ -81,10 +88,13 @@ class Overrides:
             targets = [*spec.target, *(each for each in targets if each not in spec.target)]
         if self.compile_only:
             targets = [target.replace(run=False) for target in targets or [Target()]]
+        if len(self.toolchains) == 1:
+            chosen = Target(toolchain=self.toolchains[0]).toolchain
+            targets = [target.replace(toolchain=chosen) for target in targets or [Target()]]
         programs = [self._program(program, targets) for program in spec.program]
         priority = spec.priority if self.priority is None else self.priority
         checked = JobSpec(name=self.name or spec.name, priority=priority, program=())
-        return spec.replace(
+        spec = spec.replace(
             name=checked.name,
             priority=checked.priority,
             cache=spec.cache and not self.no_cache,
@@ -92,6 +102,37 @@ class Overrides:
             keep_outputs=spec.keep_outputs or self.keep_outputs,
             target=tuple(targets),
             program=tuple(program for program in programs if program),
+        )
+        return self._with_rivals(spec)
+
+    def _timed(self, own: Benchmark | None) -> Benchmark:
+        return Benchmark.of(
+            {**(own.model_dump(exclude_unset=True) if own else {}), **(self.benchmark or {})}
+        )
+
+    def _with_rivals(self, spec: JobSpec) -> JobSpec:
+        """Whatever there are several of is timed against the first."""
+        flag_sets = ["", *self.flag_sets][-max(2, len(self.flag_sets)) :]
+        if self.flag_sets and len(self.toolchains) > 1:
+            raise RequestError("Compare either toolchains or flag sets, not both at once.")
+        if len(self.toolchains) > 1:
+            return with_versions(spec, _by_name([(t, {"toolchain": t}) for t in self.toolchains]))
+        if self.flag_sets:
+            names = [re.sub(r"--(iree-)?", "", each)[:100] or "default" for each in flag_sets]
+            return with_versions(
+                spec, _by_name([(n, {"flags": [f]}) for n, f in zip(names, flag_sets, strict=True)])
+            )
+        if not self.compares or spec.has_baselines:
+            return spec
+        if len(spec.target) > 1:
+            first, *others = spec.target
+            return spec.replace(target=(first, *(t.replace(against=first.label) for t in others)))
+        if len(spec.program) == 2:
+            before, after = spec.program
+            return spec.replace(program=(before, after.replace(against=default_name(before))))
+        raise RequestError(
+            "There is nothing to compare. Give two jobs or two models, or one model with two of "
+            "--target, --toolchain or --flag-set."
         )
 
     @staticmethod
@@ -113,9 +154,11 @@ class Overrides:
                     function=self.function, inputs=_named(self.inputs), expect=_named(self.expect)
                 ),
             )
-        if self.benchmark:
-            program = program.replace(benchmark=program.benchmark or Benchmark())
-            cases = tuple(c.replace(benchmark=c.benchmark or program.benchmark) for c in cases)
+        if self.benchmark is not None:
+            cases = tuple(
+                c.replace(benchmark=self._timed(c.benchmark or program.benchmark)) for c in cases
+            )
+            program = program.replace(benchmark=self._timed(program.benchmark))
         if self.targets:  # What the file says of targets that are no longer there falls away.
             names = {target.label for target in targets}
             if program.targets and names.isdisjoint(program.targets):
@@ -133,6 +176,13 @@ class Overrides:
             )
         with at("flags"):
             return program.replace(case=cases, flags=(*program.flags, *split_flags(self.flags)))
+
+
+def _by_name(versions: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Mapping[str, Any]]:
+    named: dict[str, Mapping[str, Any]] = {}
+    for name, keys in versions:
+        named[f"{name}#{len(named) + 1}" if name in named else name] = keys
+    return named
 
 
 def _named(tensors: Sequence[str] | None) -> object:

@@ -6,12 +6,15 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ireefleet.reports.terminal import table
+from ireefleet.reports.wording import cost_of
 from ireefleet_jobs.administration import Collected
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.health import DeviceStatus, Health
+from ireefleet_jobs.history import Series
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.text import counted, printable
+from ireefleet_jobs.toolchains import RegisteredToolchain
 from ireefleet_jobs.units import show_duration, show_size
 
 Rendered = Iterator[RenderableType]
@@ -97,6 +100,37 @@ def render_devices(devices: Sequence[DeviceStatus], nodes: Sequence[Node] = ()) 
         yield from (Text(printable(f"  no {note}"), "dim") for note in node.notes)
 
 
+def render_history(found: Sequence[Series]) -> Rendered:
+    for series in found:
+        yield Text(
+            printable(f"{series.program}/{series.case} on {series.target}, {series.device_id}"),
+            "bold",
+        )
+        yield Text(printable(series.method), "dim")
+        rows = (
+            (
+                f"{point.at.astimezone():%Y-%m-%d %H:%M:%S}",
+                point.job,
+                point.toolchain,
+                show_duration(point.median_ms / 1e3),
+                " to ".join(show_duration(ms / 1e3) for ms in (point.ci_low_ms, point.ci_high_ms)),
+                f"shift: {point.shift:.2f}×" if point.shift else "noisy" * point.is_noisy,
+            )
+            for point in series.points
+        )
+        yield table(("WHEN", "JOB", "TOOLCHAIN", "MEDIAN", "INTERVAL", "NOTE"), rows)
+        yield Text(f"{series.finding}\n")
+
+
+def render_toolchains(own: Sequence[str], registered: Sequence[RegisteredToolchain]) -> Rendered:
+    rows = [(name, "installed with ireefleet") for name in own]
+    for each in registered:
+        added = f"by {each.added_by}, {each.added_at.astimezone():%Y-%m-%d}"
+        rows.append((each.name, f"{added}: {', '.join(each.wheels)}"))
+    yield table(("TOOLCHAIN", "FROM"), rows)
+    yield Text("Nodes install any release on demand: see `ireefleet toolchain releases`.", "dim")
+
+
 def render_functions(functions: Sequence[Function]) -> Rendered:
     return (Text(printable(str(function))) for function in functions)
 
@@ -108,6 +142,7 @@ def render_record(record: ArtifactRecord) -> Rendered:
         ("toolchain", record.toolchain),
         ("route", record.route or "the source is MLIR"),
         ("command", record.command),
+        ("cost", cost_of(record.cost) if record.cost else ""),
     ):
         yield Text.assemble((f"{label:11}", "bold"), printable(value))
     yield Text()

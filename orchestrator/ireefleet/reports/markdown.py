@@ -3,10 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ireefleet.reports.wording import is_news, tally_of, trends_of, urgency, verdict_of
+from ireefleet.reports.wording import (
+    comparison_of,
+    is_news,
+    tally_of,
+    time_of,
+    trends_of,
+    urgency,
+    verdict_of,
+)
 from ireefleet_jobs.report import Report
 from ireefleet_jobs.text import printable, shorten
-from ireefleet_jobs.units import show_duration
 
 _MOST_ROWS = 100
 
@@ -36,8 +43,8 @@ def markdown(report: Report) -> str:
         ),
         *_table(
             "Timing",
-            ("Case", "Median"),
-            [(r.label, show_duration(r.timing.median_ms / 1e3)) for r in results if r.timing],
+            ("Case", "Median", "Compared"),
+            [(r.label, time_of(r.timing), comparison_of(r)) for r in results if r.timing],
         ),
     ]
     return "\n\n".join(blocks) + "\n"

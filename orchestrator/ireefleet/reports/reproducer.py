@@ -44,7 +44,7 @@ class Reproducer:
         self._is_ready_module = self._import.model.frontend == "vmfb"
 
     def digests(self) -> set[Digest]:
-        return {*self._stored().values(), *(self._verify.inputs() if self._verify else ())}
+        return {*self._stored().values(), *(self._verify.own_inputs() if self._verify else ())}
 
     def members(self, read: Reader, open: Opener, logs: Sequence[AttemptLog]) -> Iterator[Member]:
         calls, commands = self._calls(open), self._build_commands()
@@ -144,6 +144,8 @@ class Reproducer:
         packages = " ".join(
             f"iree-base-{part}=={result.toolchain}" for part in ("compiler", "runtime")
         )
+        if self._import and self._import.toolchain and self._import.toolchain.wheels:
+            packages = " ".join(self._import.toolchain.wheels)
         lines = [
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,

@@ -6,7 +6,16 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ireefleet.reports.wording import is_news, tally_of, trends_of, urgency, verdict_of
+from ireefleet.reports.wording import (
+    comparison_of,
+    is_news,
+    method_of,
+    tally_of,
+    time_of,
+    trends_of,
+    urgency,
+    verdict_of,
+)
 from ireefleet_jobs.outcomes import FINE, is_failure
 from ireefleet_jobs.report import Report, Result
 from ireefleet_jobs.text import printable, shorten
@@ -33,7 +42,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
 def render_report(report: Report) -> Iterator[RenderableType]:
     results = shown = report.results
     if len(results) > _MOST_ROWS:
-        shown = sorted(filter(is_news, results), key=urgency)
+        shown = sorted((r for r in results if is_news(r) or r.timing), key=urgency)
     if shown:
         headings = (
             "PROGRAM",
@@ -44,6 +53,7 @@ def render_report(report: Report) -> Iterator[RenderableType]:
             "TIME",
             "FRAMEWORK",
             "SPEED-UP",
+            "COMPARED",
         )
         places = {(result.target, result.device_id) for result in results if result.device_id}
         is_spread = len(places) > len(dict(places))
@@ -52,6 +62,7 @@ def render_report(report: Report) -> Iterator[RenderableType]:
         yield Text(f"and {len(shown) - _MOST_ROWS:,} more; --csv or --html lists them all", "dim")
     yield from _notes(shown)
     yield from _warnings(results)
+    yield from _timing_notes(results)
     yield from _routes(shown[:_MOST_ROWS])
     if sum(group.count for group in report.groups) >= _GROUPED_FROM:
         yield Text()
@@ -69,9 +80,10 @@ def _row(result: Result, with_device: bool) -> list[str | Text]:
         result.column,
         (with_device and result.device_id) or "",
         Text(verdict_of(result), style),
-        show_duration(timing.median_ms / 1e3) if timing else "",
+        time_of(timing) if timing else "",
         show_duration(timing.reference_ms / 1e3) if timing and timing.reference_ms else "",
         f"{timing.speedup:.2f}×" if timing and timing.speedup else "",
+        comparison_of(result),
     ]
 
 
@@ -104,8 +116,13 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
     """What went wrong, once for all the results that share it, and outputs that were kept."""
     groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
-        if (not result.as_expected and result.outcome != "cancelled") or result.outputs:
-            own = result.id if result.outputs else result.message
+        is_dropped = result.variant and is_failure(result.outcome) and not result.listed
+        if (
+            (not result.as_expected and result.outcome != "cancelled")
+            or is_dropped
+            or _shows_outputs(result)
+        ):
+            own = result.id if _shows_outputs(result) else result.message
             key = (result.outcome, result.cause or own if len(results) > _MOST_NOTES else own)
             groups.setdefault(key, []).append(result)
     for group in list(groups.values())[:_MOST_NOTES]:
@@ -130,6 +147,10 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
             yield _indented(f"For a script that repeats it: ireefleet repro {first.id}", "dim")
 
 
+def _shows_outputs(result: Result) -> bool:
+    return bool(result.outputs) and not result.listed and not result.timing
+
+
 def _warnings(results: Sequence[Result]) -> Iterator[Text]:
     groups: dict[str, list[Result]] = {}
     for result in results:
@@ -139,6 +160,23 @@ def _warnings(results: Sequence[Result]) -> Iterator[Text]:
         yield Text()
         yield Text(printable(f"Warning for {_names(group)}:"), "yellow")
         yield _indented(warning)
+
+
+def _timing_notes(results: Sequence[Result]) -> Iterator[Text]:
+    overheads: dict[str, float] = {}
+    for timing in (result.timing for result in results if result.timing):
+        overheads.setdefault(method_of(timing), timing.overhead_ms or 0)
+    lines = [
+        Text(printable(f"Timed on {method}. The harness adds {show_duration(ms / 1e3)}."), "dim")
+        for method, ms in overheads.items()
+    ]
+    notes = dict.fromkeys(result.comparison.note for result in results if result.comparison)
+    lines += [Text(printable(note), "yellow") for note in notes if note]
+    for result in (result for result in results if result.is_winner):
+        lines.append(
+            Text(printable(f"The winner is {result.label}: {comparison_of(result)}"), "bold")
+        )
+    yield from [Text(), *lines] if lines else ()
 
 
 def _routes(results: Sequence[Result]) -> Iterator[Text]:

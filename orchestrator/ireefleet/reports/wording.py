@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ireefleet_jobs.outcomes import FINE, is_failure
-from ireefleet_jobs.report import Result, Trend
+from ireefleet_jobs.report import CompileCost, Result, Timing, Trend
+from ireefleet_jobs.text import counted
+from ireefleet_jobs.units import show_duration, show_size
 
 
 def verdict_of(result: Result) -> str:
@@ -15,6 +17,36 @@ def verdict_of(result: Result) -> str:
         notes.append("failing differently" if result.trend is Trend.DIFFERENT else result.trend)
     step = f" at {result.step}" if is_failure(result.outcome) else ""
     return result.outcome + step + (f" ({', '.join(notes)})" if notes else "")
+
+
+def comparison_of(result: Result) -> str:
+    """Such as `slower: 1.15× cpu (1.13 to 1.17)`."""
+    if not (found := result.comparison):
+        return "fastest" * result.is_winner
+    verdict, against = str(found.verdict), found.against
+    if result.is_winner:
+        verdict, against = "fastest" + ", but not clearly" * (verdict != "faster"), "the next"
+    elif against.startswith(f"{result.target} ["):
+        against = "the fastest"
+    return f"{verdict}: {found.ratio:.2f}× {against} ({found.ci_low:.2f} to {found.ci_high:.2f})"
+
+
+def time_of(timing: Timing) -> str:
+    """The median, with the wider side of its interval."""
+    margin = max(timing.ci_high_ms - timing.median_ms, timing.median_ms - timing.ci_low_ms)
+    return f"{show_duration(timing.median_ms / 1e3)} ±{margin / timing.median_ms:.1%}"
+
+
+def method_of(timing: Timing) -> str:
+    threads = f", {counted(timing.threads, 'thread')}" if timing.threads else ""
+    framework = f"; beside {timing.reference}" if timing.reference else ""
+    return f"{timing.hardware}, {timing.mode}{threads}{framework}"
+
+
+def cost_of(cost: CompileCost) -> str:
+    parts = [show_duration(cost.seconds), f"{show_size(cost.peak_memory)} of memory"]
+    parts += [f"a module of {show_size(cost.size)}"] if cost.size else []
+    return ", ".join(parts + [f"dispatches: {cost.dispatches}"] * (cost.dispatches is not None))
 
 
 def tally_of(results: Sequence[Result]) -> str:

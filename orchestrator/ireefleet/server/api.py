@@ -19,6 +19,7 @@ from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import RequestError
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
+from ireefleet_jobs.history import Series
 from ireefleet_jobs.report import (
     ArtifactRecord,
     AttemptLog,
@@ -28,7 +29,8 @@ from ireefleet_jobs.report import (
     Report,
     Span,
 )
-from ireefleet_jobs.spec import Submission
+from ireefleet_jobs.spec import Rematch, Submission
+from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.value import DIGEST_PATTERN, CheckedDigest, Value
 
 router = APIRouter(
@@ -36,7 +38,7 @@ router = APIRouter(
     dependencies=[Security(HTTPBearer(auto_error=False))],  # For the description; `Gate` checks.
     responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
 )
-for _body in (Submission, Retention, User):
+for _body in (Submission, Rematch, Retention, Toolchain, User):
     _body.model_rebuild()  # FastAPI hushes a false warning only while it declares a route.
 _BYTES = {
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
@@ -49,6 +51,7 @@ async def _service(request: Request) -> Service:
 
 
 Caller = Annotated[Service, Depends(_service)]
+Key = Annotated[str | None, Header(pattern=r"^[!-~]{1,200}$")]
 DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 
 
@@ -102,10 +105,16 @@ def read_record(digest: str, service: Caller) -> ArtifactRecord:
 def submit(
     submission: Submission,
     service: Caller,
-    idempotency_key: Annotated[str | None, Header(pattern=r"^[!-~]{1,200}$")] = None,
+    idempotency_key: Key = None,
 ) -> JobSummary:
     """Queue a job. A repeat with the same `Idempotency-Key` gives the first job again."""
     return service.summary(service.submit(submission, idempotency_key))
+
+
+@router.post("/rematches", status_code=201)
+def rematch(wanted: Rematch, service: Caller, idempotency_key: Key = None) -> JobSummary:
+    """Queue a job that times two others against each other, in turns on one device."""
+    return service.summary(service.rematch(wanted, idempotency_key))
 
 
 @router.get("/jobs")
@@ -194,6 +203,36 @@ def list_devices(service: Caller) -> list[DeviceStatus]:
 def tend_devices(action: DeviceAction, references: list[str], service: Caller) -> list[str]:
     """Drain, restore or check devices, named by id or by node. Gives their ids. Admins only."""
     return service.tend_devices(action, references)
+
+
+@router.get("/history")
+def read_history(name: str, service: Caller, target: str | None = None) -> list[Series]:
+    """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""
+    return service.history(name, target)
+
+
+@router.get("/releases")
+def list_releases(service: Caller) -> list[str]:
+    """The releases of IREE that the server's package index has, oldest first."""
+    return service.releases()
+
+
+@router.get("/toolchains")
+def list_toolchains(service: Caller) -> list[RegisteredToolchain]:
+    """Those that users have registered."""
+    return service.toolchains()
+
+
+@router.post("/toolchains", status_code=204)
+def add_toolchain(toolchain: Toolchain, service: Caller) -> None:
+    """Register uploaded wheels under a name, or replace those of a name of yours."""
+    service.add_toolchain(toolchain)
+
+
+@router.delete("/toolchains", status_code=204)
+def remove_toolchain(name: str, service: Caller) -> None:
+    """One of yours; an admin may remove any."""
+    service.remove_toolchain(name)
 
 
 @router.post("/gc")

@@ -6,11 +6,13 @@ from ireefleet.settings import Settings
 from ireefleet.store.artifacts import Artifacts
 from ireefleet.store.database import Database
 from ireefleet.store.devices import Devices
+from ireefleet.store.history import History
 from ireefleet.store.jobs import Jobs
 from ireefleet.store.lease import Leases
 from ireefleet.store.location import open_shelf
 from ireefleet.store.records import Records
 from ireefleet.store.tokens import Tokens
+from ireefleet.store.toolchains import Toolchains
 from ireefleet.store.views import Views
 
 
@@ -24,6 +26,8 @@ class Store:
     leases: Leases
     tokens: Tokens
     devices: Devices
+    history: History
+    toolchains: Toolchains
 
     @staticmethod
     def open(settings: Settings) -> "Store":
@@ -39,6 +43,8 @@ class Store:
             Leases(database),
             Tokens(database),
             Devices(database),
+            History(database),
+            Toolchains(database),
         )
 
     def close(self) -> None:

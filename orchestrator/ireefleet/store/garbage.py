@@ -12,6 +12,7 @@ from ireefleet.store.database import in_batches
 from ireefleet.store.jobs import IS_OPEN
 from ireefleet.store.schema import artifacts, job_artifacts, job_tasks, jobs, lease, task_artifacts
 from ireefleet.store.shelves import Entry
+from ireefleet.store.toolchains import read_toolchains
 from ireefleet_jobs.administration import Collected, Retention
 from ireefleet_jobs.value import Digest
 
@@ -39,6 +40,7 @@ def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]
             connection.execute(sa.select(lease.c.id).with_for_update())
             store.database.lock_artifacts(connection)
             spared = set(connection.scalars(_IN_USE.where(_USES.c.digest.in_(batch))))
+            spared |= _wheels(connection)
             doomed = [digest for digest in batch if digest not in spared]
             large = sa.select(artifacts.c.digest).where(
                 artifacts.c.digest.in_(doomed), artifacts.c.data.is_(None)
@@ -76,7 +78,7 @@ def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]
     now, chosen = time.time(), {}
     with store.database.reading() as connection:
         left = total = int(connection.scalar(sa.select(sa.func.sum(artifacts.c.size))) or 0)
-        in_use = set(connection.scalars(_IN_USE))
+        in_use = {*connection.scalars(_IN_USE), *_wheels(connection)}
         for digest, size, at in connection.execute(query.where(used_at <= now).order_by(used_at)):
             is_old = retention.older_than is not None and now - at >= retention.older_than
             is_over = retention.max_size is not None and left > retention.max_size
@@ -84,6 +86,10 @@ def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]
                 chosen[digest] = size
                 left -= size
     return chosen, total
+
+
+def _wheels(connection: sa.Connection) -> set[Digest]:
+    return {digest for each in read_toolchains(connection) for digest in each.wheels.values()}
 
 
 def _strays(store: Store) -> Iterator[Entry]:

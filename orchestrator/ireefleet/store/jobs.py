@@ -66,6 +66,15 @@ class Jobs:
             self._require_files(connection, job_id, "Upload them, and submit it again.")
         return job_id
 
+    def definition(self, job_id: str) -> tuple[Job, list[Digest]]:
+        """With the files that came with it."""
+        with self._database.reading() as connection:
+            text = connection.execute(
+                sa.select(jobs.c.definition).filter_by(id=job_id)
+            ).scalar_one()
+            files = connection.scalars(sa.select(job_artifacts.c.digest).filter_by(job_id=job_id))
+            return Job.model_validate_json(text), list(files)
+
     def cancel(self, job_id: str) -> None:
         """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
         with self._database.writing() as connection:

@@ -127,7 +127,10 @@ class Records:
             source=request.source,
             source_digest=request.files[request.source],
             command=row.command,
-            toolchain=", ".join(f"{name} ({build})" for name, build in request.software.items()),
+            toolchain=f"iree {request.toolchain.name}"
+            if request.toolchain
+            else ", ".join(f"{name} ({build})" for name, build in request.software.items()),
+            cost=answer.cost,
             route=request.route,
             functions=answer.functions,
         )

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database, in_batches
+from ireefleet.store.history import record_timings
 from ireefleet.store.schema import jobs, results, series
 from ireefleet_jobs.outcomes import NO_VERDICT, Outcome
 from ireefleet_jobs.planning.flow import Verdict
@@ -40,6 +41,7 @@ def add_results(
         if new:
             dated = _with_trends(database, connection, job_id, new)
             connection.execute(_ADD, [_row(job_id, new[id], each) for id, each in dated.items()])
+            record_timings(database, connection, job_id, dated.values())
 
 
 def _with_trends(

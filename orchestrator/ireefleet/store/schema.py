@@ -143,6 +143,24 @@ series = Table(
     Column("recent", Text, nullable=False),  # A list of Sightings, oldest first.
 )
 
+timings = Table(
+    "timings",
+    metadata,
+    Column("result_id", Text, primary_key=True),
+    Column("program", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("series", Text, nullable=False),  # A Series, without points.
+    Column("point", Text, nullable=False),  # A Point.
+    Index(None, "program", "at"),
+)
+
+toolchains = Table(
+    "toolchains",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("body", Text, nullable=False),  # A RegisteredToolchain.
+)
+
 replaced_results = Table(
     "replaced_results",
     metadata,

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -21,6 +21,7 @@ _INHERITED_PREFIXES = (
     *("LC_", "PYTHON", "XDG_", "OPENBLAS_", "SSL_CERT_"),
     *("VK_", "MESA_", "LP_", "CUDA_", "NVIDIA_", "HIP_", "ROCR_", "HSA_", "TF_ENABLE_"),
 )
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 _KEPT_PER_END = 32 << 10
 
 
@@ -67,11 +68,12 @@ def start(
     cwd: Path | None = None,
     fds: Sequence[int] = (),
     stdout: IO[bytes] | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         command,
         cwd=cwd or "/",
-        env=child_environment(),
+        env=child_environment() | dict(environment or {}),
         stdin=subprocess.DEVNULL,
         stdout=stdout or log.fd,
         stderr=log.fd,
@@ -80,13 +82,21 @@ def start(
 
 
 def start_python(
-    module: str, log: Log, *arguments: str, kind: int = socket.SOCK_STREAM
+    module: str,
+    log: Log,
+    *arguments: str,
+    kind: int = socket.SOCK_STREAM,
+    python_path: str = "",
+    threads: int = 0,
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Run one of our modules, whose first argument is the other end of the returned socket."""
     ours, theirs = socket.socketpair(type=kind)
     with theirs:
         command = [sys.executable, "-P", "-m", module, str(theirs.fileno()), *arguments]
-        return start(command, log, fds=[theirs.fileno()]), ours
+        paths = os.pathsep.join(filter(None, (python_path, os.environ.get("PYTHONPATH"))))
+        environment = dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))
+        environment |= {"PYTHONPATH": paths} if paths else {}
+        return start(command, log, fds=[theirs.fileno()], environment=environment), ours
 
 
 def kill_tree(pid: int) -> None:

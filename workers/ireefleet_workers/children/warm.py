@@ -1,12 +1,13 @@
 """Children that stay alive between tasks: runners, and one kind for each frontend."""
 
+import os
 import signal
 import socket
 import subprocess
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ireefleet_workers.children.process import Log, kill_tree, start_python
 from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog
@@ -15,6 +16,13 @@ from ireefleet_workers.runner import wire
 RUNNER = "runner"
 _MOST_USES = 500
 """Runtimes and frameworks keep a little of everything they have seen."""
+
+
+class Kind(NamedTuple):
+    name: str
+    """`RUNNER`, or a frontend's."""
+    python_path: str = ""
+    threads: int = 0
 
 
 @dataclass(eq=False)
@@ -60,8 +68,8 @@ class Child:
 class RunnerParent:
     """Forks runners in a few milliseconds each."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, python_path: str) -> None:
+        self._python_path, self._lock = python_path, threading.Lock()
         self._log = Log()
         self._process, self._control = self._start()
 
@@ -84,7 +92,12 @@ class RunnerParent:
         self._log.close()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        return start_python("ireefleet_workers.runner", self._log, kind=socket.SOCK_SEQPACKET)
+        return start_python(
+            "ireefleet_workers.runner",
+            self._log,
+            kind=socket.SOCK_SEQPACKET,
+            python_path=self._python_path,
+        )
 
     def _reap(self, control: socket.socket, pid: int) -> int:
         with self._lock:
@@ -101,34 +114,46 @@ class RunnerParent:
 
 
 class Pool:
-    """Idle children by kind: `RUNNER`, or a frontend's name."""
+    """Idle children, of which the longest idle goes when there are too many."""
 
     def __init__(self) -> None:
-        self._runners = RunnerParent()
-        self._idle: defaultdict[str, list[Child]] = defaultdict(list)
+        self._parents = {"": RunnerParent("")}
+        self._idle: list[tuple[Kind, Child]] = []
+        self._most_idle = 8 + 2 * len(os.sched_getaffinity(0))
         self._lock = threading.Lock()
 
-    def take(self, kind: str, fresh: bool = False) -> Child:
-        with self._lock:
-            while self._idle[kind]:
-                child = self._idle[kind].pop()
-                if child.is_alive() and not fresh:
-                    return child
-                self.discard(child)
-                if fresh:  # One goes for the one that comes, so the pool does not grow.
-                    break
-        if kind == RUNNER:
-            return self._runners.fork()
-        log = Log()
-        process, channel = start_python("ireefleet_workers.frontends", log, kind)
+    def take(self, kind: Kind, fresh: bool = False) -> Child:
+        while child := self._take_idle(kind):
+            if child.is_alive() and not fresh:
+                return child
+            self.discard(child)
+            if fresh:  # One goes for the one that comes, so the pool does not grow.
+                break
+        return self.start(kind)
+
+    def start(self, kind: Kind) -> Child:
+        if kind.name == RUNNER:
+            with self._lock:
+                if kind.python_path not in self._parents:
+                    self._parents[kind.python_path] = RunnerParent(kind.python_path)
+            return self._parents[kind.python_path].fork()
+        process, channel = start_python(
+            "ireefleet_workers.frontends",
+            log := Log(),
+            kind.name,
+            python_path=kind.python_path,
+            threads=kind.threads,
+        )
         return Child(process.pid, channel, log, process.wait)
 
-    def give_back(self, kind: str, child: Child) -> None:
-        if child.uses >= _MOST_USES or child.status is not None:
-            self.discard(child)
-            return
-        with self._lock:
-            self._idle[kind].append(child)
+    def give_back(self, kind: Kind, child: Child) -> None:
+        surplus = [child]
+        if child.uses < _MOST_USES and child.status is None:
+            with self._lock:
+                self._idle.append((kind, child))
+                surplus = [self._idle.pop(0)[1]] if len(self._idle) > self._most_idle else []
+        for each in surplus:
+            self.discard(each)
 
     @staticmethod
     def discard(child: Child) -> None:
@@ -136,7 +161,12 @@ class Pool:
         child.log.close()
 
     def close(self) -> None:
-        for children in self._idle.values():
-            while children:
-                self.discard(children.pop())
-        self._runners.close()
+        while self._idle:
+            self.discard(self._idle.pop()[1])
+        for parent in self._parents.values():
+            parent.close()
+
+    def _take_idle(self, kind: Kind) -> Child | None:
+        with self._lock:
+            fitting = (i for i in reversed(range(len(self._idle))) if self._idle[i][0] == kind)
+            return None if (index := next(fitting, None)) is None else self._idle.pop(index)[1]

@@ -1,13 +1,13 @@
 """Kill children that pass a limit, and say afterwards how each one ended."""
 
+import re
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-
-import psutil
+from pathlib import Path
 
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.units import show_duration, show_size
@@ -49,6 +49,7 @@ class Watch:
     log: Log
     deadline: float
     breach: Failure | None = None
+    peak_memory: int = 0
 
     def check(self) -> None:
         """Kill the child if it has passed a limit."""
@@ -96,8 +97,12 @@ class Watch:
     def _memory(self) -> int:
         # Resident memory. A cap on address space would stop thread pools and GPU drivers,
         # which reserve far more than they use.
-        with suppress(psutil.Error):
-            return psutil.Process(self.pid).memory_info().rss
+        with suppress(OSError):
+            sizes = dict(
+                re.findall(r"Vm(HWM|RSS):\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())
+            )
+            self.peak_memory = max(self.peak_memory, int(sizes.get("HWM", 0)) << 10)
+            return int(sizes.get("RSS", 0)) << 10
         return 0
 
 

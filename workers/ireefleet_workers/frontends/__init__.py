@@ -1,5 +1,6 @@
 """One module for each kind of source, run in a warm child. A new one implements `Frontend`."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,11 @@ class Converted:
     parameters: Path | None = None
     """An archive of the weights, for `PARAMETER_SCOPE`."""
     warnings: Sequence[str] = ()
+
+
+def thread_count() -> int:
+    """For a framework that does not take it from this variable by itself."""
+    return int(os.environ.get("OMP_NUM_THREADS", "1"))
 
 
 class Reference:

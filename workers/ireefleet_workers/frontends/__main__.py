@@ -18,7 +18,7 @@ from ireefleet_jobs.tasks import Pin
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
 from ireefleet_workers.frontends import Conversion, Frontend, Reference, Source, mlir
 from ireefleet_workers.runner import wire
-from ireefleet_workers.runner.sampling import sample
+from ireefleet_workers.runner.sampling import Sampler, one_by_one, rounds_for
 
 Response = tuple[wire.Header, list[wire.Buffer]]
 Call = Callable[[], list[Array]]
@@ -79,7 +79,10 @@ class Host:
 
     def time(self, request: wire.Header, buffers: list[bytearray]) -> Response:
         reference, calls = self._calls(request, buffers)
-        samples = sample(lambda: [call() for call in calls], request["seconds"], request["fewest"])
+        seconds = request["seconds"]
+        sampler = Sampler(one_by_one(lambda: [call() for call in calls]), seconds / 5)
+        rounds = rounds_for(seconds, request["fewest"], sampler.estimate)
+        samples = [sampler.sample(seconds / rounds) for _ in range(rounds)]
         return {"samples": samples, "engine": reference.engine}, []
 
     def _calls(

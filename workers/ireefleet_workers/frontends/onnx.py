@@ -17,6 +17,7 @@ from ireefleet_workers.frontends import (
     Frontend,
     Reference,
     Source,
+    thread_count,
 )
 from ireefleet_workers.runner.wire import RefusedError
 
@@ -68,6 +69,7 @@ class Session(Reference):
 
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = thread_count()
         # Spinning threads would take cores from the work that follows on this node.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(source.path, options, ["CPUExecutionProvider"])

@@ -5,11 +5,13 @@ import signal
 import socket
 import sys
 
-from ireefleet_workers.runner import drivers, execute, wire
+from ireefleet_workers.runner import drivers, execute, timing, wire
 
+_STOPWATCH = timing.Stopwatch()
 HANDLERS: dict[str, wire.Handler] = {
     "run": execute.run,
-    "time": execute.time,
+    "prepare": _STOPWATCH.prepare,
+    "sample": _STOPWATCH.sample,
     "devices": drivers.list_devices,
 }
 

@@ -1,39 +1,80 @@
 """Load a module on a device, call it, and bring the outputs back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 # The binding itself: `iree.runtime` adds only conveniences, and takes ten times as long to import.
 from iree._runtime_libs import _runtime as rt
 
-from ireefleet_workers.runner.sampling import sample
 from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
 
 
 def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
     """Make each call once, in order, on one fresh instance of the module."""
-    device, context, calls = _prepare(request, buffers)
-    outputs: list[list[Header]] = []
-    data: list[Buffer] = []
-    for function, arguments in calls:
-        results = rt.VmVariantList(8)
-        context.invoke(function, arguments, results)
-        outputs.append([_fetch(device, results.get_variant(i), data) for i in range(len(results))])
+    loaded, outputs, data = Loaded(request, buffers), list[list[Header]](), list[Buffer]()
+    for call in loaded.calls:
+        results = loaded.invoke(call)
+        outputs.append(
+            [_fetch(loaded.device, results.get_variant(i), data) for i in range(len(results))]
+        )
     return {"outputs": outputs}, data
 
 
-def time(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
-    """Time the whole sequence of calls, with the inputs already on the device."""
-    _, context, calls = _prepare(request, buffers)
+class Call(NamedTuple):
+    function: Any
+    arguments: Any
+    takes_fences: bool
 
-    def call_all() -> None:
-        for function, arguments in calls:
-            context.invoke(function, arguments, rt.VmVariantList(8))
 
-    return {"samples": sample(call_all, request["seconds"], request["fewest"])}, []
+class Loaded:
+    """A fresh instance of a module, with the inputs of its calls on the device."""
+
+    def __init__(
+        self, request: Header, buffers: list[bytearray], *, streamed: bool = False
+    ) -> None:
+        instance, self.device = _instance(), _device(request["device"])
+        module = rt.VmModule.mmap(instance, request["module"])
+        parameters = rt.create_io_parameters_module(instance, *_providers(request["parameters"]))
+        self.hal = rt.create_hal_module(instance, self.device)
+        self.context = rt.VmContext(instance, [parameters, self.hal, module])
+        self.calls, data = list[Call](), iter(buffers)
+        for call in request["calls"]:
+            # The torch ABI gives each function a twin that takes fences.
+            twin = module.lookup_function(f"{call['function']}$async") if streamed else None
+            if (function := twin or module.lookup_function(call["function"])) is None:
+                raise RefusedError(f"the module does not export {call['function']}")
+            takes_fences = (
+                bool(twin) or function.reflection.get("iree.abi.model") == "coarse-fences"
+            )
+            if streamed and not takes_fences:
+                raise RefusedError("to be streamed, it needs --iree-execution-model=async-external")
+            self.calls.append(
+                Call(function, _arguments(self.device, call["inputs"], data), takes_fences)
+            )
+
+    def invoke(self, call: Call) -> Any:
+        if call.takes_fences:
+            return self.stream([call])[0]
+        self.context.invoke(call.function, call.arguments, results := rt.VmVariantList(8))
+        return results
+
+    def stream(self, calls: Sequence[Call]) -> list[Any]:
+        """Submit them all, each behind the one before it, and wait once."""
+        semaphore, outputs = self.device.create_semaphore(0), []
+        fence = rt.HalFence.create_at(semaphore, 0)
+        for number, call in enumerate(calls, start=1):
+            arguments = rt.VmVariantList(len(call.arguments) + 2)
+            for index in range(len(call.arguments)):
+                _push(arguments, call.arguments.get_variant(index))
+            arguments.push_ref(fence.ref)
+            arguments.push_ref((fence := rt.HalFence.create_at(semaphore, number)).ref)
+            outputs.append(rt.VmVariantList(8))
+            self.context.invoke(call.function, arguments, outputs[-1])
+        fence.wait()
+        return outputs
 
 
 @cache
@@ -45,20 +86,6 @@ def _instance() -> Any:
 def _device(uri: str) -> Any:
     """Open for good: opening is slow, and closing a device before its buffers crashes."""
     return rt.get_cached_hal_driver(uri.partition(":")[0]).create_device_by_uri(uri)
-
-
-def _prepare(request: Header, buffers: list[bytearray]) -> tuple[Any, Any, list[tuple[Any, Any]]]:
-    instance, device = _instance(), _device(request["device"])
-    module = rt.VmModule.mmap(instance, request["module"])
-    parameters = rt.create_io_parameters_module(instance, *_providers(request["parameters"]))
-    context = rt.VmContext(instance, [parameters, rt.create_hal_module(instance, device), module])
-    data = iter(buffers)
-    calls = []
-    for call in request["calls"]:
-        if (function := module.lookup_function(call["function"])) is None:
-            raise RefusedError(f"the module does not export {call['function']}")
-        calls.append((function, _arguments(device, call["inputs"], data)))
-    return device, context, calls
 
 
 def _providers(archives: list[Header]) -> list[Any]:
@@ -80,11 +107,18 @@ def _arguments(device: Any, inputs: list[Header], data: Iterator[bytearray]) -> 
                 buffer=np.frombuffer(next(data), np.uint8),
             )
             arguments.push_ref(rt.HalBufferView(buffer, given["shape"], given["element"]).ref)
-        elif isinstance(given["number"], float):
-            arguments.push_float(given["number"])
         else:
-            arguments.push_int(given["number"])
+            _push(arguments, given["number"])
     return arguments
+
+
+def _push(arguments: Any, value: Any) -> None:
+    if isinstance(value, float):
+        arguments.push_float(value)
+    elif isinstance(value, int):
+        arguments.push_int(value)
+    else:
+        arguments.push_ref(value)
 
 
 def _fetch(device: Any, value: Any, data: list[Buffer]) -> Header:

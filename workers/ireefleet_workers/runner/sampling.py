@@ -1,26 +1,52 @@
 """Timing a call, the same way for a compiled module and for its framework."""
 
 from collections.abc import Callable
+from statistics import median
 from time import perf_counter
 
-_SHORTEST_SAMPLE = 1e-3
-_MOST_SAMPLES = 10_000
+ROUNDS = 48
+"""The samples that a benchmark's time is divided into, if its calls are quick enough."""
+_SHORTEST_BATCH = 1e-3
+_COLD_MATTERS_BELOW = 0.1
+
+Repeat = Callable[[int], object]
+"""Makes a call that many times, and returns when all are done."""
 
 
-def sample(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:
-    """Seconds per call. Quick calls are timed in batches, so that the clock's cost vanishes."""
-    call()  # The first call pays for lazy set-up, which would spoil the estimate below.
-    start, warm_calls = perf_counter(), 0
-    while not warm_calls or perf_counter() - start < seconds / 5:
-        call()
-        warm_calls += 1
-    batch = max(1, round(_SHORTEST_SAMPLE * warm_calls / (perf_counter() - start)))
-
-    samples: list[float] = []
-    end = perf_counter() + seconds
-    while len(samples) < fewest or (perf_counter() < end and len(samples) < _MOST_SAMPLES):
-        start = perf_counter()
-        for _ in range(batch):
+def one_by_one(call: Callable[[], object]) -> Repeat:
+    def repeat(count: int) -> None:
+        for _ in range(count):
             call()
-        samples.append((perf_counter() - start) / batch)
-    return samples
+
+    return repeat
+
+
+class Sampler:
+    def __init__(
+        self, repeat: Repeat, warm_up: float, batch_seconds: float = _SHORTEST_BATCH
+    ) -> None:
+        """Quick calls are timed in batches, so that the clock's cost vanishes."""
+        self._repeat, self._batch = repeat, 1
+        repeat(1)  # The first call pays for lazy set-up, which would spoil the estimate.
+        self.estimate = self._median_within(warm_up / 2)
+        self._batch = max(1, min(1000, round(batch_seconds / self.estimate)))
+        if self.estimate < warm_up:
+            self.estimate = self._median_within(warm_up / 2)
+
+    def sample(self, seconds: float) -> float:
+        """Seconds per call: the median over a stretch of about that long."""
+        if self.estimate < _COLD_MATTERS_BELOW:
+            self._repeat(1)  # Something else has had the caches since the last sample.
+        return self._median_within(seconds)
+
+    def _median_within(self, seconds: float) -> float:
+        times, end = list[float](), perf_counter() + seconds
+        while not times or perf_counter() + times[-1] * self._batch / 2 < end:
+            start = perf_counter()
+            self._repeat(self._batch)
+            times.append((perf_counter() - start) / self._batch)
+        return median(times)
+
+
+def rounds_for(seconds: float, fewest: int, per_call: float) -> int:
+    return max(fewest, min(ROUNDS, int(seconds / per_call)))

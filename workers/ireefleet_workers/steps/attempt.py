@@ -4,23 +4,38 @@ import os
 import shlex
 import shutil
 import threading
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ireefleet_jobs.devices import Device
 from ireefleet_jobs.job import Files
-from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.tasks import CheckRequest, Order
 from ireefleet_jobs.tensors.sources import Stored
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
+from ireefleet_jobs.toolchains import Toolchain
 from ireefleet_jobs.value import Digest
 from ireefleet_workers.blobs import BlobCache
 from ireefleet_workers.children.process import Log, start
-from ireefleet_workers.children.warm import RUNNER, Child, Pool
+from ireefleet_workers.children.warm import RUNNER, Child, Kind, Pool
 from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog
+from ireefleet_workers.resources import default_threads
 from ireefleet_workers.runner.wire import Buffer, Header
+from ireefleet_workers.software import Installation, installed_toolchain
+from ireefleet_workers.toolchains import provide
+
+
+class Ended(NamedTuple):
+    status: int
+    output: str
+    seconds: float
+    peak_memory: int
+    """The kernel's high-water mark, as last seen."""
 
 
 @dataclass
@@ -37,7 +52,7 @@ class Attempt:
     made: dict[Digest, int] = field(default_factory=dict)
     held: list[Digest] = field(default_factory=list)
     """Pinned in the node's cache until the attempt is released."""
-    _children: dict[str, Child] = field(default_factory=dict)
+    _children: dict[Kind, Child] = field(default_factory=dict)
 
     def allowance(self, who: str, seconds: float | None = None) -> Allowance:
         limits = self.order.limits
@@ -81,32 +96,71 @@ class Attempt:
         path.write_bytes(raw_bytes(array))
         return Stored(type=TensorType.of(array), digest=self.keep(path))
 
+    @cached_property
+    def toolchain(self) -> Installation:
+        return self.provide(self.order.request.toolchain)
+
+    def provide(self, toolchain: Toolchain | None) -> Installation:
+        if toolchain is None:
+            return installed_toolchain()
+        try:
+            return provide(toolchain, self.scratch.parent.with_name("toolchains"), self)
+        except TaskFailedError as error:
+            if (
+                self.order.request.step is Step.INSTALL
+                or error.failure.outcome is Outcome.CANCELLED
+            ):
+                raise
+            # Another node could install it, so this is no verdict on the program.
+            lost = error.failure.replace(outcome=Outcome.LOST, from_outside=True)
+            raise TaskFailedError(lost) from None
+
     def run_tool(
-        self, who: str, command: Sequence[str], cwd: Path, stdout: Path | None = None
-    ) -> tuple[int, str]:
-        """A program's exit status and output. A signal or a limit raises `TaskFailedError`."""
+        self,
+        who: str,
+        command: Sequence[str],
+        cwd: Path,
+        *,
+        stdout: Path | None = None,
+        seconds: float | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> Ended:
+        """A signal or a limit raises `TaskFailedError`."""
         self.command = self.command or shlex.join([Path(command[0]).name, *command[1:]])
-        log = Log()
+        log, began = Log(), time.monotonic()
         try:
             with stdout.open("wb") if stdout else nullcontext() as file:
-                process = start(command, log, cwd, stdout=file)
-            with self.watchdog.watching(process.pid, self.allowance(who), log) as watch:
+                process = start(command, log, cwd, stdout=file, environment=environment)
+            with self.watchdog.watching(process.pid, self.allowance(who, seconds), log) as watch:
                 os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-            status, output = process.wait(), log.take()
+            ended = Ended(process.wait(), log.take(), time.monotonic() - began, watch.peak_memory)
         finally:
             log.close()
-        self.log += output
-        if status < 0 or watch.breach:
-            raise TaskFailedError(watch.death(status))
-        return status, output
+        self.log += ended.output
+        if ended.status < 0 or watch.breach:
+            raise TaskFailedError(watch.death(ended.status))
+        return ended
 
     def ask(
-        self, kind: str, allowance: Allowance, request: Header, buffers: Sequence[Buffer] = ()
+        self,
+        name: str,
+        allowance: Allowance,
+        request: Header,
+        buffers: Sequence[Buffer] = (),
+        threads: int | None = None,
     ) -> tuple[Header, list[bytearray]]:
-        """Send a request to this attempt's warm child of a kind."""
+        """Send a request to this attempt's warm runner, or its child for a frontend."""
+        # Only importers load the compiler: a framework's child serves every toolchain.
+        uses_iree = name == RUNNER or self.order.request.step is Step.IMPORT
+        python_path = self.toolchain.python_path if uses_iree else ""
+        kind = Kind(name, python_path, 0 if name == RUNNER else threads or default_threads())
         if kind not in self._children:
             self._children[kind] = self.pool.take(kind, self.order.fresh)
-        child = self._children[kind]
+        return self.ask_child(self._children[kind], allowance, request, buffers)
+
+    def ask_child(
+        self, child: Child, allowance: Allowance, request: Header, buffers: Sequence[Buffer] = ()
+    ) -> tuple[Header, list[bytearray]]:
         try:
             return child.ask(request, buffers, allowance, self.watchdog)
         finally:
@@ -115,7 +169,7 @@ class Attempt:
     def may_blame_a_used_child(self) -> bool:
         """A runner may be broken unseen. A framework that still answers is taken at its word."""
         return any(
-            child.uses and (kind == RUNNER or child.status is not None)
+            child.uses and (kind.name == RUNNER or child.status is not None)
             for kind, child in self._children.items()
         )
 
@@ -123,7 +177,7 @@ class Attempt:
         """A runner is replaced after any fault, since a module can corrupt its memory unseen."""
         for kind, child in self._children.items():
             child.uses += not isinstance(self.order.request, CheckRequest)  # That leaves it sound.
-            if after_failure and kind == RUNNER:
+            if after_failure and kind.name == RUNNER:
                 self.pool.discard(child)
             else:
                 self.pool.give_back(kind, child)

@@ -1,41 +1,102 @@
-"""Time a case that has verified, and its source framework beside it."""
+"""Time cases that have verified, and their source framework beside them."""
 
-from ireefleet_jobs.outcomes import Outcome
+import secrets
+from collections.abc import Sequence
+from statistics import median
+
 from ireefleet_jobs.report import Timing
-from ireefleet_jobs.statistics import estimate_median
-from ireefleet_jobs.tasks import BenchmarkRequest, Timed
+from ireefleet_jobs.statistics import estimate_median, spread
+from ireefleet_jobs.tasks import BenchmarkRequest, Raced, Timed
 from ireefleet_workers.children.watchdog import TaskFailedError
+from ireefleet_workers.resources import usable_cores
 from ireefleet_workers.steps.attempt import Attempt
+from ireefleet_workers.steps.profiling import profile
+from ireefleet_workers.steps.racing import Lane, Race
 from ireefleet_workers.steps.reference import ask_framework
-from ireefleet_workers.steps.running import ask_runner
+
+_NOISY_SHARE_OF_CORES = 0.25
+_NOISY_SPREAD = 0.2
+_HARNESS_MATTERS_FROM = 0.1
 
 
-def benchmark(request: BenchmarkRequest, attempt: Attempt) -> Timed:
-    settings, execution = request.settings, request.execution
-    sampling = {"op": "time", "seconds": settings.time, "fewest": settings.samples}
-    # `run_timeout` bounds one pass over the calls: here each sample, and two to warm up.
-    seconds = 2 * settings.time + (settings.samples + 2) * attempt.order.limits.run_timeout
-    reply, _ = ask_runner(sampling, execution, attempt, attempt.allowance("The program", seconds))
-    estimate = estimate_median(reply["samples"])
+def benchmark(request: BenchmarkRequest, attempt: Attempt) -> Raced:
+    (race := Race(request.entries, request.settings, attempt)).run()
+    if all(lane.failure for lane in race.lanes):
+        return Raced(failure=race.lanes[0].failure)
+    heat = secrets.token_hex(6)
+    entries = [_timed(lane, request, attempt, heat, race.foreign_cores) for lane in race.lanes]
+    if request.reference:
+        entries = _beside_the_framework(entries, request, attempt)
+    return Raced(entries=tuple(entries))
+
+
+def _timed(
+    lane: Lane, request: BenchmarkRequest, attempt: Attempt, heat: str, foreign: float
+) -> Timed:
+    if lane.failure:
+        return Timed(failure=lane.failure)
+    device = attempt.device
+    assert device
+    estimate, warnings = estimate_median(lane.samples), []
+    if foreign > _NOISY_SHARE_OF_CORES * usable_cores():
+        warnings.append("The machine was noisy: other programs were using its cores.")
+    elif spread(lane.samples) > _NOISY_SPREAD:
+        warnings.append(f"The machine was noisy: the samples spread by over {_NOISY_SPREAD:.0%}.")
     timing = Timing(
         median_ms=1e3 * estimate.median,
         ci_low_ms=1e3 * estimate.low,
         ci_high_ms=1e3 * estimate.high,
-        samples=len(reply["samples"]),
+        samples=len(lane.samples),
+        samples_ms=_in_ms(lane.samples),
+        mode=request.settings.mode,
+        threads=lane.figures["threads"] if device.physical == "cpu" else None,
+        overhead_ms=1e3 * lane.figures["overhead"],
+        hardware=f"{device.name} ({device.kind}, {device.arch})",
+        is_noisy=bool(warnings),
+        heat=heat,
     )
-    timed = Timed(timing=timing, samples=tuple(reply["samples"]))
-    if request.reference is None:
-        return timed
+    if lane.figures["overhead"] > _HARNESS_MATTERS_FROM * estimate.median:
+        warnings.append("Over a tenth of this time is the harness's own: see `overhead_ms`.")
+    files, problems = profile(lane.entry, request.settings, timing.threads, attempt)
+    return Timed(timing=timing, warnings=(*warnings, *problems), files=files)
 
-    allowance = attempt.allowance("The framework", seconds + attempt.order.limits.compile_timeout)
-    try:
-        reply, _ = ask_framework(sampling, request.reference, execution.calls, attempt, allowance)
-    except TaskFailedError as error:
-        if error.failure.outcome is Outcome.CANCELLED or error.failure.from_outside:
-            raise
-        return timed.replace(warnings=(f"The framework was not timed. {error}",))
-    reference = estimate_median(reply["samples"]).median
-    timing = timing.replace(
-        reference_ms=1e3 * reference, speedup=reference / estimate.median, reference=reply["engine"]
+
+def _beside_the_framework(
+    entries: Sequence[Timed], request: BenchmarkRequest, attempt: Attempt
+) -> list[Timed]:
+    assert request.reference
+    settings, limits = request.settings, attempt.order.limits
+    seconds = (
+        2 * settings.time + (settings.samples + 3) * limits.run_timeout + limits.compile_timeout
     )
-    return timed.replace(timing=timing, reference_samples=tuple(reply["samples"]))
+    try:
+        reply, _ = ask_framework(
+            {"op": "time", "seconds": settings.time, "fewest": settings.samples},
+            request.reference,
+            request.entries[0].execution.calls,
+            attempt,
+            attempt.allowance("The framework", seconds),
+            next(each.timing.threads for each in entries if each.timing) or settings.threads,
+        )
+    except TaskFailedError as error:
+        if error.failure.ends_the_attempt:
+            raise
+        warning = f"The framework was not timed. {error}"
+        return [each.replace(warnings=(*each.warnings, warning)) for each in entries]
+    theirs = 1e3 * median(reply["samples"])
+    beside = {
+        "reference_ms": theirs,
+        "reference": reply["engine"],
+        "reference_samples_ms": _in_ms(reply["samples"]),
+    }
+    return [
+        each.replace(
+            timing=each.timing
+            and each.timing.replace(speedup=theirs / each.timing.median_ms, **beside)
+        )
+        for each in entries
+    ]
+
+
+def _in_ms(samples: Sequence[float]) -> list[float]:
+    return [float(f"{1e3 * sample:.6g}") for sample in samples]

@@ -45,7 +45,7 @@ def _module(attempt: Attempt, flags: tuple[str, ...]) -> Digest:
     attempt.scratch.mkdir(parents=True)
     (attempt.scratch / "suite.mlir").write_text(source)
     command = [str(toolchain.compiler), "suite.mlir", *flags, "-o", "suite.vmfb"]
-    status, output = attempt.run_tool("The compiler", command, attempt.scratch)
+    status, output, *_ = attempt.run_tool("The compiler", command, attempt.scratch)
     if status:
         raise failed(Outcome.ERROR, compiler_problem(output))
     attempt.held.append(digest := attempt.blobs.adopt(attempt.scratch / "suite.vmfb"))

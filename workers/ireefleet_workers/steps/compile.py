@@ -11,7 +11,9 @@ from pathlib import Path
 
 from ireefleet_jobs.flags import type_conversions
 from ireefleet_jobs.outcomes import Failure, Outcome
+from ireefleet_jobs.report import CompileCost
 from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.spellings import respelled
 from ireefleet_jobs.tasks import (
     Answer,
     Compiled,
@@ -29,11 +31,17 @@ from ireefleet_workers.diagnostics import (
     runtime_problem,
 )
 from ireefleet_workers.modules import code_in_module, functions_in
-from ireefleet_workers.software import installed_toolchain
-from ireefleet_workers.steps.attempt import Attempt
+from ireefleet_workers.software import known_flags
+from ireefleet_workers.steps.attempt import Attempt, Ended
 
 _OUTPUT = "module.vmfb"
 _REPRODUCER = "reproducer.mlir"
+_COUNTING, _COUNTS = "--iree-scheduling-dump-statistics", "statistics.json"
+_QUICKER_MALLOC = {
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=1000:glibc.malloc.top_pad=33554432"
+    ":glibc.malloc.hugetlb=1"
+}
+"""The compiler makes millions of small allocations. This saves it about a twentieth of its time."""
 _THREADS_PAY_FROM = 64 << 10
 """Bytes of source. Below that, the compiler's threads cost more than they save."""
 _NOT_THE_PROGRAMS_FAULT = re.compile(r"No space left|Cannot allocate|Too many open|unavailable")
@@ -42,24 +50,37 @@ _NOT_THE_PROGRAMS_FAULT = re.compile(r"No space left|Cannot allocate|Too many op
 def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
     folder = attempt.lay_out(request.files, "compile")
     phases = ["--dump-compilation-phases-to=phases"] * request.keep_phases
-    arguments = _arguments(request, folder, "-o", _OUTPUT, *phases)
-    attempt.command = shlex.join(["iree-compile", *arguments])  # It gives the same bytes.
+    arguments = _arguments(request, attempt, folder, "-o", _OUTPUT, *phases)
+    attempt.command = shlex.join(["iree-compile", *arguments])  # What follows changes no byte.
     if request.lowered:
-        arguments[:1] = [str(attempt.blobs.path(request.lowered)), "--compile-from=input"]
+        arguments[:1] = [str(attempt.blobs.path(request.lowered.digest)), "--compile-from=input"]
+    if not any(flag.startswith(_COUNTING) for flag in request.flags):
+        arguments += [f"{_COUNTING}-format=json", f"{_COUNTING}-file=../{_COUNTS}"]
+    ended = None
     try:
-        _run_compiler(arguments, attempt, folder, _OUTPUT)
+        _require_success(ended := _run_compiler(arguments, attempt, folder), folder / _OUTPUT)
         compiled = describe_module(folder / _OUTPUT, attempt, request.functions, request.flags)
     except TaskFailedError as error:
         compiled = Compiled(failure=error.failure)
+    earlier = (request.lowered and request.lowered.cost) or CompileCost(seconds=0, peak_memory=0)
+    cost = ended and CompileCost(
+        seconds=round(earlier.seconds + ended.seconds, 3),
+        peak_memory=max(earlier.peak_memory, ended.peak_memory),
+        size=attempt.made.get(compiled.digest),
+        dispatches=_dispatches(attempt.scratch / _COUNTS),
+    )
     # Whatever else the compiler wrote was asked for, by `keep_ir` or by a flag.
-    return compiled.replace(files=attempt.keep_all(folder, ".", but={*request.files, _OUTPUT}))
+    files = attempt.keep_all(folder, ".", but={*request.files, _OUTPUT})
+    return compiled.replace(files=files, cost=cost)
 
 
 def lower_source(request: LowerRequest, attempt: Attempt) -> Lowered:
-    folder, output = attempt.lay_out(request.files, "compile"), "lowered.ireefleet.mlirbc"
-    phase = ("--compile-to=input", "--emit-mlir-bytecode", "-o", output)
-    _run_compiler(_arguments(request, folder, *phase), attempt, folder, output)
-    return Lowered(digest=attempt.keep(folder / output))
+    folder, output = attempt.lay_out(request.files, "compile"), attempt.scratch / "lowered.mlirbc"
+    phase = ("--compile-to=input", "--emit-mlir-bytecode", "-o", f"../{output.name}")
+    ended = _run_compiler(_arguments(request, attempt, folder, *phase), attempt, folder)
+    _require_success(ended, output)
+    cost = CompileCost(seconds=ended.seconds, peak_memory=ended.peak_memory)
+    return Lowered(digest=attempt.keep(output), cost=cost)
 
 
 def reproduce_crash(request: ReproduceRequest, attempt: Attempt) -> Answer:
@@ -68,7 +89,7 @@ def reproduce_crash(request: ReproduceRequest, attempt: Attempt) -> Answer:
     path = attempt.scratch / _REPRODUCER
     asking = ("-o", _OUTPUT, f"--mlir-pass-pipeline-crash-reproducer=../{_REPRODUCER}")
     try:
-        _run_compiler(_arguments(request, folder, *asking), attempt, folder, _OUTPUT)
+        _run_compiler(_arguments(request, attempt, folder, *asking), attempt, folder)
     except TaskFailedError as error:
         if error.failure.from_outside:
             raise
@@ -78,20 +99,23 @@ def reproduce_crash(request: ReproduceRequest, attempt: Attempt) -> Answer:
     return Answer()
 
 
-def _arguments(request: CompilerRequest, folder: Path, *more: str) -> list[str]:
+def _arguments(request: CompilerRequest, attempt: Attempt, folder: Path, *more: str) -> list[str]:
     is_small = (folder / request.source).stat().st_size < _THREADS_PAY_FROM
+    flags = request.flags
+    if request.toolchain:
+        flags = tuple(respelled(flag, known_flags(attempt.toolchain)) for flag in flags)
     return [
         request.source_argument,
-        *request.flags,
+        *flags,
         *more,
         *["--mlir-disable-threading"] * is_small,
     ]
 
 
-def _run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path, made: str) -> None:
-    command = [str(installed_toolchain().compiler), *arguments]
+def _run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> Ended:
+    command = [str(attempt.toolchain.compiler), *arguments]
     try:
-        status, output = attempt.run_tool("The compiler", command, folder)
+        return attempt.run_tool("The compiler", command, folder, environment=_QUICKER_MALLOC)
     except TaskFailedError as error:
         if error.failure.outcome is not Outcome.CRASH or error.failure.from_outside:
             raise
@@ -101,9 +125,24 @@ def _run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path, made
         )
         crash = Failure(outcome=Outcome.CRASH, message=message, cause=" ← ".join(frames))
         raise TaskFailedError(crash) from None
-    if status and os.strerror(errno.ENOSPC) in output and shutil.disk_usage(folder).free < 1 << 30:
+
+
+def _dispatches(path: Path) -> int | None:
+    counted = path.exists() and re.search(
+        r'"dispatch-count": (\d+)', path.read_text(errors="replace")
+    )
+    return int(counted[1]) if counted else None
+
+
+def _require_success(ended: Ended, made: Path) -> None:
+    status, output = ended.status, ended.output
+    if (
+        status
+        and os.strerror(errno.ENOSPC) in output
+        and shutil.disk_usage(made.parent).free < 1 << 30
+    ):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    if status or not (folder / made).is_file():
+    if status or not made.is_file():
         problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
         if re.search(r"""['"`]mhlo[.'"`]""", problem):
             problem += "\nIREE no longer reads MHLO. Import the model again, which gives StableHLO."
@@ -124,12 +163,12 @@ def describe_module(
     """Keep a module, with what it says of itself."""
     # Through a file, because a large module's listing would not survive the log's limit.
     listing = attempt.scratch / "module.listing"
-    command = [str(installed_toolchain().module_dumper), f"./{path.name}"]
-    status, output = attempt.run_tool("The module reader", command, path.parent, stdout=listing)
+    command = [str(attempt.toolchain.tool("iree-dump-module")), f"./{path.name}"]
+    status, output, *_ = attempt.run_tool("The module reader", command, path.parent, stdout=listing)
     if status:
         raise failed(
             Outcome.ERROR,
-            f"{path.name} is not a whole module for IREE {installed_toolchain().version} "
+            f"{path.name} is not a whole module for IREE {attempt.toolchain.version} "
             f"({runtime_problem(output)}). Compile it again with that release.",
         )
     dump, conversions = listing.read_text(errors="replace"), type_conversions(flags)

@@ -32,6 +32,7 @@ def ask_framework(
     calls: Sequence[BoundCall],
     attempt: Attempt,
     allowance: Allowance,
+    threads: int | None = None,
 ) -> tuple[Header, list[bytearray]]:
     described, buffers = [], []
     for call in calls:
@@ -44,7 +45,7 @@ def ask_framework(
         described.append({"function": call.function.model_dump(), "inputs": types})
     folder = attempt.lay_out(model.files, "source")
     request = request | {"model": model.model_dump(), "folder": str(folder), "calls": described}
-    reply, data = attempt.ask(model.frontend, allowance, request, buffers)
+    reply, data = attempt.ask(model.frontend, allowance, request, buffers, threads)
     if "error" in reply:
         raise failed(
             Outcome.ERROR,

@@ -1,6 +1,6 @@
 """Hand an execution to a runner, and turn what comes back into arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -8,8 +8,7 @@ from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.signatures import Argument
 from ireefleet_jobs.tasks import Execution
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of_hal_code, raw_bytes
-from ireefleet_workers.children.warm import RUNNER
-from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, failed
+from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.diagnostics import runtime_problem
 from ireefleet_workers.runner.wire import Buffer, Header
 from ireefleet_workers.steps.attempt import Attempt
@@ -21,10 +20,8 @@ _ADVICE = {
 _CRASH_ADVICE = "Check the inputs for indices out of range and for dynamic sizes that disagree."
 
 
-def ask_runner(
-    request: Header, execution: Execution, attempt: Attempt, allowance: Allowance
-) -> tuple[Header, list[bytearray]]:
-    assert attempt.device
+def run_request(execution: Execution, attempt: Attempt) -> tuple[Header, list[Buffer]]:
+    """What a runner needs to load the module and make the calls."""
     calls, buffers = [], list[Buffer]()
     for call, built in zip(execution.calls, execution.built, strict=True):
         arrays = [tensor.load(attempt.blobs.open) for tensor in call.inputs]
@@ -33,10 +30,9 @@ def ask_runner(
             _pass(array, argument, buffers) for array, argument in zip(arrays, wanted, strict=False)
         ]
         calls.append({"function": built.name, "inputs": inputs})
-    uri = attempt.device.uri
-    uri = execution.driver or uri if uri.startswith("local-") else uri
+    uri = device_uri(execution, attempt)
     attempt.command = f"call {', '.join(f.name for f in execution.built)} on {uri}"
-    request = request | {
+    request = {
         "device": uri,
         "module": str(attempt.blobs.path(execution.module)),
         "parameters": [
@@ -49,8 +45,19 @@ def ask_runner(
         ],
         "calls": calls,
     }
+    return request, buffers
+
+
+def device_uri(execution: Execution, attempt: Attempt) -> str:
+    assert attempt.device
+    uri = attempt.device.uri
+    return execution.driver or uri if uri.startswith("local-") else uri
+
+
+def explained(ask: Callable[[], tuple[Header, list[bytearray]]]) -> tuple[Header, list[bytearray]]:
+    """A runner's answer, or else its crash or its refusal as a failure with advice."""
     try:
-        reply, data = attempt.ask(RUNNER, allowance, request, buffers)
+        reply, data = ask()
     except TaskFailedError as error:
         if error.failure.outcome is Outcome.CRASH and not error.failure.from_outside:
             raise failed(Outcome.CRASH, f"{error.failure.message} {_CRASH_ADVICE}") from None

@@ -8,15 +8,20 @@ from ireefleet_jobs.tasks import Verified, VerifyRequest
 from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.sources import Ignored
 from ireefleet_jobs.tensors.types import Array
+from ireefleet_workers.children.warm import RUNNER
 from ireefleet_workers.steps.attempt import Attempt
-from ireefleet_workers.steps.running import ask_runner, output_array
+from ireefleet_workers.steps.running import explained, output_array, run_request
 
 _PRINTED_ELEMENTS = 64
 
 
 def verify(request: VerifyRequest, attempt: Attempt) -> Verified:
     execution = request.execution
-    reply, buffers = ask_runner({"op": "run"}, execution, attempt, attempt.allowance("The program"))
+    header, inputs = run_request(execution, attempt)
+    allowance = attempt.allowance("The program")
+    reply, buffers = explained(
+        lambda: attempt.ask(RUNNER, allowance, header | {"op": "run"}, inputs)
+    )
     data = iter(buffers)
     judge = Judge(request.tolerance, request.conversions, request.random_reference)
     actual: list[tuple[str, Array]] = []

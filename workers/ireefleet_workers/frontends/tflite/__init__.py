@@ -9,7 +9,15 @@ from ai_edge_litert import interpreter as litert
 
 from ireefleet_jobs.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
-from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source, mlir
+from ireefleet_workers.frontends import (
+    Conversion,
+    Converted,
+    Frontend,
+    Reference,
+    Source,
+    mlir,
+    thread_count,
+)
 from ireefleet_workers.frontends.tflite import flatbuffer, saturation
 from ireefleet_workers.runner.wire import RefusedError
 
@@ -51,7 +59,9 @@ class Interpreter(Reference):
         name, self._path = source.model.name, source.path
         self.engine = f"LiteRT {version('ai-edge-litert')} on CPU"
         try:
-            self._interpreter = litert.Interpreter(model_path=str(source.path))
+            self._interpreter = litert.Interpreter(
+                model_path=str(source.path), num_threads=thread_count()
+            )
         except ValueError as error:
             raise RefusedError(
                 f"{name} is truncated or damaged: LiteRT cannot load it. "

@@ -104,6 +104,16 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_tasks_state"), "tasks", ["state"], unique=False)
     op.create_table(
+        "timings",
+        sa.Column("result_id", sa.Text(), nullable=False),
+        sa.Column("program", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("series", sa.Text(), nullable=False),
+        sa.Column("point", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("result_id", name=op.f("pk_timings")),
+    )
+    op.create_index(op.f("ix_timings_program_at"), "timings", ["program", "at"], unique=False)
+    op.create_table(
         "tokens",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("role", sa.Text(), nullable=False),
@@ -111,6 +121,12 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_tokens")),
         sa.UniqueConstraint("hash", name=op.f("uq_tokens_hash")),
+    )
+    op.create_table(
+        "toolchains",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("body", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_toolchains")),
     )
     op.create_table(
         "attempts",

@@ -1,0 +1,87 @@
+"""Hold back the verdicts of rivals until all are in, and then say how each compares."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from ireefleet_jobs.job import JobProgram, JobTarget
+from ireefleet_jobs.outcomes import FINE, is_failure
+from ireefleet_jobs.planning.flow import Flow, Fork, Meet, Stage, Verdict
+from ireefleet_jobs.report import Result
+from ireefleet_jobs.speeds import compare_times
+
+
+@dataclass(frozen=True)
+class _Rival:
+    verdict: Verdict
+    variant: str | None
+
+
+def ranked(flow: Flow[None], program: JobProgram, target: JobTarget) -> Flow[None]:
+    """The flow as it is, but that its verdicts and those of its forks wait for their rivals."""
+    answer = None
+    with suppress(StopIteration):
+        while True:
+            match effect := flow.send(answer):
+                case Verdict():
+                    answer = yield Fork([_rank(effect, program, target)])
+                case Fork():
+                    answer = yield Fork([ranked(each, program, target) for each in effect.flows])
+                case _:
+                    answer = yield effect
+
+
+def _rank(verdict: Verdict, program: JobProgram, target: JobTarget) -> Flow[None]:
+    ours = _Rival(verdict, target.variant)
+    rivals = yield Meet(Stage.DECIDED, target.against or target.name, ours)
+    rivals = sorted(rivals, key=lambda rival: rival.verdict.position)
+    baseline = (program.against or program.name, target.against or target.name)
+    result = verdict.result
+    if target.variant:
+        result = _in_sweep(ours, rivals)
+    elif result.timing and baseline != (program.name, target.name):
+        result = _against(verdict, [rival.verdict for rival in rivals], baseline)
+    yield replace(verdict, result=result)
+
+
+def _against(ours: Verdict, verdicts: Sequence[Verdict], baseline: tuple[str, str]) -> Result:
+    result, heat = ours.result, ours.result.timing and ours.result.timing.heat
+    theirs = [
+        each.result
+        for each in verdicts
+        if (each.result.program, each.result.target) == baseline and each.case_key == ours.case_key
+    ]
+    if not (timed := [each for each in theirs if each.timing]):
+        warning = "It was not compared: {} on {} has no time for this case.".format(*baseline)
+        return result.replace(warnings=[*result.warnings, warning])
+    nearest = min(timed, key=lambda each: not each.timing or each.timing.heat != heat)
+    return result.replace(comparison=compare_times(result, nearest, ours.threshold))
+
+
+def _in_sweep(ours: _Rival, rivals: Sequence[_Rival]) -> Result:
+    """A variant that fails any case is out. That is no surprise as long as another stays in."""
+    verdict, result = ours.verdict, ours.verdict.result
+    dropped = {rival.variant for rival in rivals if rival.verdict.result.outcome not in FINE}
+    staying = [rival.verdict for rival in rivals if rival.variant not in dropped]
+    if ours.variant in dropped:
+        if is_failure(result.outcome):
+            return result.replace(as_expected=result.as_expected or bool(staying))
+        warning = "This variant is out of the sweep, since it failed another case."
+        return (
+            result.replace(warnings=[*result.warnings, warning])
+            if result.outcome in FINE
+            else result
+        )
+    field = [
+        each.result
+        for each in staying
+        if each.result.timing and (each.case_key, each.site) == (verdict.case_key, verdict.site)
+    ]
+    if not result.timing:
+        return result
+    winner, *others = sorted(field, key=lambda each: each.timing.median_ms if each.timing else 0)
+    if result is not winner:
+        return result.replace(comparison=compare_times(result, winner, verdict.threshold))
+    runner_up = next((each for each in others if each.artifact != result.artifact), None)
+    margin = runner_up and compare_times(result, runner_up, verdict.threshold)
+    return result.replace(is_winner=True, comparison=margin)

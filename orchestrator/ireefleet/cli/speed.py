@@ -1,0 +1,151 @@
+"""Commands about how fast things are, and about what broke them."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ireefleet.cli.job_options import Sources, Texts, overrides_from_options
+from ireefleet.cli.options import Json, open_fleet, with_options
+from ireefleet.cli.report_options import Destinations, destinations_from_options
+from ireefleet.cli.run import follow
+from ireefleet_jobs.errors import MissingFilesError, NotFoundError, RequestError
+from ireefleet_jobs.text import printable
+
+if TYPE_CHECKING:
+    from ireefleet.cli.overrides import Overrides
+    from ireefleet.fleet import Fleet
+    from ireefleet_jobs.bisection import Trial
+    from ireefleet_jobs.report import Report
+
+
+@with_options(destinations_from_options, "to")
+@with_options(overrides_from_options, "overrides")
+def compare(
+    overrides: "Overrides",
+    sources: Annotated[
+        list[str], typer.Argument(metavar="JOB JOB | SOURCE...", help="The baseline comes first.")
+    ],
+    to: Destinations,
+    flag_set: Annotated[
+        Texts, typer.Option(metavar="FLAGS", help="Twice; or once, to compare it with none.")
+    ] = None,
+    recorded: Annotated[
+        bool, typer.Option("--recorded", help="For two jobs: use their own times, and run nothing.")
+    ] = False,
+    fail_if_slower: Annotated[
+        bool, typer.Option("--fail-if-slower", help="Exit with 1 if anything is slower.")
+    ] = False,
+) -> None:
+    """Time two jobs, models, targets, toolchains or flag sets in turns on one device."""
+    from ireefleet.cli.output import prepare_outputs
+
+    prepare_outputs(to)
+    with open_fleet() as fleet:
+        if len(sources) == 2 and not any(
+            ".py:" in each or os.path.lexists(each) for each in sources
+        ):
+            report = _compare_jobs(fleet, sources, overrides, to, is_recorded=recorded)
+        elif recorded:
+            raise RequestError("--recorded compares two jobs. Give their ids.")
+        else:
+            timed = replace(
+                overrides,
+                flag_sets=flag_set or (),
+                compares=True,
+                benchmark=overrides.benchmark or {},
+            )
+            report = follow(fleet, timed.submit(fleet, sources), to, owns_job=True)
+    verdicts = [result.comparison.verdict for result in report.results if result.comparison]
+    if not verdicts:
+        print("Nothing was compared: no case was timed on both sides.", file=sys.stderr)
+    raise typer.Exit(
+        report.exit_status or int(not verdicts or (fail_if_slower and "slower" in verdicts))
+    )
+
+
+def _compare_jobs(
+    fleet: "Fleet", jobs: list[str], overrides: "Overrides", to: Destinations, *, is_recorded: bool
+) -> "Report":
+    from ireefleet.cli.output import emit_report
+    from ireefleet_jobs.spec import Benchmark
+    from ireefleet_jobs.speeds import compare_recorded
+
+    try:
+        before, after = map(fleet.job, jobs)
+    except NotFoundError as error:
+        raise NotFoundError(f"{error} If it is meant as a file, check the path.") from None
+    settings = Benchmark.of(overrides.benchmark or {})
+    if not is_recorded:
+        try:
+            return follow(fleet, fleet.compare(before.id, after.id, settings), to, owns_job=True)
+        except MissingFilesError:
+            print(
+                "`gc` has removed their files, so their recorded times are used.", file=sys.stderr
+            )
+    emit_report(
+        fleet, report := compare_recorded(after.report(), before.report(), settings.threshold), to
+    )
+    return report
+
+
+def history(
+    name: Annotated[str, typer.Argument(metavar="PROGRAM[/CASE]")],
+    target: Annotated[str | None, typer.Option(metavar="NAME", help="Only this target.")] = None,
+    json: Json = None,
+) -> None:
+    """Print a case's times on each device, and mark where they shifted."""
+    from ireefleet.cli.output import emit
+    from ireefleet.reports.listings import render_history
+
+    with open_fleet() as fleet:
+        found = fleet.history(name, target)
+    emit(render_history(found), found, json)
+
+
+@with_options(overrides_from_options, "overrides")
+def bisect(
+    overrides: "Overrides",
+    sources: Sources,
+    good: Annotated[str, typer.Option(metavar="VERSION", help="A toolchain that works.")],
+    bad: Annotated[str, typer.Option(metavar="VERSION", help="One that fails, or is slower.")],
+    between: Annotated[
+        str | None, typer.Option(metavar="A,B,…", help="In order. Default: the releases.")
+    ] = None,
+    repro: Annotated[
+        Path | None, typer.Option(metavar="DIR|FILE.zip", help="Default: repro-RESULT.")
+    ] = None,
+    json: Json = None,
+) -> None:
+    """Find the first release that fails, or with --benchmark is slower, and write a reproducer."""
+    from rich.text import Text
+
+    from ireefleet.cli.output import emit, prepare_outputs
+    from ireefleet.reports.wording import comparison_of
+
+    def say(trial: "Trial") -> None:
+        print(
+            printable(f"{trial.toolchain} is {trial.finding}  {trial.detail}".strip()),
+            file=sys.stderr,
+        )
+
+    if overrides.toolchains:
+        raise RequestError("bisect chooses the toolchains. Drop --toolchain.")
+    prepare_outputs(Destinations(json))
+    row = None if between is None else [each.strip() for each in between.split(",") if each.strip()]
+    with open_fleet() as fleet, overrides.applied_to(sources) as options:
+        found = fleet.bisect(*sources, good=good, bad=bad, between=row, on_trial=say, **options)
+        lines = [found.message]
+        if result := found.result:
+            lines.append(f"{result.label}: {result.message or comparison_of(result)}")
+            try:
+                fleet.reproduce(result.id, path := repro or Path(f"repro-{result.id}"))
+                found = found.replace(reproducer=str(path))
+                lines.append(f"Its reproducer is in {path}")
+            except RequestError as error:  # The answer must not be lost over that.
+                lines.append(f"{error} Then: ireefleet repro {result.id} --out DIR")
+    emit([Text(printable(line)) for line in lines], found, json)
+    raise typer.Exit(found.first_bad is None)

@@ -1,0 +1,59 @@
+"""Commands about toolchains."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ireefleet.cli.options import Json, open_fleet, with_fleet_options
+
+toolchain = typer.Typer(
+    help="List IREE's releases, and register your own wheels.", no_args_is_help=True
+)
+
+
+@toolchain.command("list")
+@with_fleet_options
+def list_toolchains(json: Json = None) -> None:
+    """List the nodes' own toolchains, and the registered ones."""
+    from ireefleet.cli.output import emit
+    from ireefleet.reports.listings import render_toolchains
+
+    with open_fleet() as fleet:
+        software = {name for node in fleet.nodes() for name in node.software}
+        registered = fleet.toolchains()
+    own = sorted(name.removeprefix("iree ") for name in software if name.startswith("iree "))
+    emit(render_toolchains(own, registered), {"installed": own, "registered": registered}, json)
+
+
+@toolchain.command()
+@with_fleet_options
+def releases(json: Json = None) -> None:
+    """List the releases that nodes can install."""
+    from ireefleet.cli.output import emit
+
+    with open_fleet() as fleet:
+        versions = fleet.releases()
+    emit(versions, versions, json)
+
+
+@toolchain.command()
+@with_fleet_options
+def add(
+    name: Annotated[str, typer.Argument(help="Such as my-branch.")],
+    wheels: Annotated[
+        list[Path], typer.Argument(metavar="WHEEL...", help="A compiler and its runtime.")
+    ],
+) -> None:
+    """Register wheels, which the fleet ships to the nodes that need them."""
+    with open_fleet() as fleet:
+        fleet.add_toolchain(name, *wheels)
+    print(f"Registered. Use it with: ireefleet run MODEL --toolchain {name}")
+
+
+@toolchain.command()
+@with_fleet_options
+def remove(name: str) -> None:
+    """Forget a registered toolchain. Jobs that have it keep it."""
+    with open_fleet() as fleet:
+        fleet.remove_toolchain(name)

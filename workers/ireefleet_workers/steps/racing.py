@@ -1,0 +1,139 @@
+"""Sample several modules in turns, each in a runner of its own."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from ireefleet_jobs.outcomes import Failure
+from ireefleet_jobs.spec import Benchmark
+from ireefleet_jobs.statistics import paired_ratio
+from ireefleet_jobs.tasks import Entry
+from ireefleet_workers.children.warm import RUNNER, Child, Kind
+from ireefleet_workers.children.watchdog import TaskFailedError
+from ireefleet_workers.resources import default_threads
+from ireefleet_workers.runner.sampling import rounds_for
+from ireefleet_workers.runner.wire import Buffer, Header
+from ireefleet_workers.steps.attempt import Attempt
+from ireefleet_workers.steps.running import explained, run_request
+
+_GENERATIONS = 6
+"""Where a process's memory happens to lie moves its time by some percent, for as long as it lives.
+So runners are replaced along the way, and that luck shows in the samples as noise."""
+_MOST_EXTENSION = 4
+
+
+@dataclass(eq=False)
+class Lane:
+    entry: Entry
+    samples: list[float] = field(default_factory=list)
+    figures: Header = field(default_factory=dict)
+    """What its latest runner said when it was ready."""
+    failure: Failure | None = None
+    child: Child | None = None
+    cpu: float = 0
+    """Seconds that its latest runner has used."""
+
+
+class Race:
+    def __init__(self, entries: Sequence[Entry], settings: Benchmark, attempt: Attempt) -> None:
+        self.lanes = [Lane(entry) for entry in entries]
+        self._settings, self._attempt = settings, attempt
+        self._sampling = self._foreign = 0.0
+
+    @property
+    def foreign_cores(self) -> float:
+        """How many of our cores other programs kept busy while samples were taken."""
+        return max(0.0, self._foreign) / max(self._sampling, 0.5)  # The kernel counts in ticks.
+
+    def run(self) -> None:
+        seconds = self._settings.time
+        try:
+            setting_up = self._renew_runners()
+            slowest = max((lane.figures["estimate"] for lane in self._running), default=1)
+            rounds = rounds_for(seconds, self._settings.samples, slowest)
+            # Loading may take no more than sampling does.
+            sampling = len(self.lanes) * max(seconds, rounds * slowest)
+            lifetime = -(-rounds // max(1, min(_GENERATIONS, int(sampling / setting_up))))
+            done = 0
+            while True:
+                with self._watching_the_cores():
+                    for number in range(done, done := done + lifetime):
+                        self._round(number, seconds / rounds)
+                if done >= rounds and (done >= _MOST_EXTENSION * rounds or self._is_sharp()):
+                    return
+                self._renew_runners()
+        finally:
+            self._end_runners()
+
+    @property
+    def _running(self) -> list[Lane]:
+        return [lane for lane in self.lanes if not lane.failure]
+
+    def _round(self, number: int, seconds: float) -> None:
+        for lane in self._running[:: -1 if number % 2 else 1]:  # So that a drift favours none.
+            if reply := self._ask(lane, {"op": "sample", "seconds": seconds}):
+                lane.samples.append(reply["sample"])
+
+    def _is_sharp(self) -> bool:
+        """Judged by the intervals' widths alone: stopping at a verdict would invite false ones."""
+        lanes = sorted(self._running, key=lambda lane: min(lane.samples))[:2]
+        ratio = paired_ratio(*(lane.samples for lane in lanes)) if len(lanes) > 1 else None
+        return not ratio or ratio.high / ratio.low < 1 + self._settings.threshold
+
+    def _renew_runners(self) -> float:
+        self._end_runners()
+        settings, attempt, start = self._settings, self._attempt, time.monotonic()
+        for lane in self._running:
+            python_path = attempt.provide(lane.entry.toolchain).python_path
+            lane.child = attempt.pool.start(Kind(RUNNER, python_path))
+            request, buffers = run_request(lane.entry.execution, attempt)
+            options = {
+                "op": "prepare",
+                "threads": settings.threads or default_threads(),
+                "streamed": settings.mode == "streamed",
+                "warm_up": settings.time / 20,
+            }
+            lane.figures = self._ask(lane, request | options, buffers) or lane.figures
+        return time.monotonic() - start
+
+    def _end_runners(self) -> None:
+        for lane in self.lanes:
+            if lane.child:
+                self._attempt.pool.discard(lane.child)
+            lane.child = None
+
+    def _ask(self, lane: Lane, request: Header, buffers: Sequence[Buffer] = ()) -> Header | None:
+        """A lane that fails is out, and the others go on."""
+        attempt, child = self._attempt, lane.child
+        assert child
+        # `run_timeout` bounds one pass over the calls, and a request makes up to three.
+        allowance = attempt.allowance(
+            "The program", self._settings.time + 3 * attempt.order.limits.run_timeout
+        )
+        try:
+            reply, _ = explained(lambda: attempt.ask_child(child, allowance, request, buffers))
+        except TaskFailedError as error:
+            if error.failure.ends_the_attempt:
+                raise
+            lane.failure = error.failure
+            return None
+        lane.cpu = reply["cpu"]
+        return reply
+
+    @contextmanager
+    def _watching_the_cores(self) -> Iterator[None]:
+        def foreign() -> float:
+            cores: list[Any] = psutil.cpu_times(percpu=True)
+            ours = [cores[i] for i in os.sched_getaffinity(0) if i < len(cores)]
+            busy: float = sum(c.user + c.nice + c.system + c.steal for c in ours)
+            return busy - sum(lane.cpu for lane in self.lanes)
+
+        start, before = time.monotonic(), foreign()
+        yield
+        self._sampling += time.monotonic() - start
+        self._foreign += foreign() - before
