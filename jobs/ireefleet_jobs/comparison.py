@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ireefleet_jobs.tensors.literals import show_element
-from ireefleet_jobs.tensors.types import Array, DType, TensorType
+from ireefleet_jobs.tensors.types import Array, DType, dtype_of
+from ireefleet_jobs.toolchains import has_old_comparison
 from ireefleet_jobs.value import Value
 
 _CHUNK = 1 << 20
@@ -22,11 +23,17 @@ class Tolerance(Value):
     thresholds: dict[str, float] | None = None
     """If set, the defaults are those of `iree-run-module`, as changed by these run flags."""
 
-    def under(self, thresholds: dict[str, float] | None) -> "Tolerance":
-        """With a target's thresholds, which the case's own replace."""
-        if thresholds is None:
+    is_old_tool: bool = False
+    """By the rules of that tool before 3.12: no `rtol`, and a NaN passes for any value."""
+
+    def under(self, thresholds: dict[str, float] | None, toolchain: str) -> "Tolerance":
+        """With a target's thresholds, which the case's own replace, and its release's rules."""
+        if thresholds is None and self.thresholds is None:
             return self
-        return self.replace(thresholds=thresholds | (self.thresholds or {}))
+        return self.replace(
+            thresholds=(thresholds or {}) | (self.thresholds or {}),
+            is_old_tool=has_old_comparison(toolchain) and self.rtol is None and self.atol is None,
+        )
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,7 @@ def bounds_for(want: Array, tolerance: Tolerance, precision: DType) -> Bounds:
         return Bounds(tolerance.rtol or 0.0, tolerance.atol)
     if tolerance.thresholds is not None:
         stock = _STOCK_THRESHOLDS | tolerance.thresholds
+        stock |= {"rtol": 0.0, "bf16": 0.0} if tolerance.is_old_tool else {}
         is_loose = precision.name in stock and not stock.get("exact")
         rtol, atol = (stock["rtol"], stock[precision.name]) if is_loose else (0.0, 0.0)
         return Bounds(
@@ -82,12 +90,11 @@ def compare_values(got: Array, want: Array, bounds: Bounds) -> Difference | None
     """How two tensors of one shape and type differ, or None if they agree."""
     if want.size <= _CHUNK and got.tobytes() == want.tobytes():
         return None
-    exact = TensorType.of(want).dtype.is_exact
     count, worst_excess, worst_at = 0, -1.0, 0
     for start, got_part, want_part in zip(
         range(0, want.size, _CHUNK), _chunks(got), _chunks(want), strict=True
     ):
-        excess = (_integer_excess if exact else _float_excess)(got_part, want_part, bounds)
+        excess = excess_of(got_part, want_part, bounds)
         count += int(np.count_nonzero(excess > 0))
         if (most := float(excess.max())) > worst_excess:
             worst_excess, worst_at = most, start + int(excess.argmax())
@@ -97,6 +104,17 @@ def compare_values(got: Array, want: Array, bounds: Bounds) -> Difference | None
     return Difference(
         count, want.size, index, show_element(got[index]), show_element(want[index]), bounds
     )
+
+
+def excess_of(got: Array, want: Array, bounds: Bounds) -> Array:
+    """How far beyond its tolerance each element is; zero or less where it agrees."""
+    is_exact = dtype_of(want.dtype).is_exact
+    return (_integer_excess if is_exact else _float_excess)(got, want, bounds)
+
+
+def differs_only_in_nans(got: Array, want: Array, bounds: Bounds) -> bool:
+    is_nan = np.isnan(_widen(got)) | np.isnan(_widen(want))
+    return compare_values(got[~is_nan], want[~is_nan], bounds) is None
 
 
 def zeros_would_pass(want: Array, bounds: Bounds) -> bool:
@@ -150,7 +168,6 @@ def _root_mean_square(array: Array) -> float:
 
 
 def _integer_excess(got: Array, want: Array, bounds: Bounds) -> Array:
-    """How far beyond its tolerance each element is; zero or less where it agrees."""
     # Subtracting in wrapping 64-bit integers is exact; floats lose an off-by-one above 2**53.
     larger, smaller = np.maximum(got, want), np.minimum(got, want)
     distance = (larger.astype(np.uint64) - smaller.astype(np.uint64)).astype(np.float64)

@@ -7,6 +7,7 @@ from ireefleet_jobs.comparison import (
     Tolerance,
     bounds_for,
     compare_values,
+    differs_only_in_nans,
     is_one_constant,
     mostly_unchecked,
     zeros_would_pass,
@@ -78,7 +79,14 @@ class Judge:
 
         precision = max(want_type.dtype, converted, key=lambda dtype: dtype.rtol)
         bounds = bounds_for(want, self.tolerance, precision)
-        if difference := compare_values(got, want, bounds):
+        difference = compare_values(got, want, bounds)
+        if difference and self.tolerance.is_old_tool and differs_only_in_nans(got, want, bounds):
+            self._weaknesses.append(
+                f"{name} is wrong: it has {difference.got} for {difference.want}. It passes only "
+                "because iree-run-module before 3.12 takes a NaN for any value. State `atol` to "
+                "have it fail."
+            )
+        elif difference:
             self.problems.append(f"{name}: {difference}")
         elif zeros_would_pass(want, bounds):
             self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")

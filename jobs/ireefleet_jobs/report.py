@@ -145,9 +145,14 @@ class Result(Value):
     """The signatures, where the job only imports."""
 
     @property
+    def name(self) -> str:
+        """Its program, with its case unless that says the same."""
+        is_plain = self.case in (None, self.program.rpartition("/")[2])
+        return self.program if is_plain else f"{self.program}/{self.case}"
+
+    @property
     def label(self) -> str:
-        case = f"/{self.case}" if self.case and not self.program.endswith(self.case) else ""
-        return f"{self.program}{case} on {self.column}"
+        return f"{self.name} on {self.column}"
 
     @property
     def column(self) -> str:

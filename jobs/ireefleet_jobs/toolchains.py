@@ -31,6 +31,11 @@ def release_order(version: str) -> tuple[float, ...]:
     return (int(parts[1]), int(parts[2]), int(parts[3] or 0), float(parts[4] or "inf"))
 
 
+def has_old_comparison(name: str) -> bool:
+    """Whether its `iree-run-module` knows only absolute thresholds, and lets a NaN pass."""
+    return is_release(name) and release_order(name) < release_order("3.12.0rc0")
+
+
 def release_named(name: str) -> str:
     """A version in full, such as 3.11.0 for `v3.11`."""
     *numbers, candidate = order = release_order(name)

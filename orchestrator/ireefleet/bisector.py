@@ -56,6 +56,10 @@ class Bisector:
         message = f"{first_bad} is the first bad toolchain, and {last_good} the last good one."
         if untestable:
             message += f" Between them, {', '.join(untestable)} could not be tested."
+        passing = self._results.get(last_good)
+        message += "".join(
+            f"\nWith {last_good}: {w}" for w in (passing.warnings if passing else ())
+        )
         return Bisection(
             first_bad=first_bad,
             last_good=last_good,

@@ -42,30 +42,40 @@ class JobHandle:
         return report
 
     def wait(
-        self, timeout: float | None = None, on_progress: Callable[[Progress], None] | None = None
+        self,
+        timeout: float | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+        *,
+        progress_every: float = 0.25,
     ) -> Report:
         """The report, once the job has finished. Rides out an outage of up to ten minutes."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        last_heard = next_progress = time.monotonic()
-        state, patience = JobState.QUEUED, 0.0
+        last_heard = time.monotonic()
+        state, patience, next_progress = JobState.QUEUED, 0.0, last_heard + progress_every - _TICK
         while True:
             try:
                 if (state := self._backend.await_end(self.id, patience)).is_finished:
                     return self.report()
                 self._fleet._require_open()
                 self._backend.keep_running()
-                last_heard, patience = time.monotonic(), _TICK
+                last_heard, patience = (
+                    time.monotonic(),
+                    min(1.0, progress_every, max(0.0, deadline - time.monotonic())),
+                )
                 if on_progress and last_heard >= next_progress:
                     on_progress(self.progress())
                     # Counting a huge job's tasks takes time, which must stay a small share.
-                    next_progress = last_heard + 20 * (time.monotonic() - last_heard)
+                    next_progress = last_heard + max(
+                        progress_every, 20 * (time.monotonic() - last_heard)
+                    )
             except UnavailableError as error:
                 if (
                     isinstance(error, SchedulerError)
                     or time.monotonic() - last_heard > _LONGEST_OUTAGE
                 ):
                     raise
-                if on_progress:
+                if on_progress and time.monotonic() >= next_progress:
+                    next_progress = time.monotonic() + progress_every
                     on_progress(Progress(state=state, tasks={}, running=[], waiting=str(error)))
                 time.sleep(2 * _TICK)
             if time.monotonic() >= deadline:

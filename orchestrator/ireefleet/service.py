@@ -43,7 +43,6 @@ from ireefleet_workers.software import installed_toolchain, known_flags
 
 W = TypeVar("W", JobSummary, Progress, Report)
 
-POLL = 0.03
 _DEVICE_TIMEOUT_ON_A_SERVER = 600.0
 
 
@@ -122,12 +121,11 @@ class Service:
 
     def await_end(self, job_id: str, seconds: float) -> JobState:
         deadline = time.monotonic() + seconds
-        while (
-            not (state := self.store.views.state(job_id)).is_finished
-            and time.monotonic() < deadline
-        ):
-            time.sleep(POLL)
-        return state
+        while True:
+            state, pause = self.store.views.poll(job_id)
+            if state.is_finished or time.monotonic() >= deadline:
+                return state
+            time.sleep(pause)
 
     def logs(self, reference: str) -> list[AttemptLog]:
         records = self.store.records

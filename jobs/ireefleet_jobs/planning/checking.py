@@ -67,7 +67,7 @@ def check_case(
         software=pair.runtime,
         position=draft.position + "+" * draft.moves,
         execution=execution,
-        tolerance=case.tolerance.under(pair.target.thresholds),
+        tolerance=case.tolerance.under(pair.target.thresholds, pair.target.toolchain),
         conversions=dict(build.conversions),
         keep_outputs=pair.job.keep_outputs,
         random_reference=uses_reference and is_random,

@@ -1,21 +1,18 @@
 """Where a command's output goes: the terminal, JSON files and folders of modules."""
 
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from collections.abc import Iterable
 from pathlib import Path
 
 import pydantic_core
 from rich.console import Console, RenderableType
-from rich.live import Live
-from rich.spinner import Spinner
 from rich.text import Text
 
 from ireefleet.cli.report_options import Destinations
 from ireefleet.fleet import Fleet
+from ireefleet.handle import JobHandle
 from ireefleet.reports.files import products
+from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.terminal import render_report
 from ireefleet.saving import writing
 from ireefleet_jobs.errors import RequestError
@@ -24,12 +21,6 @@ from ireefleet_jobs.text import printable
 
 _PLAIN_PROGRESS_EVERY = 10.0
 _STANDARD_OUTPUT = Path("-")
-_FORMATS = {
-    "junit": ("junit", "junit_xml"),
-    "markdown": ("markdown", "markdown"),
-    "csv": ("spreadsheet", "csv_table"),
-}
-"""The module and the function that write each. They are imported only when wanted."""
 
 
 def emit(
@@ -57,10 +48,7 @@ def write(path: Path, content: bytes) -> None:
 
 def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
     for format, path in to.files.items():
-        module, function = _FORMATS[format]
-        write(
-            path, getattr(import_module(f"ireefleet.reports.{module}"), function)(report).encode()
-        )
+        write(path, FORMATS[format].write(report, JobHandle(fleet, report.job).timeline))
     emit(render_report(report), report, to.json, is_aside=_STANDARD_OUTPUT in to.files.values())
     for name, digest in products(report).items() if to.out else ():
         assert to.out
@@ -80,20 +68,15 @@ def prepare_outputs(to: Destinations) -> None:
             folder.mkdir(parents=True, exist_ok=True)
 
 
-@contextmanager
-def showing_progress() -> Iterator[Callable[[Progress], None]]:
+def wait_showing_progress(job: JobHandle) -> Report:
     """On standard error: live in a terminal, and now and then as a plain line elsewhere."""
     if not sys.stderr.isatty():
-        due = time.monotonic() + _PLAIN_PROGRESS_EVERY
-
-        def print_line(progress: Progress) -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = time.monotonic() + _PLAIN_PROGRESS_EVERY
-                print(_counts(progress), file=sys.stderr)
-
-        yield print_line
-        return
+        return job.wait(
+            on_progress=lambda progress: print(_counts(progress), file=sys.stderr),
+            progress_every=_PLAIN_PROGRESS_EVERY,
+        )
+    from rich.live import Live
+    from rich.spinner import Spinner
 
     spinner = Spinner("dots", "starting")
 
@@ -102,7 +85,7 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
         spinner.update(text=Text.assemble(_counts(progress), (running, "dim")))
 
     with Live(spinner, console=Console(stderr=True), transient=True, refresh_per_second=8):
-        yield update
+        return job.wait(on_progress=update)
 
 
 def _counts(progress: Progress) -> str:

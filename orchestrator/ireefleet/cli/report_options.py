@@ -21,6 +21,7 @@ class Destinations:
 
 def destinations_from_options(
     json: Json = None,
+    html: Annotated[File, typer.Option(metavar="FILE", help="Write a page to mail.")] = None,
     junit: Annotated[File, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     markdown: Annotated[File, typer.Option(metavar="FILE", help="Write a summary for CI.")] = None,
     csv: Annotated[File, typer.Option(metavar="FILE", help="Write a row for each result.")] = None,
@@ -32,5 +33,5 @@ def destinations_from_options(
         ),
     ] = None,
 ) -> Destinations:
-    files = {"junit": junit, "markdown": markdown, "csv": csv}
+    files = {"html": html, "junit": junit, "markdown": markdown, "csv": csv}
     return Destinations(json, out, {name: path for name, path in files.items() if path})

@@ -90,11 +90,10 @@ def _announce(job: "JobHandle") -> None:
 
 def follow(fleet: "Fleet", job: "JobHandle", to: Destinations, *, owns_job: bool) -> "Report":
     """Show a job's progress and then its results. Ctrl-C ends the command."""
-    from ireefleet.cli.output import emit_report, showing_progress
+    from ireefleet.cli.output import emit_report, wait_showing_progress
 
     try:
-        with showing_progress() as show:
-            report = job.wait(on_progress=show)
+        report = wait_showing_progress(job)
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one must not cut the clean-up.
         if owns_job:

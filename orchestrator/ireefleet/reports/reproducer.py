@@ -22,6 +22,7 @@ from ireefleet_jobs.tasks import (
 from ireefleet_jobs.tensors.sources import Opener
 from ireefleet_jobs.tensors.types import raw_bytes
 from ireefleet_jobs.text import printable
+from ireefleet_jobs.toolchains import has_old_comparison
 from ireefleet_jobs.value import Digest
 
 R = TypeVar("R", bound=Request)
@@ -127,9 +128,10 @@ class Reproducer:
             commands.append(_wrapped("iree-benchmark-module", [*module, *calls[0].input_flags()]))
         return commands
 
-    @staticmethod
-    def _call_flags(verify: VerifyRequest, call: StockCall) -> list[str]:
+    def _call_flags(self, verify: VerifyRequest, call: StockCall) -> list[str]:
         tolerance = call.tolerance_flags(verify.tolerance, verify.conversions)
+        if has_old_comparison(self._result.toolchain or ""):
+            tolerance = [flag for flag in tolerance if "rtol" not in flag and "bf16" not in flag]
         return [*call.input_flags(), *call.expectation_flags(), *tolerance]
 
     def _script(self, commands: Sequence[str]) -> str:

@@ -144,6 +144,7 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
             yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
         elif not first.as_expected and is_failure(first.outcome):
             yield _indented(f"For the command and its output: ireefleet logs {first.id}", "dim")
+        if not first.as_expected and is_failure(first.outcome) and first.step != "install":
             yield _indented(f"For a script that repeats it: ireefleet repro {first.id}", "dim")
 
 

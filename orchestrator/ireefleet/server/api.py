@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from ireefleet.server.downloads import attachment
 from ireefleet.server.problems import Problem
-from ireefleet.service import POLL, Service
+from ireefleet.service import Service
 from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import RequestError
@@ -137,10 +137,10 @@ async def read_state(
     views, deadline = service.store.views, time.monotonic() + wait
     job_id = await run_in_threadpool(views.find, job)
     while True:  # Here and not in a thread, of which many waiting clients would take every one.
-        state = await run_in_threadpool(views.state, job_id)
+        state, pause = await run_in_threadpool(views.poll, job_id)
         if state.is_finished or time.monotonic() >= deadline:
             return state
-        await anyio.sleep(POLL)
+        await anyio.sleep(pause)
 
 
 @router.get("/jobs/{job}/progress")

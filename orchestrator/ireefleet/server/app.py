@@ -1,12 +1,13 @@
-"""The web application: the API, metrics and the health check, behind the gate."""
+"""The web application: the API, the pages, metrics and the health check, behind the gate."""
 
 from importlib.metadata import version
 
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from ireefleet.server import pages
 from ireefleet.server.api import router
-from ireefleet.server.gate import Gate
+from ireefleet.server.gate import Gate, Keys
 from ireefleet.server.metrics import FleetCollector
 from ireefleet.server.problems import handle_errors
 from ireefleet.settings import Settings
@@ -26,8 +27,10 @@ def create_app(
         redoc_url=None,
     )
     app.state.store, app.state.settings = store, settings
-    app.add_middleware(Gate, store.tokens, admin_token, max_upload)
+    app.state.keys = Keys(store.tokens, admin_token)
+    app.add_middleware(Gate, app.state.keys, max_upload)
     app.include_router(router)
+    app.include_router(pages.router)
     handle_errors(app)
 
     @app.get("/healthz")

@@ -1,11 +1,14 @@
 """Errors as HTTP answers. All have one body, from which a client raises the same error."""
 
+from urllib.parse import urlencode
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from pydantic_core import PydanticSerializationError
 from starlette.exceptions import HTTPException
 
+from ireefleet.server import browsers
 from ireefleet_jobs import errors
 from ireefleet_jobs.spec import problem_in
 from ireefleet_jobs.text import printable
@@ -23,6 +26,9 @@ _STATUSES: dict[type[errors.FleetError], int] = {
 }
 
 
+_HEADINGS = {403: "Not allowed", 404: "Not found", 503: "The fleet cannot answer now"}
+
+
 class Problem(Value):
     kind: str
     message: str
@@ -32,39 +38,58 @@ class Problem(Value):
     """For a wrong spec: the message without its place, and the keys that lead there."""
 
 
-def respond(error: errors.FleetError, status: int | None = None) -> Response:
+def respond(request: Request, error: errors.FleetError, status: int | None = None) -> Response:
+    status = status or next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+    if browsers.is_page(request.scope["path"]) and "text/html" in request.headers.get("accept", ""):
+        return _as_page(request, error, status)
     body = Problem(kind=error.kind, message=printable(str(error)))
     if isinstance(error, errors.SpecError):
         place = [printable(key) if isinstance(key, str) else key for key in error.place]
         body = body.replace(problem=printable(error.problem), place=place)
-    status = status or next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     return Response(body.model_dump_json(), status, headers, "application/json")
 
 
+def _as_page(request: Request, error: errors.FleetError, status: int) -> Response:
+    if status == 401:
+        here = f"{request.url.path}?{request.url.query}".removesuffix("?")
+        return browsers.go_to(
+            f"{browsers.SIGN_IN}?{urlencode({'next': here if request.method == 'GET' else '/'})}"
+        )
+    message = error.problem if isinstance(error, errors.SpecError) else str(error)
+    heading = _HEADINGS.get(status, "That did not work")
+    return browsers.show(request, "error", status, heading=heading, message=message)
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(errors.FleetError)
-    def ours(_: Request, error: errors.FleetError) -> Response:
-        return respond(error)
+    def ours(request: Request, error: errors.FleetError) -> Response:
+        return respond(request, error)
 
     @app.exception_handler(RequestValidationError)
-    def invalid(_: Request, error: RequestValidationError) -> Response:
+    def invalid(request: Request, error: RequestValidationError) -> Response:
         problem = problem_in(error.errors()[0])
         within = problem.place[2:] if problem.place[:2] == ("body", "spec") else problem.place
-        return respond(errors.SpecError(problem.problem, within))
+        return respond(request, errors.SpecError(problem.problem, within))
 
     @app.exception_handler(UnicodeError)
     @app.exception_handler(PydanticSerializationError)
-    def not_text(_: Request, error: Exception) -> Response:
+    def not_text(request: Request, error: Exception) -> Response:
         return respond(
-            errors.RequestError("The request has text that is not valid Unicode. Remove it.")
+            request,
+            errors.RequestError("The request has text that is not valid Unicode. Remove it."),
         )
 
     @app.exception_handler(HTTPException)
-    def no_route(_: Request, error: HTTPException) -> Response:
+    def no_route(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, errors.FleetError):  # Met while the body was being read.
-            return respond(error.__cause__)
-        problem = errors.RequestError(f"{error.detail}. /api/v1/openapi.json describes the API.")
-        response = respond(problem, error.status_code)
+            return respond(request, error.__cause__)
+        advice = (
+            "Check the address."
+            if browsers.is_page(request.scope["path"])
+            else "/api/v1/openapi.json describes the API."
+        )
+        problem = errors.RequestError(f"{error.detail}. {advice}")
+        response = respond(request, problem, error.status_code)
         response.headers.update(error.headers or {})
         return response

@@ -34,6 +34,9 @@ from ireefleet_jobs.text import printable
 INTERRUPTED = "interrupted"
 """The outcome of an attempt whose scheduler left. It counts against nothing."""
 
+_OPEN_JOBS = (
+    sa.select(*jobs.c["id", "round", "via_server"]).where(IS_OPEN).order_by(jobs.c.submitted_at)
+)
 _SITES = TypeAdapter(list[Site])
 _OPEN_TASK = tasks.c.state.in_(["waiting", "running"])
 
@@ -48,13 +51,9 @@ class KnownTask:
 
 def open_jobs(store: Store, *, for_server: bool) -> dict[str, int]:
     """Each one's round, by id. Jobs that came through a server are left to a server."""
-    query = sa.select(*jobs.c["id", "round"]).where(
-        IS_OPEN, sa.true() if for_server else ~jobs.c.via_server
-    )
     with store.database.reading() as connection:
-        return {
-            row.id: row.round for row in connection.execute(query.order_by(jobs.c.submitted_at))
-        }
+        rows = connection.execute(_OPEN_JOBS)
+        return {id: round for id, round, via_server in rows if for_server or not via_server}
 
 
 def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Site]]]:

@@ -1,5 +1,6 @@
 """Reading jobs: their summaries, their progress and their reports."""
 
+import time
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
@@ -13,6 +14,9 @@ from ireefleet_jobs.report import JobState, JobSummary, Progress, Report, Result
 from ireefleet_jobs.triage import group_failures
 
 _NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
+
+
+_STATE = sa.select(*jobs.c["state", "submitted_at"]).where(jobs.c.id == sa.bindparam("job"))
 
 
 class Views:
@@ -36,10 +40,13 @@ class Views:
         )
 
     def state(self, job_id: str) -> JobState:
+        return self.poll(job_id)[0]
+
+    def poll(self, job_id: str) -> tuple[JobState, float]:
+        """With the seconds until it is worth asking again: a small share of the job's age."""
         with self._database.reading() as connection:
-            return JobState(
-                connection.execute(sa.select(jobs.c.state).filter_by(id=job_id)).scalar_one()
-            )
+            state, submitted_at = connection.execute(_STATE, {"job": job_id}).one()
+        return JobState(state), min(0.125, max(0.008, (time.time() - submitted_at) / 50))
 
     def summary(self, job_id: str) -> JobSummary:
         return self._summaries([jobs.c.id == job_id], 1)[0]

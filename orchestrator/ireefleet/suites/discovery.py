@@ -99,7 +99,9 @@ def _named_apart(programs: Sequence[Program]) -> list[Program]:
     clashing = [i for i, name in enumerate(names) if name and counts[name] > 1]
     paths = {i: os.path.abspath(programs[i].source) for i in clashing}
     common = os.path.commonpath([os.path.dirname(p) for p in paths.values()]) if paths else ""
-    return [
-        program.replace(name=os.path.relpath(paths[i], common)[-200:]) if i in paths else program
-        for i, program in enumerate(programs)
-    ]
+    named, seen = list(programs), Counter[str]()
+    for index, path in paths.items():
+        seen[path] += 1
+        name = os.path.relpath(path, common) + f"#{seen[path]}" * (seen[path] > 1)
+        named[index] = programs[index].replace(name=name[-200:])
+    return named

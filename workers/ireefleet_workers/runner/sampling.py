@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import median
 from time import perf_counter
 
-ROUNDS = 48
+_ROUNDS = 48
 """The samples that a benchmark's time is divided into, if its calls are quick enough."""
 _SHORTEST_BATCH = 1e-3
 _COLD_MATTERS_BELOW = 0.1
@@ -48,5 +48,5 @@ class Sampler:
         return median(times)
 
 
-def rounds_for(seconds: float, fewest: int, per_call: float) -> int:
-    return max(fewest, min(ROUNDS, int(seconds / per_call)))
+def rounds_for(seconds: float, fewest: int, per_call: float, most: int = _ROUNDS) -> int:
+    return max(fewest, min(most, int(seconds / per_call)))

@@ -25,6 +25,8 @@ _GENERATIONS = 6
 """Where a process's memory happens to lie moves its time by some percent, for as long as it lives.
 So runners are replaced along the way, and that luck shows in the samples as noise."""
 _MOST_EXTENSION = 4
+_ROUNDS_WITH_RIVALS = 300
+"""The shorter the turns, the more alike the machine is in the two that make a pair."""
 
 
 @dataclass(eq=False)
@@ -55,7 +57,8 @@ class Race:
         try:
             setting_up = self._renew_runners()
             slowest = max((lane.figures["estimate"] for lane in self._running), default=1)
-            rounds = rounds_for(seconds, self._settings.samples, slowest)
+            most = [_ROUNDS_WITH_RIVALS] * (len(self.lanes) > 1)
+            rounds = rounds_for(seconds, self._settings.samples, slowest, *most)
             # Loading may take no more than sampling does.
             sampling = len(self.lanes) * max(seconds, rounds * slowest)
             lifetime = -(-rounds // max(1, min(_GENERATIONS, int(sampling / setting_up))))

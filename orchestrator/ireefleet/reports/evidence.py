@@ -1,0 +1,122 @@
+"""A close look at one failure: the source at its diagnostic, and where its outputs differ."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from ireefleet_jobs.comparison import Bounds, bounds_for, excess_of
+from ireefleet_jobs.report import Result
+from ireefleet_jobs.tasks import CompileRequest, VerifyRequest, Work
+from ireefleet_jobs.tensors.literals import show_element
+from ireefleet_jobs.tensors.sources import Ignored, Opener
+from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
+from ireefleet_jobs.text import shorten
+
+_CONTEXT = 4
+_LARGEST_SOURCE = 64 << 20
+_MOST_ELEMENTS = 4 << 20
+_GRID = (24, 64)
+_MOST_PICTURES, _MOST_LISTED = 4, 8
+LEVELS = ("within the tolerance", "up to 10× the tolerance", "up to 1000×", "more, or not finite")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    file: str
+    line: int
+    column: int
+    lines: list[tuple[int, str]]
+
+
+def excerpt_of(result: Result, work: Sequence[Work], open: Opener) -> Excerpt | None:
+    place = re.search(r"^(?:\./)?(.+?):(\d{1,9}):(\d{1,9}): error", result.message, re.MULTILINE)
+    files = next((w.request.files for w in work if isinstance(w.request, CompileRequest)), {})
+    if not place or place[1] not in files or not (line := int(place[2])):
+        return None
+    with open(files[place[1]]) as file:
+        text = io.BytesIO(file.read(_LARGEST_SOURCE))
+    near = islice(enumerate(text, start=1), max(0, line - 1 - _CONTEXT), line + _CONTEXT)
+    lines = [(n, shorten(each[:2000].decode(errors="replace").rstrip(), 400)) for n, each in near]
+    is_text = not text.getvalue().startswith(b"ML\xefR")
+    return Excerpt(place[1], line, int(place[3]), lines) if lines and is_text else None
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An output as a grid, in which each cell has the worst of the elements that it covers."""
+
+    name: str
+    type: TensorType
+    bounds: Bounds
+    count: int
+    levels: list[list[int]]
+    """Indices into `LEVELS`."""
+    covers: tuple[int, int]
+    is_wrapped: bool
+    worst: list[tuple[list[int], str, str, float]]
+    """Index, what it has, what was expected, and their distance."""
+
+
+def pictures_of(result: Result, work: Sequence[Work], open: Opener) -> list[Picture]:
+    verify = next((w.request for w in work if isinstance(w.request, VerifyRequest)), None)
+    if result.outcome != "mismatch" or not verify:
+        return []
+    return list(islice(_pictures(result, verify, open), _MOST_PICTURES))
+
+
+def _pictures(result: Result, verify: VerifyRequest, open: Opener) -> Iterator[Picture]:
+    expected = [
+        t for c in verify.execution.calls for t in c.expect or [Ignored()] * len(c.function.outputs)
+    ]
+    for output, tensor in zip(result.outputs, expected, strict=False):
+        type = TensorType.parse(output.type)
+        if (
+            isinstance(tensor, Ignored)
+            or type.shape != tensor.type.shape
+            or not 0 < type.count <= _MOST_ELEMENTS
+        ):
+            continue
+        with open(output.artifact) as file:
+            want = tensor.load(open)
+            got = type.view(file.read()).astype(want.dtype)
+        own = tensor.type.dtype
+        built = DTYPES[verify.conversions.get(own.name, own.name)]
+        bounds = bounds_for(want, verify.tolerance, max(own, built, key=lambda dtype: dtype.rtol))
+        excess = excess_of(got.reshape(-1), want.reshape(-1), bounds)
+        if count := int(np.count_nonzero(excess > 0)):
+            yield _picture(output.name, got, want, bounds, excess, count)
+
+
+def _picture(
+    name: str, got: Array, want: Array, bounds: Bounds, excess: Array, count: int
+) -> Picture:
+    with np.errstate(all="ignore"):
+        allowed = bounds.atol + bounds.rtol * np.abs(want.reshape(-1).astype(np.complex128))
+        times = 1 + excess / np.where(allowed > 0, allowed, 1)
+    levels = np.where(excess > 0, 3 - (times <= 10) - (times <= 1000), 0)
+    columns = want.shape[-1] if want.ndim else 1
+    if is_wrapped := columns == want.size and columns > _GRID[1]:
+        columns = max(_GRID[1], -(-want.size // _GRID[0]))
+    grid = np.pad(levels, (0, -want.size % columns)).reshape(-1, columns)
+    covers = [-(-size // most) for size, most in zip(grid.shape, _GRID, strict=True)]
+    for axis, step in enumerate(covers):
+        grid = np.maximum.reduceat(grid, range(0, grid.shape[axis], step), axis)
+    worst = []
+    for at in np.argsort(-excess, kind="stable")[: min(count, _MOST_LISTED)]:
+        index = [int(each) for each in np.unravel_index(at, want.shape)]
+        distance = float(excess[at] + np.nan_to_num(allowed[at], posinf=0))
+        worst.append((index, show_element(got.flat[at]), show_element(want.flat[at]), distance))
+    return Picture(
+        name,
+        TensorType.of(want),
+        bounds,
+        count,
+        grid.tolist(),
+        (covers[0], covers[1]),
+        is_wrapped,
+        worst,
+    )

@@ -1,0 +1,95 @@
+"""HTML: the templates that the server's pages and the mailable report share."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from datetime import datetime
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from ireefleet.reports import wording
+from ireefleet.reports.html import plots
+from ireefleet.reports.html.matrix import Matrix
+from ireefleet_jobs.outcomes import FINE, is_failure
+from ireefleet_jobs.report import Report, Result, Span
+from ireefleet_jobs.text import counted, printable
+from ireefleet_jobs.units import show_duration, show_size
+
+_MOST_DETAILS = 1000
+# Both are written into every page: there is nothing more to fetch, and the policy names them.
+_ASSETS = {
+    name: (resources.files(__name__) / f"fleet.{name}").read_text("utf-8") for name in ("css", "js")
+}
+_HASHES = {
+    n: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    for n, text in _ASSETS.items()
+}
+POLICY = (
+    f"style-src 'sha256-{_HASHES['css']}'; script-src 'sha256-{_HASHES['js']}'; "
+    "default-src 'none'; img-src data:; connect-src 'self'; form-action 'self'; base-uri 'none'"
+)
+
+
+def render(template: str, **values: object) -> str:
+    return _environment.get_template(f"{template}.html").render(values)
+
+
+def html_report(report: Report, spans: Sequence[Span]) -> str:
+    """One file that needs nothing else."""
+    notable = [
+        r
+        for r in report.results
+        if r.outcome not in FINE or r.timing or r.warnings or not r.as_expected
+    ]
+    details = sorted(notable, key=wording.urgency)[:_MOST_DETAILS]
+    return render(
+        "report",
+        report=report,
+        matrix=Matrix.of(report.results),
+        timeline=plots.timeline(spans),
+        details=details,
+        detailed={result.id for result in details},
+    )
+
+
+def _tone(result: Result) -> str:
+    if not result.as_expected:
+        return "bad"
+    return (
+        "known" if is_failure(result.outcome) else "good" if result.outcome == "passed" else "plain"
+    )
+
+
+def _as_text(value: object) -> object:
+    return printable(value) if type(value) is str else "" if value is None else value
+
+
+def _moment(at: datetime) -> str:
+    return f"{at:%Y-%m-%d %H:%M} UTC"
+
+
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader(__name__),
+    autoescape=True,
+    finalize=_as_text,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_environment.globals |= {
+    "words": wording,
+    "plots": plots,
+    "policy": POLICY,
+    **{name: Markup(text) for name, text in _ASSETS.items()},
+}
+_environment.filters |= {
+    "tone": _tone,
+    "counted": counted,
+    "duration": show_duration,
+    "ms": lambda ms: show_duration(ms / 1e3),
+    "size": show_size,
+    "moment": _moment,
+    "grouped": "{:,}".format,
+}

@@ -1,0 +1,73 @@
+"""A job's results as programs × targets, and two jobs' side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from ireefleet.reports.wording import urgency
+from ireefleet_jobs.outcomes import is_failure
+from ireefleet_jobs.report import Result
+
+
+@dataclass
+class Row:
+    name: str
+    cells: dict[str, list[Result]] = field(default_factory=dict)
+    """By column. A target that is spread over devices has several."""
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for cell in self.cells.values() for result in cell]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    columns: list[str]
+    rows: list[Row]
+    """The most urgent first."""
+
+    @staticmethod
+    def of(results: Sequence[Result], text: str = "", show: str = "", cause: str = "") -> "Matrix":
+        """A row stays if any of its results passes the filters."""
+        rows: dict[tuple[str, str | None], Row] = {}
+        ranks: dict[tuple[str, str | None], tuple[bool, int]] = {}
+        columns, text = dict[str, None](), text.strip().casefold()
+        for result in results:
+            key, column = (result.program, result.case), result.column
+            columns[column] = None
+            if key not in rows:
+                rows[key] = Row(result.name)
+            rows[key].cells.setdefault(column, []).append(result)
+            if _passes(result, text, show, cause):
+                rank = urgency(result)
+                ranks[key] = min(rank, ranks.get(key, rank))
+        return Matrix(list(columns), [rows[key] for key in sorted(ranks, key=ranks.__getitem__)])
+
+
+def side_by_side(
+    before: Sequence[Result], after: Sequence[Result]
+) -> list[tuple[Result | None, Result | None]]:
+    """Results of one name in pairs: changed outcomes first, then changed times."""
+    sides: dict[str, tuple[list[Result], list[Result]]] = {}
+    for index, results in enumerate((before, after)):
+        for result in results:
+            sides.setdefault(result.label, ([], []))[index].append(result)
+
+    def sameness(pair: tuple[Result | None, Result | None]) -> tuple[int, bool]:
+        old, new = pair
+        if not old or not new:
+            return 2, False
+        if (old.outcome, old.cause) != (new.outcome, new.cause):
+            return 0, not is_failure(new.outcome)
+        verdict = new.comparison and new.comparison.verdict
+        return (1, verdict == "faster") if verdict in ("slower", "faster") else (3, not verdict)
+
+    return sorted((pair for both in sides.values() for pair in zip_longest(*both)), key=sameness)
+
+
+def _passes(result: Result, text: str, show: str, cause: str) -> bool:
+    if (show == "unexpected" and result.as_expected) or (cause and result.cause != cause):
+        return False
+    if show == "failures" and not is_failure(result.outcome):
+        return False
+    return not text or text in f"{result.label} {result.outcome} {result.trend or ''}".casefold()

@@ -1,0 +1,123 @@
+"""Where the marks of each plot go, in a box that is `WIDTH` wide. The templates draw them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from ireefleet_jobs.history import Point
+from ireefleet_jobs.report import Span, Timing
+from ireefleet_jobs.units import show_duration
+
+WIDTH = 1000
+_MOST_LANES = 200
+_NARROWEST_BAR = 2.0
+_BINS = 80
+Ticks = list[tuple[float, str]]
+
+
+@dataclass
+class Bar:
+    x: float
+    width: float
+    span: Span
+    """The longest of those that it stands for."""
+    count: int = 1
+
+
+@dataclass
+class Timeline:
+    nodes: dict[str, dict[int, list[Bar]]] = field(default_factory=dict)
+    ticks: Ticks = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By step."""
+
+
+def timeline(spans: Sequence[Span]) -> Timeline:
+    """Attempts that are too short to see are drawn as one with their neighbours."""
+    plot, lanes = Timeline(), set[tuple[str, int]]()
+    origin = min((span.start for span in spans), default=0)
+    length = max((span.end - origin for span in spans), default=0) or 1
+    for span in spans:
+        plot.seconds[span.step] = plot.seconds.get(span.step, 0) + span.end - span.start
+        if (span.node, span.lane) not in lanes and len(lanes) >= _MOST_LANES:
+            continue
+        lanes.add((span.node, span.lane))
+        bars = plot.nodes.setdefault(span.node, {}).setdefault(span.lane, [])
+        start, end = (WIDTH * (time - origin) / length for time in (span.start, span.end))
+        if bars and end - (last := bars[-1]).x < _NARROWEST_BAR * max(1, len(lanes) / 8):
+            last.width, last.count = max(last.width, end - last.x), last.count + 1
+            last.span = max(last.span, span, key=lambda each: each.end - each.start)
+        else:
+            bars.append(Bar(start, max(0.5, end - start), span))
+    plot.ticks = _ticks(0, length, lambda seconds: WIDTH * seconds / length, 1)
+    return plot
+
+
+@dataclass(frozen=True)
+class Distribution:
+    rows: dict[str, list[tuple[float, float]]]
+    """For each thing that was timed: its bars' places, and their heights as shares."""
+    ticks: Ticks
+    bar_width: float = WIDTH / _BINS
+
+
+def distribution(timing: Timing) -> Distribution:
+    """On a logarithmic axis, since a framework may be many times slower."""
+    series = {"IREE": timing.samples_ms}
+    if timing.reference_samples_ms:
+        series[timing.reference or "The framework"] = timing.reference_samples_ms
+    values = [value for samples in series.values() for value in samples]
+    low, high = math.log(min(values) / 1.03), math.log(max(values) * 1.03)
+    rows = {}
+    for name, samples in series.items():
+        bins = Counter(int(_BINS * (math.log(value) - low) / (high - low)) for value in samples)
+        rows[name] = [
+            (WIDTH * at / _BINS, n / max(bins.values())) for at, n in sorted(bins.items())
+        ]
+    shares = (0.06, 0.28, 0.5, 0.72, 0.94)
+    return Distribution(
+        rows, [(WIDTH * s, show_duration(math.exp(low + s * (high - low)) / 1e3)) for s in shares]
+    )
+
+
+@dataclass(frozen=True)
+class Dot:
+    x: float
+    y: float
+    y_low: float
+    y_high: float
+    point: Point
+
+
+@dataclass(frozen=True)
+class Course:
+    dots: list[Dot]
+    ticks: Ticks
+    toolchains: Ticks
+    """Where each begins."""
+
+
+def course(points: Sequence[Point], height: float) -> Course:
+    low, high = min(p.ci_low_ms for p in points) * 0.95, max(p.ci_high_ms for p in points) * 1.05
+    step = WIDTH / len(points)
+
+    def y(ms: float) -> float:
+        return height * (high - ms) / (high - low)
+
+    dots = [
+        Dot(step * (i + 0.5), y(p.median_ms), y(p.ci_low_ms), y(p.ci_high_ms), p)
+        for i, p in enumerate(points)
+    ]
+    changes = [dots[0], *(b for a, b in pairwise(dots) if a.point.toolchain != b.point.toolchain)]
+    return Course(
+        dots, _ticks(low, high, y, 1e-3), [(d.x - step / 2, d.point.toolchain) for d in changes]
+    )
+
+
+def _ticks(low: float, high: float, place: Callable[[float], float], unit: float) -> Ticks:
+    power = 10 ** math.floor(math.log10((high - low) / 5))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 6)
+    values = (step * index for index in range(math.ceil(low / step), math.floor(high / step) + 1))
+    return [(place(value), show_duration(value * unit) if value else "0") for value in values]

@@ -1,0 +1,9 @@
+"""The web pages. Like the API, each is a thin call of `Service`."""
+
+from fastapi import APIRouter
+
+from ireefleet.server.pages import devices, jobs, queue, results, signin, speed
+
+router = APIRouter(include_in_schema=False)
+for _module in (signin, queue, jobs, results, devices, speed):
+    router.include_router(_module.router)

@@ -1,0 +1,84 @@
+"""One job: its page, its downloads, cancelling and retrying."""
+
+from fastapi import APIRouter, Request, Response
+
+from ireefleet.reports.files import job_files, zipped
+from ireefleet.reports.formats import FORMATS
+from ireefleet.reports.html import plots
+from ireefleet.reports.html.matrix import Matrix
+from ireefleet.reports.trace import trace_json
+from ireefleet.server import browsers
+from ireefleet.server.api import Caller
+from ireefleet.server.downloads import attachment
+from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, paged
+from ireefleet_jobs.administration import JobFilter
+from ireefleet_jobs.errors import NotFoundError
+
+router = APIRouter(prefix="/jobs/{reference}")
+_BY_SUFFIX = {format.suffix: format for format in FORMATS.values()}
+_DOWNLOADS = {suffix: format.title for suffix, format in _BY_SUFFIX.items()} | {
+    "json": "JSON",
+    "trace.json": "Trace for Perfetto",
+    "zip": "All artifacts (zip)",
+}
+
+
+@router.get("")
+def job_page(
+    request: Request,
+    service: Caller,
+    reference: str,
+    q: str = "",
+    show: str = "",
+    cause: str = "",
+    page: Page = 1,
+) -> Response:
+    job = service.summary(reference)
+    report = service.report(job.id)
+    matrix = Matrix.of(report.results, q, show, cause)
+    return browsers.show(
+        request,
+        "job",
+        is_live=not job.state.is_finished,
+        job=job,
+        report=report,
+        progress=None if report.state.is_finished else service.progress(job.id),
+        earlier=next(iter(service.jobs(JobFilter(name=job.name, before=job.id, limit=1))), None),
+        matrix=matrix,
+        rows=paged(matrix.rows, page),
+        query={"q": q, "show": show, "cause": cause},
+        page=page,
+        size=PAGE_SIZE,
+        timeline=plots.timeline(service.timeline(job.id)),
+        downloads=_DOWNLOADS,
+    )
+
+
+@router.get("/download/{suffix}")
+def download(service: Caller, reference: str, suffix: str) -> Response:
+    if suffix not in _DOWNLOADS:
+        raise NotFoundError("There is no such download. The job's page lists them.")
+    report = service.report(reference)
+    name = f"{report.job}.{suffix}"
+    match suffix:
+        case "zip":
+            return attachment(zipped(job_files(report, service.chunks)), name)
+        case "json":
+            content = report.model_dump_json(indent=2).encode()
+        case "trace.json":
+            content = trace_json(service.timeline(report.job)).encode()
+        case _:
+            content = _BY_SUFFIX[suffix].write(report, lambda: service.timeline(report.job))
+    return attachment(iter([content]), name)
+
+
+@router.post("/cancel", dependencies=PROVEN)
+def cancel(service: Caller, reference: str) -> Response:
+    service.cancel(job_id := service.summary(reference).id)
+    return browsers.go_to(f"/jobs/{job_id}")
+
+
+@router.post("/retry", dependencies=PROVEN)
+def retry(service: Caller, reference: str) -> Response:
+    service.retry(job_id := service.summary(reference).id)
+    return browsers.go_to(f"/jobs/{job_id}")

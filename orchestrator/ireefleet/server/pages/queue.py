@@ -1,0 +1,96 @@
+"""The queue, and submitting to it."""
+
+import posixpath
+from collections import Counter
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Form, Request, Response, UploadFile
+
+from ireefleet.backends import CHUNK
+from ireefleet.server.api import Caller
+from ireefleet.server.browsers import go_to, show
+from ireefleet.server.pages.common import PROVEN
+from ireefleet.service import Service
+from ireefleet_jobs.administration import JobFilter
+from ireefleet_jobs.errors import RequestError
+from ireefleet_jobs.frontends import FRONTENDS
+from ireefleet_jobs.report import JobState
+from ireefleet_jobs.spec import JobSpec, Submission
+from ireefleet_jobs.value import digest_of_file
+
+router = APIRouter()
+_SUFFIXES = tuple(s for each in FRONTENDS.values() for s in each.suffixes if s != ".py")
+_MOST_OPEN, _MOST_COUNTED, _FINISHED_PER_PAGE = 100, 10, 25
+
+
+@router.get("/")
+def queue(
+    request: Request,
+    service: Caller,
+    name: str = "",
+    submitter: str = "",
+    state: str = "",
+    before: str = "",
+) -> Response:
+    given = {"name": name, "submitter": submitter, "state": state, "before": before}
+    query = {key: value.strip() for key, value in given.items() if value.strip()}
+    wanted = JobFilter.of(query | {"limit": _FINISHED_PER_PAGE})
+    open_jobs = [
+        job
+        for each in (JobState.RUNNING, JobState.QUEUED)
+        if wanted.state in (None, each)
+        for job in reversed(service.jobs(wanted.replace(state=each, before=None, limit=_MOST_OPEN)))
+    ]
+    latest = service.jobs(wanted)
+    return show(
+        request,
+        "queue",
+        is_live=True,
+        query=query,
+        states=list(JobState),
+        open_jobs=open_jobs,
+        progress={job.id: service.progress(job.id) for job in open_jobs[:_MOST_COUNTED]},
+        finished=[job for job in latest if job.state.is_finished],
+        older=latest[-1].id if len(latest) == wanted.limit else None,
+        targets=_targets(service),
+        suffixes=_SUFFIXES,
+    )
+
+
+@router.post("/submit", dependencies=PROVEN)
+def submit(
+    service: Caller,
+    files: list[UploadFile],
+    target: Annotated[list[str] | None, Form()] = None,
+    job_name: Annotated[str, Form()] = "",
+    benchmark: Annotated[bool, Form()] = False,
+) -> Response:
+    named = {
+        "/" + posixpath.basename((each.filename or "").replace("\\", "/")): each.file
+        for each in files
+    }
+    if not (models := [path for path in named if path.lower().endswith(_SUFFIXES)]):
+        raise RequestError(
+            f"None of the files is a model. Choose one that ends in {', '.join(_SUFFIXES)}."
+        )
+    if not target and _targets(service):
+        raise RequestError("No target is ticked. Go back, and tick one.")
+    digests = {}
+    for path, file in named.items():
+        digests[path] = digest_of_file(file)
+        file.seek(0)
+        service.receive({digests[path]: iter(partial(file.read, CHUNK), b"")})
+    others = [path for path in named if path not in models]
+    spec = {
+        "name": job_name.strip() or None,
+        "target": [{"device": each} for each in target or ()],
+        "program": [{"source": path, "files": others, "benchmark": benchmark} for path in models],
+    }
+    return go_to(f"/jobs/{service.submit(Submission(spec=JobSpec.of(spec), files=digests), None)}")
+
+
+def _targets(service: Service) -> dict[str, str]:
+    """The kinds of device that are up, each with how many there are."""
+    kinds = Counter(device.kind for node in service.nodes() for device in node.devices)
+    return {kind: f"×{count}" for kind, count in kinds.items()}
