@@ -1,10 +1,10 @@
 """Whether actual outputs agree with expected ones, and whether that agreement says much."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import show_element
 from ireefleet_jobs.tensors.types import Array, DType, dtype_of
 from ireefleet_jobs.toolchains import has_old_comparison
@@ -118,6 +118,8 @@ def differs_only_in_nans(got: Array, want: Array, bounds: Bounds) -> bool:
 
 
 def zeros_would_pass(want: Array, bounds: Bounds) -> bool:
+    if want.size and abs(complex(want.flat[0])) * (1 - bounds.rtol) > 2 * bounds.atol:
+        return False  # As is usual, the first element already tells.
     zeros = np.broadcast_to(np.zeros((), want.dtype), want.shape)
     return want.size > 0 and compare_values(zeros, want, bounds) is None
 
@@ -151,6 +153,11 @@ def _widen(array: Array) -> Array:
 
 def _root_mean_square(array: Array) -> float:
     """Of the finite values. Scaled first, as the squares of 1e300 and 1e-300 are no floats."""
+
+    if 0 < array.size <= _CHUNK and array.dtype.kind != "c":
+        wide = _widen(array).reshape(-1)
+        if 1e-100 < (squares := float(np.einsum("i,i", wide, wide))) < 1e100:
+            return math.sqrt(squares / array.size)
 
     def magnitudes() -> Iterator[Array]:
         for part in _chunks(array):

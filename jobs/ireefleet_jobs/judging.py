@@ -41,7 +41,7 @@ class Judge:
         call: str,
         names: Sequence[str],
         got: Sequence[Array],
-        want: Sequence[Array | None],
+        want: "Sequence[Array | None]",
         declared: Sequence[Argument],
     ) -> None:
         if len(got) != len(want):

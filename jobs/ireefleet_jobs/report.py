@@ -5,12 +5,12 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-import numpy as np
 from pydantic import PrivateAttr
 
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.outcomes import FLEET_FAULTS
 from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_jobs.value import Digest, Value
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-import numpy as np
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -23,6 +22,7 @@ from ireefleet_jobs.errors import SpecError, at, suggest
 from ireefleet_jobs.flags import split_flags
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.spellings import OTHER_DEVICE_NAMES
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.text import shorten
 from ireefleet_jobs.units import parse_duration, parse_share, parse_size
 from ireefleet_jobs.value import CheckedDigest, Value
@@ -166,10 +166,12 @@ class Random(Spec):
 
 
 def _tensor(value: object) -> object:
-    if isinstance(value, str | Random | np.ndarray | np.generic):
+    if isinstance(value, str | Random):
         return value
     if isinstance(value, Mapping):
         return Random.of({str(key): each for key, each in value.items()})
+    if isinstance(value, np.ndarray | np.generic):
+        return value
     if isinstance(value, bool | int | float):
         return str(value).lower()
     if isinstance(value, os.PathLike):

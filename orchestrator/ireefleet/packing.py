@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import numpy as np
-
 from ireefleet.companions import companions_of, expand_onnx_test
 from ireefleet_jobs.errors import at, forgiving, suggest
 from ireefleet_jobs.flags import split_flags, with_file
 from ireefleet_jobs.jobfile import read_text
 from ireefleet_jobs.resolve import is_mlir_text, split_source
 from ireefleet_jobs.spec import Call, Case, JobSpec, Program, Random
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
 from ireefleet_jobs.value import Digest, digest_of_file

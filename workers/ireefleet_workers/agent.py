@@ -1,6 +1,7 @@
 """The worker as a Ray actor, one on each node."""
 
 import os
+import pickle
 import threading
 import time
 import uuid
@@ -14,10 +15,10 @@ import psutil
 import ray
 
 from ireefleet_jobs.devices import Node
-from ireefleet_jobs.tasks import Order
 from ireefleet_jobs.value import Digest
 from ireefleet_workers.children.process import kill_tree
-from ireefleet_workers.desk import Desk, News
+from ireefleet_workers.desk import Desk
+from ireefleet_workers.resources import collect_garbage_rarely
 from ireefleet_workers.worker import Worker
 
 _ORPHANED_AFTER = 60.0
@@ -33,20 +34,20 @@ class Agent:
         threading.Thread(target=self._exit_when_unwanted, args=(mark, name), daemon=True).start()
         self._worker = Worker(root)
         self._desk = Desk(self._worker)
+        collect_garbage_rarely()
 
     def describe(self) -> tuple[Node, list[Digest]]:
         return self._worker.node, self._worker.blobs.digests()
 
-    def take(
-        self, orders: Sequence[Order], small: Mapping[Digest, bytes], aborts: Sequence[str]
-    ) -> None:
-        self._desk.take(orders, small)
+    def take(self, orders: bytes, small: Mapping[Digest, bytes], aborts: Sequence[str]) -> None:
+        """Orders and news come pickled, since Ray's own pickler takes three times as long."""
+        self._desk.take(pickle.loads(orders), small)
         self._desk.abort(aborts)
 
-    def collect(self, patience: float) -> tuple[list[News], float]:
+    def collect(self, patience: float) -> tuple[bytes, float]:
         """With the time on the clock that the replies' spans are in."""
         self._heard_at = time.monotonic()
-        return self._desk.collect(patience), time.monotonic()
+        return pickle.dumps(self._desk.collect(patience)), time.monotonic()
 
     def has(self, digest: Digest) -> bool:
         return self._worker.blobs.has(digest)

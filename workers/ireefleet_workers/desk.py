@@ -17,6 +17,7 @@ from ireefleet_workers.worker import Worker
 SMALL = 256 << 10
 """Artifacts up to this size travel with orders and replies, which saves a call for each."""
 _LONGEST_WAIT = 1.0
+_BUSY, _GATHERING = 6, 0.025
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Desk:
             waiting = [self._news.get(timeout=patience)]
         except Empty:
             return []
+        if len(self._attempts) > _BUSY * self._worker.node.slots:
+            time.sleep(_GATHERING)  # The slots have work meanwhile, and one answer carries more.
         waiting += (self._news.get() for _ in range(self._news.qsize()))
         for each in waiting:
             if isinstance(each, Exception):  # The scheduler replaces this agent, and tries again.

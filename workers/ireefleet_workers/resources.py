@@ -1,5 +1,6 @@
 """How much of this machine is ours to use."""
 
+import gc
 import os
 from contextlib import suppress
 from functools import cache
@@ -27,3 +28,9 @@ def usable_memory() -> int:
 def default_threads() -> int:
     """One for each physical core, as IREE and the frameworks choose, within a container's quota."""
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
+def collect_garbage_rarely() -> None:
+    """Each full collection walks every object, so by default a long queue slows every task."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)

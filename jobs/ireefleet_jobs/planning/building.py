@@ -178,7 +178,7 @@ def try_fallbacks(
             )
             variant = shorten(shapes, 80) if is_dynamic else None
             return replace(build, draft=build.draft.noting(warning, variant=variant))
-        draft = replace(draft, task_ids=build.draft.task_ids)
+        draft = draft.but(task_ids=build.draft.task_ids)
         said.append(f"The {route} route failed too: {build.failure.message.splitlines()[0]}")
     failure = stock.failure.replace(message="\n".join(said))
     if stock.compiled:

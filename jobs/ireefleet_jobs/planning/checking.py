@@ -1,7 +1,6 @@
 """One case on one module: check its calls, get the reference, verify, and time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.outcomes import FINE, Outcome, Step
@@ -72,7 +71,7 @@ def check_case(
         keep_outputs=pair.job.keep_outputs,
         random_reference=uses_reference and is_random,
     )
-    task = replace(pair.task(request, draft.label, needs), instead=instead)
+    task = pair.task(request, draft.label, needs, instead)
     verified: Done[Verified] = yield task
     draft = draft.after(verified).noting(outputs=list(verified.answer.outputs))
     if failure := verified.answer.failure:

@@ -39,8 +39,10 @@ class Pair:
         flags = layer(target.flags, self.program.flags)
         return Aim.of(target.device, target.arch, flags, stock=target.stock)
 
-    def task(self, request: Request, label: str, needs: Needs | None = None) -> TaskSpec:
+    def task(
+        self, request: Request, label: str, needs: Needs | None = None, instead: Needs | None = None
+    ) -> TaskSpec:
         needs = needs or Needs(software=tuple(request.software.items()))
         if self.on_demand and request.step not in _WITHOUT_IREE:
             request = request.replace(toolchain=self.on_demand)
-        return TaskSpec(request, needs, self.program.limits, label)
+        return TaskSpec(request, needs, self.program.limits, label, instead=instead)

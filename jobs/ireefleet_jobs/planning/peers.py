@@ -1,7 +1,7 @@
 """What other devices say of a case: whether they fail it too, and whether they agree on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ireefleet_jobs.devices import join_with_and
 from ireefleet_jobs.outcomes import NO_VERDICT, Failure, Outcome, Step
@@ -29,7 +29,7 @@ def blame(task: TaskSpec, done: Done[Verified], draft: Draft, failure: Failure) 
         task.limits.replace(device_timeout=0),
         f"{task.label}, on a peer",
     )
-    draft = replace(draft, task_ids=(*draft.task_ids, peer.task_id))
+    draft = draft.but(task_ids=(*draft.task_ids, peer.task_id))
     if (theirs := peer.answer.failure) is None:
         word, finding = "only-here", f"It fails only here: the module works on {peer.device_id}."
     elif theirs.outcome not in NO_VERDICT:
@@ -74,7 +74,7 @@ def cross_check(
         compared: Done[Compared] = yield pair.task(
             request, f"{pair.program.name}/{draft.case.name}"
         )
-        draft = replace(draft, task_ids=(*draft.task_ids, compared.task_id))
+        draft = draft.but(task_ids=(*draft.task_ids, compared.task_id))
         if failure := compared.answer.failure:
             return draft, failure.outcome, f"The devices could not be compared. {failure.message}"
         camps = [

@@ -25,6 +25,7 @@ class Pipeline:
     def __init__(self, pair: Pair) -> None:
         self.pair, self.job, self.target = pair, pair.job, pair.target
         self.aim = pair.aim_at(pair.target)
+        self._any_device = self._needs_of(Compiled())
         self._imported: Build | None = None
         """Set where the devices chose the architecture, so that others may choose it again."""
 
@@ -41,7 +42,7 @@ class Pipeline:
             yield from self._compile_for_the_devices(build)
 
     def _compile_for_the_devices(self, build: Build) -> Flow[None]:
-        found = yield from self._find(self._needs_of(Compiled()))
+        found = yield from self._find(self._any_device)
         if not found.sites:
             yield from self._end(
                 build, Step.COMPILE, Failure(outcome=Outcome.UNPLACEABLE, message=found.lack)
@@ -140,13 +141,13 @@ class Pipeline:
     def _run_case(self, build: Build, draft: Draft, needs: Needs) -> Flow[None]:
         """A case whose module fits no device any more is built again for those that are left."""
         may_move = self._imported and self.target.spread == "any" and draft.moves < _MOST_MOVES
-        instead = self._needs_of(Compiled()) if may_move else None
+        instead = self._any_device if may_move else None
         verdict = yield from check_case(self.pair, build, draft, needs, instead)
         is_stranded = verdict.result.outcome in FLEET_FAULTS and verdict.result.step == Step.VERIFY
         if self._imported and instead and is_stranded:
             left = (yield Find(instead, 0)).sites
             if left and not (yield Find(needs, 0)).sites:
-                anew = replace(draft, moves=draft.moves + 1, task_ids=verdict.task_ids)
+                anew = draft.but(moves=draft.moves + 1, task_ids=verdict.task_ids)
                 yield from self._compile_for_the_devices(replace(self._imported, draft=anew))
                 return
         yield verdict
@@ -164,7 +165,7 @@ class Pipeline:
             family = self.aim.backend.family(device)
             site = {"any": "", "each-arch": family, "each-device": device.id}
             chosen.setdefault(site[self.target.spread], device)
-        return [(replace(build, draft=replace(build.draft, site=s)), d) for s, d in chosen.items()]
+        return [(replace(build, draft=build.draft.but(site=s)), d) for s, d in chosen.items()]
 
     def _find(self, needs: Needs) -> Flow[Found]:
         timeout = self.pair.program.limits.device_timeout

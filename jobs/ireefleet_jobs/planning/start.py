@@ -15,7 +15,7 @@ from ireefleet_jobs.toolchains import Toolchain
 def plan_pair(
     job: Job, indices: tuple[int, int], program: JobProgram, target: JobTarget
 ) -> Flow[None]:
-    draft = Draft(indices, program, target, warnings=(*target.warnings, *program.warnings))
+    draft = Draft.of(indices, program, target)
     flow = _start(job, draft)
     return ranked(flow, program, target) if job.has_rivals(program, target) else flow
 

@@ -1,7 +1,7 @@
 """Results in the making: what a flow has learned on its way to one, and what was expected."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ireefleet_jobs.causes import cause_of
@@ -25,6 +25,8 @@ class Draft:
     indices: tuple[int, int]
     program: JobProgram
     target: JobTarget
+    basis: str
+    """A digest of the program and the target, without what is merely expected of them."""
     case: JobCase | None = None
     case_index: int = 0
     case_key: str = ""
@@ -36,6 +38,19 @@ class Draft:
     fields: Mapping[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     task_ids: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(indices: tuple[int, int], program: JobProgram, target: JobTarget) -> "Draft":
+        tested = program.model_dump_json(exclude={"cases", "xfail", "skip", "targets"})
+        basis = digest_of((tested + target.model_dump_json()).encode())
+        return Draft(
+            indices, program, target, basis, warnings=(*target.warnings, *program.warnings)
+        )
+
+    def but(self, **changes: Any) -> "Draft":
+        """As `dataclasses.replace`, which is several times slower."""
+        (copy := object.__new__(Draft)).__dict__.update(self.__dict__, **changes)
+        return copy
 
     @property
     def position(self) -> str:
@@ -53,21 +68,21 @@ class Draft:
         return self.target.name + (f" [{self.target.variant}]" if self.target.variant else "")
 
     def noting(self, *warnings: str, **fields: Any) -> "Draft":
-        return replace(self, fields={**self.fields, **fields}, warnings=self.warnings + warnings)
+        return self.but(fields={**self.fields, **fields}, warnings=self.warnings + warnings)
 
     def keeping(self, files: Files) -> "Draft":
         return self.noting(files={**self.fields.get("files", {}), **files}) if files else self
 
     def after(self, done: Done[Answer]) -> "Draft":
         noted = self.noting(*done.answer.warnings, node=done.node, device_id=done.device_id)
-        return replace(noted.keeping(done.answer.files), task_ids=(*self.task_ids, done.task_id))
+        return noted.keeping(done.answer.files).but(task_ids=(*self.task_ids, done.task_id))
 
     def per_result(self, job: Job, functions: Sequence[Function]) -> list["Draft"]:
         """One draft for each case, or this one alone if it has its case or none is to run."""
         runs = self.target.run and not job.import_only and self.case is None
         cases = cases_of(self.program, functions) if runs else []
         return [
-            replace(self, case=case, case_index=index, case_key=str(case.name) * (len(cases) > 1))
+            self.but(case=case, case_index=index, case_key=str(case.name) * (len(cases) > 1))
             for index, case in enumerate(cases)
         ] or [self]
 
@@ -118,8 +133,7 @@ class Draft:
 
     def _fingerprint(self, result: Result) -> str:
         parts = (
-            self.program.model_dump_json(exclude={"cases", "xfail", "skip", "targets"}),
-            self.target.model_dump_json(),
+            self.basis,
             self.case.model_dump_json(exclude={"xfail"}) if self.case else "",
             result.arch or "",
         )
@@ -130,5 +144,5 @@ def closing_verdicts(job: Job, outcome: Outcome, message: str) -> Iterator[Verdi
     """A verdict for each result that is known without running anything, to end a job early."""
     for indices, program, target in job.pairs():
         step = Step.IMPORT if job.import_only else Step.VERIFY if target.run else Step.COMPILE
-        for draft in Draft(indices, program, target).per_result(job, ()):
+        for draft in Draft.of(indices, program, target).per_result(job, ()):
             yield draft.verdict(step, outcome, message)

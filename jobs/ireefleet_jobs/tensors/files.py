@@ -9,9 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, Literal
 
-import numpy as np
-from numpy.lib import format as npy
-
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of
 
 Format = Literal["raw", "npy", "npz", "pb"]
@@ -37,9 +35,9 @@ def read_array(file: IO[bytes], format: Format, type: TensorType, member: str = 
         return _read_onnx(file)
     if format == "npz":
         with _archive(file) as archive, archive.open(f"{member}.npy") as inner:
-            array = npy.read_array(inner, allow_pickle=False)
+            array = np.lib.format.read_array(inner, allow_pickle=False)
     else:
-        array = npy.read_array(file, allow_pickle=False)
+        array = np.lib.format.read_array(file, allow_pickle=False)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
@@ -59,8 +57,12 @@ def _archive(file: IO[bytes]) -> Iterator[zipfile.ZipFile]:
 
 def _read_npy_type(file: IO[bytes], size: int) -> TensorType:
     try:
-        major, _ = npy.read_magic(file)
-        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        major, _ = np.lib.format.read_magic(file)
+        read_header = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
         shape, _, dtype = read_header(file)
     except (ValueError, SyntaxError, tokenize.TokenError):
         raise ValueError("it is not a .npy file. Write it with numpy.save.") from None

@@ -2,18 +2,23 @@
 
 import math
 import re
+from functools import lru_cache
 
-import numpy as np
-
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import Array, DType, TensorType
 from ireefleet_jobs.text import counted, shorten
 
 _TOKEN = re.compile(r"[^\s,\[\]]+")
+_SHORT = 256
 _BOOLEANS = {"0": False, "00": False, "false": False, "1": True, "01": True, "true": True}
 
 
 def parse_values(type: TensorType, text: str) -> Array:
     """The array that the text spells. One value fills the tensor, and none means zeros."""
+    return (_remembered if len(text) < _SHORT else _parse)(type, text)
+
+
+def _parse(type: TensorType, text: str) -> Array:
     text = text.replace("−", "-")
     if re.search(r"\d,\d", text) and re.search(r"[\w.]\s+[-+\w.]", text):
         raise ValueError(
@@ -28,9 +33,13 @@ def parse_values(type: TensorType, text: str) -> Array:
         )
     _check_rows(type, text)
     values = _convert(tokens, type.dtype)
+    values.flags.writeable = False
     if len(tokens) == type.count:
         return values.reshape(type.static_shape)
     return np.broadcast_to(values[0], type.static_shape)
+
+
+_remembered = lru_cache(maxsize=4096)(_parse)
 
 
 def show_values(array: Array) -> str:
@@ -40,7 +49,7 @@ def show_values(array: Array) -> str:
     return " ".join(show_element(element) for element in array.reshape(-1))
 
 
-def show_element(element: np.generic) -> str:
+def show_element(element: "np.generic") -> str:
     if isinstance(element, np.bool_):
         return str(int(element))
     return str(element).strip("()").removesuffix(".0")

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import IO, Annotated, Literal
 
-import numpy as np
 from pydantic import Field
 
 from ireefleet_jobs.tensors.files import Format, read_array
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_jobs.value import Digest, Value

@@ -3,24 +3,28 @@
 import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Literal
+from functools import cache, cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic_core import core_schema
 
 from ireefleet_jobs.errors import suggest
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.units import show_size
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[Any]"
 
 MAX_TENSOR_BYTES = 2 << 30
 MAX_RANK = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DType:
+    """There is one of each, in `DTYPES`."""
+
     name: str
     kind: Literal["bool", "int", "uint", "float", "complex"]
     size: int
@@ -34,13 +38,13 @@ class DType:
     def is_exact(self) -> bool:
         return self.kind in ("bool", "int", "uint")
 
-    @property
+    @cached_property
     def is_native(self) -> bool:
         """Whether numpy knows the type without `ml_dtypes`."""
         return hasattr(np, self.numpy_name)
 
-    @property
-    def numpy(self) -> np.dtype[Any]:
+    @cached_property
+    def numpy(self) -> "np.dtype[Any]":
         if self.is_native:
             return np.dtype(self.numpy_name)
         import ml_dtypes  # Takes most of a second, which few jobs need to pay.
@@ -50,6 +54,9 @@ class DType:
 
     def differs_only_in_sign(self, other: "DType") -> bool:
         return {self.kind, other.kind} == {"int", "uint"} and self.size == other.size
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dtype_named, (self.name,)
 
     def __str__(self) -> str:
         return self.name
@@ -91,7 +98,8 @@ def dtype_named(name: str) -> DType:
     raise ValueError(f"'{name}' is not a supported element type. {suggest(name, DTYPES)}")
 
 
-def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
+@cache
+def dtype_of(numpy_dtype: "np.dtype[Any]") -> DType:
     if dtype := _BY_NUMPY_NAME.get(numpy_dtype.name):
         return dtype
     raise ValueError(

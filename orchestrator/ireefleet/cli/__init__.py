@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -72,6 +74,14 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    gc.set_threshold(100_000)  # Most commands are over before there is garbage worth a search.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]  # Its command line is slow to load.
+    # Typer would build the options of every command, where only one's are needed.
+    if wanted := [
+        c for c in app.registered_commands if c.callback and [c.callback.__name__] == sys.argv[1:2]
+    ]:
+        app.registered_commands, app.registered_groups = wanted, []
+    atexit.register(gc.freeze)  # Spares the interpreter a last search as it ends.
     try:
         app(prog_name="ireefleet")
     except FleetError as error:

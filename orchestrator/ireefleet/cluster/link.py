@@ -2,6 +2,7 @@
 
 import errno
 import math
+import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -77,7 +78,7 @@ class Link:
                 batch, clock = ray.get(self._agent.collect.remote(1.0), timeout=_SILENCE)
                 # The quickest answer shows the clocks' offset best. The drift lets it follow them.
                 self._clock_offset = min(self._clock_offset + 1e-5, time.time() - clock)
-                for news in batch:
+                for news in pickle.loads(batch):
                     self._take_in(news)
             except Exception as error:
                 self.break_off(reason_of(error))
@@ -115,7 +116,11 @@ class Link:
                         raise RuntimeError("its devices or its software changed")
                 orders = [each for each in batch if isinstance(each, Order) and self._may_go(each)]
                 aborts = [each for each in batch if isinstance(each, str)]
-                ray.get(self._agent.take.remote(orders, self._small_inputs(orders), aborts))
+                ray.get(
+                    self._agent.take.remote(
+                        pickle.dumps(orders), self._small_inputs(orders), aborts
+                    )
+                )
             except Exception as error:
                 self.break_off(reason_of(error))
 

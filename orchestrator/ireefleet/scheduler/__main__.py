@@ -12,6 +12,7 @@ from ireefleet.settings import Settings
 from ireefleet.store import Store
 from ireefleet.store.lease import SupersededError
 from ireefleet_jobs.errors import UnavailableError
+from ireefleet_workers.resources import collect_garbage_rarely
 
 log = logging.getLogger("ireefleet.scheduler")
 
@@ -28,6 +29,7 @@ def _stand_by(store: Store, session: Session) -> int | None:
 
 
 def main(session: Session) -> int:
+    collect_garbage_rarely()
     given = session.given
     store = Store.open(settings := Settings(Path(given["home"]), given["db"]))
     # Two fleets may use one cluster, and each one's agents want a folder to themselves.

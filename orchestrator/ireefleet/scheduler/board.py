@@ -247,12 +247,13 @@ class Board:
         ledger: Ledger, task: Task, outcome: str, reply: Reply | None = None
     ) -> None:
         ledger.attempts.end(task.id, task.attempt, outcome, reply)
-        fields = {
-            "step": task.spec.request.step,
-            "task": task.spec.label,
-            "jobs": list(task.claims),
-        }
-        log.info("attempt ended", extra=fields | {"attempt": task.attempt, "outcome": outcome})
+        if outcome != "done":  # The others would be hundreds of lines a second that say nothing.
+            fields = {
+                "step": task.spec.request.step,
+                "task": task.spec.label,
+                "jobs": list(task.claims),
+            }
+            log.info("attempt ended", extra=fields | {"attempt": task.attempt, "outcome": outcome})
         task.outcomes.append(outcome)
 
     def _start_over(self, ledger: Ledger, task: Task) -> None:

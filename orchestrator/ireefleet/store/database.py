@@ -76,7 +76,7 @@ class Database:
     def now(self) -> sa.ColumnElement[float]:
         """A clock that all who share the store agree on."""
         if self.is_sqlite:
-            return sa.literal(time.time())
+            return sa.bindparam(None, callable_=time.time, type_=sa.Double)
         return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 
     def lock_artifacts(self, connection: sa.Connection) -> None:

@@ -28,6 +28,8 @@ class LeaseState:
 class Leases:
     def __init__(self, database: Database) -> None:
         self._database = database
+        held = sa.update(lease).where(lease.c.term == sa.bindparam("held"))
+        self._renewal = held.values(expires_at=database.now() + LEASE_SECONDS)
 
     def state(self) -> LeaseState:
         now = self._database.now()
@@ -64,8 +66,7 @@ class Leases:
         The row stays locked until the commit, so no successor can start before it: whatever
         the transaction writes, it writes as the holder.
         """
-        values = {"expires_at": self._database.now() + LEASE_SECONDS, "pause": pause}
-        if not connection.execute(sa.update(lease).filter_by(term=term).values(values)).rowcount:
+        if not connection.execute(self._renewal, {"held": term, "pause": pause}).rowcount:
             raise SupersededError(f"term {term} is over")
 
     def pause(self, term: int, reason: str) -> None:

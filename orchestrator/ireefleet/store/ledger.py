@@ -37,6 +37,9 @@ INTERRUPTED = "interrupted"
 _OPEN_JOBS = (
     sa.select(*jobs.c["id", "round", "via_server"]).where(IS_OPEN).order_by(jobs.c.submitted_at)
 )
+_IN_ITS_ROUND = sa.update(jobs).where(
+    jobs.c.id == sa.bindparam("job"), jobs.c.round == sa.bindparam("nth"), IS_OPEN
+)
 _SITES = TypeAdapter(list[Site])
 _OPEN_TASK = tasks.c.state.in_(["waiting", "running"])
 
@@ -115,14 +118,14 @@ class Ledger:
         self, job_id: str, round: int, verdicts: Sequence[Verdict], *, is_last: bool
     ) -> None:
         """Does nothing once that round is over, as it is the moment that someone cancels it."""
-        job = sa.update(jobs).filter_by(id=job_id, round=round).where(IS_OPEN)
-        if not self._execute(job.values(state=JobState.RUNNING.value)).rowcount:
+        this = {"job": job_id, "nth": round}
+        if not self._execute(_IN_ITS_ROUND, this | {"state": JobState.RUNNING.value}).rowcount:
             return
         add_results(self._store.database, self._connection, job_id, verdicts)
         if is_last:
             unexpected = sa.exists().where(results.c.job_id == job_id, ~results.c.as_expected)
             state = sa.case((unexpected, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
-            self._execute(job.values(state=state, finished_at=time.time()))
+            self._execute(_IN_ITS_ROUND.values(state=state, finished_at=time.time()), this)
 
     def fail_job(self, job_id: str, why: str) -> None:
         self._store.jobs.end_early(self._connection, job_id, Outcome.ERROR, why)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -100,8 +101,17 @@ def start_python(
 
 
 def kill_tree(pid: int) -> None:
+    for each in (*_descendants(pid), pid):
+        with suppress(OSError):
+            os.kill(each, signal.SIGKILL)
+
+
+def _descendants(pid: int) -> list[int]:
+    """Most have none, which the kernel can say without a search through every process."""
+    with suppress(OSError):
+        listings = [(task / "children").read_text() for task in Path(f"/proc/{pid}/task").iterdir()]
+        if not any(listings):
+            return []
     with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in (*root.children(recursive=True), root):
-            with suppress(psutil.Error):
-                process.kill()
+        return [process.pid for process in psutil.Process(pid).children(recursive=True)]
+    return []
