@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-cluster chaos lint
+.PHONY: demo test test-slow test-index test-cluster chaos lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
@@ -14,6 +14,10 @@ test: .venv/has-dev
 # Large models, one download, outages, and PyTorch, which is several GB unless pip finds a CPU build.
 test-slow: .venv/has-torch
 	$(BIN)/pytest -m slow
+
+# Other releases of IREE, from the package index, and the manual's commands.
+test-index: .venv/has-dev
+	$(BIN)/pytest -m index
 
 # Real Ray nodes, each in namespaces of its own.
 test-cluster: .venv/has-dev

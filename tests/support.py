@@ -43,6 +43,14 @@ def adds(constant, type="2xf32"):
     }}"""
 
 
+def matmul(rows, size=256):
+    left, right = f"tensor<{rows}x{size}xf32>", f"tensor<{size}x{size}xf32>"
+    return f"""func.func @main(%a: {left}, %b: {right}) -> {left} {{
+      %0 = stablehlo.dot %a, %b : ({left}, {right}) -> {left}
+      return %0 : {left}
+    }}"""
+
+
 def job_of(source, *cases, target=(), program=None, **settings):
     cases = [Case(**case) for case in cases]
     targets = [Target(**each) for each in ([target] if isinstance(target, dict) else target)]

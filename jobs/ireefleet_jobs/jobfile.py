@@ -12,7 +12,9 @@ from typing import Any
 from ireefleet_jobs.errors import Place, SpecError
 from ireefleet_jobs.spec import JobSpec
 from ireefleet_jobs.text import decode_text
+from ireefleet_jobs.units import show_size
 
+MAX_TEXT = 64 << 20
 SUFFIXES = (".toml", ".json")
 
 
@@ -71,7 +73,10 @@ class JobFile:
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes())
+        with path.open("rb") as file:
+            if len(data := file.read(MAX_TEXT + 1)) > MAX_TEXT:
+                raise ValueError(f"it is over the limit of {show_size(MAX_TEXT)}. Split it.")
+        return decode_text(data)
     except OSError as error:
         raise SpecError(f"{error.strerror}. Check the path.", origin=str(path)) from None
     except ValueError as error:

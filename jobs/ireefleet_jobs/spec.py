@@ -148,10 +148,10 @@ Name = Annotated[str, AfterValidator(_name)]
 FilePath = Annotated[str, BeforeValidator(_path)]
 Flags = Annotated[Many[str], AfterValidator(lambda words: tuple(split_flags(words)))]
 Words = Annotated[Many[str], AfterValidator(_comma_separated)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-Size = Annotated[int, BeforeValidator(parse_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration, float | str)]
+Size = Annotated[int, BeforeValidator(parse_size, int | str)]
 Tolerated = Annotated[float, Field(ge=0)]
-Selector = dict[str, Annotated[str, BeforeValidator(_as_text)]]
+Selector = dict[str, Annotated[str, BeforeValidator(_as_text, str | int | bool)]]
 ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_listable_step)]]
 Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(_listable_step)]]
 
@@ -206,19 +206,19 @@ class Benchmark(Spec):
     """The fewest samples to take, however long they last."""
     mode: Annotated[Literal["sync", "streamed"], BeforeValidator(_lowered)] = "sync"
     threads: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
-    threshold: Annotated[float, BeforeValidator(parse_share), Field(gt=0, le=10)] = 0.05
+    threshold: Annotated[float, Field(gt=0, le=10), BeforeValidator(parse_share, float | str)] = (
+        0.05
+    )
     """The smallest difference that a comparison counts."""
     dispatches: StrictBool = False
     profile: StrictBool = False
 
 
 def _switched(value: object) -> object:
-    return {} if value is True else value
+    return {} if value is True else None if value is False else value
 
 
-Benchmarked = Annotated[
-    Benchmark | None, BeforeValidator(lambda value: None if value is False else _switched(value))
-]
+Benchmarked = Annotated[Benchmark | None, BeforeValidator(_switched, Benchmark | bool | None)]
 
 
 class Limits(Spec):

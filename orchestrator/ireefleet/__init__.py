@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ireefleet.fleet import Fleet
     from ireefleet.handle import JobHandle
     from ireefleet_jobs.administration import Collected, Role, User
+    from ireefleet_jobs.bisection import Bisection, Trial
     from ireefleet_jobs.devices import Device, Node
     from ireefleet_jobs.errors import (
         FleetError,
@@ -19,37 +20,53 @@ if TYPE_CHECKING:
         WaitTimeoutError,
     )
     from ireefleet_jobs.health import DeviceStatus, Health
+    from ireefleet_jobs.history import Point, Series
     from ireefleet_jobs.outcomes import Outcome, Step
     from ireefleet_jobs.report import (
         ArtifactRecord,
         AttemptLog,
+        Comparison,
+        CompileCost,
+        FailureGroup,
         JobState,
         JobSummary,
         Output,
         Progress,
         Report,
         Result,
+        Span,
+        Speed,
         Timing,
+        Trend,
     )
     from ireefleet_jobs.spec import Benchmark, Call, Case, JobSpec, Limits, Program, Random, Target
+    from ireefleet_jobs.toolchains import RegisteredToolchain
 
 __all__ = [  # noqa: RUF022
     "Fleet", "JobHandle",
+    # What is submitted.
     "JobSpec", "Program", "Case", "Call", "Target", "Limits", "Benchmark", "Random",
-    "Report", "Result", "Output", "Timing", "JobState", "JobSummary", "Progress",
-    "ArtifactRecord", "AttemptLog", "Device", "DeviceStatus", "Health", "Node", "Outcome", "Step",
+    # What comes back.
+    "Report", "Result", "Output", "Outcome", "Step", "Trend", "FailureGroup", "CompileCost",
+    "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
+    "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord",
+    # The fleet itself.
+    "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
     "WaitTimeoutError", "UnauthorizedError", "ForbiddenError",
-    "Collected", "Role", "User",
 ]  # fmt: skip
 
-_HOMES = ("errors", "outcomes", "devices", "health", "spec", "report", "administration")
+_HOMES = ("errors", "outcomes", "devices", "health", "spec", "report", "administration", "history")
 
 
 def __getattr__(name: str) -> object:
     """Load the interface on first use, so that `ireefleet --help` need not."""
-    if name in __all__:
-        for home in (*(f"ireefleet_jobs.{each}" for each in _HOMES), "ireefleet.fleet"):
-            if hasattr(module := import_module(home), name):
-                return getattr(module, name)
+    homes = (*(f"ireefleet_jobs.{each}" for each in _HOMES), "ireefleet.fleet")
+    for home in homes if name in __all__ else ():
+        if hasattr(module := import_module(home), name):
+            return getattr(module, name)
     raise AttributeError(f"module 'ireefleet' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,9 +14,14 @@ from ireefleet.cli import app
 def commands_in(path):
     text = path.read_text()
     if path.suffix == ".md":
-        blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ")
+        blocks = "\n".join(re.findall(r"```(?:sh|shell)\n(.*?)```", text, re.DOTALL)).replace(
+            "\\\n", " "
+        )
         lines = re.findall(r"(?:^|\$\()ireefleet ([^\n)]*)", blocks, re.MULTILINE)
-        return [shlex.split(line.partition(" > ")[0], comments=True) for line in lines]
+        return [
+            shlex.split(line.partition(" > ")[0].partition(" &")[0], comments=True)
+            for line in lines
+        ]
     listed = re.findall(r'(?:command:|CMD) (\["?ireefleet\b.*\])', text)
     started = re.findall(r"^ExecStart=\S*/ireefleet (.*)", text, re.MULTILINE)
     return [yaml.safe_load(each)[1:] for each in listed] + [each.split() for each in started]

@@ -17,7 +17,7 @@ from ireefleet_workers.worker import Worker
 SMALL = 256 << 10
 """Artifacts up to this size travel with orders and replies, which saves a call for each."""
 _LONGEST_WAIT = 1.0
-_BUSY, _GATHERING = 6, 0.025
+_BUSY, _GATHERING_PER_ORDER = 6, 0.001
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ class Desk:
             waiting = [self._news.get(timeout=patience)]
         except Empty:
             return []
-        if len(self._attempts) > _BUSY * self._worker.node.slots:
-            time.sleep(_GATHERING)  # The slots have work meanwhile, and one answer carries more.
+        if (queued := len(self._attempts) // self._worker.node.slots) > _BUSY:
+            # The slots have work meanwhile, and one answer and one commit then serve more of it.
+            time.sleep(min(queued * _GATHERING_PER_ORDER, 0.1))
         waiting += (self._news.get() for _ in range(self._news.qsize()))
         for each in waiting:
             if isinstance(each, Exception):  # The scheduler replaces this agent, and tries again.

@@ -7,6 +7,7 @@ from pathlib import Path
 from ireefleet.cluster.driver import Venue
 from ireefleet.scheduler.leader import Leader
 from ireefleet.scheduler.supervisor import AGAIN
+from ireefleet.scheduler.vigil import Vigil
 from ireefleet.sessions import Session, run_as_session
 from ireefleet.settings import Settings
 from ireefleet.store import Store
@@ -20,8 +21,11 @@ log = logging.getLogger("ireefleet.scheduler")
 def _stand_by(store: Store, session: Session) -> int | None:
     """The term, or None if told to leave first."""
     holder, for_server = session.given["holder"], session.given["for_server"]
+    vigil = Vigil(Path(session.given["home"]), holder)
     while True:
         with suppress(UnavailableError):
+            for dead in vigil.the_dead():
+                store.leases.release(dead)
             if term := store.leases.acquire(holder, as_server=for_server):
                 return term
         if session.leaving.wait(0.1):

@@ -9,9 +9,9 @@ import math
 from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.outcomes import Step
 
-_AHEAD = 0.2
+_AHEAD = 0.4
 """Seconds of work that a slot may have queued."""
-_LEAST_SHARE = 1 / 64
+_LEAST_SHARE = 1 / 256
 _MOST_KINDS = 10_000
 
 

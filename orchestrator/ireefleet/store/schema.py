@@ -59,7 +59,7 @@ jobs = Table(
     "jobs",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("name", Text, nullable=False, index=True),
+    Column("name", Text, nullable=False),
     Column("state", Text, nullable=False, index=True),
     Column("priority", Integer, nullable=False),
     Column("submitter", Text, nullable=False),
@@ -71,6 +71,7 @@ jobs = Table(
     Column("finished_at", Double),
     Column("definition", Text, nullable=False),  # A Job.
     Index(None, "submitter", "submission_key", unique=True),
+    Index(None, "name", "submitted_at"),
 )
 
 job_artifacts = Table(
@@ -134,6 +135,7 @@ results = Table(
     Column("task_ids", Text, nullable=False),  # A list, in the order of the steps.
     Column("body", Text, nullable=False),  # A Result.
     Index(None, "job_id", "position", unique=True),
+    Index(None, "job_id", "as_expected"),
 )
 
 series = Table(

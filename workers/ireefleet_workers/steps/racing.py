@@ -58,16 +58,17 @@ class Race:
             setting_up = self._renew_runners()
             slowest = max((lane.figures["estimate"] for lane in self._running), default=1)
             most = [_ROUNDS_WITH_RIVALS] * (len(self.lanes) > 1)
-            rounds = rounds_for(seconds, self._settings.samples, slowest, *most)
+            rounds = rounds_for(seconds, self._settings.samples, 2 * slowest, *most)
             # Loading may take no more than sampling does.
             sampling = len(self.lanes) * max(seconds, rounds * slowest)
             lifetime = -(-rounds // max(1, min(_GENERATIONS, int(sampling / setting_up))))
-            done = 0
+            done, most_seconds = 0, _MOST_EXTENSION * sampling
             while True:
                 with self._watching_the_cores():
                     for number in range(done, done := done + lifetime):
                         self._round(number, seconds / rounds)
-                if done >= rounds and (done >= _MOST_EXTENSION * rounds or self._is_sharp()):
+                is_spent = done >= self._settings.samples and self._sampling >= most_seconds
+                if is_spent or not self._running or (done >= rounds and self._is_sharp()):
                     return
                 self._renew_runners()
         finally:

@@ -46,7 +46,9 @@ def upgrade() -> None:
         sa.Column("definition", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_jobs")),
     )
-    op.create_index(op.f("ix_jobs_name"), "jobs", ["name"], unique=False)
+    op.create_index(
+        op.f("ix_jobs_name_submitted_at"), "jobs", ["name", "submitted_at"], unique=False
+    )
     op.create_index(op.f("ix_jobs_state"), "jobs", ["state"], unique=False)
     op.create_index(op.f("ix_jobs_submitted_at"), "jobs", ["submitted_at"], unique=False)
     op.create_index(
@@ -206,6 +208,9 @@ def upgrade() -> None:
         sa.Column("body", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_results_job_id")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_results")),
+    )
+    op.create_index(
+        op.f("ix_results_job_id_as_expected"), "results", ["job_id", "as_expected"], unique=False
     )
     op.create_index(
         op.f("ix_results_job_id_position"), "results", ["job_id", "position"], unique=True

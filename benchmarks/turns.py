@@ -1,0 +1,59 @@
+"""Run commands in turns of a few seconds, the others stopped meanwhile, and time each.
+
+A shared machine's speed drifts by a fifth and more within minutes. Run one after the other, two
+long commands would mostly measure that.
+"""
+
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+
+import psutil
+
+ROUND = 5.0
+"""Seconds in which each has one turn. It is short of every timeout in the fleet."""
+
+
+class Contender:
+    def __init__(self, command, weight=1):
+        """With weights like their times, all end together."""
+        self.command, self.weight, self.seconds = [str(word) for word in command], weight, 0.0
+        self._output, self._process, self._stopped = tempfile.TemporaryFile(), None, set()  # noqa: SIM115
+
+    @property
+    def output(self):
+        self._output.seek(0)
+        return self._output.read()
+
+    def take_turn(self, seconds):
+        """Whether it has ended."""
+        self._signal(self._stopped, signal.SIGCONT)
+        start = time.monotonic()
+        self._process = self._process or psutil.Popen(
+            self.command, stdout=self._output, stderr=subprocess.DEVNULL
+        )
+        with suppress(psutil.TimeoutExpired):
+            self._process.wait(seconds)
+        self.seconds += time.monotonic() - start
+        self._stopped = set()
+        while self._process.is_running() and (
+            running := {self._process, *self._process.children(recursive=True)} - self._stopped
+        ):
+            self._signal(running, signal.SIGSTOP)
+            self._stopped |= running
+        return not self._stopped
+
+    @staticmethod
+    def _signal(processes, number):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+def in_turns(*contenders):
+    left = list(contenders)
+    while left:
+        total = sum(each.weight for each in left)
+        left = [each for each in left if not each.take_turn(ROUND * each.weight / total)]

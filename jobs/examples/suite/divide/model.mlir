@@ -1,0 +1,4 @@
+func.func @divide(%x: tensor<4xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = arith.divf %x, %y : tensor<4xf32>
+  return %0 : tensor<4xf32>
+}

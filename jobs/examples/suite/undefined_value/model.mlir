@@ -1,0 +1,4 @@
+func.func @undefined_value(%x: tensor<4xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = arith.subf %x, %z : tensor<4xf32>
+  return %0 : tensor<4xf32>
+}

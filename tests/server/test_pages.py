@@ -1,0 +1,177 @@
+import re
+import shutil
+import uuid
+import zipfile
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import CASES, adds, eventually, job_of, only, require
+
+HOSTILE = "<script>alert(1)</script>"
+HTML = {"Accept": "text/html"}
+QUIET = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    require(chromium := shutil.which("chromium"), "Chromium: apt-get install chromium")
+    with sync_playwright() as playwright:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, offline])
+
+
+@pytest.fixture
+def page(browser, server, remote):
+    """No page may open a dialog, break its own policy, or have a script fail."""
+    eventually(remote.nodes)
+    context, problems = browser.new_context(base_url=server.url), []
+    page = context.new_page()
+    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+    page.on("pageerror", problems.append)
+    page.on("console", lambda said: problems.append(said.text) if "Policy" in said.text else None)
+    yield page
+    context.close()
+    assert not problems
+
+
+def sign_in(page, token, path="/"):
+    page.goto(path)
+    page.keyboard.type(token)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+
+
+def signed_in(server, token):
+    http = server.http(None)
+    assert http.post("/signin", data={"token": token}).status_code == 303
+    return http, {"proof": re.search(r'name="proof" value="(\w+)"', http.get("/").text)[1]}
+
+
+def test_a_user_signs_in_submits_watches_and_takes_a_failures_reproducer(page, server):
+    sign_in(page, "wrong")
+    expect(page.get_by_role("alert")).to_contain_text("The token is wrong")
+    sign_in(page, server.TOKEN)
+    assert page.evaluate("document.cookie") == ""
+
+    broken = (
+        (CASES / "undefined_value.mlir").read_text().replace("%missing", f"%missing // {HOSTILE}\n")
+    )
+    files = {"<script>alert(2).mlir": broken, "good.mlir": adds(77.0)}
+    page.set_input_files(
+        "[type=file]",
+        [{"name": n, "mimeType": "text/plain", "buffer": t.encode()} for n, t in files.items()],
+    )
+    page.get_by_label("vmvx").check()
+    page.get_by_role("button", name="Submit").click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text("failed")
+    expect(page.locator("#matrix tbody th")).to_have_text(["<script>alert(2)", "good/main"])
+
+    page.get_by_role("link", name="error at compile").first.click()
+    expect(page.locator("mark")).to_contain_text(HOSTILE)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the reproducer").click()
+    assert "repro.sh" in zipfile.ZipFile(download.value.path()).namelist()
+    page.get_by_role("button", name="Sign out").click()
+    page.goto("/devices")
+    expect(page).to_have_title(re.compile("Sign in"))
+
+
+def test_every_page_keeps_names_as_text_and_fits_a_narrow_screen(page, server, remote, tmp_path):
+    want = np.ones((40, 100), "f4")
+    want[7, 90] = 2
+    cases = [
+        {"name": HOSTILE, "inputs": "40x100xf32=0", "expect": want},
+        {"name": "timed", "inputs": "40x100xf32=0", "benchmark": {"time": "20ms"}},
+    ]
+    spec = job_of(adds(1.0, "40x100xf32"), *cases, name=HOSTILE, program={"name": HOSTILE})
+    before, after = (remote.submit(spec).wait() for _ in range(2))
+    sign_in(page, server.TOKEN, f"/results/{after.results[0].id}")
+    expect(page.locator("figure .level3:not(.key *)")).to_have_count(1)
+    expect(page.get_by_role("cell", name="[7, 90]")).to_be_visible()
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    results = [f"/results/{result.id}" for result in after.results]
+    for path in (
+        "/",
+        f"/jobs/{after.job}",
+        *results,
+        "/history",
+        f"/compare?before={before.job}&after={after.job}",
+    ):
+        page.goto(path)
+        expect(page.get_by_role("main")).to_contain_text(HOSTILE)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+
+    page.goto(f"/jobs/{after.job}?show=unexpected")
+    expect(page.locator("#matrix tbody tr")).to_have_count(1)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Report to mail").click()
+    download.value.save_as(saved := tmp_path / "report.html")
+    page.context.set_offline(True)
+    page.goto(saved.as_uri())
+    page.get_by_label("Filter").fill("timed")
+    expect(page.locator("#matrix tbody tr:visible")).to_have_count(1)
+
+
+def test_a_waiting_job_says_why_and_jobs_and_devices_can_be_tended(page, server, remote):
+    sign_in(page, server.TOKEN, "/devices")
+    page.get_by_role("button", name=re.compile("Drain .*vmvx")).click()
+    restore = page.get_by_role("button", name=re.compile("Restore .*vmvx"))
+    expect(restore).to_be_visible()
+    page.goto("/")
+    job = remote.submit(
+        job_of(adds(1.0), target={"device": "vmvx"}, name=(name := uuid.uuid4().hex))
+    )
+    expect(page.locator("#open")).to_contain_text("vmvx is drained")
+    page.get_by_role("button", name=f"Cancel {name}").click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text("cancelled")
+    page.get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
+    page.goto("/devices")
+    restore.click()
+    assert job.wait(timeout=120).state == "succeeded"
+
+
+def test_actions_need_the_role_the_proof_and_our_origin(server, remote):
+    job = remote.submit(job_of(adds(1.0), target={"device": "cuda"}))
+    cancel = f"/jobs/{job.id}/cancel"
+    viewer, viewers_proof = signed_in(server, remote.create_token(uuid.uuid4().hex, "view"))
+    admin, proof = signed_in(server, server.TOKEN)
+    assert cancel not in viewer.get("/").text
+    refused = [
+        viewer.post(cancel, data=viewers_proof),
+        viewer.post("/submit", data=viewers_proof, files={"files": ("a.mlir", adds(1.0))}),
+        admin.post(cancel),
+        admin.post(cancel, data=viewers_proof),
+        admin.post(cancel, data=proof, headers={"Origin": "http://127.0.0.1:1"}),
+        admin.post(cancel, data=proof, headers={"Sec-Fetch-Site": "same-site"}),
+    ]
+    assert [response.status_code for response in refused] == [403] * 6
+    assert admin.post(f"/api/v1{cancel}").status_code == 401
+    assert not job.state.is_finished
+    assert admin.post(cancel, data=proof).status_code == 303
+    assert job.state == "cancelled"
+
+
+def test_the_cookie_is_guarded_artifacts_never_render_and_errors_say_what_to_do(server, remote):
+    signing = server.http(None).post(
+        "/signin?next=//elsewhere.invalid", data={"token": server.TOKEN}
+    )
+    assert signing.headers["location"] == "/"
+    assert {"httponly", "samesite=lax"} <= set(signing.headers["set-cookie"].lower().split("; "))
+    http, proof = signed_in(server, server.TOKEN)
+    assert "default-src 'none'" in http.get("/").headers["content-security-policy"]
+    digest = only(remote.submit(job_of(adds(1.0))).wait()).artifact
+    headers = http.get(f"/artifacts/{digest}", params={"name": 'a"\r\nb.html'}).headers
+    assert (headers["content-type"], headers["x-content-type-options"]) == (
+        "application/octet-stream",
+        "nosniff",
+    )
+    assert headers["content-disposition"] == "attachment; filename*=UTF-8''a%22%0D%0Ab.html"
+    assert "is not a job" in http.get("/jobs/nothing", headers=HTML).text
+    empty = http.post(
+        "/submit", data=proof | {"target": "cpu"}, files={"files": ("../a.mlir", "")}, headers=HTML
+    )
+    assert (empty.status_code, "a.mlir is empty" in empty.text) == (422, True)

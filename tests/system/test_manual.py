@@ -1,0 +1,54 @@
+"""The manual's `sh` and `python` blocks run as written. `shell` marks what needs other machines."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from services import Server, free_ports
+from support import EXAMPLES, ROOT, eventually, processes_of
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITHOUT_A_SERVER = ("README.md", "server.md")
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """It spares each command the start of Ray."""
+    with Server(tmp_path_factory.mktemp("manual") / "home") as server:
+        yield {"IREEFLEET_SERVER": server.url, "IREEFLEET_TOKEN": server.TOKEN}
+
+
+@pytest.mark.index
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda p: p.name
+)
+def test_a_pages_commands_succeed(cli, shared, tmp_path, page):
+    shutil.copytree(EXAMPLES, tmp_path / "jobs/examples", ignore=shutil.ignore_patterns("built"))
+    (tmp_path / "example.py").write_text(blocks(page, "python"))
+    script = blocks(page, "sh").replace("8340", str(free_ports(1)[0]))
+    script = f"trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n{script}python example.py"
+    environment = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    environment |= {} if page.name in WITHOUT_A_SERVER else shared
+    done = cli("-exc", script, program="bash", env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    eventually(lambda: not processes_of(cli.home))
+    for shown in blocks(page, "text").splitlines():
+        assert re.sub(r"Job \w+ ", "", shown) in done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.is_file(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+            ], anchor

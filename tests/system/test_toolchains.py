@@ -1,0 +1,87 @@
+import subprocess
+import sys
+
+import pytest
+from services import Server
+from support import adds, job_of, only
+
+from ireefleet import ForbiddenError, RequestError, SpecError
+from ireefleet_jobs.toolchains import DISTRIBUTIONS
+
+ONE_TWO = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("3.8.0", "too old"), ("my-brunch", "is not registered"), (3.1, "in quotes")],
+)
+def test_a_toolchain_that_cannot_be_is_refused(run, name, message):
+    with pytest.raises(SpecError, match=message):
+        run(job_of(adds(1.0), target={"toolchain": name}))
+
+
+def test_what_is_no_toolchain_cannot_be_registered(fleet, tmp_path):
+    (wheel := tmp_path / "iree_base_compiler-1-py3-none-any.whl").write_text("text")
+    with pytest.raises(RequestError, match="not a whole wheel"):
+        fleet.add_toolchain("branch", wheel)
+    with pytest.raises(RequestError, match="no version"):
+        fleet.add_toolchain("3.11.0", wheel)
+    assert fleet.toolchains() == []
+
+
+@pytest.mark.index
+def test_a_release_that_cannot_be_had_is_an_error_that_no_list_excuses(run):
+    spec = job_of(adds(1.0), target={"toolchain": "3.999.0"}, program={"xfail": {"cpu": "compile"}})
+    result = only(run(spec))
+    assert (result.outcome, result.step, result.as_expected) == ("error", "install", False)
+    assert "3.999.0 cannot be installed" in result.message
+
+
+@pytest.mark.index
+def test_jobs_at_once_install_the_oldest_release_once_and_its_module_runs_only_there(
+    fleet, run, tmp_path
+):
+    targets = [{"toolchain": "3.9"}, {"device": "rocm", "toolchain": "3.9.0", "run": False}]
+    case = ONE_TWO | {"benchmark": {"time": "20ms"}}
+    jobs = [fleet.submit(job_of(adds(1.0), case, target=target)) for target in targets]
+    ran, compiled = (only(job.wait(timeout=600)) for job in jobs)
+    assert (ran.outcome, ran.toolchain, compiled.outcome) == ("passed", "3.9.0", "compiled")
+    fleet.download(ran.artifact, module := tmp_path / "old.vmfb")
+    assert only(run(job_of(module, ONE_TWO))).outcome == "error"
+    assert only(run(job_of(module, ONE_TWO, target=targets[0]))).outcome == "passed"
+
+
+@pytest.mark.index
+def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_path):
+    wanted = [f"{name}==3.11.0" for name in DISTRIBUTIONS]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", "-q", "--no-deps", *wanted],
+        cwd=tmp_path,
+        check=True,
+    )
+    with Server(tmp_path / "home") as server:
+        admin = server.fleet()
+        fleet, other = (server.fleet(admin.create_token(name)) for name in ("one", "other"))
+        fleet.add_toolchain("branch", *tmp_path.glob("*.whl"))
+        with pytest.raises(ForbiddenError):
+            other.remove_toolchain("branch")
+        # Later releases want a power of two here.
+        spec = job_of(
+            adds(1.0), ONE_TWO, target={"flags": "--iree-llvmcpu-stack-allocation-limit=40000"}
+        )
+        assert (
+            only(
+                fleet.submit(
+                    spec.replace(target=[spec.target[0].replace(toolchain="branch")])
+                ).wait(600)
+            ).outcome
+            == "passed"
+        )
+        admin.gc(older_than=0)
+        found = fleet.bisect(spec, good="branch", bad="3.14.0", between=["3.999.0"])
+        assert (found.last_good, found.untestable, found.first_bad) == (
+            "branch",
+            ["3.999.0"],
+            "3.14.0",
+        )
+        assert found.result.step == "compile"
