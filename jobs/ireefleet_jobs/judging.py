@@ -115,5 +115,10 @@ def disagreement(
         judge = Judge(tolerance, conversions)
         judge.check("", names, got, want, [Argument()] * len(names))
         summaries.append(judge.summary())
-    worded = summaries[0].replace("got ", "").replace(", expected ", " against ")
+    # Where one side was demoted, only one of the two orders gets as far as the values.
+    worded = (
+        max(summaries, key=lambda summary: "element" in summary)
+        .replace("got ", "")
+        .replace(", expected ", " against ")
+    )
     return worded if all(summaries) else ""

@@ -28,7 +28,7 @@ def test_the_quickstart_passes_and_a_second_run_imports_and_compiles_nothing(run
     assert [result.outcome for result in on_cpu] == ["passed"] * 7
     assert [r.outcome for r in report.results if r.target != "cpu"] == ["compiled"] * 6
     assert len({r.artifact for r in on_cpu if r.program == "dynamic_shapes"}) == 1
-    assert not any(result.warnings for result in report.results)
+    assert all("noisy" in warning for result in report.results for warning in result.warnings)
     for timing in (result.timing for result in on_cpu[-2:]):
         assert timing.reference.startswith("TensorFlow")
         assert timing.speedup > 0

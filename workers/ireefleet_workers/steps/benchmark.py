@@ -16,7 +16,6 @@ from ireefleet_workers.steps.reference import ask_framework
 
 _NOISY_SHARE_OF_CORES = 0.25
 _NOISY_SPREAD = 0.2
-_HARNESS_MATTERS_FROM = 0.1
 
 
 def benchmark(request: BenchmarkRequest, attempt: Attempt) -> Raced:
@@ -55,8 +54,6 @@ def _timed(
         is_noisy=bool(warnings),
         heat=heat,
     )
-    if lane.figures["overhead"] > _HARNESS_MATTERS_FROM * estimate.median:
-        warnings.append("Over a tenth of this time is the harness's own: see `overhead_ms`.")
     files, problems = profile(lane.entry, request.settings, timing.threads, attempt)
     return Timed(timing=timing, warnings=(*warnings, *problems), files=files)
 

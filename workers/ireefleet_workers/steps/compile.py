@@ -37,11 +37,6 @@ from ireefleet_workers.steps.attempt import Attempt, Ended
 _OUTPUT = "module.vmfb"
 _REPRODUCER = "reproducer.mlir"
 _COUNTING, _COUNTS = "--iree-scheduling-dump-statistics", "statistics.json"
-_QUICKER_MALLOC = {
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=1000:glibc.malloc.top_pad=33554432"
-    ":glibc.malloc.hugetlb=1"
-}
-"""The compiler makes millions of small allocations. This saves it about a twentieth of its time."""
 _THREADS_PAY_FROM = 64 << 10
 """Bytes of source. Below that, the compiler's threads cost more than they save."""
 _NOT_THE_PROGRAMS_FAULT = re.compile(r"No space left|Cannot allocate|Too many open|unavailable")
@@ -52,17 +47,19 @@ def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
     phases = ["--dump-compilation-phases-to=phases"] * request.keep_phases
     arguments = _arguments(request, attempt, folder, "-o", _OUTPUT, *phases)
     attempt.command = shlex.join(["iree-compile", *arguments])  # What follows changes no byte.
-    if request.lowered:
-        arguments[:1] = [str(attempt.blobs.path(request.lowered.digest)), "--compile-from=input"]
     if not any(flag.startswith(_COUNTING) for flag in request.flags):
         arguments += [f"{_COUNTING}-format=json", f"{_COUNTING}-file=../{_COUNTS}"]
-    ended = None
+    ended = resumed = request.lowered and _resume(request.lowered, arguments, attempt, folder)
     try:
-        _require_success(ended := _run_compiler(arguments, attempt, folder), folder / _OUTPUT)
+        _require_success(
+            ended := ended or _run_compiler(arguments, attempt, folder), folder / _OUTPUT
+        )
         compiled = describe_module(folder / _OUTPUT, attempt, request.functions, request.flags)
     except TaskFailedError as error:
         compiled = Compiled(failure=error.failure)
-    earlier = (request.lowered and request.lowered.cost) or CompileCost(seconds=0, peak_memory=0)
+    earlier = (request.lowered.cost if request.lowered and resumed else None) or CompileCost(
+        seconds=0, peak_memory=0
+    )
     cost = ended and CompileCost(
         seconds=round(earlier.seconds + ended.seconds, 3),
         peak_memory=max(earlier.peak_memory, ended.peak_memory),
@@ -112,10 +109,26 @@ def _arguments(request: CompilerRequest, attempt: Attempt, folder: Path, *more: 
     ]
 
 
+def _resume(
+    lowered: Lowered, arguments: Sequence[str], attempt: Attempt, folder: Path
+) -> Ended | None:
+    """None if that fails: a failure must be the one that the recorded command gives."""
+    source = str(attempt.blobs.path(lowered.digest))
+    try:
+        ended = _run_compiler([source, "--compile-from=input", *arguments[1:]], attempt, folder)
+        if not ended.status:
+            return ended
+    except TaskFailedError as error:
+        if error.failure.outcome is not Outcome.CRASH or error.failure.from_outside:
+            raise
+    attempt.log = ""
+    return None
+
+
 def _run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> Ended:
     command = [str(attempt.toolchain.compiler), *arguments]
     try:
-        return attempt.run_tool("The compiler", command, folder, environment=_QUICKER_MALLOC)
+        return attempt.run_tool("The compiler", command, folder)
     except TaskFailedError as error:
         if error.failure.outcome is not Outcome.CRASH or error.failure.from_outside:
             raise

@@ -67,7 +67,7 @@ def submit(
     benchmark: Annotated[bool, Form()] = False,
 ) -> Response:
     named = {
-        "/" + posixpath.basename((each.filename or "").replace("\\", "/")): each.file
+        "/dropped/" + posixpath.basename((each.filename or "").replace("\\", "/")): each.file
         for each in files
     }
     if not (models := [path for path in named if path.lower().endswith(_SUFFIXES)]):
