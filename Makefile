@@ -2,22 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-slow test-index test-cluster chaos lint
+.PHONY: bytecode demo test test-slow test-cluster chaos lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
 
-test: .venv/has-dev
-	$(BIN)/pytest
+test: .venv/has-dev bytecode
+	$(PYTEST)
 
-# Large models, one download, outages, and PyTorch, which is several GB unless pip finds a CPU build.
-test-slow: .venv/has-torch
-	$(BIN)/pytest -m slow
-
-# Other releases of IREE, from the package index, and the manual's commands.
-test-index: .venv/has-dev
-	$(BIN)/pytest -m index
+# Large models, other releases of IREE, outages, the manual's commands, and PyTorch, which is
+# several GB unless pip finds a CPU build.
+test-slow: .venv/has-torch bytecode
+	$(PYTEST) -m slow
 
 # Real Ray nodes, each in namespaces of its own.
 test-cluster: .venv/has-dev
@@ -32,6 +30,10 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests start hundreds of processes, which must not each compile our sources.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q jobs/ireefleet_jobs workers orchestrator
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ireefleet needs Python 3.11 or newer. Try: make PYTHON=python3.11")'

@@ -2,10 +2,11 @@
 
 from ireefleet.cluster.events import NodeJoined, Replied, Surveyed
 from ireefleet.scheduler.engine import Engine
+from ireefleet_jobs.answers import Checked, Compiled, Imported
 from ireefleet_jobs.devices import Device, Node
+from ireefleet_jobs.orders import Reply
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Checked, Compiled, Imported, Reply
 
 MAIN = (Function(name="main", inputs=(), outputs=()),)
 IMPORTED = Imported(name="module.mlir", digest="sha256:1", functions=MAIN)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from ireefleet_jobs.fields import Duration, Name, Size, Spec
 from ireefleet_jobs.report import JobState
-from ireefleet_jobs.spec import Duration, Name, Size, Spec
 from ireefleet_jobs.value import Value
 
 

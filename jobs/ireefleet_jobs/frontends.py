@@ -55,6 +55,16 @@ _CONTENTS = (
 _ARCHIVE_MEMBERS = {".keras": "config.json", ".pt2": "archive_format"}
 
 
+def is_mlir_text(source: object) -> bool:
+    return isinstance(source, str) and bool(re.search(r"\n|func\.func |^\s*module\b.*\{", source))
+
+
+def split_source(source: str) -> tuple[str, str]:
+    """The path and the `Name` of `file.py:Name`; the name is empty for other sources."""
+    match = re.fullmatch(r"(.*\.py):([\w.]+)", source)
+    return (match[1], match[2]) if match else (source, "")
+
+
 def install_command(frontend: str) -> str:
     return f"pip install 'ireefleet[{FRONTENDS[frontend].extra}]'"
 

@@ -2,110 +2,44 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainValidator,
     SerializeAsAny,
     StrictBool,
     StrictInt,
-    ValidationError,
-    model_validator,
 )
 
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.errors import SpecError, at, suggest
-from ireefleet_jobs.flags import split_flags
+from ireefleet_jobs.fields import (
+    Duration,
+    FilePath,
+    Flags,
+    Many,
+    Name,
+    NestedError,
+    Selector,
+    Size,
+    Spec,
+    Tolerated,
+    Words,
+    lowered,
+    path_as_text,
+)
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.spellings import OTHER_DEVICE_NAMES
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.text import shorten
-from ireefleet_jobs.units import parse_duration, parse_share, parse_size
+from ireefleet_jobs.units import parse_share
 from ireefleet_jobs.value import CheckedDigest, Value
-
-T = TypeVar("T")
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
 _LISTABLE_STEPS = ("import", "reference", "compile", "verify", "benchmark")
-_PROBLEMS = {
-    "missing": "this key is required. Add it.",
-    "model_type": "this must be a table, not {given}.",
-    "dict_type": "this must be a table, not {given}.",
-    "string_type": "this must be text in quotes, not {given}.",
-    "bool_type": "this must be true or false, without quotes, not {given}.",
-}
-
-
-class Spec(Value):
-    """A part of a job spec. What is wrong with one is raised as a `SpecError`."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    if not TYPE_CHECKING:
-
-        def __init__(self, /, **values):
-            try:
-                super().__init__(**values)
-            except ValidationError as error:
-                raise problem_in(error.errors()[0]) from None
-
-        # Keeps pydantic from calling it for nested parts, which would lose their place.
-        __init__.__pydantic_base_init__ = True
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
-        """From values in any of the spellings that users may give."""
-        return cls(**values)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, values: object) -> object:
-        for key in values if isinstance(values, Mapping) else ():
-            if key not in cls.model_fields:
-                advice = suggest(str(key), cls.model_fields)
-                raise _NestedError(SpecError(f"unknown key '{key}'. {advice}", (str(key),)))
-        return values
-
-
-class _NestedError(ValueError):
-    """Carries a `SpecError` through pydantic, which knows the place that leads to it."""
-
-
-def problem_in(detail: Mapping[str, Any]) -> SpecError:
-    """One of pydantic's complaints, in our words."""
-    cause = detail.get("ctx", {}).get("error")
-    if isinstance(cause, _NestedError):
-        return SpecError(cause.args[0].problem, (*detail["loc"], *cause.args[0].place))
-    given = shorten(repr(detail["input"]), 40)
-    fallback = detail["msg"].replace("Input should", "this must") + ", not {given}."
-    problem = _PROBLEMS.get(detail["type"], fallback).replace("{given}", given)
-    return SpecError(str(cause) if cause else problem, detail["loc"])
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _lowered(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _as_text(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool | int) else value
-
-
-def _path(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _name(name: str) -> str:
-    if not name.strip() or not name.isprintable() or len(name) > 200:
-        raise ValueError("a name must be 1 to 200 printable characters, on one line.")
-    return name
 
 
 def _device(kind: str) -> str:
@@ -122,7 +56,7 @@ def _import_type(word: str) -> str:
 
 
 def _listable_step(value: object) -> object:
-    word = "verify" if (word := _lowered(value)) == "run" else word
+    word = "verify" if (word := lowered(value)) == "run" else word
     if word not in _LISTABLE_STEPS:
         raise ValueError(f"{value!r} is not a step. {suggest(str(word), _LISTABLE_STEPS)}")
     return Step(str(word))
@@ -139,19 +73,6 @@ def _version_as_text(value: object) -> object:
     return value.strip() if isinstance(value, str) else value
 
 
-def _comma_separated(words: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(part.strip() for word in words for part in word.split(",") if part.strip())
-
-
-Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
-Name = Annotated[str, AfterValidator(_name)]
-FilePath = Annotated[str, BeforeValidator(_path)]
-Flags = Annotated[Many[str], AfterValidator(lambda words: tuple(split_flags(words)))]
-Words = Annotated[Many[str], AfterValidator(_comma_separated)]
-Duration = Annotated[float, BeforeValidator(parse_duration, float | str)]
-Size = Annotated[int, BeforeValidator(parse_size, int | str)]
-Tolerated = Annotated[float, Field(ge=0)]
-Selector = dict[str, Annotated[str, BeforeValidator(_as_text, str | int | bool)]]
 ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_listable_step)]]
 Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(_listable_step)]]
 
@@ -191,7 +112,7 @@ def _tensors(values: Any) -> object:
             with at(key):
                 tensors[key] = _tensor(value)
     except SpecError as error:
-        raise _NestedError(error) from None
+        raise NestedError(error) from None
     return tensors if by_name else tuple(tensors.values())
 
 
@@ -204,7 +125,7 @@ class Benchmark(Spec):
     """How long to keep sampling."""
     samples: Annotated[StrictInt, Field(ge=6, le=1000)] = 10
     """The fewest samples to take, however long they last."""
-    mode: Annotated[Literal["sync", "streamed"], BeforeValidator(_lowered)] = "sync"
+    mode: Annotated[Literal["sync", "streamed"], BeforeValidator(lowered)] = "sync"
     threads: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
     threshold: Annotated[float, Field(gt=0, le=10), BeforeValidator(parse_share, float | str)] = (
         0.05
@@ -230,12 +151,12 @@ class Limits(Spec):
 
 class Target(Spec):
     name: Name | None = None
-    device: Annotated[str, BeforeValidator(_lowered), AfterValidator(_device)] = "cpu"
-    arch: Annotated[Name, BeforeValidator(_lowered)] | None = None
+    device: Annotated[str, BeforeValidator(lowered), AfterValidator(_device)] = "cpu"
+    arch: Annotated[Name, BeforeValidator(lowered)] | None = None
     flags: Flags = ()
     on: Selector = {}
     compile_on: Selector = {}
-    spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(_lowered)] = "any"
+    spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(lowered)] = "any"
     run: StrictBool = True
     toolchain: Annotated[Name, BeforeValidator(_version_as_text)] | None = None
     stock: StrictBool = False
@@ -270,7 +191,7 @@ class Case(Call):
 
 
 class Program(Spec):
-    source: Annotated[Any, BeforeValidator(_path)]
+    source: Annotated[Any, BeforeValidator(path_as_text)]
     """A path, `file.py:Name`, or in Python also MLIR text or a live TensorFlow or Keras model."""
     name: Name | None = None
     flags: Flags = ()
@@ -283,15 +204,13 @@ class Program(Spec):
     keep_going: StrictBool = False
     """If it is malformed, give it an error as its result, and do not refuse the job."""
     problem: str = ""
-    import_type: Annotated[str, BeforeValidator(_lowered), AfterValidator(_import_type)] | None = (
+    import_type: Annotated[str, BeforeValidator(lowered), AfterValidator(_import_type)] | None = (
         None
     )
     tags: Words = ()
     exported_names: Words = ()
-    input_type: Annotated[Name, BeforeValidator(_lowered)] | None = None
-    keep_ir: Many[
-        Annotated[Literal["framework", "input", "phases"], BeforeValidator(_lowered)]
-    ] = ()
+    input_type: Annotated[Name, BeforeValidator(lowered)] | None = None
+    keep_ir: Many[Annotated[Literal["framework", "input", "phases"], BeforeValidator(lowered)]] = ()
     rtol: Tolerated | None = None
     atol: Tolerated | None = None
     benchmark: Benchmarked = None

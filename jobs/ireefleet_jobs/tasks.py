@@ -1,4 +1,4 @@
-"""What a task asks of a node, what the node answers, and the key that makes equal work one."""
+"""What a task asks of a node, and the key that makes equal work one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,87 +6,29 @@ from typing import ClassVar, Generic, TypeVar
 
 from pydantic import Field
 
+from ireefleet_jobs.answers import (
+    Answer,
+    Checked,
+    Compared,
+    Compiled,
+    Imported,
+    Lowered,
+    Raced,
+    Referenced,
+    Verified,
+)
 from ireefleet_jobs.comparison import Tolerance
-from ireefleet_jobs.devices import Code, Needs, Pairs
+from ireefleet_jobs.devices import Needs, Pairs
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Files, JobLimits, Model, Parameters
-from ireefleet_jobs.outcomes import Failure, Step
-from ireefleet_jobs.report import CompileCost, Output, Timing
+from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.report import Output
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.tensors.sources import Expected, Stored, Tensor
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.toolchains import Toolchain
 from ireefleet_jobs.value import Digest, Value, digest_of
-
-
-class Answer(Value):
-    """The other fields of an answer keep their defaults when it has a failure."""
-
-    failure: Failure | None = None
-    warnings: tuple[str, ...] = ()
-    files: Files = {}
-    """Artifacts worth fetching, such as intermediate IR. A failure may have them too."""
-
-
-class Imported(Answer):
-    functions: tuple[Function, ...] = ()
-    element_types: frozenset[str] = frozenset()
-    """Of every value in the module, to tell whether a demotion touches it."""
-    name: str = ""
-    digest: Digest = ""
-    """The compiler's input, or the ready module."""
-    size: int = 0
-    saved: Model | None = None
-    """The one copy of a model built by code, which may draw other weights each time it runs."""
-    code: tuple[Code, ...] = ()
-    route: str = ""
-    """What the frontend did, in words."""
-    parameters: tuple[Parameters, ...] = ()
-
-
-class Referenced(Answer):
-    outputs: tuple[tuple[Stored, ...], ...] = ()
-    """For each call."""
-
-
-class Lowered(Answer):
-    digest: Digest = ""
-    cost: CompileCost | None = None
-
-
-class Compiled(Answer):
-    digest: Digest = ""
-    functions: tuple[Function, ...] = ()
-    code: tuple[Code, ...] = ()
-    cost: CompileCost | None = None
-
-
-class Verified(Answer):
-    compared: bool = False
-    outputs: tuple[Output, ...] = ()
-
-
-class Compared(Answer):
-    camps: tuple[tuple[int, ...], ...] = ()
-    """The indices of the runs, in groups that agree."""
-    difference: str = ""
-    """Between the first two camps."""
-
-
-class Checked(Answer):
-    not_run: str = ""
-    """Why the suite could not be compiled, which is no fault of the device."""
-
-
-class Timed(Answer):
-    """Of one entry."""
-
-    timing: Timing | None = None
-
-
-class Raced(Answer):
-    entries: tuple[Timed, ...] = ()
 
 
 class BoundCall(Value):
@@ -336,31 +278,6 @@ class Work:
 
     request: Request
     answer: Answer
-
-
-class Order(Value):
-    """One attempt, as a node receives it."""
-
-    id: str
-    request: Request
-    limits: JobLimits
-    device_id: str | None = None
-    fresh: bool = False
-    """Use a child that has run nothing else."""
-    alone: str = ""
-    """As in `Needs`."""
-
-
-class Reply(Value):
-    """What a node has to say about one attempt."""
-
-    answer: Answer
-    command: str = ""
-    log: str = ""
-    artifacts: dict[Digest, int] = {}
-    """Those that the attempt made, with their sizes."""
-    span: tuple[float, float] | None = None
-    """When the node began and ended it."""
 
 
 def _stored_in(calls: tuple[BoundCall, ...]) -> Iterator[Digest]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ireefleet_jobs.outcomes import is_failure
+from ireefleet_jobs.outcomes import Step, is_failure
 from ireefleet_jobs.report import FailureGroup, Result, Trend
 
 FLAKY = "Flaky:"
@@ -18,6 +18,11 @@ class Sighting(NamedTuple):
     fingerprint: str
     failure: str
     """Empty if there was none."""
+
+    @property
+    def is_of_the_build(self) -> bool:
+        """Whether it is a failure that every case of the program would have had."""
+        return self.failure.partition(":")[0].endswith((Step.INSTALL, Step.IMPORT, Step.COMPILE))
 
     @staticmethod
     def of(result: Result, fingerprint: str, at: float) -> "Sighting":

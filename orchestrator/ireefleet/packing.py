@@ -11,8 +11,8 @@ from typing import IO, Any, TypeVar
 from ireefleet.companions import companions_of, expand_onnx_test
 from ireefleet_jobs.errors import at, forgiving, suggest
 from ireefleet_jobs.flags import split_flags, with_file
+from ireefleet_jobs.frontends import is_mlir_text, split_source
 from ireefleet_jobs.jobfile import read_text
-from ireefleet_jobs.resolve import is_mlir_text, split_source
 from ireefleet_jobs.spec import Call, Case, JobSpec, Program, Random
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.spelling import FileReference

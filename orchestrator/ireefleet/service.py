@@ -21,6 +21,7 @@ from ireefleet_jobs.errors import (
     RequestError,
     suggest,
 )
+from ireefleet_jobs.frontends import is_mlir_text
 from ireefleet_jobs.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.history import Series
 from ireefleet_jobs.job import Job
@@ -33,7 +34,7 @@ from ireefleet_jobs.report import (
     Report,
     Span,
 )
-from ireefleet_jobs.resolve import Resolver, is_mlir_text
+from ireefleet_jobs.resolve import Resolver
 from ireefleet_jobs.rivalry import rematch
 from ireefleet_jobs.spec import Rematch, Submission
 from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain

@@ -5,9 +5,9 @@ from stage import COMPILED, IMPORTED, VMVX, Stage, node
 from support import adds, job_of, only
 
 from ireefleet.cluster.events import NodeJoined, NodeLeft
+from ireefleet_jobs.answers import Verified
 from ireefleet_jobs.devices import Code, Device
 from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_jobs.tasks import Verified
 
 PASSED = Verified(compared=True)
 CRASHED = Verified(failure=Failure(outcome=Outcome.CRASH, message="It died."))

@@ -4,8 +4,8 @@ from support import adds, job_of, only
 
 from ireefleet.cluster.events import NodeJoined, NodeLeft, Surveyed
 from ireefleet.scheduler.lifecycle import MOST_LOSSES
+from ireefleet_jobs.answers import Compiled, Verified
 from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_jobs.tasks import Compiled, Verified
 
 
 @pytest.fixture

@@ -15,9 +15,10 @@ from ireefleet.packing import Packer
 from ireefleet.settings import Settings
 from ireefleet.sources import Preparation
 from ireefleet.store import Store
+from ireefleet_jobs.answers import Verified
+from ireefleet_jobs.orders import Reply
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.resolve import Resolver
-from ireefleet_jobs.tasks import Reply, Verified
 
 RIGHT = {"import": IMPORTED, "compile": COMPILED, "verify": Verified(compared=True)}
 

@@ -221,6 +221,7 @@ def test_no_generated_request_gets_a_server_error(tmp_path):
             "--max-examples=25",
             "--phases=coverage,fuzzing",
             "--suppress-health-check=all",
+            "--exclude-path=/api/v1/releases",  # It takes no input, and asks the package index.
         ]
         checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert checked.returncode == 0, checked.stdout + server.log.read_text()[-3000:]

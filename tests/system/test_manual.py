@@ -24,7 +24,7 @@ def shared(tmp_path_factory):
         yield {"IREEFLEET_SERVER": server.url, "IREEFLEET_TOKEN": server.TOKEN}
 
 
-@pytest.mark.index
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda p: p.name
 )

@@ -29,7 +29,7 @@ def test_what_is_no_toolchain_cannot_be_registered(fleet, tmp_path):
     assert fleet.toolchains() == []
 
 
-@pytest.mark.index
+@pytest.mark.slow
 def test_a_release_that_cannot_be_had_is_an_error_that_no_list_excuses(run):
     spec = job_of(adds(1.0), target={"toolchain": "3.999.0"}, program={"xfail": {"cpu": "compile"}})
     result = only(run(spec))
@@ -37,7 +37,7 @@ def test_a_release_that_cannot_be_had_is_an_error_that_no_list_excuses(run):
     assert "3.999.0 cannot be installed" in result.message
 
 
-@pytest.mark.index
+@pytest.mark.slow
 def test_jobs_at_once_install_the_oldest_release_once_and_its_module_runs_only_there(
     fleet, run, tmp_path
 ):
@@ -51,7 +51,7 @@ def test_jobs_at_once_install_the_oldest_release_once_and_its_module_runs_only_t
     assert only(run(job_of(module, ONE_TWO, target=targets[0]))).outcome == "passed"
 
 
-@pytest.mark.index
+@pytest.mark.slow
 def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_path):
     wanted = [f"{name}==3.11.0" for name in DISTRIBUTIONS]
     subprocess.run(

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-from ireefleet_jobs.tasks import CheckRequest, Order, Reply
+from ireefleet_jobs.orders import Order, Reply
+from ireefleet_jobs.tasks import CheckRequest
 from ireefleet_jobs.value import Digest
 from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.worker import Worker

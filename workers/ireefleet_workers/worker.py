@@ -12,9 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ireefleet_jobs.answers import Answer
+from ireefleet_jobs.orders import Order, Reply
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.tasks import (
-    Answer,
     BenchmarkRequest,
     CheckRequest,
     CompareRequest,
@@ -22,9 +23,7 @@ from ireefleet_jobs.tasks import (
     ImportRequest,
     InstallRequest,
     LowerRequest,
-    Order,
     ReferenceRequest,
-    Reply,
     ReproduceRequest,
     Request,
     VerifyRequest,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from ireefleet_jobs.answers import Compiled, Imported, Lowered
 from ireefleet_jobs.devices import Device, Needs
 from ireefleet_jobs.flags import input_phase_flags, type_conversions
 from ireefleet_jobs.frontends import Route
@@ -18,12 +19,9 @@ from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import (
     BoundCall,
-    Compiled,
     CompileRequest,
     Done,
-    Imported,
     ImportRequest,
-    Lowered,
     LowerRequest,
     Pin,
     ReproduceRequest,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ireefleet_jobs.answers import Referenced, Verified
 from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.outcomes import FINE, Outcome, Step
 from ireefleet_jobs.planning.building import Build
@@ -11,15 +12,7 @@ from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.timing import time_case
 from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.tasks import (
-    BoundCall,
-    Done,
-    Execution,
-    Referenced,
-    ReferenceRequest,
-    Verified,
-    VerifyRequest,
-)
+from ireefleet_jobs.tasks import BoundCall, Done, Execution, ReferenceRequest, VerifyRequest
 from ireefleet_jobs.tensors.sources import Drawn
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ireefleet_jobs.answers import Compared, Verified
 from ireefleet_jobs.devices import join_with_and
 from ireefleet_jobs.outcomes import NO_VERDICT, Failure, Outcome, Step
 from ireefleet_jobs.planning.building import Build
@@ -10,7 +11,7 @@ from ireefleet_jobs.planning.flow import Find, Flow, Meet, Stage, Verdict
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.report import Output
-from ireefleet_jobs.tasks import Compared, CompareRequest, Done, TaskSpec, Verified, VerifyRequest
+from ireefleet_jobs.tasks import CompareRequest, Done, TaskSpec, VerifyRequest
 
 _MOST_NAMED = 4
 

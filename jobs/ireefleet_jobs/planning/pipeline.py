@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ireefleet_jobs.answers import Compiled
 from ireefleet_jobs.devices import Code, Device, Needs
 from ireefleet_jobs.outcomes import FLEET_FAULTS, Failure, Outcome, Step
 from ireefleet_jobs.planning.building import (
@@ -16,7 +17,7 @@ from ireefleet_jobs.planning.checking import ask_reference, check_case
 from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.tasks import BoundCall, Compiled
+from ireefleet_jobs.tasks import BoundCall
 
 _MOST_MOVES = 3
 

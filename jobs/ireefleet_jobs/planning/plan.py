@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Needs, Node, Site
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.matching import explain_lack, sites_for
 from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found, Meet, Verdict
 from ireefleet_jobs.planning.start import plan_pair
-from ireefleet_jobs.tasks import Answer, Done, TaskSpec, key_of
+from ireefleet_jobs.tasks import Done, TaskSpec, key_of
 from ireefleet_jobs.value import digest_of
 
 _STEPS_PER_ADVANCE = 2000

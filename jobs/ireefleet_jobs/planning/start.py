@@ -1,5 +1,6 @@
 """Where the flow of one program on one target starts: is there anything to do, and with what."""
 
+from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Needs, toolchain_software
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.outcomes import Failure, Outcome, Step
@@ -8,7 +9,7 @@ from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.pipeline import Pipeline
 from ireefleet_jobs.planning.ranking import ranked
 from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.tasks import Answer, Done, InstallRequest
+from ireefleet_jobs.tasks import Done, InstallRequest
 from ireefleet_jobs.toolchains import Toolchain
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ireefleet_jobs.answers import Raced, Timed
 from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.planning.building import Build
 from ireefleet_jobs.planning.flow import Find, Flow, Meet, Stage
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.tasks import BenchmarkRequest, Done, Entry, Execution, Raced, Timed
+from ireefleet_jobs.tasks import BenchmarkRequest, Done, Entry, Execution
 
 _LARGEST_HEAT = 16
 """Each entry is a process with its module loaded."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.causes import cause_of
 from ireefleet_jobs.job import Files, Job, JobCase, JobProgram, JobTarget
 from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Failure, Outcome, Step, is_failure
@@ -11,7 +12,7 @@ from ireefleet_jobs.planning.cases import cases_of
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Answer, Done
+from ireefleet_jobs.tasks import Done
 from ireefleet_jobs.value import digest_of
 
 _ORDER = list(Step)

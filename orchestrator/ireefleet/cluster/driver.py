@@ -15,7 +15,7 @@ from ireefleet.cluster.startup import join_as_driver, require_ray_alive, start_e
 from ireefleet.scheduler.demand import Bundle
 from ireefleet.store.artifacts import Artifacts
 from ireefleet_jobs.errors import UnavailableError
-from ireefleet_jobs.tasks import Order
+from ireefleet_jobs.orders import Order
 
 if TYPE_CHECKING:
     from ireefleet.cluster.keeper import Commons, Keeper

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ireefleet.store.artifacts import Staged
 from ireefleet_jobs.devices import Node
-from ireefleet_jobs.tasks import Reply
+from ireefleet_jobs.orders import Reply
 from ireefleet_jobs.value import Digest
 
 

@@ -20,8 +20,8 @@ from ireefleet.cluster.transfers import Transfers
 from ireefleet.store.artifacts import Artifacts, DamagedError, Staged
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.orders import Order, Reply
 from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_jobs.tasks import Order, Reply
 from ireefleet_workers.desk import Finished, Lacking, News, Unstarted
 
 _SILENCE = 15.0

@@ -20,11 +20,13 @@ from ireefleet.scheduler.lifecycle import (
 from ireefleet.scheduler.placement import place
 from ireefleet.store.artifacts import Staged
 from ireefleet.store.ledger import INTERRUPTED, Ledger
+from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.errors import UnavailableError
 from ireefleet_jobs.matching import explain_lack
+from ireefleet_jobs.orders import Order, Reply
 from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_jobs.tasks import Answer, Done, Order, Reply, TaskSpec
+from ireefleet_jobs.tasks import Done, TaskSpec
 
 log = logging.getLogger(__name__)
 

@@ -23,9 +23,11 @@ from ireefleet.scheduler.health import Health
 from ireefleet.scheduler.lifecycle import Claim
 from ireefleet.store import Store
 from ireefleet.store.ledger import Ledger, ledger, open_jobs, read_job
+from ireefleet_jobs.answers import Answer
+from ireefleet_jobs.orders import Order, Reply
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.planning.plan import Plan
-from ireefleet_jobs.tasks import Answer, Done, Order, Reply
+from ireefleet_jobs.tasks import Done
 
 log = logging.getLogger(__name__)
 

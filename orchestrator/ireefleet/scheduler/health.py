@@ -7,9 +7,11 @@ from itertools import count
 
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.store.ledger import Ledger
+from ireefleet_jobs.answers import Answer, Checked
 from ireefleet_jobs.devices import Needs, Node
 from ireefleet_jobs.job import JobLimits
-from ireefleet_jobs.tasks import Answer, Checked, CheckRequest, Order
+from ireefleet_jobs.orders import Order
+from ireefleet_jobs.tasks import CheckRequest
 
 log = logging.getLogger(__name__)
 

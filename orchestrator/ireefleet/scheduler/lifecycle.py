@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from ireefleet.scheduler.capacity import Booking
+from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.job import JobLimits
 from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_jobs.tasks import Answer, TaskSpec
+from ireefleet_jobs.tasks import TaskSpec
 from ireefleet_jobs.triage import FLAKY
 
 MOST_LOSSES = 5

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from ireefleet.server import browsers
 from ireefleet_jobs import errors
-from ireefleet_jobs.spec import problem_in
+from ireefleet_jobs.fields import problem_in
 from ireefleet_jobs.text import printable
 from ireefleet_jobs.value import Value
 

@@ -8,7 +8,9 @@ import sqlalchemy as sa
 from ireefleet.store.artifacts import Artifacts, Staged
 from ireefleet.store.lease import SupersededError
 from ireefleet.store.schema import attempts, task_artifacts, tasks
-from ireefleet_jobs.tasks import Answer, Done, Reply
+from ireefleet_jobs.answers import Answer
+from ireefleet_jobs.orders import Reply
+from ireefleet_jobs.tasks import Done
 from ireefleet_jobs.text import printable
 
 _Row = dict[str, object]

@@ -23,12 +23,13 @@ from ireefleet.store.schema import (
     task_artifacts,
     tasks,
 )
+from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Site
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import JobState
-from ireefleet_jobs.tasks import REQUEST_TYPES, Answer, Done, TaskSpec
+from ireefleet_jobs.tasks import REQUEST_TYPES, Done, TaskSpec
 from ireefleet_jobs.text import printable
 
 INTERRUPTED = "interrupted"

@@ -16,10 +16,11 @@ from ireefleet.store.schema import (
     task_artifacts,
     tasks,
 )
+from ireefleet_jobs.answers import Compiled
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, Result, Span
-from ireefleet_jobs.tasks import REQUEST_TYPES, Compiled, CompileRequest, Work
+from ireefleet_jobs.tasks import REQUEST_TYPES, CompileRequest, Work
 from ireefleet_jobs.text import printable
 
 _JITTER = 0.002

@@ -56,7 +56,7 @@ def _with_trends(
         result, trend, (own, whole) = verdict.result, None, keys[id]
         if result.outcome not in NO_VERDICT and result.outcome != Outcome.SKIPPED:
             sighting = Sighting.of(result, verdict.fingerprint, now)
-            failures_of_whole = [each for each in recent.get(whole, ()) if each.failure]
+            failures_of_whole = [each for each in recent.get(whole, ()) if each.is_of_the_build]
             earlier = sorted({*recent.get(own, ()), *failures_of_whole})
             trend = trend_of(result, sighting, earlier, is_first_run=is_first_run)
             changed[own] = json.dumps([*recent.get(own, ()), sighting][-REMEMBERED_RUNS:])
@@ -71,7 +71,7 @@ def _series_keys(job_name: str, verdict: Verdict) -> tuple[str, str]:
     """Its own, and that of a failure which came before the program's cases were known."""
     result = verdict.result
     whole = (job_name, result.program, result.column)
-    return _hash(*whole, result.case or "", verdict.site), _hash(*whole, "", "")
+    return _hash(*whole, verdict.case_key, verdict.site), _hash(*whole, "", "")
 
 
 def _hash(*parts: str) -> str:

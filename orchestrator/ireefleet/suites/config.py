@@ -10,10 +10,11 @@ from typing import Any
 from ireefleet.packing import flags_from
 from ireefleet.suites.cases import FLAG_FILE
 from ireefleet_jobs.errors import SpecError, at
+from ireefleet_jobs.fields import Flags, Many, Name, Spec
 from ireefleet_jobs.jobfile import read_text
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.run_flags import RunFlags
-from ireefleet_jobs.spec import Flags, JobSpec, Many, Name, Program, Spec, Target
+from ireefleet_jobs.spec import JobSpec, Program, Target
 
 FAILURE_LISTS = {Step.COMPILE: "expected_compile_failures", Step.VERIFY: "expected_run_failures"}
 _SKIP_LISTS = {Step.COMPILE: "skip_compile_tests", Step.VERIFY: "skip_run_tests"}

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ireefleet.suites.cases import is_case, read_case
 from ireefleet_jobs.errors import SpecError
-from ireefleet_jobs.frontends import FRONTENDS, SAVED_MODEL
-from ireefleet_jobs.resolve import is_mlir_text, split_source
+from ireefleet_jobs.frontends import FRONTENDS, SAVED_MODEL, is_mlir_text, split_source
 from ireefleet_jobs.spec import JobSpec, Program
 from ireefleet_jobs.text import printable
 

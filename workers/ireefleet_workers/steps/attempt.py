@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from ireefleet_jobs.devices import Device
 from ireefleet_jobs.job import Files
+from ireefleet_jobs.orders import Order
 from ireefleet_jobs.outcomes import Outcome, Step
-from ireefleet_jobs.tasks import CheckRequest, Order
+from ireefleet_jobs.tasks import CheckRequest
 from ireefleet_jobs.tensors.sources import Stored
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
 from ireefleet_jobs.toolchains import Toolchain

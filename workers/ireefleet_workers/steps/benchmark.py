@@ -4,9 +4,10 @@ import secrets
 from collections.abc import Sequence
 from statistics import median
 
+from ireefleet_jobs.answers import Raced, Timed
 from ireefleet_jobs.report import Timing
 from ireefleet_jobs.statistics import estimate_median, spread
-from ireefleet_jobs.tasks import BenchmarkRequest, Raced, Timed
+from ireefleet_jobs.tasks import BenchmarkRequest
 from ireefleet_workers.children.watchdog import TaskFailedError
 from ireefleet_workers.resources import usable_cores
 from ireefleet_workers.steps.attempt import Attempt

@@ -2,9 +2,10 @@
 
 from importlib import resources
 
+from ireefleet_jobs.answers import Checked
 from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.targets import Aim
-from ireefleet_jobs.tasks import Checked, CheckRequest
+from ireefleet_jobs.tasks import CheckRequest
 from ireefleet_jobs.value import Digest, digest_of
 from ireefleet_workers.children.warm import RUNNER
 from ireefleet_workers.children.watchdog import TaskFailedError, failed

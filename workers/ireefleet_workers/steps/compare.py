@@ -1,7 +1,8 @@
 """Sort the runs of one case into camps that agree."""
 
+from ireefleet_jobs.answers import Compared
 from ireefleet_jobs.judging import disagreement
-from ireefleet_jobs.tasks import Compared, CompareRequest
+from ireefleet_jobs.tasks import CompareRequest
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_workers.steps.attempt import Attempt
 

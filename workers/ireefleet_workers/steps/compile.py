@@ -9,20 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ireefleet_jobs.answers import Answer, Compiled, Lowered
 from ireefleet_jobs.flags import type_conversions
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.report import CompileCost
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.spellings import respelled
-from ireefleet_jobs.tasks import (
-    Answer,
-    Compiled,
-    CompileRequest,
-    CompilerRequest,
-    Lowered,
-    LowerRequest,
-    ReproduceRequest,
-)
+from ireefleet_jobs.tasks import CompileRequest, CompilerRequest, LowerRequest, ReproduceRequest
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.diagnostics import (
     compiler_cause,

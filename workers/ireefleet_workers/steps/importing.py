@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from ireefleet_jobs.answers import Imported
 from ireefleet_jobs.job import Parameters
 from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Imported, ImportRequest
+from ireefleet_jobs.tasks import ImportRequest
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.diagnostics import framework_problem
 from ireefleet_workers.frontends import DIALECT_FOLDER, PARAMETER_SCOPE

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from ireefleet_jobs.answers import Referenced
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.outcomes import Outcome
-from ireefleet_jobs.tasks import BoundCall, Referenced, ReferenceRequest
+from ireefleet_jobs.tasks import BoundCall, ReferenceRequest
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
 from ireefleet_workers.children.watchdog import Allowance, failed
 from ireefleet_workers.diagnostics import framework_problem

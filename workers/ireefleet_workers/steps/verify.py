@@ -1,10 +1,11 @@
 """Run a case on a device and judge its outputs."""
 
+from ireefleet_jobs.answers import Verified
 from ireefleet_jobs.judging import Judge
 from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.report import Output
 from ireefleet_jobs.signatures import Argument
-from ireefleet_jobs.tasks import Verified, VerifyRequest
+from ireefleet_jobs.tasks import VerifyRequest
 from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.sources import Ignored
 from ireefleet_jobs.tensors.types import Array

@@ -1,0 +1,31 @@
+"""One attempt on its way to a node, and back."""
+
+from ireefleet_jobs.answers import Answer
+from ireefleet_jobs.job import JobLimits
+from ireefleet_jobs.tasks import Request
+from ireefleet_jobs.value import Digest, Value
+
+
+class Order(Value):
+    """One attempt, as a node receives it."""
+
+    id: str
+    request: Request
+    limits: JobLimits
+    device_id: str | None = None
+    fresh: bool = False
+    """Use a child that has run nothing else."""
+    alone: str = ""
+    """As in `Needs`."""
+
+
+class Reply(Value):
+    """What a node has to say about one attempt."""
+
+    answer: Answer
+    command: str = ""
+    log: str = ""
+    artifacts: dict[Digest, int] = {}
+    """Those that the attempt made, with their sizes."""
+    span: tuple[float, float] | None = None
+    """When the node began and ended it."""

@@ -1,0 +1,48 @@
+"""From a submission to a job. All that can be refused without running anything is refused here."""
+
+import math
+
+from ireefleet_jobs.errors import SpecError, at
+from ireefleet_jobs.job import Job, JobTarget
+from ireefleet_jobs.resolve.context import Context
+from ireefleet_jobs.resolve.names import require_baselines, require_unique
+from ireefleet_jobs.resolve.programs import resolve_program
+from ireefleet_jobs.resolve.targets import resolve_target
+from ireefleet_jobs.spec import Target
+
+MAX_RESULTS = 250_000
+
+
+class Resolver(Context):
+    def job(self) -> Job:
+        spec = self.submission.spec
+        if not spec.program:
+            raise SpecError("a job needs a program. Add one with a source.", ("program",))
+        variants = [math.prod(map(len, target.sweep)) for target in spec.target] or [1]
+        results = sum(len(program.case) or 1 for program in spec.program) * sum(variants)
+        if results > MAX_RESULTS:
+            raise SpecError(
+                f"it makes {results:,} results; the limit is {MAX_RESULTS:,}. Split it."
+            )
+        targets, programs = list[JobTarget](), []
+        for index, target in enumerate(spec.target or (Target(),)):
+            with at("target", index):
+                targets += resolve_target(self, target)
+        require_unique("target", names := [target.label for target in spec.target] or ["cpu"])
+        for index, program in enumerate(spec.program):
+            with at("program", index):
+                programs.append(resolve_program(self, program, names))
+        require_unique("program", [program.name for program in programs])
+        require_baselines("target", names, [t.against for t in spec.target])
+        require_baselines("program", [p.name for p in programs], [p.against for p in programs])
+        if any(t.variant for t in targets) and spec.has_baselines:
+            raise SpecError("a job may have `sweep` or `against`, but not both. Split it.")
+        return Job(
+            name=spec.name or programs[0].name,
+            priority=spec.priority,
+            cache=spec.cache,
+            import_only=spec.import_only,
+            keep_outputs=spec.keep_outputs,
+            targets=tuple(targets),
+            programs=tuple(programs),
+        ).timing_rivals()

@@ -1,0 +1,113 @@
+"""From a program as it is written to its model, its files and its cases."""
+
+import posixpath
+from collections.abc import Iterable, Mapping, Sequence
+
+from ireefleet_jobs.comparison import Tolerance
+from ireefleet_jobs.errors import SpecError, at, forgiving
+from ireefleet_jobs.frontends import SAVED_MODEL, check_content, frontend_of, split_source
+from ireefleet_jobs.job import (
+    Files,
+    JobLimits,
+    JobProgram,
+    Model,
+    Parameters,
+)
+from ireefleet_jobs.resolve.cases import resolve_case
+from ireefleet_jobs.resolve.context import Context
+from ireefleet_jobs.resolve.names import require_targets, require_unique
+from ireefleet_jobs.spec import Program
+from ireefleet_jobs.spellings import Translator
+
+_STREAMING = "--iree-execution-model=async-external"
+_PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
+
+
+def resolve_program(context: Context, program: Program, target_names: list[str]) -> JobProgram:
+    if not isinstance(program.source, str):
+        raise SpecError("this must be a path, or MLIR text.", ("source",))
+    path, symbol = split_source(program.source)
+    beside = posixpath.dirname(path)
+    files: Files = {}
+    model, parameters = Model(frontend="mlir", name=posixpath.basename(path), files={}), []
+    with forgiving(program.keep_going) as problems:
+        if not program.problem:
+            for index, extra in enumerate(program.files):
+                with at("files", index):
+                    context.uploads.lay(extra, files, beside)
+            with at("source"):
+                model = _model(context, path, symbol, files)
+            parameters = list(_parameters(context, program.parameters))
+    if model.files:
+        model = _with_tensorflow_options(model, program)
+    if model.frontend != "mlir":  # Then they are the model's, and the compiler needs none.
+        files = {}
+    spellings = Translator()
+    input_type = [f"--iree-input-type={program.input_type}"] if program.input_type else []
+    for key in ("xfail", "skip", "targets"):
+        require_targets(key, getattr(program, key), target_names)
+    cases = []
+    for index, case in enumerate(program.case):
+        with at("case", index):
+            require_targets("xfail", case.xfail, target_names)
+            cases.append(resolve_case(context.uploads, case, program))
+    require_unique("case", [case.name for case in cases])
+    settings = [each.benchmark for each in cases] or [program.benchmark]
+    streaming = [_STREAMING] * any(each and each.mode == "streamed" for each in settings)
+    limits = context.submission.spec.limits.model_dump(exclude_none=True)
+    limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
+    return JobProgram(
+        name=program.name
+        or (posixpath.splitext(model.name)[0] if model.name in model.files else model.name),
+        model=model,
+        flags=context.flags([*program.flags, *input_type, *streaming], spellings, files, beside),
+        files=files,
+        parameters=tuple(parameters),
+        skip=dict(program.skip),
+        against=program.against,
+        problem=program.problem or "".join(problems),
+        cases=tuple(cases),
+        benchmark=program.benchmark,
+        xfail=program.xfail,
+        targets=program.targets,
+        tolerance=Tolerance(rtol=program.rtol, atol=program.atol),
+        keep_ir=program.keep_ir,
+        driver=spellings.driver,
+        warnings=tuple(spellings.warnings),
+        limits=JobLimits.model_validate({"device_timeout": context.device_timeout} | limits),
+    )
+
+
+def _model(context: Context, path: str, symbol: str, extra_files: Files) -> Model:
+    files = dict(extra_files)
+    name = context.uploads.lay(path, files, posixpath.dirname(path))
+    is_folder = path not in context.submission.files
+    main = f"{name}/{SAVED_MODEL}" if is_folder else name
+    if main not in files:
+        raise ValueError(f"{path} has no {SAVED_MODEL}, so it is no SavedModel. Name a model.")
+    with context.open(files[main]) as file:
+        frontend = "tensorflow" if is_folder else frontend_of(name).name
+        check_content(main, file)
+    if name.endswith(".py") and not symbol:
+        raise ValueError(f"say which module of {name} to use, as in {name}:MyModule.")
+    return Model(frontend=frontend, name=name, files=files, symbol=symbol)
+
+
+def _parameters(context: Context, scopes: Mapping[str, Sequence[str]]) -> Iterable[Parameters]:
+    for scope, paths in scopes.items():
+        with at("parameters", scope):
+            for path in paths:
+                format = path.rpartition(".")[2].lower()
+                if format not in _PARAMETER_FORMATS:
+                    raise ValueError(f"{path} must end in .{', .'.join(_PARAMETER_FORMATS)}.")
+                yield Parameters(scope=scope, digest=context.uploads.digest(path), format=format)
+
+
+def _with_tensorflow_options(model: Model, program: Program) -> Model:
+    options = {key: getattr(program, key) for key in ("import_type", "tags", "exported_names")}
+    for key, value in options.items():
+        if value and model.frontend != "tensorflow":
+            raise SpecError(
+                f"this is for TensorFlow models, and {model.name} is none. Remove it.", (key,)
+            )
+    return model.replace(**options)
