@@ -15,7 +15,7 @@ from pydantic import (
 
 from ireefleet_jobs.errors import SpecError, suggest
 from ireefleet_jobs.flags import split_flags
-from ireefleet_jobs.text import shorten
+from ireefleet_jobs.text import is_one_line, shorten
 from ireefleet_jobs.units import parse_duration, parse_size
 from ireefleet_jobs.value import Value
 
@@ -93,7 +93,7 @@ def path_as_text(value: object) -> object:
 
 
 def _name(name: str) -> str:
-    if not name.strip() or not name.isprintable() or len(name) > 200:
+    if not name.strip() or not is_one_line(name) or len(name) > 200:
         raise ValueError("a name must be 1 to 200 printable characters, on one line.")
     return name
 

@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 
+from ireefleet_jobs.text import is_one_line
+
 _REPEATABLE = ("--iree-parameter-import", "--iree-plugin", "--iree-link-bitcode")
 _READS_A_FILE = re.compile(
     r"--iree-(.*-(spec-path|spec-filename|dialect-library|ops-file-name|from|search-path|bc-dir)"
@@ -45,14 +47,17 @@ def split_flags(words: Iterable[str]) -> list[str]:
     return flags
 
 
-def layer(*layers: Sequence[str]) -> tuple[str, ...]:
-    """The flags in order, where a later one replaces an earlier one of its name."""
+def layer(*layers: Sequence[str], as_given: bool = False) -> tuple[str, ...]:
+    """The flags in order, where a later one replaces an earlier one of its name.
+
+    With `as_given`, that holds only between the layers, and each keeps its own repeats.
+    """
     flags: list[str] = []
     for later in layers:
         names = {name_of(flag) for flag in later}
         flags = [flag for flag in flags if name_of(flag) not in names]
         for flag in later:
-            if name_of(flag) not in _REPEATABLE:
+            if not as_given and name_of(flag) not in _REPEATABLE:
                 flags = [earlier for earlier in flags if name_of(earlier) != name_of(flag)]
             flags.append(flag)
     return tuple(flags)
@@ -71,7 +76,7 @@ def with_file(flag: str, change: Callable[[str], str]) -> str:
 def check_flag(flag: str) -> None:
     """Refuse a flag whose effect the cache key could not cover."""
     name, value = name_of(flag), flag.partition("=")[2]
-    if not flag.isprintable():
+    if not is_one_line(flag):
         raise ValueError(f"{flag!r} has control characters. Remove them.")
     if name in _SET_BY_THE_FLEET:
         raise ValueError(f"{flag} is set by the fleet. Remove it; --out DIR writes the modules.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from ireefleet_jobs.comparison import Tolerance
+from ireefleet_jobs.flags import layer
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.tensors.sources import GivenTensors
@@ -11,6 +12,9 @@ from ireefleet_jobs.value import Digest, Value
 
 Files = dict[str, Digest]
 """Artifacts by their relative path in a task's scratch folder."""
+
+
+_STREAMING = "--iree-execution-model=async-external"
 
 
 class Model(Value):
@@ -108,12 +112,18 @@ class JobProgram(Value):
     warnings: tuple[str, ...] = ()
 
     @property
-    def is_timed(self) -> bool:
-        return any(each.benchmark for each in self.cases or (self,))
+    def first_benchmark(self) -> Benchmark | None:
+        return next((each.benchmark for each in self.cases or (self,) if each.benchmark), None)
+
+    def ready_to_stream(self) -> "JobProgram":
+        """With the flag that its benchmarks need, if any is streamed."""
+        settings = (each.benchmark for each in self.cases or (self,))
+        is_streamed = any(each and each.mode == "streamed" for each in settings)
+        return self.replace(flags=layer(self.flags, [_STREAMING])) if is_streamed else self
 
     def timed(self, settings: Benchmark | None = None) -> "JobProgram":
         """Itself if any of its cases has a benchmark, and else with one for all."""
-        if self.is_timed:
+        if self.first_benchmark:
             return self
         settings = settings or self.benchmark or Benchmark()
         cases = tuple(case.replace(benchmark=settings) for case in self.cases)
@@ -135,6 +145,11 @@ class Job(Value):
         named = {program.against for program in self.programs}
         indices = {p.name: index for index, p in enumerate(self.programs) if p.name in named}
         return frozenset(target.against for target in self.targets), indices
+
+    @cached_property
+    def with_several_cases(self) -> frozenset[str]:
+        """The programs that state several cases, or that one which does is timed against."""
+        return frozenset(p.against or p.name for p in self.programs if len(p.cases) > 1)
 
     def has_rivals(self, program: JobProgram, target: JobTarget) -> bool:
         is_baseline = target.name in self.baselines[0] or program.name in self.baselines[1]

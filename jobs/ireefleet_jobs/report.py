@@ -98,6 +98,8 @@ class Comparison(Value):
     ci_low: float
     ci_high: float
     interleaved: bool
+    is_unlike: bool = False
+    """The hardware or the method differs, as `note` says."""
     note: str = ""
 
 

@@ -45,10 +45,11 @@ def rematch(before: Job, after: Job, tag: str, settings: Mapping[str, Any]) -> J
     """What two jobs have in common, the later against the earlier, whose names get the tag."""
     runnable = [[t for t in job.targets if t.run and not t.variant] for job in (before, after)]
     targets, programs = _pairs(*runnable), _pairs(before.programs, after.programs)
-    programs = [pair for pair in programs if any(p.is_timed for p in pair)] or programs
+    programs = [pair for pair in programs if any(p.first_benchmark for p in pair)] or programs
     if not targets or not programs:
         raise RequestError(
-            "The jobs have no program and target in common that run. Give them the same names."
+            "The jobs have no program and target in common that run. Give them the same names, "
+            "or for sweeps, compare their recorded times."
         )
 
     def side(program: JobProgram, own: Sequence[JobTarget], suffix: str, **more: Any) -> JobProgram:
@@ -58,7 +59,6 @@ def rematch(before: Job, after: Job, tag: str, settings: Mapping[str, Any]) -> J
         def changed(benchmark: Benchmark | None) -> Benchmark | None:
             return benchmark and Benchmark.of({**benchmark.model_dump(), **settings})
 
-        program = program.timed()
         names = [t.name for t in own if t.name in (program.targets or [t.name])]
         cases = (
             c.replace(xfail=renamed(c.xfail), benchmark=changed(c.benchmark)) for c in program.cases
@@ -71,7 +71,7 @@ def rematch(before: Job, after: Job, tag: str, settings: Mapping[str, Any]) -> J
             benchmark=changed(program.benchmark),
             cases=tuple(cases),
             **more,
-        )
+        ).ready_to_stream()
 
     suffix, (old, new) = f"@{tag}", zip(*targets, strict=True)
     return Job(
@@ -88,8 +88,8 @@ def rematch(before: Job, after: Job, tag: str, settings: Mapping[str, Any]) -> J
             each
             for earlier, later in programs
             for each in (
-                side(earlier, old, suffix, against=None),
-                side(later, new, "", against=earlier.name + suffix),
+                side(earlier.timed(later.first_benchmark), old, suffix, against=None),
+                side(later.timed(earlier.first_benchmark), new, "", against=earlier.name + suffix),
             )
         ),
     )

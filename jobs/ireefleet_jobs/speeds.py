@@ -27,8 +27,7 @@ def compare_times(result: Result, baseline: Result, threshold: float) -> Compari
             f"The method differs: {ours.mode} with {ours.threads} threads against {theirs.mode} "
             f"with {theirs.threads}."
         )
-    elif interleaved and ours.samples_ms == theirs.samples_ms:
-        note = "The modules are identical, and were timed once."
+    is_twin = result.artifact and result.artifact == baseline.artifact
     return Comparison(
         against=baseline.column if baseline.program == result.program else baseline.label,
         verdict=speed_of(ratio, threshold),
@@ -36,23 +35,25 @@ def compare_times(result: Result, baseline: Result, threshold: float) -> Compari
         ci_low=ratio.low,
         ci_high=ratio.high,
         interleaved=interleaved,
-        note=note,
+        is_unlike=bool(note),
+        note=note or ("The modules are identical." if is_twin else ""),
     )
 
 
 def compare_recorded(after: Report, before: Report, threshold: float) -> Report:
     """The later report, with what was timed in both compared. Unlike hardware decides nothing."""
-    timed = [[result for result in each.results if result.timing] for each in (before, after)]
     # Where each job has but one program or target, their names need not agree.
     keys = [
-        k for k in ("program", "column") if any(len({getattr(r, k) for r in t}) > 1 for t in timed)
+        k
+        for k in ("program", "column")
+        if any(len({getattr(r, k) for r in job.results}) > 1 for job in (before, after))
     ]
 
     def identity(result: Result) -> tuple[str | None, ...]:
         return (result.case, *(getattr(result, key) for key in keys))
 
     earlier: dict[tuple[str | None, ...], list[Result]] = {}
-    for result in timed[0]:
+    for result in (result for result in before.results if result.timing):
         earlier.setdefault(identity(result), []).append(result)
 
     def compared(result: Result) -> Result:
@@ -60,10 +61,11 @@ def compare_recorded(after: Report, before: Report, threshold: float) -> Report:
             return result.replace(comparison=None)
         baseline = min(found, key=lambda each: each.device_id != result.device_id)
         comparison = compare_times(result, baseline, threshold)
-        is_unlike = comparison.note and not comparison.interleaved
-        verdict = Speed.INCONCLUSIVE if is_unlike else comparison.verdict
+        verdict = Speed.INCONCLUSIVE if comparison.is_unlike else comparison.verdict
         return result.replace(
             comparison=comparison.replace(against=f"job {before.job}", verdict=verdict)
         )
 
-    return after.replace(results=[compared(result) for result in after.results])
+    return after.replace(
+        results=[compared(result.replace(is_winner=False)) for result in after.results]
+    )

@@ -48,7 +48,7 @@ class Aim:
             if name_of(flag) not in absorbed and not flag.endswith("-features=host")
         ]
         if self.stock:
-            return layer(aimed, theirs)
+            return layer(aimed, theirs, as_given=True)
         choice = () if value_of(theirs, _BACKENDS) else backend.device_flags
         return layer([*choice, *aimed, *backend.fixed_flags], theirs)
 

@@ -66,6 +66,8 @@ class Entry(Value):
 
     execution: Execution
     toolchain: Toolchain | None
+    threads: int | None
+    mode: str
 
 
 class Request(Value):

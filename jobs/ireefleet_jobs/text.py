@@ -42,6 +42,11 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def is_one_line(text: str) -> bool:
+    """Unlike `str.isprintable`, this allows the spaces and joiners of other scripts."""
+    return not CONTROL.search(text) and not re.search("[\t\n\u2028\u2029]", text)
+
+
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 

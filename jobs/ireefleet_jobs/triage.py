@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ireefleet_jobs.outcomes import Step, is_failure
+from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.report import FailureGroup, Result, Trend
 
 FLAKY = "Flaky:"
@@ -19,15 +19,21 @@ class Sighting(NamedTuple):
     failure: str
     """Empty if there was none."""
 
-    @property
-    def is_of_the_build(self) -> bool:
-        """Whether it is a failure that every case of the program would have had."""
-        return self.failure.partition(":")[0].endswith((Step.INSTALL, Step.IMPORT, Step.COMPILE))
+    def failed_after(self, step: Step) -> bool:
+        steps = list(Step)
+        return self.failure.partition(":")[0].endswith(tuple(steps[steps.index(step) + 1 :]))
 
     @staticmethod
     def of(result: Result, fingerprint: str, at: float) -> "Sighting":
         failure = f"{result.outcome} at {result.step}: {result.cause}"
         return Sighting(at, fingerprint, failure if is_failure(result.outcome) else "")
+
+
+def says_nothing(result: Result, earlier: Sequence[Sighting]) -> bool:
+    """Whether it gives no verdict, or stopped short of the step that failed the last time."""
+    if result.outcome in (Outcome.COMPILED, Outcome.IMPORTED):
+        return bool(earlier) and earlier[-1].failed_after(Step(result.step))
+    return result.outcome in NO_VERDICT or result.outcome == Outcome.SKIPPED
 
 
 def trend_of(

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ireefleet.reports.wording import comparison_of
 from ireefleet.sources import Adjust, Source
 from ireefleet_jobs.bisection import Bisection, Finding, Trial, narrow
-from ireefleet_jobs.errors import RequestError, at
-from ireefleet_jobs.outcomes import FINE, Step, is_failure
+from ireefleet_jobs.errors import RequestError, UnavailableError, at
+from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.report import Report, Result, Speed
 from ireefleet_jobs.rivalry import with_versions
 from ireefleet_jobs.spec import JobSpec, Target
@@ -34,6 +35,8 @@ class Bisector:
         row = self._row(good, bad, between)
         good, bad = row[0], row[-1]
         old, new = self._run(good), self._run(bad)
+        for toolchain, report in ((good, old), (bad, new)):
+            _require_tested(toolchain, report)
         broken = (r for r in new.results if _is_fault(r) and _judge(r, old)[0] == "good")
         symptom, baseline = next(broken, None), None
         if not symptom and any(result.timing for result in new.results):
@@ -56,6 +59,8 @@ class Bisector:
         message = f"{first_bad} is the first bad toolchain, and {last_good} the last good one."
         if untestable:
             message += f" Between them, {', '.join(untestable)} could not be tested."
+        if result.cause != symptom.cause:
+            message += f"\nIt fails in another way than {bad} does, so there may be a second fault."
         passing = self._results.get(last_good)
         message += "".join(
             f"\nWith {last_good}: {w}" for w in (passing.warnings if passing else ())
@@ -112,6 +117,13 @@ class Bisector:
         return finding
 
 
+def _require_tested(toolchain: str, report: Report) -> None:
+    for result in report.results:
+        if result.step == Step.INSTALL or result.outcome in NO_VERDICT:
+            error = UnavailableError if result.outcome in NO_VERDICT else RequestError
+            raise error(f"{toolchain} could not be tested. {result.message}")
+
+
 def _is_fault(result: Result) -> bool:
     return is_failure(result.outcome) and result.step != Step.INSTALL
 
@@ -125,7 +137,7 @@ def _judge(symptom: Result, report: Report) -> tuple[Finding, Result | None]:
     same = [
         each
         for each in report.results
-        if (each.program, each.target) == (symptom.program, symptom.target)
+        if (each.program, each.column) == (symptom.program, symptom.column)
         and (each.case == symptom.case or None in (each.case, symptom.case))
     ]
     if not same:
@@ -143,7 +155,10 @@ def _judge(symptom: Result, report: Report) -> tuple[Finding, Result | None]:
         _is_fault(result) and order.index(Step(result.step)) > order.index(Step(symptom.step))
     ):
         return "good", result
-    return "bad" if _is_fault(result) and result.step == symptom.step else "untestable", result
+    return "bad" if (result.outcome, result.step) == (
+        symptom.outcome,
+        symptom.step,
+    ) else "untestable", result
 
 
 def _why_no_difference(old: Report, new: Report, good: str, bad: str) -> str:
@@ -153,6 +168,16 @@ def _why_no_difference(old: Report, new: Report, good: str, bad: str) -> str:
                 advice = "Take another --good." if report is old and _is_fault(result) else ""
                 said = f"{result.label} gives {result.outcome} at {result.step}. {advice}".strip()
                 return f"Nothing breaks in between. With {toolchain}, {said}\n{result.message}"
+    for result in new.results:
+        if result.comparison and result.comparison.verdict is Speed.INCONCLUSIVE:
+            return (
+                f"Whether {bad} is slower is {comparison_of(result)}. Raise --time, or use a "
+                "quieter machine."
+            )
+    if any(result.outcome == Outcome.RAN for result in new.results) and not any(
+        r.timing for r in new.results
+    ):
+        return f"{bad} runs too, but nothing says what is right. Give --expect, or --benchmark."
     if any(result.timing for result in new.results):
         return f"{bad} passes too, and is not slower than {good}. There is nothing to search for."
     return f"{bad} passes too. To search for a slowdown, add --benchmark."

@@ -143,10 +143,19 @@ class Service:
     def reproducer(self, result_id: str) -> Iterator[bytes]:
         """A zip."""
         records, artifacts = self.store.records, self.store.artifacts
-        reproducer = Reproducer(records.result(result_id)[1], records.work_behind(result_id))
-        if gone := artifacts.missing(reproducer.digests()):
+        job_id, result = records.result(result_id)
+        programs = self.store.jobs.definition(job_id)[0].programs
+        limits = next(program.limits for program in programs if program.name == result.program)
+        reproducer = Reproducer(
+            result, records.work_behind(result_id), self.logs(result_id), limits
+        )
+        self.require_stored(reproducer.digests())
+        return zipped(reproducer.members(artifacts.chunks, artifacts.open))
+
+    def require_stored(self, digests: Iterable[Digest]) -> None:
+        """Before a download begins, since it can only break off later."""
+        if gone := self.store.artifacts.missing(digests):
             raise NotFoundError(f"`gc` has removed {min(gone)}, which it needs. Run its job again.")
-        return zipped(reproducer.members(artifacts.chunks, artifacts.open, self.logs(result_id)))
 
     def nodes(self) -> list[Node]:
         return self.store.devices.live_nodes()

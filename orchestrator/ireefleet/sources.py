@@ -41,11 +41,11 @@ class Part:
         return self.file.locating() if self.file else nullcontext()
 
 
-def read_parts(sources: Sequence[Source]) -> list[Part]:
+def read_parts(sources: Sequence[Source], *, has_configs: bool) -> list[Part]:
     parts = []
     for is_spec, group in groupby(sources, lambda s: isinstance(s, JobSpec) or is_job_file(s)):
         if not is_spec:
-            parts.append(Part(spec_of_models(list(group))))
+            parts.append(Part(spec_of_models(list(group), has_configs=has_configs)))
         for source in group if is_spec else ():
             file = None if isinstance(source, JobSpec) else JobFile.read(Path(source))
             parts.append(Part(file.spec() if file else cast(JobSpec, source), file))
@@ -64,7 +64,8 @@ class Preparation:
 
     def __post_init__(self) -> None:
         self._configs = [Config.read(Path(path)) for path in self.config_paths]
-        self._parts = [self._packed(part) for part in read_parts(self.sources)]
+        parts = read_parts(self.sources, has_configs=bool(self._configs))
+        self._parts = [self._packed(part) for part in parts]
         if self.select:
             self._parts = [part for part in self._parts if part.spec.program]
             if not self._parts:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import CASES, EXAMPLES, adds, job_of, only
 
-from ireefleet import RequestError
+from ireefleet import RequestError, Target
 from ireefleet.suites.expectations import update_lists
 from ireefleet_workers.software import installed_toolchain
 
@@ -237,3 +237,36 @@ def test_the_command_line_runs_a_suite_and_writes_every_report(cli, suite, tmp_p
     assert sum(event.get("cat") == "compile" for event in events) == 3
     spans = sorted((e["tid"], e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X")
     assert all(a[0] != b[0] or a[2] <= b[1] for a, b in pairwise(spans))
+
+
+def test_a_cases_file_named_with_a_config_runs_as_that_case(run_suite, suite):
+    assert outcomes(run_suite(source=f"{suite}/w*/*"))["wrong_answer"] == "mismatch"
+
+
+def test_a_run_that_leaves_a_case_out_or_only_compiles_it_fixes_nothing(fleet, tmp_path):
+    cases = [
+        {"name": name, "inputs": "2xf32=1", "expect": f"2xf32={sum}"}
+        for name, sum in (("bad", 0), ("good", 2))
+    ]
+    spec = job_of(adds(1.0), *cases, name=tmp_path.name, target={"name": "t"})
+    compiling = spec.replace(target=[spec.target[0].replace(run=False)])
+    runs = [(spec, None), (spec, "good"), (compiling, None), (spec, "bad")]
+    trends = [fleet.submit(each, select=select).wait().results[0].trend for each, select in runs]
+    assert trends == [None, None, None, "known"]
+
+
+def test_an_update_keeps_listed_what_still_fails_and_names_no_foreign_target(
+    fleet, run_suite, suite
+):
+    shutil.copytree(suite / "add", suite / "other\u3000folder/wrong_answer")
+    update_lists([suite], [suite / "cpu.json"], run_suite().results)
+    assert run_suite().exit_status == 0
+
+    (path := suite / "job.toml").write_text(
+        text := '[[program]]\nsource = "undefined_value/model.mlir"\n'
+    )
+    report = fleet.submit(
+        path, adjust=lambda spec: spec.replace(target=[Target(device="vmvx")])
+    ).wait()
+    assert "no way to list 1 unexpected result" in update_lists([path], [], report.results)[0]
+    assert path.read_text() == text

@@ -40,7 +40,11 @@ def test_rivals_on_one_device_take_turns_and_others_say_that_the_hardware_differ
     targets = [{"name": "a"}, {"name": "b", "against": "a"}, {"device": "vmvx", "against": "a"}]
     report = run(job_of(adds(1.0), ONE_TWO, target=targets))
     base, twin, other = report.results
-    assert (base.comparison, twin.comparison.interleaved, twin.comparison.note) == (None, True, "")
+    assert (base.comparison, twin.comparison.interleaved, twin.comparison.is_unlike) == (
+        None,
+        True,
+        False,
+    )
     assert twin.timing.samples == base.timing.samples
     assert twin.timing.samples_ms != base.timing.samples_ms
     assert not other.comparison.interleaved
@@ -89,6 +93,29 @@ def test_a_sweep_survives_bad_variants_times_equal_modules_once_and_names_a_winn
     assert [result.is_winner for result in report.results] == [True, False, False, False]
     assert same.timing.samples_ms == plain.timing.samples_ms
     assert run(job_of(CANCELS, case, target={"sweep": [broken, demoting]})).exit_status == 1
+
+
+def test_each_rival_keeps_its_own_method_and_a_flag_that_hides_the_difference_is_refused(
+    fleet, run
+):
+    before = run(job_of(adds(1.0), ONE_TWO | {"name": "kept"}))
+    streamed = ONE_TWO | {"name": "kept", "benchmark": QUICK | {"mode": "streamed"}}
+    after = run(job_of(adds(1.0), streamed, ONE_TWO))
+    old, new, added = fleet.compare(before.job, after.job).wait().results
+    assert (old.timing.mode, new.timing.mode, new.comparison.is_unlike) == (
+        "sync",
+        "streamed",
+        True,
+    )
+    assert added.comparison is None
+    with pytest.raises(SpecError, match="the very flag"):
+        run(
+            job_of(
+                adds(1.0),
+                target={"sweep": ["", "--iree-opt-level=O3"]},
+                program={"flags": "--iree-opt-level=O2"},
+            )
+        )
 
 
 def test_compare_can_fail_a_build_for_a_regression(cli, tmp_path):

@@ -19,6 +19,8 @@ from ireefleet_jobs.tensors.sources import (
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.text import counted
 
+UNNAMED = "case"
+"""For a case that has no name of its own, while its function is not known."""
 _DYNAMIC_SIZES = (2, 5)
 """Not 1, which broadcasts and so hides mistakes."""
 _IMAGE_SCALE = 16
@@ -33,7 +35,7 @@ def cases_of(program: JobProgram, functions: Sequence[Function]) -> list[JobCase
     repeats: dict[str, int] = {}
 
     def named(case: JobCase) -> JobCase:
-        name = base = case.label(only) or "case"
+        name = base = case.label(only) or UNNAMED
         while name in taken:
             repeats[base] = repeats.get(base, 1) + 1
             name = f"{base}-{repeats[base]}"

@@ -36,7 +36,7 @@ class Pair:
         return dict.fromkeys(self.toolchain, "")
 
     def aim_at(self, target: JobTarget) -> Aim:
-        flags = layer(target.flags, self.program.flags)
+        flags = layer(target.flags, self.program.flags, as_given=target.stock)
         return Aim.of(target.device, target.arch, flags, stock=target.stock)
 
     def task(

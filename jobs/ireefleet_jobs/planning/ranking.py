@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ireefleet_jobs.job import JobProgram, JobTarget
-from ireefleet_jobs.outcomes import FINE, is_failure
+from ireefleet_jobs.outcomes import FINE, Step, is_failure
 from ireefleet_jobs.planning.flow import Flow, Fork, Meet, Stage, Verdict
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.speeds import compare_times
@@ -58,10 +58,18 @@ def _against(ours: Verdict, verdicts: Sequence[Verdict], baseline: tuple[str, st
     return result.replace(comparison=compare_times(result, nearest, ours.threshold))
 
 
+def _is_excused(rival: _Rival) -> bool:
+    """A case that is listed as failing says nothing against a variant. Failing to build does."""
+    result = rival.verdict.result
+    return result.as_expected and result.step == Step.VERIFY
+
+
 def _in_sweep(ours: _Rival, rivals: Sequence[_Rival]) -> Result:
     """A variant that fails any case is out. That is no surprise as long as another stays in."""
     verdict, result = ours.verdict, ours.verdict.result
-    dropped = {rival.variant for rival in rivals if rival.verdict.result.outcome not in FINE}
+    dropped = {
+        r.variant for r in rivals if r.verdict.result.outcome not in FINE and not _is_excused(r)
+    }
     staying = [rival.verdict for rival in rivals if rival.variant not in dropped]
     if ours.variant in dropped:
         if is_failure(result.outcome):

@@ -35,7 +35,9 @@ def time_case(
     pair: Pair, build: Build, draft: Draft, execution: Execution, needs: Needs, device_id: str
 ) -> Flow[Done[Timed]]:
     calls = tuple(call.replace(expect=None) for call in execution.calls)
-    entry = Entry(execution=execution.replace(calls=calls), toolchain=pair.on_demand)
+    assert draft.case and draft.case.benchmark
+    method = draft.case.benchmark.model_dump(include={"threads", "mode"})
+    entry = Entry(execution=execution.replace(calls=calls), toolchain=pair.on_demand, **method)
     ours = _Contender(pair, build, draft, entry, needs.replace(device_id=device_id, alone="device"))
     heat = [ours]
     if pair.job.has_rivals(pair.program, pair.target):

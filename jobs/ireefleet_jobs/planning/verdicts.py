@@ -31,7 +31,7 @@ class Draft:
     case: JobCase | None = None
     case_index: int = 0
     case_key: str = ""
-    """Its name, unless it is the only case: that one matches a rival's of any name."""
+    """Its name, unless it and its rival are each the only case: those match under any names."""
     site: str = ""
     """Tells apart the results of one case when a target is spread over devices."""
     moves: int = 0
@@ -82,8 +82,10 @@ class Draft:
         """One draft for each case, or this one alone if it has its case or none is to run."""
         runs = self.target.run and not job.import_only and self.case is None
         cases = cases_of(self.program, functions) if runs else []
+        root = self.program.against or self.program.name
+        goes_by_name = len(cases) > 1 or root in job.with_several_cases
         return [
-            self.but(case=case, case_index=index, case_key=str(case.name) * (len(cases) > 1))
+            self.but(case=case, case_index=index, case_key=str(case.name) * goes_by_name)
             for index, case in enumerate(cases)
         ] or [self]
 
@@ -98,8 +100,8 @@ class Draft:
         cause = cause or (cause_of(outcome, message) if is_failure(outcome) else "")
         listed = None if outcome is Outcome.SKIPPED else self.listed_failure
         as_expected = outcome in FINE
-        if listed is Step.COMPILE and step is Step.IMPORT and self.program.problem:
-            listed = step  # To the stock tools, a malformed source is the compiler's failure.
+        if listed is Step.COMPILE and step is Step.IMPORT and self.target.stock:
+            listed = step  # To the stock tools, a source that cannot be read fails to compile.
         if listed is step and is_failure(outcome):
             as_expected = True
         elif listed and outcome not in NO_VERDICT and _ORDER.index(listed) <= _ORDER.index(step):

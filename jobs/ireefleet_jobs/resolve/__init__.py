@@ -1,9 +1,11 @@
 """From a submission to a job. All that can be refused without running anything is refused here."""
 
 import math
+from collections.abc import Sequence
 
 from ireefleet_jobs.errors import SpecError, at
-from ireefleet_jobs.job import Job, JobTarget
+from ireefleet_jobs.flags import name_of
+from ireefleet_jobs.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.resolve.context import Context
 from ireefleet_jobs.resolve.names import require_baselines, require_unique
 from ireefleet_jobs.resolve.programs import resolve_program
@@ -37,6 +39,7 @@ class Resolver(Context):
         require_baselines("program", [p.name for p in programs], [p.against for p in programs])
         if any(t.variant for t in targets) and spec.has_baselines:
             raise SpecError("a job may have `sweep` or `against`, but not both. Split it.")
+        _require_rival_flags_to_count(targets, programs)
         return Job(
             name=spec.name or programs[0].name,
             priority=spec.priority,
@@ -46,3 +49,19 @@ class Resolver(Context):
             targets=tuple(targets),
             programs=tuple(programs),
         ).timing_rivals()
+
+
+def _require_rival_flags_to_count(
+    targets: Sequence[JobTarget], programs: Sequence[JobProgram]
+) -> None:
+    """A program's flag replaces a target's, which would make the rivals the same unseen."""
+    first = {target.name: target for target in reversed(targets)}
+    differing = {
+        name_of(flag)
+        for t in targets
+        for flag in set(t.flags) ^ set(first[t.against or t.name].flags)
+    }
+    for index, program in enumerate(programs):
+        if clash := next((flag for flag in program.flags if name_of(flag) in differing), None):
+            problem = f"{clash} would replace the very flag that is being compared. Remove it."
+            raise SpecError(problem, ("program", index, "flags"))

@@ -19,7 +19,6 @@ from ireefleet_jobs.resolve.names import require_targets, require_unique
 from ireefleet_jobs.spec import Program
 from ireefleet_jobs.spellings import Translator
 
-_STREAMING = "--iree-execution-model=async-external"
 _PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
 
 
@@ -52,15 +51,13 @@ def resolve_program(context: Context, program: Program, target_names: list[str])
             require_targets("xfail", case.xfail, target_names)
             cases.append(resolve_case(context.uploads, case, program))
     require_unique("case", [case.name for case in cases])
-    settings = [each.benchmark for each in cases] or [program.benchmark]
-    streaming = [_STREAMING] * any(each and each.mode == "streamed" for each in settings)
     limits = context.submission.spec.limits.model_dump(exclude_none=True)
     limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
     return JobProgram(
         name=program.name
         or (posixpath.splitext(model.name)[0] if model.name in model.files else model.name),
         model=model,
-        flags=context.flags([*program.flags, *input_type, *streaming], spellings, files, beside),
+        flags=context.flags([*program.flags, *input_type], spellings, files, beside),
         files=files,
         parameters=tuple(parameters),
         skip=dict(program.skip),
@@ -75,7 +72,7 @@ def resolve_program(context: Context, program: Program, target_names: list[str])
         driver=spellings.driver,
         warnings=tuple(spellings.warnings),
         limits=JobLimits.model_validate({"device_timeout": context.device_timeout} | limits),
-    )
+    ).ready_to_stream()
 
 
 def _model(context: Context, path: str, symbol: str, extra_files: Files) -> Model:

@@ -9,6 +9,7 @@ from ireefleet_jobs.job import (
     Files,
 )
 from ireefleet_jobs.tensors.sources import Opener
+from ireefleet_jobs.text import is_one_line
 from ireefleet_jobs.value import Digest
 
 
@@ -25,7 +26,7 @@ class Uploads:
         members = [path] if path in known else [p for p in known if p.startswith(f"{path}/")]
         for member in members or [path]:
             laid, digest = name + member.removeprefix(path), self.digest(member)
-            if {"", ".", ".."} & set(laid.split("/")) or not laid.isprintable():
+            if {"", ".", ".."} & set(laid.split("/")) or not is_one_line(laid):
                 raise ValueError(f"{member!r} is not a usable file name. Rename the file.")
             if files.setdefault(laid, digest) != digest:
                 raise ValueError(f"two files would both be called {laid}. Rename one.")

@@ -78,6 +78,11 @@ class Overrides:
             raise RequestError("--update-expected rewrites a job file or a --config. Give one.")
 
     @property
+    def changes_more_than_timing(self) -> bool:
+        others = (value for key, value in vars(self).items() if key not in ("benchmark", "program"))
+        return any(others) or any(value is not None for value in self.program.values())
+
+    @property
     def _states_a_case(self) -> bool:
         return bool(self.function or self.inputs or self.expect)
 

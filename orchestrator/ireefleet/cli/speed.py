@@ -48,6 +48,10 @@ def compare(
         if len(sources) == 2 and not any(
             ".py:" in each or os.path.lexists(each) for each in sources
         ):
+            if flag_set or overrides.changes_more_than_timing:
+                raise RequestError(
+                    "Two jobs are compared as they are. Give only options of timing."
+                )
             report = _compare_jobs(fleet, sources, overrides, to, is_recorded=recorded)
         elif recorded:
             raise RequestError("--recorded compares two jobs. Give their ids.")

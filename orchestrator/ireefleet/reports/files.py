@@ -39,7 +39,7 @@ def zipped(members: Iterable[Member]) -> Iterator[bytes]:
 
 def job_files(report: Report, read: Reader) -> Iterator[Member]:
     yield "report.json", [report.model_dump_json(indent=2).encode()]
-    yield from ((name, read(digest)) for name, digest in _everything(report).items())
+    yield from ((name, read(digest)) for name, digest in everything(report).items())
 
 
 def products(report: Report) -> dict[str, Digest]:
@@ -47,7 +47,7 @@ def products(report: Report) -> dict[str, Digest]:
     return _without_clashes(each for result in report.results for each in _products(result))
 
 
-def _everything(report: Report) -> dict[str, Digest]:
+def everything(report: Report) -> dict[str, Digest]:
     """The products, and the outputs that were kept."""
     outputs = (
         (

@@ -9,8 +9,11 @@ from typing import TypeVar
 from ireefleet.reports.files import Member, Reader
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.job import Files
+from ireefleet_jobs.flags import name_of
+from ireefleet_jobs.job import Files, JobLimits
+from ireefleet_jobs.outcomes import is_failure
 from ireefleet_jobs.report import AttemptLog, Result
+from ireefleet_jobs.spellings import respelled
 from ireefleet_jobs.stock import StockCall, module_flags, parameter_files
 from ireefleet_jobs.tasks import (
     CompileRequest,
@@ -34,8 +37,10 @@ _PUBLIC_IMPORTERS = {
 
 
 class Reproducer:
-    def __init__(self, result: Result, work: Sequence[Work]) -> None:
-        self._result, self._work = result, work
+    def __init__(
+        self, result: Result, work: Sequence[Work], logs: Sequence[AttemptLog], limits: JobLimits
+    ) -> None:
+        self._result, self._work, self._logs, self._limits = result, work, logs, limits
         self._import, self._compile = self._last(ImportRequest), self._last(CompileRequest)
         self._verify = self._last(VerifyRequest)
         if self._import is None:
@@ -47,12 +52,14 @@ class Reproducer:
     def digests(self) -> set[Digest]:
         return {*self._stored().values(), *(self._verify.own_inputs() if self._verify else ())}
 
-    def members(self, read: Reader, open: Opener, logs: Sequence[AttemptLog]) -> Iterator[Member]:
+    def members(self, read: Reader, open: Opener) -> Iterator[Member]:
         calls, commands = self._calls(open), self._build_commands()
         if self._verify:
             commands += self._run_commands(self._verify, calls)
+        elif self._result.step in ("reference", "verify") and is_failure(self._result.outcome):
+            commands += _cannot_show("The case was refused before it ran")
         yield "repro.sh", [self._script(commands).encode()]
-        yield "README.txt", [self._readme(logs).encode()]
+        yield "README.txt", [self._readme().encode()]
         yield from ((name, read(digest)) for name, digest in self._stored().items())
         for call in calls:
             yield from ((name, [bytes(raw_bytes(load()))]) for name, load in call.files.items())
@@ -97,21 +104,19 @@ class Reproducer:
         if self._compile:
             arguments = [
                 self._compile.source_argument,
-                *self._compile.flags,
+                *self._compiler_flags(self._compile),
                 "-o",
                 "../module.vmfb",
             ]
-            return [f"(cd source && {_wrapped('iree-compile', arguments)})"]
+            program = f"{self._limit(self._limits.compile_timeout, 'compile')}iree-compile"
+            return [f"(cd source && {_wrapped(program, arguments)})"]
         if self._is_ready_module:
             return [f"cp {model} module.vmfb", "iree-dump-module module.vmfb >/dev/null"]
         importer = _PUBLIC_IMPORTERS.get(self._import.model.frontend, "")
         if self._import.model.frontend == "mlir":
             importer = "iree-compile {} --compile-to=input -o /dev/null"
         if not importer or self._import.model.name.endswith((".py", ".keras")):
-            return [
-                "echo 'The import failed, and no stock command makes it. See README.txt.'",
-                "exit 2",
-            ]
+            return _cannot_show("The import failed")
         return [importer.format(model)]
 
     def _run_commands(self, verify: VerifyRequest, calls: Sequence[StockCall]) -> list[str]:
@@ -119,7 +124,7 @@ class Reproducer:
         device = BACKENDS[kind].driver
         device = verify.execution.driver or device if device.startswith("local-") else device
         module = module_flags(verify.execution, device)
-        limit = "timeout 60 " * (self._result.outcome == "timeout")
+        limit = self._limit(self._limits.run_timeout, "verify")
         flags = [self._call_flags(verify, call) for call in calls]
         if len(calls) > 1:  # The tool makes one call, and these share the module's state.
             return [_wrapped(f"{limit}python3 calls.py", module)]
@@ -134,11 +139,22 @@ class Reproducer:
             tolerance = [flag for flag in tolerance if "rtol" not in flag and "bf16" not in flag]
         return [*call.input_flags(), *call.expectation_flags(), *tolerance]
 
+    def _limit(self, seconds: float, step: str) -> str:
+        return f"timeout {seconds:g} " * (
+            (self._result.outcome, self._result.step) == ("timeout", step)
+        )
+
+    def _compiler_flags(self, request: CompileRequest) -> Sequence[str]:
+        """As they were spelled for its compiler, which may be an older one."""
+        commands = (each.command for each in self._logs if each.step == "compile" and each.command)
+        known = {name_of(word) for word in shlex.split(next(commands, ""))}
+        return [respelled(flag, known) for flag in request.flags]
+
     def _script(self, commands: Sequence[str]) -> str:
         heading = "#!/bin/sh\n# README.txt says what this shows, and which tools it needs.\nset -ex"
         return "\n".join([heading, 'cd "$(dirname "$0")"', *commands, ""])
 
-    def _readme(self, logs: Sequence[AttemptLog]) -> str:
+    def _readme(self) -> str:
         result = self._result
         builds = {
             name: build for w in self._work for name, build in w.request.software.items() if build
@@ -159,9 +175,13 @@ class Reproducer:
             lines.append(
                 "\nMLIR's own reproducer:\n  iree-opt --run-reproducer crash/reproducer.mlir"
             )
-        for log in (each for each in logs if each.log):
+        for log in (each for each in self._logs if each.log):
             lines.append(f"\n== What {log.step} printed on {log.node}\n$ {log.command}\n{log.log}")
         return printable("\n".join(lines)) + "\n"
+
+
+def _cannot_show(what: str) -> list[str]:
+    return [f"echo '{what}, which no stock command shows. See README.txt.'", "exit 2"]
 
 
 def _wrapped(program: str, arguments: Sequence[str]) -> str:

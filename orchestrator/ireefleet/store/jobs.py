@@ -93,7 +93,12 @@ class Jobs:
         reopening = job.values(
             state=JobState.QUEUED.value, finished_at=None, round=jobs.c.round + 1
         )
-        unexpected = (results.c.job_id == job_id) & ~results.c.as_expected
+        unexpected, definition = results.c.job_id == job_id, self.definition(job_id)[0]
+        # How rivals compare depends on them all, so all are decided anew.
+        if not any(
+            definition.has_rivals(program, target) for _, program, target in definition.pairs()
+        ):
+            unexpected &= ~results.c.as_expected
         with self._database.writing() as connection:
             if (round := connection.scalar(reopening.returning(jobs.c.round))) is None:
                 raise RequestError(

@@ -10,10 +10,11 @@ import sqlalchemy as sa
 from ireefleet.store.database import Database, in_batches
 from ireefleet.store.history import record_timings
 from ireefleet.store.schema import jobs, results, series
-from ireefleet_jobs.outcomes import NO_VERDICT, Outcome
+from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.planning.cases import UNNAMED
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import Result
-from ireefleet_jobs.triage import REMEMBERED_RUNS, Sighting, trend_of
+from ireefleet_jobs.triage import REMEMBERED_RUNS, Sighting, says_nothing, trend_of
 
 _EARLIER = jobs.alias()
 _ABOUT_JOB = sa.select(
@@ -54,10 +55,11 @@ def _with_trends(
     dated, changed, now = {}, {}, round(time.time(), 3)
     for id, verdict in verdicts.items():
         result, trend, (own, whole) = verdict.result, None, keys[id]
-        if result.outcome not in NO_VERDICT and result.outcome != Outcome.SKIPPED:
+        of_the_build = [
+            s for s in recent.get(whole, ()) if s.failure and not s.failed_after(Step.COMPILE)
+        ]
+        if not says_nothing(result, earlier := sorted({*recent.get(own, ()), *of_the_build})):
             sighting = Sighting.of(result, verdict.fingerprint, now)
-            failures_of_whole = [each for each in recent.get(whole, ()) if each.is_of_the_build]
-            earlier = sorted({*recent.get(own, ()), *failures_of_whole})
             trend = trend_of(result, sighting, earlier, is_first_run=is_first_run)
             changed[own] = json.dumps([*recent.get(own, ()), sighting][-REMEMBERED_RUNS:])
         dated[id] = result.replace(id=id, trend=trend)
@@ -71,7 +73,8 @@ def _series_keys(job_name: str, verdict: Verdict) -> tuple[str, str]:
     """Its own, and that of a failure which came before the program's cases were known."""
     result = verdict.result
     whole = (job_name, result.program, result.column)
-    return _hash(*whole, verdict.case_key, verdict.site), _hash(*whole, "", "")
+    case = "" if result.case in (None, UNNAMED) else str(result.case)
+    return _hash(*whole, case, verdict.site), _hash(*whole, "", "")
 
 
 def _hash(*parts: str) -> str:

@@ -60,7 +60,7 @@ jobs = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("name", Text, nullable=False),
-    Column("state", Text, nullable=False, index=True),
+    Column("state", Text, nullable=False),
     Column("priority", Integer, nullable=False),
     Column("submitter", Text, nullable=False),
     Column("submission_key", Text, nullable=False),
@@ -72,6 +72,7 @@ jobs = Table(
     Column("definition", Text, nullable=False),  # A Job.
     Index(None, "submitter", "submission_key", unique=True),
     Index(None, "name", "submitted_at"),
+    Index(None, "state", "submitted_at"),
 )
 
 job_artifacts = Table(

@@ -10,6 +10,7 @@ from ireefleet.store.database import Database
 from ireefleet.store.schema import tokens
 from ireefleet_jobs.administration import Role, User
 from ireefleet_jobs.errors import NotFoundError, RequestError
+from ireefleet_jobs.text import is_one_line
 
 
 def new_secret() -> str:
@@ -42,7 +43,7 @@ class Tokens:
     def revoke(self, name: str) -> None:
         with self._database.writing() as connection:
             if (
-                not name.isprintable()
+                not is_one_line(name)
                 or not connection.execute(sa.delete(tokens).filter_by(name=name)).rowcount
             ):
                 raise NotFoundError(f"There is no token for {name!r}. See `ireefleet token list`.")

@@ -11,6 +11,7 @@ from ireefleet_jobs.administration import JobFilter
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.report import JobState, JobSummary, Progress, Report, Result, StepCount
+from ireefleet_jobs.text import is_one_line
 from ireefleet_jobs.triage import group_failures
 
 _NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
@@ -31,7 +32,7 @@ class Views:
             (jobs.c.id.startswith(reference, autoescape=True), 2),
         )
         with self._database.reading() as connection:
-            for condition, limit in ways if reference and reference.isprintable() else ():
+            for condition, limit in ways if reference and is_one_line(reference) else ():
                 query = sa.select(jobs.c.id).where(condition).order_by(*_NEWEST_FIRST).limit(limit)
                 if len(found := connection.scalars(query).all()) == 1:
                     return str(found[0])

@@ -1,6 +1,7 @@
 """One case of a suite: a folder with an MLIR file and the flags that run it."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,8 +18,8 @@ _DEEPEST = 8
 
 def is_case(files: Sequence[str]) -> bool:
     """Raw tensors beside MLIR are of no use without the flags, so those must have gone missing."""
-    has = {os.path.splitext(name)[1] for name in files}
-    return FLAG_FILE in files or (".bin" in has and not has.isdisjoint(_MLIR))
+    has_tensors = any(re.fullmatch(r"(in|out)put_?\d*\.bin", name) for name in files)
+    return FLAG_FILE in files or (has_tensors and sum(name.endswith(_MLIR) for name in files) == 1)
 
 
 def read_case(folder: str, files: Sequence[str], name: str) -> Program:

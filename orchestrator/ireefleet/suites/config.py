@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet.packing import flags_from
-from ireefleet.suites.cases import FLAG_FILE
 from ireefleet_jobs.errors import SpecError, at
 from ireefleet_jobs.fields import Flags, Many, Name, Spec
 from ireefleet_jobs.jobfile import read_text
@@ -90,7 +89,7 @@ def tails_of(program: Program, base: Path) -> list[str]:
     """The ends of the full path of its case's folder, or of its file, shortest first."""
     path = os.path.abspath(os.path.join(base, str(program.source)))
     is_case = any(case.run_flags is not None or case.problem for case in program.case)
-    if is_case or program.problem or os.path.exists(f"{os.path.dirname(path)}/{FLAG_FILE}"):
+    if is_case or program.problem:
         paths = [os.path.dirname(path)]
     else:
         paths = [os.path.splitext(path)[0], path]

@@ -2,10 +2,11 @@
 
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ireefleet.suites.cases import is_case, read_case
+from ireefleet.suites.cases import FLAG_FILE, is_case, read_case
 from ireefleet_jobs.errors import SpecError
 from ireefleet_jobs.frontends import FRONTENDS, SAVED_MODEL, is_mlir_text, split_source
 from ireefleet_jobs.spec import JobSpec, Program
@@ -15,7 +16,7 @@ from ireefleet_jobs.text import printable
 _MODELS = tuple({s for each in FRONTENDS.values() for s in each.suffixes} - {".py", ".vmfb"})
 
 
-def spec_of_models(sources: Sequence[object]) -> JobSpec:
+def spec_of_models(sources: Sequence[object], *, has_configs: bool = False) -> JobSpec:
     """One model alone is checked strictly. In a batch, a malformed one is only its own error."""
     programs, name = [], None
     for source in sources:
@@ -26,7 +27,12 @@ def spec_of_models(sources: Sequence[object]) -> JobSpec:
         for match in _matches(os.path.expanduser(path)):
             if os.path.isdir(match) and not _is_one_model(match, os.listdir(match)):
                 programs += _programs_below(os.path.abspath(match))
-                name = name or printable(os.path.basename(os.path.abspath(match)))[:200]
+                name = name or _as_name(os.path.basename(os.path.abspath(match)))
+            elif has_configs and match.endswith(".mlir") and FLAG_FILE in _beside(match):
+                folder = os.path.dirname(os.path.abspath(match))
+                programs.append(
+                    read_case(folder, _beside(match), _as_name(os.path.basename(folder)))
+                )
             else:
                 is_batch = (len(sources) > 1 or match != path) and os.path.exists(match)
                 programs.append(Program(source=match, keep_going=is_batch))
@@ -44,15 +50,36 @@ def default_name(program: Program) -> str:
 def _matches(path: str) -> list[str]:
     if os.path.exists(split_source(path)[0]) or not glob.has_magic(path):
         return [path]
-    if not (matches := sorted(glob.glob(path, recursive=True))):
-        raise SpecError(f"nothing matches {path!r}. Check the pattern.")
+    matches: list[str] = []
+    for match in sorted(
+        map(os.path.normpath, glob.glob(path, recursive=True)), key=lambda m: m.split("/")
+    ):
+        is_inside_the_last = matches and match.startswith(f"{matches[-1]}/")
+        if not is_inside_the_last and (
+            os.path.isdir(match) or match.lower().endswith((*_MODELS, ".vmfb"))
+        ):
+            matches.append(match)
+    if not matches:
+        raise SpecError(f"no model matches {path!r}. Check the pattern.")
     return matches
+
+
+def _beside(path: str) -> list[str]:
+    return sorted(os.listdir(os.path.dirname(path) or ".")) if os.path.exists(path) else []
+
+
+def _as_name(path: str) -> str:
+    return re.sub(r"[\t\n\u2028\u2029]", " ", printable(path))[-200:].strip() or "_"
 
 
 def _is_one_model(folder: str, entries: Sequence[str]) -> bool:
     is_onnx_test = "model.onnx" in entries and (
         any(entry.startswith("test_data_set_") for entry in entries)
-        or sum(entry.lower().endswith(_MODELS) for entry in entries) == 1
+        or not any(
+            entry != "model.onnx"
+            and (entry.lower().endswith(_MODELS) or os.path.isdir(f"{folder}/{entry}"))
+            for entry in entries
+        )
     )
     return SAVED_MODEL in entries or is_onnx_test
 
@@ -71,7 +98,7 @@ def _walk(root: str) -> Iterator[Program]:
         raise SpecError(f"{error.filename} cannot be read: {error.strerror}. Check its rights.")
 
     def name_of(path: str) -> str:
-        return printable(path[len(root) + 1 :] or os.path.basename(root))[-200:]
+        return _as_name(path[len(root) + 1 :] or os.path.basename(root))
 
     seen = set()
     for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):

@@ -10,21 +10,21 @@ import tomlkit
 
 from ireefleet.saving import replacing
 from ireefleet.sources import read_parts
-from ireefleet.suites.config import FAILURE_LISTS, Config, tail_of, tails_of
+from ireefleet.suites.config import FAILURE_LISTS, Config, tails_of
 from ireefleet.suites.discovery import default_name
 from ireefleet.suites.list_editing import edit_list
 from ireefleet_jobs.jobfile import JobFile
 from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.report import Result
-from ireefleet_jobs.spec import Program
-from ireefleet_jobs.text import encoding_of
+from ireefleet_jobs.spec import Program, Target
+from ireefleet_jobs.text import counted, encoding_of
 
 
 def update_lists(
     sources: Sequence[str], configs: Sequence[Path], results: Sequence[Result]
 ) -> list[str]:
     """Rewrite the configs, or with none the job files, and say what changed in each."""
-    parts = read_parts(sources)
+    parts = read_parts(sources, has_configs=bool(configs))
     if not configs:
         return [_update_job_file(part.file, results) for part in parts if part.file]
     programs = [(program, part.base) for part in parts for program in part.spec.program]
@@ -35,58 +35,60 @@ def _update_config(
     config: Config, programs: Sequence[tuple[Program, Path]], results: Sequence[Result]
 ) -> str:
     """Entries for cases that did not run stay."""
-    by_name = {default_name(program): tails_of(program, base) for program, base in programs}
-    depth = Counter(tail.count("/") for each in config.lists.values() for tail in each).most_common(
-        1
-    )
-    changes = {key: (set[str](), set[str]()) for key in FAILURE_LISTS.values()}
-    for (name, target), group in _by_pair(results).items():
-        if (
-            target != config.target.label
-            or name not in by_name
-            or all(r.as_expected for r in group)
-        ):
-            continue
-        tails, steps = by_name[name], {_failing_step(result) for result in group}
-        failing = (
-            Step.COMPILE
-            if steps & {Step.IMPORT, Step.COMPILE}
-            else Step.VERIFY
-            if steps - {None}
-            else None
+    tails = {default_name(program): tails_of(program, base) for program, base in programs}
+    owners = Counter(tail for own in tails.values() for tail in own)
+    depths = Counter(tail.count("/") for each in config.lists.values() for tail in each)
+
+    def spelled(name: str) -> str:
+        """As deep as the other entries are, and deep enough to mean no other case."""
+        depth = max([name.count("/"), *(depth for depth, _ in depths.most_common(1))])
+        return next(
+            (t for t in tails[name] if t.count("/") >= depth and owners[t] == 1), tails[name][-1]
         )
-        levels = max(depth[0][0] if depth else 0, name.count("/"))
-        spelled = next((tail for tail in tails if tail.count("/") == levels), tails[-1])
-        for step, key in FAILURE_LISTS.items():
-            listed = [entry for entry in config.lists[key].values() if tail_of(entry) in tails]
-            if step is not failing:
-                changes[key][0].update(listed)
-            elif not listed:
-                changes[key][1].add(spelled)
-    text = config.text
-    for key, (remove, add) in changes.items():
-        text = edit_list(text, key, remove, add)
-    removed, added = (sum(len(pair[side]) for pair in changes.values()) for side in (0, 1))
-    return _save(config.path, text, added, removed)
+
+    failing, unlisted = {}, 0
+    for (name, target), group in _by_pair(results).items():
+        if target == config.target.label and name in tails:
+            steps = {Step.COMPILE if s is Step.IMPORT else s for s in map(_failing_step, group)}
+            if len(steps) == 1 and steps <= {None, *FAILURE_LISTS}:
+                failing[name] = steps.pop()
+            else:
+                unlisted += sum(not result.as_expected for result in group)
+    text, tally = config.text, Counter(unlisted=unlisted)
+    for step, key in FAILURE_LISTS.items():
+        entries = config.lists[key]
+        stale = entries.keys() & {
+            t for name in failing if failing[name] is not step for t in tails[name]
+        }
+        kept = entries.keys() - stale
+        add = {
+            spelled(name)
+            for name in failing
+            if failing[name] is step and kept.isdisjoint(tails[name])
+        }
+        text = edit_list(text, key, [entries[tail] for tail in stale], add)
+        tally.update(added=len(add), removed=len(stale))
+    return _save(config.path, text, tally)
 
 
 def _update_job_file(file: JobFile, results: Sequence[Result]) -> str:
-    is_toml = file.path.suffix.lower() == ".toml"
+    is_toml, spec, tally = file.path.suffix.lower() == ".toml", file.spec(), Counter[str]()
     document: Any = tomlkit.parse(file.text) if is_toml else json.loads(file.text)
-    programs = dict(
-        zip(map(default_name, file.spec().program), _listed(document["program"]), strict=True)
-    )
-    tally = Counter[str]()
+    programs = dict(zip(map(default_name, spec.program), _listed(document["program"]), strict=True))
+    targets = {target.label for target in spec.target or (Target(),) if not target.sweep}
     for (name, target), group in _by_pair(results).items():
-        if name in programs and not all(result.as_expected for result in group):
-            for table, step in _listings(programs[name], group):
-                tally.update(_set_xfail(table, target, step, is_toml))
+        if name in programs and (unexpected := sum(not result.as_expected for result in group)):
+            listings = list(_listings(programs[name], group)) if target in targets else []
+            changes = [
+                c for table, step in listings for c in _set_xfail(table, target, step, is_toml)
+            ]
+            tally.update(changes or {"unlisted": unexpected})
     text = (
         tomlkit.dumps(document)
         if is_toml
         else json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     )
-    return _save(file.path, text, tally["added"], tally["removed"])
+    return _save(file.path, text, tally)
 
 
 def _by_pair(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -112,6 +114,7 @@ def _listings(program: Any, results: Sequence[Result]) -> Iterator[tuple[Any, St
     names = list(dict.fromkeys(result.case for result in results))
     if len(names) != len(cases):  # Some were left out, so only their own names can tell.
         names = [case.get("name") or case.get("function") for case in cases]
+        names = [name if names.count(name) == 1 else "" for name in names]
     by_case = {name: {_failing_step(r) for r in results if r.case == name} for name in names}
     is_whole = all(by_case.values()) or {result.case for result in results} == {None}
     if len(steps) == 1 and is_whole and not (cases and steps == {Step.VERIFY}):
@@ -142,10 +145,14 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value]
 
 
-def _save(path: Path, text: str, added: int, removed: int) -> str:
+def _save(path: Path, text: str, tally: Counter[str]) -> str:
     """In the encoding, and with the line ends and the mode, that the file had."""
-    if not added and not removed:
-        return f"{path} is unchanged."
+    rest = (
+        f" It has no way to list {counted(tally['unlisted'], 'unexpected result')}: state their "
+        "cases and targets in a job file, and run them all."
+    ) * bool(tally["unlisted"])
+    if not tally["added"] and not tally["removed"]:
+        return f"{path} is unchanged.{rest}"
     old, mode = path.read_bytes(), path.stat().st_mode
     encoding = encoding_of(old[:4])
     with replacing(path.resolve()) as file:
@@ -155,4 +162,4 @@ def _save(path: Path, text: str, added: int, removed: int) -> str:
             )
         )
     path.chmod(mode)
-    return f"Expected failures in {path}: {added} added, {removed} removed."
+    return f"Expected failures in {path}: {tally['added']} added, {tally['removed']} removed.{rest}"

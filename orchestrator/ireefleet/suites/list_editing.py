@@ -72,7 +72,11 @@ def _with(text: str, key: str, entry: str) -> str:
     if texts and (own_line := re.search(r"\n([ \t]*)\Z", text[: texts[0].start()])):
         indent = own_line[1]
     if following := next((token for token in texts if (_value(token) or "") > entry), None):
-        return f"{text[: following.start()]}{quoted},\n{indent}{text[following.start() :]}"
+        previous = tokens[[token.start() for token in tokens].index(following.start()) - 1]
+        # Above the comments on lines of their own, which are about the entry below them.
+        line_end = re.match(r"[ \t]*(//[^\n]*)?\n[ \t]*", text[previous.end() : following.start()])
+        at = previous.end() + line_end.end() if line_end else following.start()
+        return f"{text[:at]}{quoted},\n{indent}{text[at:]}"
     last, between = tokens[-2], text[tokens[-2].end() : tokens[-1].start()]
     gap = between[len(between.rstrip()) :]
     comma, own_comma = "," * (last[0] not in "[,"), "," * (last[0] == ",")

@@ -14,6 +14,7 @@ from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watc
 from ireefleet_workers.runner import wire
 
 RUNNER = "runner"
+_WARM_TOOLCHAINS = 4
 _MOST_USES = 500
 """Runtimes and frameworks keep a little of everything they have seen."""
 
@@ -70,7 +71,7 @@ class RunnerParent:
 
     def __init__(self, python_path: str) -> None:
         self._python_path, self._lock = python_path, threading.Lock()
-        self._log = Log()
+        self._log, self._alive = Log(), 0
         self._process, self._control = self._start()
 
     def fork(self) -> Child:
@@ -82,9 +83,17 @@ class RunnerParent:
                 self._process, self._control = self._start()
             control = self._control
             pid = self._exchange(control, b"fork", theirs.fileno(), log.fd)
+            self._alive += pid is not None
         if pid is None:
             raise OSError(f"IREE's runtime does not start: {self._log.take()}")
         return Child(pid, ours, log, lambda: self._reap(control, pid))
+
+    def rest(self) -> None:
+        """End the process if it has no runner. The next fork starts it again."""
+        with self._lock:
+            if not self._alive:
+                self._control.close()
+                self._process.wait()
 
     def close(self) -> None:
         self._control.close()
@@ -101,6 +110,7 @@ class RunnerParent:
 
     def _reap(self, control: socket.socket, pid: int) -> int:
         with self._lock:
+            self._alive -= 1
             status = self._exchange(control, str(pid).encode())
         return -signal.SIGKILL if status is None else status
 
@@ -135,6 +145,8 @@ class Pool:
         if kind.name == RUNNER:
             with self._lock:
                 if kind.python_path not in self._parents:
+                    for parent in list(self._parents.values())[1:-_WARM_TOOLCHAINS]:
+                        parent.rest()
                     self._parents[kind.python_path] = RunnerParent(kind.python_path)
             return self._parents[kind.python_path].fork()
         process, channel = start_python(

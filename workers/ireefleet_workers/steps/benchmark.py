@@ -48,7 +48,7 @@ def _timed(
         ci_high_ms=1e3 * estimate.high,
         samples=len(lane.samples),
         samples_ms=_in_ms(lane.samples),
-        mode=request.settings.mode,
+        mode=lane.entry.mode,
         threads=lane.figures["threads"] if device.physical == "cpu" else None,
         overhead_ms=1e3 * lane.figures["overhead"],
         hardware=f"{device.name} ({device.kind}, {device.arch})",

@@ -98,8 +98,8 @@ class Race:
             request, buffers = run_request(lane.entry.execution, attempt)
             options = {
                 "op": "prepare",
-                "threads": settings.threads or default_threads(),
-                "streamed": settings.mode == "streamed",
+                "threads": lane.entry.threads or default_threads(),
+                "streamed": lane.entry.mode == "streamed",
                 "warm_up": settings.time / 20,
             }
             lane.figures = self._ask(lane, request | options, buffers) or lane.figures

@@ -1,4 +1,20 @@
 // Pages work without this. It keeps them current, and filters the matrix of a saved report.
+const FOCUSABLE = "a, button, summary, [tabindex]";
+
+// What the reader had opened, scrolled to or focused stays so.
+function swap(old, fresh) {
+  const all = (part, selector) => [...part.querySelectorAll(selector)];
+  const folds = all(fresh, "details");
+  all(old, "details").forEach((fold, index) => folds[index]?.toggleAttribute("open", fold.open));
+  if (old.innerHTML === fresh.innerHTML) return;
+  const nameOf = (element) => element.ariaLabel ?? element.outerHTML;
+  const focused = old.contains(document.activeElement) && nameOf(document.activeElement);
+  const scrolled = all(old, ".scroll").map((each) => each.scrollLeft);
+  old.replaceWith(fresh);
+  all(fresh, ".scroll").forEach((each, index) => (each.scrollLeft = scrolled[index] ?? 0));
+  all(fresh, FOCUSABLE).find((each) => nameOf(each) === focused)?.focus({ preventScroll: true });
+}
+
 async function refresh() {
   const began = Date.now();
   const offline = document.getElementById("offline");
@@ -8,15 +24,12 @@ async function refresh() {
       if (reply.redirected) return location.reload();
       if (!reply.ok) throw new Error(reply.statusText);
       const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
-      const isLast = !fresh.body.hasAttribute("data-live");
       for (const part of fresh.querySelectorAll("[data-part]")) {
-        const old = document.getElementById(part.id);
-        const isInUse = old.contains(document.activeElement) || old.querySelector("details[open]");
-        if (old.innerHTML !== part.innerHTML && (isLast || !isInUse)) old.replaceWith(part);
+        swap(document.getElementById(part.id), part);
       }
       document.title = fresh.title;
       offline.hidden = true;
-      if (isLast) return;
+      if (!fresh.body.hasAttribute("data-live")) return;
     }
   } catch {
     offline.hidden = false;

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from ireefleet.reports.files import job_files, zipped
+from ireefleet.reports.files import everything, job_files, zipped
 from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.html import plots
 from ireefleet.reports.html.matrix import Matrix
@@ -62,6 +62,7 @@ def download(service: Caller, reference: str, suffix: str) -> Response:
     name = f"{report.job}.{suffix}"
     match suffix:
         case "zip":
+            service.require_stored(everything(report).values())
             return attachment(zipped(job_files(report, service.chunks)), name)
         case "json":
             content = report.model_dump_json(indent=2).encode()

@@ -42,7 +42,9 @@ def queue(
         if wanted.state in (None, each)
         for job in reversed(service.jobs(wanted.replace(state=each, before=None, limit=_MOST_OPEN)))
     ]
-    latest = service.jobs(wanted)
+    ended = [each for each in JobState if each.is_finished and wanted.state in (None, each)]
+    finished = [job for each in ended for job in service.jobs(wanted.replace(state=each))]
+    latest = sorted(finished, key=lambda job: job.submitted_at, reverse=True)[: wanted.limit]
     return show(
         request,
         "queue",
@@ -51,7 +53,8 @@ def queue(
         states=list(JobState),
         open_jobs=open_jobs,
         progress={job.id: service.progress(job.id) for job in open_jobs[:_MOST_COUNTED]},
-        finished=[job for job in latest if job.state.is_finished],
+        finished=latest,
+        is_cut_short=len(open_jobs) >= _MOST_OPEN,
         older=latest[-1].id if len(latest) == wanted.limit else None,
         targets=_targets(service),
         suffixes=_SUFFIXES,

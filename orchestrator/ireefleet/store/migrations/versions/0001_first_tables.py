@@ -49,7 +49,9 @@ def upgrade() -> None:
     op.create_index(
         op.f("ix_jobs_name_submitted_at"), "jobs", ["name", "submitted_at"], unique=False
     )
-    op.create_index(op.f("ix_jobs_state"), "jobs", ["state"], unique=False)
+    op.create_index(
+        op.f("ix_jobs_state_submitted_at"), "jobs", ["state", "submitted_at"], unique=False
+    )
     op.create_index(op.f("ix_jobs_submitted_at"), "jobs", ["submitted_at"], unique=False)
     op.create_index(
         op.f("ix_jobs_submitter_submission_key"),
