@@ -29,7 +29,8 @@ def comparison_of(result: Result) -> str:
         verdict, against = "fastest" + ", but not clearly" * (verdict != "faster"), "the next"
     elif against.startswith(f"{result.target} ["):
         against = "the fastest"
-    return f"{verdict}: {found.ratio:.2f}× {against} ({found.ci_low:.2f} to {found.ci_high:.2f}){unlike}"
+    interval = f"{found.ci_low:.2f} to {found.ci_high:.2f}"
+    return f"{verdict}: {found.ratio:.2f}× {against} ({interval}){unlike}"
 
 
 def time_of(timing: Timing) -> str:
