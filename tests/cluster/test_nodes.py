@@ -84,3 +84,19 @@ def test_a_node_lost_under_a_task_has_it_finished_elsewhere_and_rejoins(fleet, l
     assert (only(report).outcome, only(report).node != victim) == ("ran", True)
     lab.await_healthy(victim)
     assert (job.report().results[0].node, fleet.logs(job.id)) == (only(report).node, attempts)
+
+
+def test_a_job_outlives_the_head_and_every_node_rejoins(fleet, lab):
+    job = fleet.submit(job_of(CASES / "count.mlir", {"inputs": "i64=1500000000"}))
+    eventually(lambda: any(each.step == "verify" for each in fleet.logs(job.id)))
+    kill(*lab.machines["head"].processes("gcs/gcs_server"))
+    assert only(job.wait(180)).outcome == "ran"
+    spec = job_of(adds(1.0), CASE, target={"spread": "each-device"})
+    eventually(lambda: len(fleet.submit(spec).wait(180).results) == 3, 180, pause=1)
+
+
+def test_a_node_with_the_wrong_token_is_told_so(fleet, lab):
+    stranger = lab.node("stranger", RAY_AUTH_TOKEN="another")
+    eventually(lambda: "The node cannot start" in stranger.log.read_text(), 120, pause=0.5)
+    assert "token" in stranger.log.read_text()
+    assert "stranger" not in {node.name for node in fleet.nodes()}

@@ -38,6 +38,7 @@ def page(browser, server, remote):
 
 def sign_in(page, token, path="/"):
     page.goto(path)
+    expect(page.get_by_label("Token")).to_be_focused()
     page.keyboard.type(token)
     with page.expect_navigation():
         page.keyboard.press("Enter")
