@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from services import Server, kill
+from services import Server, kill, suspend
 from support import IREEFLEET, eventually
 
 _CLONE_NEWNET = 0x40000000
@@ -77,9 +77,7 @@ class Machine:
 
 
 def freeze(machine):
-    for process in (frozen := machine.processes()):
-        process.suspend()
-    return lambda: [process.resume() for process in frozen]
+    return suspend(machine.processes())
 
 
 def cut_off(machine):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -36,6 +37,18 @@ def kill(*processes):
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+def suspend(processes):
+    """Gives what resumes them. Some may have ended by either time."""
+
+    def send(number):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    send(signal.SIGSTOP)
+    return lambda: send(signal.SIGCONT)
 
 
 class Postgres:

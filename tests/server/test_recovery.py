@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from services import Postgres, Server
+from services import Postgres, Server, suspend
 from support import adds, eventually, job_of, only, require
 
 from ireefleet import Fleet, JobSpec
@@ -72,12 +72,10 @@ def test_a_standby_takes_over_and_the_frozen_leader_that_wakes_writes_nothing(tm
         eventually(leader.fleet().nodes)
         with Server(tmp_path / "b", *db) as standby:
             job = under_way(standby.fleet())
-            for process in (frozen := leader.processes()):
-                process.suspend()
+            wake = suspend(leader.processes())
             assert_whole(report := job.wait(120))
             attempts = standby.fleet().logs(job.id)
-            for process in frozen:
-                process.resume()
+            wake()
             eventually(lambda: "another scheduler has taken over" in leader.log.read_text())
             assert (job.report(), standby.fleet().logs(job.id)) == (report, attempts)
 

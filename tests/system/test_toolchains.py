@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from services import Server
-from support import adds, job_of, only
+from support import EXAMPLES, adds, job_of, only
 
 from ireefleet import ForbiddenError, RequestError, SpecError
 from ireefleet_jobs.toolchains import DISTRIBUTIONS
@@ -65,18 +65,7 @@ def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_pat
         fleet.add_toolchain("branch", *tmp_path.glob("*.whl"))
         with pytest.raises(ForbiddenError):
             other.remove_toolchain("branch")
-        # Later releases want a power of two here.
-        spec = job_of(
-            adds(1.0), ONE_TWO, target={"flags": "--iree-llvmcpu-stack-allocation-limit=40000"}
-        )
-        assert (
-            only(
-                fleet.submit(
-                    spec.replace(target=[spec.target[0].replace(toolchain="branch")])
-                ).wait(600)
-            ).outcome
-            == "passed"
-        )
+        spec = job_of(EXAMPLES / "named_op.mlir")
         admin.gc(older_than=0)
         found = fleet.bisect(spec, good="branch", bad="3.14.0", between=["3.999.0"])
         assert (found.last_good, found.untestable, found.first_bad) == (
@@ -84,4 +73,4 @@ def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_pat
             ["3.999.0"],
             "3.14.0",
         )
-        assert found.result.step == "compile"
+        assert "linalg.exp" in found.result.message

@@ -1,6 +1,7 @@
 """A suite's config: one target, and the cases that it skips or expects to fail."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -111,6 +112,7 @@ def parse_json5(text: str) -> dict[str, Any]:
         line = (
             text.count("\n", 0, int("".join(filter(str.isdigit, position.split(",")[0])) or 0)) + 1
         )
+        said = re.sub(r"b'(\w+)'", r"\1", said).replace("JSON5Value", "a value")
         raise SpecError(f"not valid JSON5 near line {line}: {said}. Correct it.") from None
     if not isinstance(data, dict):
         raise SpecError('a config is one object, such as { "iree_compile_flags": [] }.')
