@@ -36,6 +36,13 @@ HIDDEN_F64 = """func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
   %0 = arith.truncf %sum : tensor<2xf64> to tensor<2xf32>
   return %0 : tensor<2xf32>
 }"""
+HALF_WRITTEN = """func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
+  %first = tensor.extract_slice %x[0] [1] [1] : tensor<2xf32> to tensor<1xf32>
+  %sum = arith.addf %first, %first : tensor<1xf32>
+  %empty = tensor.empty() : tensor<2xf32>
+  %0 = tensor.insert_slice %sum into %empty[0] [1] [1] : tensor<1xf32> into tensor<2xf32>
+  return %0 : tensor<2xf32>
+}"""
 
 
 def doubling(dialect):
@@ -99,6 +106,14 @@ def test_vulkan_runs_for_real_and_owns_up_to_demotion(run, vulkan):
     assert [result.outcome for result in report.results] == ["passed", "mismatch"]
     assert "/vulkan/" in report.results[0].device_id
     assert "f64 was demoted to f32" in report.results[0].warnings[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_an_unwritten_output_does_not_pass_on_the_answer_before_it(run, request, device):
+    if device == "vulkan":
+        request.getfixturevalue("vulkan")
+    for source, outcome in ((doubling("stablehlo"), "passed"), (HALF_WRITTEN, "mismatch")) * 2:
+        assert only(run(job_of(source, DOUBLED, target={"device": device}))).outcome == outcome
 
 
 def test_a_demotion_is_a_warning_even_when_no_signature_shows_it(run):

@@ -9,18 +9,19 @@ import numpy as np
 # The binding itself: `iree.runtime` adds only conveniences, and takes ten times as long to import.
 from iree._runtime_libs import _runtime as rt
 
+from ireefleet_workers.runner.outputs import OutputReader
 from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
 
 
 def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
     """Make each call once, in order, on one fresh instance of the module."""
-    loaded, outputs, data = Loaded(request, buffers), list[list[Header]](), list[Buffer]()
+    loaded, outputs = Loaded(request, buffers), list[list[Header]]()
+    reader = OutputReader(loaded.device)
     for call in loaded.calls:
         results = loaded.invoke(call)
-        outputs.append(
-            [_fetch(loaded.device, results.get_variant(i), data) for i in range(len(results))]
-        )
-    return {"outputs": outputs}, data
+        outputs.append([reader.read(results.get_variant(i)) for i in range(len(results))])
+    reader.erase()
+    return {"outputs": outputs}, reader.data
 
 
 class Call(NamedTuple):
@@ -119,27 +120,3 @@ def _push(arguments: Any, value: Any) -> None:
         arguments.push_int(value)
     else:
         arguments.push_ref(value)
-
-
-def _fetch(device: Any, value: Any, data: list[Buffer]) -> Header:
-    if isinstance(value, int | float):
-        return {"number": value}
-    if not isinstance(value, rt.VmRef) or not value.isinstance(rt.HalBufferView):
-        raise RefusedError("the function returns something that is neither a tensor nor a number")
-    view = value.deref(rt.HalBufferView)
-    data.append(_read(device, view.get_buffer(), view.byte_length) if view.byte_length else b"")
-    return {"shape": list(view.shape), "element": int(view.element_type)}
-
-
-def _read(device: Any, buffer: Any, size: int) -> bytes:
-    """Through a staging buffer, the one way that works on every device, lavapipe included."""
-    staging = device.allocator.allocate_buffer(
-        memory_type=int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
-        allowed_usage=int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED),
-        allocation_size=buffer.byte_length(),
-    )
-    semaphore = device.create_semaphore(0)
-    copied = rt.HalFence.create_at(semaphore, 1)
-    device.queue_copy(buffer, staging, rt.HalFence.create_at(semaphore, 0), copied)
-    copied.wait()
-    return bytes(staging.map().asarray([size], np.dtype(np.uint8)))

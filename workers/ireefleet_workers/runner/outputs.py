@@ -1,0 +1,61 @@
+"""Bring outputs back from a device, and leave no copy of them there."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from iree._runtime_libs import _runtime as rt
+
+from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
+
+_STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+_STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED)
+
+
+class OutputReader:
+    """Through staging buffers, the one way that works on every device, lavapipe included."""
+
+    def __init__(self, device: Any) -> None:
+        self.data: list[Buffer] = []
+        self._device, self._copies = device, list[tuple[Any, Any]]()
+
+    def read(self, value: Any) -> Header:
+        """Describe a result. A tensor's bytes go to `data`."""
+        if isinstance(value, int | float):
+            return {"number": value}
+        if not isinstance(value, rt.VmRef) or not value.isinstance(rt.HalBufferView):
+            raise RefusedError(
+                "the function returns something that is neither a tensor nor a number"
+            )
+        view = value.deref(rt.HalBufferView)
+        size = view.byte_length
+        self.data.append(self._bytes_of(view.get_buffer(), size) if size else b"")
+        return {"shape": list(view.shape), "element": int(view.element_type)}
+
+    def erase(self) -> None:
+        """An open device hands the same memory to the next module. One that fails to write its
+        output would otherwise pass, on the answer that another build of it has just given.
+
+        Only after the last call, since an output may be one of the module's variables.
+        """
+        for buffer, staging in self._copies:
+            staging.fill_zero(0, size := buffer.byte_length())
+            with suppress(RuntimeError, ValueError):  # A constant is read-only, and is not reused.
+                if buffer.allowed_usage() & int(rt.BufferUsage.MAPPING_SCOPED):
+                    buffer.fill_zero(0, size)
+                else:
+                    self._copy(staging, buffer)
+
+    def _bytes_of(self, buffer: Any, size: int) -> bytes:
+        staging = self._device.allocator.allocate_buffer(
+            _STAGING_MEMORY, _STAGING_USAGE, buffer.byte_length()
+        )
+        self._copy(buffer, staging)
+        self._copies.append((buffer, staging))
+        return bytes(staging.map().asarray([size], np.dtype(np.uint8)))
+
+    def _copy(self, source: Any, target: Any) -> None:
+        semaphore = self._device.create_semaphore(0)
+        copied = rt.HalFence.create_at(semaphore, 1)
+        self._device.queue_copy(source, target, rt.HalFence.create_at(semaphore, 0), copied)
+        copied.wait()
