@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import zip_longest
+from os.path import commonprefix
 
 from ireefleet.reports.wording import urgency
 from ireefleet_jobs.outcomes import is_failure
@@ -25,6 +27,12 @@ class Matrix:
     columns: list[str]
     rows: list[Row]
     """The most urgent first."""
+
+    @cached_property
+    def folder(self) -> str:
+        """What the names of all rows start with, up to a slash, if they are many."""
+        common = commonprefix([row.name for row in self.rows]) if len(self.rows) > 9 else ""
+        return common[: common.rfind("/") + 1]
 
     @staticmethod
     def of(results: Sequence[Result], text: str = "", show: str = "", cause: str = "") -> "Matrix":

@@ -40,6 +40,7 @@ def compare(
         before=old,
         after=new,
         pairs=paged(pairs, page),
+        has_times=any(result.comparison for result in later.results),
         total=len(pairs),
         page=page,
         size=PAGE_SIZE,
