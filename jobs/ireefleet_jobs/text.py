@@ -37,6 +37,11 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def is_unicode(text: str) -> bool:
+    """False for a path or an argument whose bytes the system could not decode."""
+    return text.isascii() or not re.search(r"[\ud800-\udfff]", text)
+
+
 def printable(text: str) -> str:
     """The text with its control characters spelled out."""
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -45,12 +45,16 @@ def test_inspect_lists_a_models_functions(cli):
         (["run", "nothing.mlir"], "'nothing.mlir' does not exist"),
         (["run", CASES / "spin.mlir", "--target", "cdua"], "--target: unknown device 'cdua'"),
         (["run", CASES / "spin.mlir", "--input", "i32=x"], "--input: 'x' is not an integer"),
+        (["run", "latin"], r"\udce4.mlir' is not UTF-8. Rename it"),
+        (["run", CASES / "spin.mlir", "--name", "\udce4"], "is not UTF-8"),
         (["show", "abc"], "'abc' is not a job"),
         (["jobs", "--db", "nonsense"], "The database URL must look like"),
     ],
 )
 def test_a_wrong_request_gets_one_message_and_submits_nothing(cli, tmp_path, arguments, message):
     (tmp_path / "job.toml").write_text('[[program]]\nsorce = "a.mlir"\n')
+    (tmp_path / "latin").mkdir()
+    (tmp_path / "latin/\udce4.mlir").write_text(adds(1.0))
     refused = cli(*arguments)
     assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (2, "", 1)
     assert message in refused.stderr

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+from itertools import filterfalse
 from typing import Annotated
 
 import typer
@@ -12,7 +13,7 @@ import typer
 from ireefleet.cli import admin, browse, machine, run, speed, toolchains
 from ireefleet.cli.options import with_fleet_options
 from ireefleet_jobs.errors import FleetError, RequestError
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.text import is_unicode, printable
 
 app = typer.Typer(
     help="Compile models with IREE, check them on the hardware you have, and keep the results.",
@@ -83,6 +84,8 @@ def main() -> None:
         app.registered_commands, app.registered_groups = wanted, []
     atexit.register(gc.freeze)  # Spares the interpreter a last search as it ends.
     try:
+        if word := next(filterfalse(is_unicode, sys.argv[1:]), None):
+            raise RequestError(f"{word!a} is not UTF-8. Change it, or set PYTHONUTF8=1.")
         app(prog_name="ireefleet")
     except FleetError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import zip_longest
-from os.path import commonprefix
+from itertools import takewhile, zip_longest
 
 from ireefleet.reports.wording import urgency
 from ireefleet_jobs.outcomes import is_failure
@@ -31,8 +30,9 @@ class Matrix:
     @cached_property
     def folder(self) -> str:
         """What the names of all rows start with, up to a slash, if they are many."""
-        common = commonprefix([row.name for row in self.rows]) if len(self.rows) > 9 else ""
-        return common[: common.rfind("/") + 1]
+        parts = zip(*(row.name.split("/")[:-1] for row in self.rows), strict=False)
+        shared = takewhile(lambda each: len(set(each)) == 1, parts)
+        return "".join(f"{each[0]}/" for each in shared) if len(self.rows) > 9 else ""
 
     @staticmethod
     def of(results: Sequence[Result], text: str = "", show: str = "", cause: str = "") -> "Matrix":
