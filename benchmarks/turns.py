@@ -38,12 +38,19 @@ class Contender:
             self._process.wait(seconds)
         self.seconds += time.monotonic() - start
         self._stopped = set()
-        while self._process.is_running() and (
-            running := {self._process, *self._process.children(recursive=True)} - self._stopped
-        ):
+        while self._process.is_running() and (running := self._running() - self._stopped):
             self._signal(running, signal.SIGSTOP)
             self._stopped |= running
-        return not self._stopped
+        return not self._process.is_running()
+
+    def _running(self):
+        """Without those that the contender has stopped itself, which must stay so."""
+        found = set()
+        for process in (self._process, *self._process.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_STOPPED:
+                    found.add(process)
+        return found
 
     @staticmethod
     def _signal(processes, number):

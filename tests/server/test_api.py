@@ -129,6 +129,12 @@ def test_cancelling_kills_the_running_child_and_a_retry_starts_it_again(server, 
     job.cancel()
 
 
+def test_no_runner_uses_a_core_once_its_work_is_done(server, remote, vulkan):
+    assert only(remote.submit(job_of(adds(1.0), target={"device": "vulkan"})).wait()).node
+    assert server.runners()
+    eventually(lambda: not any(each.cpu_percent(0.3) for each in server.runners()), seconds=30)
+
+
 def test_limits_are_refused_by_name(server, remote):
     with pytest.raises(RequestError, match="limit of 30 MiB"):
         remote.submit(job_of(adds(1.0), {"inputs": [np.zeros(8 << 20, "f4")]}))

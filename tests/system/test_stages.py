@@ -3,7 +3,7 @@
 import zipfile
 
 import pytest
-from support import CASES, adds, job_of, only
+from support import adds, job_of, only
 
 from ireefleet import SpecError
 
@@ -61,7 +61,7 @@ def test_mhlo_text_is_told_to_be_imported_again(run):
 
 
 def test_a_stated_input_type_reaches_the_compiler(fleet, run):
-    result = only(run(job_of(CASES / "double.mlir", program={"input_type": "TOSA"})))
+    result = only(run(job_of(adds(12.5), program={"input_type": "TOSA"})))
     assert "--iree-input-type=tosa" in fleet.artifact(result.artifact).command
 
 

@@ -24,6 +24,14 @@ class Kind(NamedTuple):
     """`RUNNER`, or a frontend's."""
     python_path: str = ""
     threads: int = 0
+    is_restless: bool = False
+    """It must be stopped between requests. With an open Vulkan device, IREE's threads wait on
+    semaphores, which lavapipe does by polling: two cores, for as long as the process lives."""
+
+    @staticmethod
+    def for_request(request: wire.Header, python_path: str) -> "Kind":
+        """The runner that serves it."""
+        return Kind(RUNNER, python_path, is_restless=request["device"].startswith("vulkan"))
 
 
 @dataclass(eq=False)
@@ -32,6 +40,7 @@ class Child:
     channel: socket.socket
     log: Log
     reap: Callable[[], int]
+    is_restless: bool = False
     uses: int = 0
     status: int | None = None
 
@@ -44,8 +53,10 @@ class Child:
     ) -> tuple[wire.Header, list[bytearray]]:
         with watchdog.watching(self.pid, allowance, self.log) as watch:
             try:
+                self._signal_if_restless(signal.SIGCONT)
                 wire.send(self.channel, request, buffers)
                 reply = wire.receive(self.channel)
+                self._signal_if_restless(signal.SIGSTOP)
             except (EOFError, OSError):
                 reply = None
         if reply is None or watch.breach:
@@ -65,6 +76,10 @@ class Child:
             self.channel.close()
         return self.status
 
+    def _signal_if_restless(self, number: int) -> None:
+        if self.is_restless:
+            os.kill(self.pid, number)
+
 
 class RunnerParent:
     """Forks runners in a few milliseconds each."""
@@ -74,7 +89,7 @@ class RunnerParent:
         self._log, self._alive = Log(), 0
         self._process, self._control = self._start()
 
-    def fork(self) -> Child:
+    def fork(self, *, is_restless: bool) -> Child:
         ours, theirs = socket.socketpair()
         log = Log()
         with self._lock, theirs:
@@ -86,7 +101,7 @@ class RunnerParent:
             self._alive += pid is not None
         if pid is None:
             raise OSError(f"IREE's runtime does not start: {self._log.take()}")
-        return Child(pid, ours, log, lambda: self._reap(control, pid))
+        return Child(pid, ours, log, lambda: self._reap(control, pid), is_restless)
 
     def rest(self) -> None:
         """End the process if it has no runner. The next fork starts it again."""
@@ -148,7 +163,7 @@ class Pool:
                     for parent in list(self._parents.values())[1:-_WARM_TOOLCHAINS]:
                         parent.rest()
                     self._parents[kind.python_path] = RunnerParent(kind.python_path)
-            return self._parents[kind.python_path].fork()
+            return self._parents[kind.python_path].fork(is_restless=kind.is_restless)
         process, channel = start_python(
             "ireefleet_workers.frontends",
             log := Log(),

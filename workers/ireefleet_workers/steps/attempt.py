@@ -154,7 +154,10 @@ class Attempt:
         # Only importers load the compiler: a framework's child serves every toolchain.
         uses_iree = name == RUNNER or self.order.request.step is Step.IMPORT
         python_path = self.toolchain.python_path if uses_iree else ""
-        kind = Kind(name, python_path, 0 if name == RUNNER else threads or default_threads())
+        if name == RUNNER:
+            kind = Kind.for_request(request, python_path)
+        else:
+            kind = Kind(name, python_path, threads or default_threads())
         if kind not in self._children:
             self._children[kind] = self.pool.take(kind, self.order.fresh)
         return self.ask_child(self._children[kind], allowance, request, buffers)

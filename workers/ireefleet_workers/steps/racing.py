@@ -13,7 +13,7 @@ from ireefleet_jobs.outcomes import Failure
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.statistics import paired_ratio
 from ireefleet_jobs.tasks import Entry
-from ireefleet_workers.children.warm import RUNNER, Child, Kind
+from ireefleet_workers.children.warm import Child, Kind
 from ireefleet_workers.children.watchdog import TaskFailedError
 from ireefleet_workers.resources import default_threads
 from ireefleet_workers.runner.sampling import rounds_for
@@ -94,8 +94,8 @@ class Race:
         settings, attempt, start = self._settings, self._attempt, time.monotonic()
         for lane in self._running:
             python_path = attempt.provide(lane.entry.toolchain).python_path
-            lane.child = attempt.pool.start(Kind(RUNNER, python_path))
             request, buffers = run_request(lane.entry.execution, attempt)
+            lane.child = attempt.pool.start(Kind.for_request(request, python_path))
             options = {
                 "op": "prepare",
                 "threads": lane.entry.threads or default_threads(),
