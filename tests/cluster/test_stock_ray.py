@@ -74,8 +74,14 @@ def test_cpus_are_held_while_tasks_run_and_given_back(fleet, neighbour):
 def test_work_waits_for_cpus_that_another_user_holds(fleet, neighbour):
     neighbour("(group := ray.util.placement_group([{'CPU': 2}])).wait(60)")
     eventually(lambda: "CPU" not in neighbour("free()"))
-    job = fleet.submit(job_of(CASES / "spin.mlir", {"inputs": "i32=1"}, cache=False))
-    eventually(lambda: "other users of Ray" in job.progress().waiting)
+
+    def held_up():
+        """The fleet hears of it up to a second late, and a job may slip through before."""
+        job = fleet.submit(job_of(CASES / "spin.mlir", {"inputs": "i32=1"}, cache=False))
+        eventually(lambda: job.state.is_finished or "other users of Ray" in job.progress().waiting)
+        return not job.state.is_finished and job
+
+    job = eventually(held_up)
     neighbour("ray.util.remove_placement_group(group)")
     assert only(job.wait(120)).outcome == "ran"
 
