@@ -17,6 +17,7 @@ from services import Postgres, Server, kill
 from support import CASES, adds
 
 from ireefleet import JobSpec
+from ireefleet.scheduler.lifecycle import MOST_LOSSES
 
 PROGRAMS = [
     *(
@@ -93,6 +94,17 @@ def verdicts(report):
     return [((r.program, r.case), (r.outcome, r.step, r.artifact)) for r in report.results]
 
 
+def is_near_its_last_try(fleet, job):
+    """Of any task. One that is lost five times ends as `lost` by design, so it is left in peace.
+
+    There is one try to spare, since the latest fault may not show yet.
+    """
+    attempts = fleet.logs(job.id)
+    losses = Counter((each.task, each.step) for each in attempts if each.outcome == "lost")
+    done = {(each.task, each.step) for each in attempts if each.outcome == "done"}
+    return any(count >= MOST_LOSSES - 2 for task, count in losses.items() if task not in done)
+
+
 def disturb(fleet, faults, count):
     """Keep two jobs open, and strike only while they have a task running."""
     jobs, struck = [], Counter()
@@ -103,6 +115,8 @@ def disturb(fleet, faults, count):
             continue
         time.sleep(faults.chance.uniform(0.1, 1.0))
         if not any(not job.waiting and job.state == "running" for job in fleet.jobs(8)):
+            continue
+        if any(is_near_its_last_try(fleet, job) for job in still_open):
             continue
         # Every kind once, and from then on by weight.
         (kind,) = [k for k in WEIGHTS if k not in struck][:1] or faults.chance.choices(
