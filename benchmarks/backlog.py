@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 import sqlalchemy as sa
-from services import Postgres, Server
-from support import adds, eventually, job_of
+from services import Postgres, Server, kill, suspend
+from support import CASES, adds, eventually, job_of
 
 from ireefleet.settings import Settings
 from ireefleet.store import Store
@@ -20,6 +20,17 @@ from ireefleet.store.schema import attempts, tasks
 
 CASE = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}
 PER_JOB, MEASURED = 5_000, 3_000
+
+
+def block_the_slots(server, fleet):
+    """With endless tasks, which are then stopped so that they leave the cores to the server."""
+    slots = fleet.nodes()[0].slots
+    cases = [{"inputs": "i32=0"}] * slots
+    job = fleet.submit(job_of(CASES / "spin.mlir", *cases, limits={"run_timeout": "1h"}))
+    eventually(lambda: sum(each.step == "verify" for each in fleet.logs(job.id)) == slots)
+    time.sleep(3)
+    suspend(server.runners())
+    return job
 
 
 def measure(server, store, count):
@@ -34,22 +45,17 @@ def measure(server, store, count):
         return sum(sum(process.cpu_times()[:2]) for process in own)
 
     fleet = server.fleet()
-    fleet.submit(job_of(adds(1.0), CASE, target={"device": "vmvx"})).wait()
-    (device,) = fleet.drain(f"{fleet.nodes()[0].name}/vmvx")
+    fleet.submit(job_of(adds(1.0), CASE)).wait()
+    blocker = block_the_slots(server, fleet)
     for _ in range(count // PER_JOB):
-        fleet.submit(
-            job_of(adds(1.0), *[CASE] * PER_JOB, target={"device": "vmvx", "arch": "vmvx"})
-        )
-    time.sleep(2)
-    fleet.restore(device)
-    eventually(lambda: waiting() > 0)
-    fleet.drain(device)
-    eventually(lambda: waiting() >= 0.95 * count, 600, pause=1)
+        fleet.submit(job_of(adds(1.0), *[CASE] * PER_JOB))
+    eventually(lambda: waiting() >= count, 600, pause=1)
 
     own = [psutil.Process(server.process.pid), *server.processes("ireefleet.scheduler")]
     memory = " + ".join(f"{process.memory_info().rss / 1e6:.0f}" for process in own)
     before, cpu = waiting(), cpu_seconds()
-    fleet.restore(device)
+    kill(*server.runners())
+    blocker.cancel()
     eventually(lambda: before - waiting() >= MEASURED, 600, pause=1)
     cost = (cpu_seconds() - cpu) / (before - waiting())
 

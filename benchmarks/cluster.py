@@ -51,7 +51,8 @@ def large_file(lab, fleet):
             spec = job_of(CASES / "scaled.mlir", *cases, program=program, target=target)
             outcomes = Counter(result.outcome for result in fleet.submit(spec).wait(900).results)
     done.set()
-    entries = map(json.loads, lab.server.log.read_text().splitlines())
+    lines = lab.server.log.read_text().splitlines()
+    entries = [json.loads(line) for line in lines if line.startswith("{")]
     sent = Counter(
         e["node"] for e in entries if e["message"] == "artifact sent" and e["size"] >> 30
     )

@@ -1,5 +1,6 @@
 """The web application: the API, the pages, metrics and the health check, behind the gate."""
 
+import warnings
 from importlib.metadata import version
 
 from fastapi import FastAPI, Response
@@ -18,6 +19,8 @@ from ireefleet_jobs.errors import UnavailableError
 def create_app(
     store: Store, settings: Settings, admin_token: str | None, max_upload: int
 ) -> FastAPI:
+    # FastAPI silences this itself, but not for models that are built on first use, as ours are.
+    warnings.filterwarnings("ignore", "The 'alias' attribute with value")
     # FastAPI's own documentation pages load scripts from the internet, so they are off.
     app = FastAPI(
         title="ireefleet",
