@@ -19,7 +19,7 @@ from ireefleet.store import Store
 from ireefleet.store.schema import attempts, tasks
 
 CASE = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}
-PER_JOB, MEASURED = 5_000, 3_000
+PER_JOB, MEASURED = 5_000, 8_000
 
 
 def block_the_slots(server, fleet):

@@ -73,10 +73,6 @@ class Engine:
             book.take_over()
 
     @property
-    def has_jobs(self) -> bool:
-        return bool(self._jobs)
-
-    @property
     def has_more_to_plan(self) -> bool:
         return bool(self._stirred)
 

@@ -12,7 +12,7 @@ from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Offered, Surve
 from ireefleet.scheduler.engine import Engine
 from ireefleet.settings import Settings
 from ireefleet.store import Store
-from ireefleet.store.ledger import ledger
+from ireefleet.store.ledger import ledger, open_jobs
 from ireefleet_jobs.errors import UnavailableError
 from ireefleet_workers.blobs import lack_of_room
 
@@ -68,14 +68,14 @@ class Leader:
                 if self._store.leases.state().is_wanted:
                     self._leaving.set()
             draining = self._leaving.is_set()
+            if not (draining or self._driver) and (self._for_server or self._has_work()):
+                self._driver = Driver(
+                    self._venue, self._store.artifacts, self._events.put, self._still_leads
+                )
             instructions = engine.step(events, now, draining=draining)
             if draining:
                 deadline = min(
                     deadline, now + _DRAIN_SECONDS[self._for_server] * engine.has_running_tasks
-                )
-            elif self._driver is None and (self._for_server or self._has_work(engine)):
-                self._driver = Driver(
-                    self._venue, self._store.artifacts, self._events.put, self._still_leads
                 )
             if self._driver:
                 self._driver.carry_out(instructions.orders, instructions.aborts)
@@ -85,8 +85,9 @@ class Leader:
         with ledger(self._store, self._term) as book:
             book.take_over()
 
-    def _has_work(self, engine: Engine) -> bool:
-        return engine.has_jobs or self._store.devices.has_pending_checks()
+    def _has_work(self) -> bool:
+        jobs = open_jobs(self._store, for_server=False)
+        return bool(jobs) or self._store.devices.has_pending_checks()
 
     def _still_leads(self) -> bool:
         """Asked before an agent starts, which would put out a successor's."""
