@@ -16,10 +16,11 @@ _MOST_POINTS = 200
 
 
 def record_timings(
-    database: Database, connection: sa.Connection, job_id: str, results: Iterable[Result]
+    database: Database, connection: sa.Connection, results: Iterable[tuple[str, Result]]
 ) -> None:
+    """Each with its job's id."""
     rows, now = [], datetime.now(UTC)
-    for result in results:
+    for job_id, result in results:
         if timing := result.timing:
             threads = f", {counted(timing.threads, 'thread')}" if timing.threads else ""
             series = Series(

@@ -128,7 +128,7 @@ class Jobs:
         decided = {position.partition("|")[0] for position in positions}
         verdicts = closing_verdicts(Job.model_validate_json(definition), outcome, why)
         undecided = (each for each in verdicts if each.position.partition("|")[0] not in decided)
-        add_results(self._database, connection, job_id, undecided)
+        add_results(self._database, connection, ((job_id, each) for each in undecided))
 
     def _require_files(self, connection: sa.Connection, job_id: str, advice: str) -> None:
         self._database.lock_artifacts(connection)

@@ -38,9 +38,14 @@ INTERRUPTED = "interrupted"
 _OPEN_JOBS = (
     sa.select(*jobs.c["id", "round", "via_server"]).where(IS_OPEN).order_by(jobs.c.submitted_at)
 )
-_IN_ITS_ROUND = sa.update(jobs).where(
-    jobs.c.id == sa.bindparam("job"), jobs.c.round == sa.bindparam("nth"), IS_OPEN
+_LOCK_OPEN_JOBS = (
+    sa.update(jobs)
+    .where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)), IS_OPEN)
+    .values(round=jobs.c.round)
+    .returning(*jobs.c["id", "round", "state"])
 )
+_HAS_UNEXPECTED = sa.exists().where(results.c.job_id == jobs.c.id, ~results.c.as_expected)
+_FINAL_STATE = sa.case((_HAS_UNEXPECTED, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
 _SITES = TypeAdapter(list[Site])
 _OPEN_TASK = tasks.c.state.in_(["waiting", "running"])
 
@@ -79,6 +84,7 @@ def ledger(store: Store, term: int) -> Iterator["Ledger"]:
         start = time.monotonic()
         yield (book := Ledger(store, connection, term))
         book.attempts.flush()
+        book.flush_results()
         if time.monotonic() - start > 1:
             store.leases.prove(connection, term)
 
@@ -89,6 +95,8 @@ class Ledger:
         self._execute = connection.execute
         self.devices = DeviceBook(store.database, connection, term)
         self.attempts = AttemptBook(store.artifacts, connection, term)
+        self._verdicts: dict[tuple[str, int], list[Verdict]] = {}
+        self._complete: set[str] = set()
 
     def take_over(self) -> None:
         """Close what earlier terms left running, and drop the tasks that no job waits for."""
@@ -118,17 +126,28 @@ class Ledger:
     def add_results(
         self, job_id: str, round: int, verdicts: Sequence[Verdict], *, is_last: bool
     ) -> None:
-        """Does nothing once that round is over, as it is the moment that someone cancels it."""
-        this = {"job": job_id, "nth": round}
-        if not self._execute(_IN_ITS_ROUND, this | {"state": JobState.RUNNING.value}).rowcount:
-            return
-        add_results(self._store.database, self._connection, job_id, verdicts)
+        """They are written with those of all other jobs, as the transaction ends."""
+        self._verdicts.setdefault((job_id, round), []).extend(verdicts)
         if is_last:
-            unexpected = sa.exists().where(results.c.job_id == job_id, ~results.c.as_expected)
-            state = sa.case((unexpected, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
-            self._execute(_IN_ITS_ROUND.values(state=state, finished_at=time.time()), this)
+            self._complete.add(job_id)
+
+    def flush_results(self) -> None:
+        """Drops those of a round that is over, as it is the moment that someone cancels it."""
+        verdicts, self._verdicts = self._verdicts, {}
+        for batch in in_batches(verdicts):
+            locked = self._execute(_LOCK_OPEN_JOBS, {"ids": [id for id, _ in batch]})
+            current = [row for row in locked if (row.id, row.round) in verdicts]
+            pairs = ((row.id, each) for row in current for each in verdicts[row.id, row.round])
+            add_results(self._store.database, self._connection, pairs)
+            for row in current:
+                if row.id in self._complete:
+                    job = sa.update(jobs).filter_by(id=row.id)
+                    self._execute(job.values(state=_FINAL_STATE, finished_at=time.time()))
+                elif row.state == JobState.QUEUED:
+                    self.mark_started(row.id)
 
     def fail_job(self, job_id: str, why: str) -> None:
+        self.flush_results()
         self._store.jobs.end_early(self._connection, job_id, Outcome.ERROR, why)
 
     def find_tasks(self, job_id: str, keys: Sequence[str]) -> dict[str, KnownTask]:

@@ -17,54 +17,60 @@ from ireefleet_jobs.report import Result
 from ireefleet_jobs.triage import REMEMBERED_RUNS, Sighting, says_nothing, trend_of
 
 _EARLIER = jobs.alias()
-_ABOUT_JOB = sa.select(
+_ABOUT_JOBS = sa.select(
+    jobs.c.id,
     jobs.c.name,
     ~sa.exists().where(
         _EARLIER.c.name == jobs.c.name, _EARLIER.c.submitted_at < jobs.c.submitted_at
     ),
-).where(jobs.c.id == sa.bindparam("job"))
+).where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
 _STORED = sa.select(results.c.id).where(results.c.id.in_(sa.bindparam("ids", expanding=True)))
 _RECENT = sa.select(series).where(series.c.key.in_(sa.bindparam("keys", expanding=True)))
 _ADD = sa.insert(results)
 
 
 def add_results(
-    database: Database, connection: sa.Connection, job_id: str, verdicts: Iterable[Verdict]
+    database: Database, connection: sa.Connection, verdicts: Iterable[tuple[str, Verdict]]
 ) -> None:
-    """The first verdict for a position stands, so resuming a job doubles nothing.
+    """Each with its job's id. The first for a position stands, so resuming a job doubles nothing.
 
-    The caller has locked the job's row, so nobody else adds to it meanwhile.
+    The caller has locked the jobs' rows, so nobody else adds to them meanwhile.
     """
     for batch in in_batches(verdicts):
-        new = {_hash(job_id, each.position): each for each in reversed(batch)}
+        new: dict[str, tuple[str, Verdict]] = {}
+        for job_id, verdict in batch:
+            new.setdefault(_hash(job_id, verdict.position), (job_id, verdict))
         for id in connection.scalars(_STORED, {"ids": list(new)}):
             del new[id]
         if new:
-            dated = _with_trends(database, connection, job_id, new)
-            connection.execute(_ADD, [_row(job_id, new[id], each) for id, each in dated.items()])
-            record_timings(database, connection, job_id, dated.values())
+            dated = _with_trends(database, connection, new)
+            connection.execute(_ADD, [_row(*new[each.id], each) for each in dated])
+            record_timings(database, connection, ((new[each.id][0], each) for each in dated))
 
 
 def _with_trends(
-    database: Database, connection: sa.Connection, job_id: str, verdicts: dict[str, Verdict]
-) -> dict[str, Result]:
-    name, is_first_run = connection.execute(_ABOUT_JOB, {"job": job_id}).one()
-    keys = {id: _series_keys(name, verdict) for id, verdict in verdicts.items()}
+    database: Database, connection: sa.Connection, verdicts: dict[str, tuple[str, Verdict]]
+) -> list[Result]:
+    job_ids = list({job_id for job_id, _ in verdicts.values()})
+    about = connection.execute(_ABOUT_JOBS, {"ids": job_ids}).all()
+    names, first_runs = {row[0]: row[1] for row in about}, {row[0] for row in about if row[2]}
+    keys = {id: _series_keys(names[job_id], each) for id, (job_id, each) in verdicts.items()}
     rows = connection.execute(_RECENT, {"keys": list({k for pair in keys.values() for k in pair})})
     recent = {key: [Sighting(*each) for each in json.loads(text)] for key, text in rows}
-    dated, changed, now = {}, {}, round(time.time(), 3)
-    for id, verdict in verdicts.items():
+    dated, changed, now = [], set(), round(time.time(), 3)
+    for id, (job_id, verdict) in verdicts.items():
         result, trend, (own, whole) = verdict.result, None, keys[id]
         of_the_build = [
             s for s in recent.get(whole, ()) if s.failure and not s.failed_after(Step.COMPILE)
         ]
         if not says_nothing(result, earlier := sorted({*recent.get(own, ()), *of_the_build})):
             sighting = Sighting.of(result, verdict.fingerprint, now)
-            trend = trend_of(result, sighting, earlier, is_first_run=is_first_run)
-            changed[own] = json.dumps([*recent.get(own, ()), sighting][-REMEMBERED_RUNS:])
-        dated[id] = result.replace(id=id, trend=trend)
+            trend = trend_of(result, sighting, earlier, is_first_run=job_id in first_runs)
+            recent[own] = [*recent.get(own, ()), sighting][-REMEMBERED_RUNS:]
+            changed.add(own)
+        dated.append(result.replace(id=id, trend=trend))
     if changed:
-        updates = [{"key": key, "recent": changed[key]} for key in sorted(changed)]
+        updates = [{"key": key, "recent": json.dumps(recent[key])} for key in sorted(changed)]
         connection.execute(database.insert_or_replace(series), updates)
     return dated
 
