@@ -33,12 +33,14 @@ def copy_job(store, job_id, copies):
 
     jobs, tasks, links = schema.jobs, schema.tasks, schema.job_tasks
     attempts, results, timings = schema.attempts, schema.results, schema.timings
+    definitions = schema.job_definitions
     own = sa.select(links.c.task_id).filter_by(job_id=job_id)
     for number in copies:
         new, shift = sa.literal(f"{number:012}"), sa.literal(-number * 2 * CASES)
         with store.database.writing() as connection:
             earlier = {"submitted_at": jobs.c.submitted_at - number, "submission_key": new}
             copy(jobs, jobs.c.id == job_id, id=new, **earlier)
+            copy(definitions, definitions.c.job_id == job_id, job_id=new)
             copy(tasks, tasks.c.id.in_(own), id=tasks.c.id + shift, shared_key=sa.null())
             copy(links, links.c.job_id == job_id, job_id=new, task_id=links.c.task_id + shift)
             copy(attempts, attempts.c.task_id.in_(own), task_id=attempts.c.task_id + shift)

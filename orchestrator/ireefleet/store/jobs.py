@@ -11,6 +11,7 @@ from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     artifacts,
     job_artifacts,
+    job_definitions,
     job_tasks,
     jobs,
     replaced_results,
@@ -25,6 +26,11 @@ from ireefleet_jobs.report import JobState
 from ireefleet_jobs.value import Digest
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
+
+
+def read_definition(connection: sa.Connection, job_id: str) -> Job:
+    query = sa.select(job_definitions.c.body).filter_by(job_id=job_id)
+    return Job.model_validate_json(connection.execute(query).scalar_one())
 
 
 class Jobs:
@@ -53,12 +59,13 @@ class Jobs:
             "round": 0,
             "waiting": "",
             "submitted_at": time.time(),
-            "definition": job.model_dump_json(),
         }
+        definition = {"job_id": job_id, "body": job.model_dump_json()}
         with self._database.writing() as connection:
             if not connection.scalar(self._database.insert_new(jobs).returning(jobs.c.id), row):
                 earlier = sa.select(jobs.c.id).filter_by(submitter=submitter, submission_key=key)
                 return str(connection.execute(earlier).scalar_one())
+            connection.execute(sa.insert(job_definitions), definition)
             for batch in in_batches(list(set(files))):
                 connection.execute(
                     sa.insert(job_artifacts), [{"job_id": job_id, "digest": d} for d in batch]
@@ -69,11 +76,9 @@ class Jobs:
     def definition(self, job_id: str) -> tuple[Job, list[Digest]]:
         """With the files that came with it."""
         with self._database.reading() as connection:
-            text = connection.execute(
-                sa.select(jobs.c.definition).filter_by(id=job_id)
-            ).scalar_one()
+            job = read_definition(connection, job_id)
             files = connection.scalars(sa.select(job_artifacts.c.digest).filter_by(job_id=job_id))
-            return Job.model_validate_json(text), list(files)
+            return job, list(files)
 
     def cancel(self, job_id: str) -> None:
         """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
@@ -120,13 +125,14 @@ class Jobs:
     def end_early(self, connection: sa.Connection, job_id: str, outcome: Outcome, why: str) -> None:
         """Give the outcome to every case of an open job that has no result yet."""
         state = JobState.CANCELLED if outcome is Outcome.CANCELLED else JobState.FAILED
-        ending = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN).returning(jobs.c.definition)
-        definition = connection.scalar(ending.values(state=state.value, finished_at=time.time()))
-        if definition is None:
+        ending = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN)
+        if not connection.execute(
+            ending.values(state=state.value, finished_at=time.time())
+        ).rowcount:
             return
         positions = connection.scalars(sa.select(results.c.position).filter_by(job_id=job_id))
         decided = {position.partition("|")[0] for position in positions}
-        verdicts = closing_verdicts(Job.model_validate_json(definition), outcome, why)
+        verdicts = closing_verdicts(read_definition(connection, job_id), outcome, why)
         undecided = (each for each in verdicts if each.position.partition("|")[0] not in decided)
         add_results(self._database, connection, ((job_id, each) for each in undecided))
 

@@ -12,7 +12,7 @@ from ireefleet.store import Store
 from ireefleet.store.attempts import AttemptBook
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceBook
-from ireefleet.store.jobs import IS_OPEN
+from ireefleet.store.jobs import IS_OPEN, read_definition
 from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     attempts,
@@ -39,10 +39,9 @@ _OPEN_JOBS = (
     sa.select(*jobs.c["id", "round", "via_server"]).where(IS_OPEN).order_by(jobs.c.submitted_at)
 )
 _LOCK_OPEN_JOBS = (
-    sa.update(jobs)
+    sa.select(*jobs.c["id", "round", "state"])
     .where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)), IS_OPEN)
-    .values(round=jobs.c.round)
-    .returning(*jobs.c["id", "round", "state"])
+    .with_for_update(key_share=True)
 )
 _HAS_UNEXPECTED = sa.exists().where(results.c.job_id == jobs.c.id, ~results.c.as_expected)
 _FINAL_STATE = sa.case((_HAS_UNEXPECTED, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
@@ -68,12 +67,13 @@ def open_jobs(store: Store, *, for_server: bool) -> dict[str, int]:
 def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Site]]]:
     """Its definition, its submitter, and the findings of its earlier plans."""
     with store.database.reading() as connection:
-        row = connection.execute(
-            sa.select(*jobs.c["definition", "submitter"]).filter_by(id=job_id)
-        ).one()
+        job = read_definition(connection, job_id)
+        submitter = connection.execute(
+            sa.select(jobs.c.submitter).filter_by(id=job_id)
+        ).scalar_one()
         found = connection.execute(sa.select(job_findings).filter_by(job_id=job_id))
         findings = {each.key: _SITES.validate_json(each.sites) for each in found}
-    return Job.model_validate_json(row.definition), row.submitter, findings
+    return job, submitter, findings
 
 
 @contextmanager

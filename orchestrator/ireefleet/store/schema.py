@@ -69,10 +69,17 @@ jobs = Table(
     Column("waiting", Text, nullable=False),
     Column("submitted_at", Double, nullable=False, index=True),
     Column("finished_at", Double),
-    Column("definition", Text, nullable=False),  # A Job.
     Index(None, "submitter", "submission_key", unique=True),
     Index(None, "name", "submitted_at"),
     Index(None, "state", "submitted_at"),
+)
+
+# Apart from `jobs`, since it may be megabytes, and SQLite writes a whole row for any change to it.
+job_definitions = Table(
+    "job_definitions",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("body", Text, nullable=False),  # A Job.
 )
 
 job_artifacts = Table(

@@ -43,7 +43,6 @@ def upgrade() -> None:
         sa.Column("waiting", sa.Text(), nullable=False),
         sa.Column("submitted_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double(), nullable=True),
-        sa.Column("definition", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_jobs")),
     )
     op.create_index(
@@ -171,6 +170,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("job_id", "digest", name=op.f("pk_job_artifacts")),
     )
     op.create_index(op.f("ix_job_artifacts_digest"), "job_artifacts", ["digest"], unique=False)
+    op.create_table(
+        "job_definitions",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("body", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_job_definitions_job_id")),
+        sa.PrimaryKeyConstraint("job_id", name=op.f("pk_job_definitions")),
+    )
     op.create_table(
         "job_findings",
         sa.Column("job_id", sa.Text(), nullable=False),
