@@ -55,14 +55,14 @@ class Board:
         ledger.link(
             claim.job_id, {k: t.id for k, t in known.items() if not t.is_linked}, cached=True
         )
+        past = ledger.past_outcomes(each.id for each in known.values() if not each.done)
         for key, spec in specs.items():
             if key in known and (done := known[key].done):
                 self._listener(claim.job_id, key, done)
                 continue
             id = new.get(key) or known[key].id
             if id not in self._tasks:
-                outcomes = [] if key in new else ledger.past_outcomes(id)
-                self._tasks[id] = Task(id, key, spec, spec.limits, outcomes=outcomes)
+                self._tasks[id] = Task(id, key, spec, spec.limits, outcomes=past.get(id, []))
             task = self._tasks[id]
             if task.limits != spec.limits:
                 task.limits = task.limits.widest(spec.limits)

@@ -1,7 +1,8 @@
 """The scheduler's side of the store. Every transaction here proves the scheduler's term."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -211,6 +212,11 @@ class Ledger:
         links = sa.delete(job_tasks).filter_by(job_id=job_id).where(job_tasks.c.task_id.in_(makers))
         return bool(self._execute(links).rowcount)
 
-    def past_outcomes(self, task_id: int) -> list[str]:
-        query = sa.select(attempts.c.outcome).filter_by(task_id=task_id).order_by(attempts.c.number)
-        return list(self._connection.scalars(query))
+    def past_outcomes(self, task_ids: Iterable[int]) -> dict[int, list[str]]:
+        """Of each one's attempts, in order."""
+        outcomes = defaultdict[int, list[str]](list)
+        query = sa.select(*attempts.c["task_id", "outcome"]).order_by(attempts.c.number)
+        for batch in in_batches(task_ids):
+            for id, outcome in self._execute(query.where(attempts.c.task_id.in_(batch))):
+                outcomes[id].append(outcome)
+        return outcomes
