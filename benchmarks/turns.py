@@ -4,13 +4,13 @@ A shared machine's speed drifts by a fifth and more within minutes. Run one afte
 long commands would mostly measure that.
 """
 
-import signal
 import subprocess
 import tempfile
 import time
 from contextlib import suppress
 
 import psutil
+from services import suspend
 
 ROUND = 5.0
 """Seconds in which each has one turn. It is short of every timeout in the fleet."""
@@ -20,7 +20,7 @@ class Contender:
     def __init__(self, command, weight=1):
         """With weights like their times, all end together."""
         self.command, self.weight, self.seconds = [str(word) for word in command], weight, 0.0
-        self._output, self._process, self._stopped = tempfile.TemporaryFile(), None, set()  # noqa: SIM115
+        self._output, self._process, self._wakers = tempfile.TemporaryFile(), None, []  # noqa: SIM115
 
     @property
     def output(self):
@@ -29,7 +29,8 @@ class Contender:
 
     def take_turn(self, seconds):
         """Whether it has ended."""
-        self._signal(self._stopped, signal.SIGCONT)
+        while self._wakers:
+            self._wakers.pop()()
         start = time.monotonic()
         self._process = self._process or psutil.Popen(
             self.command, stdout=self._output, stderr=subprocess.DEVNULL
@@ -37,10 +38,10 @@ class Contender:
         with suppress(psutil.TimeoutExpired):
             self._process.wait(seconds)
         self.seconds += time.monotonic() - start
-        self._stopped = set()
-        while self._process.is_running() and (running := self._running() - self._stopped):
-            self._signal(running, signal.SIGSTOP)
-            self._stopped |= running
+        stopped = set()
+        while self._process.is_running() and (running := self._running() - stopped):
+            self._wakers.append(suspend(running))
+            stopped |= running
         return not self._process.is_running()
 
     def _running(self):
@@ -51,12 +52,6 @@ class Contender:
                 if process.status() != psutil.STATUS_STOPPED:
                     found.add(process)
         return found
-
-    @staticmethod
-    def _signal(processes, number):
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
 
 
 def in_turns(*contenders):

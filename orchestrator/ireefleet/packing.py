@@ -5,12 +5,11 @@ import sys
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from ireefleet.companions import companions_of, expand_onnx_test
-from ireefleet_jobs.errors import RequestError, at, forgiving, suggest
+from ireefleet_jobs.errors import at, forgiving, suggest
 from ireefleet_jobs.flags import split_flags, with_file
 from ireefleet_jobs.frontends import is_mlir_text, split_source
 from ireefleet_jobs.jobfile import read_text
@@ -18,7 +17,6 @@ from ireefleet_jobs.spec import Call, Case, JobSpec, Program, Random
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
-from ireefleet_jobs.text import is_unicode
 from ireefleet_jobs.value import Digest, digest_of_file
 
 C = TypeVar("C", bound=Call)
@@ -45,8 +43,6 @@ class Packer:
         for index, program in enumerate(spec.program):
             with at("program", index):
                 programs.append(self._program(program))
-        if path := next(filterfalse(is_unicode, self.files), None):
-            raise RequestError(f"The path {path!a} is not UTF-8. Rename it, or set PYTHONUTF8=1.")
         return spec.replace(target=tuple(targets), program=tuple(programs))
 
     def _program(self, program: Program) -> Program:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import filterfalse, groupby
 from pathlib import Path
 from typing import cast
 
@@ -17,6 +17,7 @@ from ireefleet_jobs.jobfile import JobFile
 from ireefleet_jobs.resolve import Resolver
 from ireefleet_jobs.selection import parse_selection
 from ireefleet_jobs.spec import JobSpec, Limits, Submission, Target
+from ireefleet_jobs.text import is_unicode
 
 Source = JobSpec | str | os.PathLike[str]
 Adjust = Callable[[JobSpec], JobSpec]
@@ -66,6 +67,8 @@ class Preparation:
         self._configs = [Config.read(Path(path)) for path in self.config_paths]
         parts = read_parts(self.sources, has_configs=bool(self._configs))
         self._parts = [self._packed(part) for part in parts]
+        if path := next(filterfalse(is_unicode, self.packer.files), None):
+            raise RequestError(f"The path {path!a} is not UTF-8. Rename it, or set PYTHONUTF8=1.")
         if self.select:
             self._parts = [part for part in self._parts if part.spec.program]
             if not self._parts:

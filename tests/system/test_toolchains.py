@@ -66,6 +66,8 @@ def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_pat
         with pytest.raises(ForbiddenError):
             other.remove_toolchain("branch")
         spec = job_of(EXAMPLES / "named_op.mlir")
+        on_branch = job_of(adds(1.0), ONE_TWO, target={"toolchain": "branch"})
+        assert only(fleet.submit(on_branch).wait(600)).outcome == "passed"
         admin.gc(older_than=0)
         found = fleet.bisect(spec, good="branch", bad="3.14.0", between=["3.999.0"])
         assert (found.last_good, found.untestable, found.first_bad) == (
@@ -73,4 +75,5 @@ def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_pat
             ["3.999.0"],
             "3.14.0",
         )
+        assert found.result.step == "compile"
         assert "linalg.exp" in found.result.message
