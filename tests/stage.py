@@ -1,11 +1,12 @@
 """The scheduler on a real store, with the test playing the cluster and the clock."""
 
 from ireefleet.cluster.events import NodeJoined, Replied, Surveyed
+from ireefleet.scheduler import audits
 from ireefleet.scheduler.engine import Engine
 from ireefleet_jobs.answers import Checked, Compiled, Imported
 from ireefleet_jobs.devices import Device, Node
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.orders import Reply
-from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.signatures import Function
 
 MAIN = (Function(name="main", inputs=(), outputs=()),)
@@ -25,6 +26,9 @@ class Stage:
     def __init__(self, store):
         self.store, self.now = store, 0
         self.faulty = set()
+        self.check_failures = {}
+        """By device: what its checks end with, in place of an answer about it."""
+        self.checks = []
         self.restart()
 
     def restart(self, *nodes):
@@ -36,17 +40,28 @@ class Stage:
         self.now += 1
         events, self.events = [*self.events, *events], []
         self.last = self.engine.step(events, self.now)
-        while checks := [each for each in self.last.orders if "check" in each[1].id]:
-            after = self.engine.step([self._checked(order) for _, order in checks], self.now)
+        while (checks := [e for e in self.last.orders if "check" in e[1].id]) or self.last.audits:
+            events = [audits.carry_out(each, self.store.artifacts) for each in self.last.audits]
+            events += [self._checked(order) for _, order in checks]
+            after = self.engine.step(events, self.now)
+            self.last.audits = after.audits
             self.last.orders = [each for each in self.last.orders if each not in checks]
             self.last.orders += after.orders
             self.last.aborts += after.aborts
         return [order for _, order in self.last.orders]
 
     def _checked(self, order):
-        wrong = Failure(outcome=Outcome.MISMATCH, message="matmul gave wrong values.")
-        answer = Checked(failure=wrong if order.device_id in self.faulty else None)
-        return Replied(order.id, Reply(answer=answer), [])
+        self.checks.append((self.now, order))
+        failure = self.check_failures.get(order.device_id)
+        if order.device_id in self.faulty:
+            failure = Failure.of(Fault.WRONG_OUTPUT, "matmul gave wrong values.")
+        return Replied(order.id, Reply(answer=Checked(failure=failure)), [])
+
+    def wait(self, seconds):
+        return [order for _ in range(seconds) for order in self.step()]
+
+    def fail(self, order, code, message="It broke."):
+        return self.answer(order, order.request.answer_type(failure=Failure.of(code, message)))
 
     def answer(self, order, answer):
         return self.step(Replied(order.id, Reply(answer=answer), []))

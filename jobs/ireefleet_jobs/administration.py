@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ireefleet_jobs.fields import Duration, Name, Size, Spec
+from ireefleet_jobs.fields import Duration, Name, Priority, Size, Spec
 from ireefleet_jobs.report import JobState
 from ireefleet_jobs.value import Value
 
@@ -26,6 +26,8 @@ class User(Spec):
 
     name: Name
     role: Role = Role.SUBMIT
+    max_priority: Priority | None = None
+    """The highest priority that its jobs may have. None sets no cap."""
 
 
 class JobFilter(Spec):
@@ -42,6 +44,8 @@ class Retention(Spec):
     """Remove what no job has used for this long."""
     max_size: Size | None = None
     """Remove the least recently used until the rest fits."""
+    logs_older_than: Duration | None = None
+    """Remove the tasks and attempts, with their logs, of the jobs that ended this long ago."""
     dry_run: bool = False
 
 
@@ -50,3 +54,5 @@ class Collected(Value):
     freed: int
     remaining: int
     dry_run: bool
+    tasks: int = 0
+    """Those that went with their attempts and logs."""

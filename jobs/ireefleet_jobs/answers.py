@@ -1,8 +1,8 @@
 """What a node answers, for each step."""
 
 from ireefleet_jobs.devices import Code
+from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.job import Files, Model, Parameters
-from ireefleet_jobs.outcomes import Failure
 from ireefleet_jobs.report import CompileCost, Output, Timing
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tensors.sources import Stored
@@ -16,6 +16,8 @@ class Answer(Value):
     warnings: tuple[str, ...] = ()
     files: Files = {}
     """Artifacts worth fetching, such as intermediate IR. A failure may have them too."""
+    is_flaky: bool = False
+    """It failed in a process that had run other work, and then passed in a fresh one."""
 
 
 class Imported(Answer):

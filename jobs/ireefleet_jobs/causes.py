@@ -2,7 +2,6 @@
 
 import re
 
-from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.text import shorten
 
 _DETAILS = [
@@ -19,21 +18,11 @@ _DETAILS = [
         (r"N(, N)+", "N"),
     )
 ]
-_MISMATCHES = (
-    ("elements differ", "wrong values"),
-    ("outputs?, expected", "a wrong number of outputs"),
-    ("", "a wrong shape or type"),
-)
 
 
-def cause_of(outcome: Outcome, message: str) -> str:
-    """From the first sentence of a failure's message."""
-    line = message.partition("\n")[0]
-    if outcome is Outcome.MISMATCH:
-        return next(cause for sign, cause in _MISMATCHES if re.search(sign, line))
-    if outcome is Outcome.DISAGREED:
-        return "the devices differ"
-    return normalised(re.split(r"\. (?=[A-Z])", line)[0])
+def cause_of(message: str) -> str:
+    """For a failure that states none: from the first sentence of its message."""
+    return normalised(re.split(r"\. (?=[A-Z])", message.partition("\n")[0])[0])
 
 
 def normalised(diagnostic: str) -> str:

@@ -1,12 +1,12 @@
 """Whether actual outputs agree with expected ones, and whether that agreement says much."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import show_element
-from ireefleet_jobs.tensors.types import Array, DType, dtype_of
+from ireefleet_jobs.tensors.types import DTYPES, Array, DType, dtype_of
 from ireefleet_jobs.toolchains import has_old_comparison
 from ireefleet_jobs.value import Value
 
@@ -66,24 +66,32 @@ class Difference:
         )
 
 
+def precision_of(dtype: DType, conversions: Mapping[str, str]) -> DType:
+    """The coarser of an element type and the one that the compiler replaced it by."""
+    converted = DTYPES[conversions.get(dtype.name, dtype.name)]
+    return max(dtype, converted, key=lambda each: each.rtol)
+
+
 def bounds_for(want: Array, tolerance: Tolerance, precision: DType) -> Bounds:
     """The bounds for an expected tensor that was computed in the given element type."""
+    rtol, atol = stated_bounds(tolerance, precision)
+    return Bounds(rtol, rtol * (_root_mean_square(want) or 1.0) if atol is None else atol)
+
+
+def stated_bounds(tolerance: Tolerance, precision: DType) -> tuple[float, float | None]:
+    """`rtol` and `atol`, where None means that it follows the expected values."""
     if precision.is_exact:
-        if tolerance.atol is None:
-            return Bounds(0.0, 0.0)
-        return Bounds(tolerance.rtol or 0.0, tolerance.atol)
+        return (0.0, 0.0) if tolerance.atol is None else (tolerance.rtol or 0.0, tolerance.atol)
+    rtol, atol = precision.rtol, None
     if tolerance.thresholds is not None:
         stock = _STOCK_THRESHOLDS | tolerance.thresholds
         stock |= {"rtol": 0.0, "bf16": 0.0} if tolerance.is_old_tool else {}
         is_loose = precision.name in stock and not stock.get("exact")
         rtol, atol = (stock["rtol"], stock[precision.name]) if is_loose else (0.0, 0.0)
-        return Bounds(
-            rtol if tolerance.rtol is None else tolerance.rtol,
-            atol if tolerance.atol is None else tolerance.atol,
-        )
-    rtol = precision.rtol if tolerance.rtol is None else tolerance.rtol
-    atol = rtol * (_root_mean_square(want) or 1.0) if tolerance.atol is None else tolerance.atol
-    return Bounds(rtol, atol)
+    return (
+        rtol if tolerance.rtol is None else tolerance.rtol,
+        atol if tolerance.atol is None else tolerance.atol,
+    )
 
 
 def compare_values(got: Array, want: Array, bounds: Bounds) -> Difference | None:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from pydantic import Field
+
 from ireefleet_jobs.value import Value
 
 Pairs = tuple[tuple[str, str], ...]
@@ -38,6 +40,8 @@ class Node(Value):
     """Why it can take no work, if it cannot."""
     out_of_service: dict[str, str] = {}
     """Its devices that are drained or quarantined, by id, with which of the two."""
+    confinement: str = ""
+    """How its children are confined, in words, with what its kernel cannot enforce."""
 
 
 class Code(Value):
@@ -65,6 +69,8 @@ class Needs(Value):
     other_than: str = ""
     """A device that will not do."""
     alone: Literal["", "device", "node"] = ""
+    avoided_node: str = Field(default="", exclude=True)
+    """Where its last attempt was lost. The scheduler sets it, so no stored key has it."""
 
 
 class Site(Value):

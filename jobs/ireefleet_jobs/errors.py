@@ -8,6 +8,10 @@ Place = tuple[str | int, ...]
 """A path of keys and indices into a job spec."""
 
 
+class InputError(ValueError):
+    """What a user gave cannot be used. Any other `ValueError` of ours is a bug, and not theirs."""
+
+
 class FleetError(Exception):
     """The base of every error that ireefleet raises on purpose."""
 
@@ -47,6 +51,12 @@ class MissingFilesError(RequestError):
     """A job names artifacts that the store does not have."""
 
     kind = "missing_files"
+
+
+class ConflictError(RequestError):
+    """The idempotency key was used before, for another job."""
+
+    kind = "conflict"
 
 
 class UnavailableError(FleetError):

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StrictInt,
     ValidationError,
     model_validator,
 )
@@ -98,6 +99,12 @@ def _name(name: str) -> str:
     return name
 
 
+def _one_line(text: str) -> str:
+    if not is_one_line(text):
+        raise ValueError(f"{shorten(text, 40)!r} has control characters. Remove them.")
+    return text
+
+
 def _comma_separated(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(part.strip() for word in words for part in word.split(",") if part.strip())
 
@@ -110,4 +117,6 @@ Words = Annotated[Many[str], AfterValidator(_comma_separated)]
 Duration = Annotated[float, BeforeValidator(parse_duration, float | str)]
 Size = Annotated[int, BeforeValidator(parse_size, int | str)]
 Tolerated = Annotated[float, Field(ge=0)]
-Selector = dict[str, Annotated[str, BeforeValidator(_as_text, str | int | bool)]]
+Priority = Annotated[StrictInt, Field(ge=-1_000_000, le=1_000_000)]
+_Line = Annotated[str, AfterValidator(_one_line)]
+Selector = dict[_Line, Annotated[_Line, BeforeValidator(_as_text, str | int | bool)]]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ireefleet_jobs.text import is_one_line
 
+MAX_FLAGS = 1000
+
 _REPEATABLE = ("--iree-parameter-import", "--iree-plugin", "--iree-link-bitcode")
 _READS_A_FILE = re.compile(
     r"--iree-(.*-(spec-path|spec-filename|dialect-library|ops-file-name|from|search-path|bc-dir)"
@@ -44,6 +46,8 @@ def split_flags(words: Iterable[str]) -> list[str]:
                 flags[-1] += f"={part}"
             else:
                 raise ValueError(f"'{part}' is not a compiler flag. Write it like --name=value.")
+            if len(flags) > MAX_FLAGS:
+                raise ValueError(f"there are over {MAX_FLAGS:,} flags. Remove some.")
     return flags
 
 
@@ -54,12 +58,12 @@ def layer(*layers: Sequence[str], as_given: bool = False) -> tuple[str, ...]:
     """
     flags: list[str] = []
     for later in layers:
-        names = {name_of(flag) for flag in later}
-        flags = [flag for flag in flags if name_of(flag) not in names]
-        for flag in later:
-            if not as_given and name_of(flag) not in _REPEATABLE:
-                flags = [earlier for earlier in flags if name_of(earlier) != name_of(flag)]
-            flags.append(flag)
+        last = {name_of(flag): index for index, flag in enumerate(later)}
+        flags = [flag for flag in flags if name_of(flag) not in last]
+        for index, flag in enumerate(later):
+            name = name_of(flag)
+            if as_given or name in _REPEATABLE or index == last[name]:
+                flags.append(flag)
     return tuple(flags)
 
 

@@ -55,6 +55,11 @@ _CONTENTS = (
 _ARCHIVE_MEMBERS = {".keras": "config.json", ".pt2": "archive_format"}
 
 
+def is_code(name: str) -> bool:
+    """Whether loading this file can run Python code of its author's."""
+    return name.lower().endswith((".py", ".keras", ".pt2"))
+
+
 def is_mlir_text(source: object) -> bool:
     return isinstance(source, str) and bool(re.search(r"\n|func\.func |^\s*module\b.*\{", source))
 

@@ -18,7 +18,7 @@ class Health(StrEnum):
     DRAINED = "drained"
     OFFLINE = "offline"
     UNUSABLE = "unusable"
-    """Of a whole node, which then stands in the listing in place of its devices."""
+    """Its node is out of service. One that was never probed stands in for its devices."""
 
 
 class DeviceEvent(Value):
@@ -34,6 +34,8 @@ class DeviceStatus(Device):
     is_up: bool = False
     evidence: str = ""
     """Why the latest check did not pass, or why the node is unusable."""
+    confinement: str = ""
+    """How its node confines children, and what that node's kernel cannot enforce."""
     checked_at: datetime | None = None
     is_check_pending: bool = False
     running: int = 0

@@ -29,6 +29,9 @@ class Series(Value):
     device_id: str
     method: str
     """The hardware, the mode and the threads. A change in any of them starts another series."""
+    submitter: str = ""
+    source: str = ""
+    """The path that its latest point was submitted from."""
     points: list[Point] = []
     """Oldest first."""
     finding: str = ""

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from ireefleet_jobs.comparison import Tolerance
 from ireefleet_jobs.flags import layer
+from ireefleet_jobs.frontends import SAVED_MODEL
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.tensors.sources import GivenTensors
@@ -27,6 +28,11 @@ class Model(Value):
     import_type: str | None = None
     tags: tuple[str, ...] = ()
     exported_names: tuple[str, ...] = ()
+
+    @property
+    def main_digest(self) -> Digest:
+        """Of its file, or of a SavedModel's graph. Empty for a malformed program."""
+        return self.files.get(self.name) or self.files.get(f"{self.name}/{SAVED_MODEL}", "")
 
 
 class Parameters(Value):
@@ -110,6 +116,10 @@ class JobProgram(Value):
     """Why it is malformed, if it is. It then has no model."""
     driver: str | None = None
     warnings: tuple[str, ...] = ()
+    settings: dict[str, bool | int] = {}
+    """Those of the job that it replaces for itself, such as `import_only`."""
+    path: str = ""
+    """Of its source, on the submitter's machine. It tells programs of one name apart."""
 
     @property
     def first_benchmark(self) -> Benchmark | None:
@@ -151,6 +161,19 @@ class Job(Value):
         """The programs that state several cases, or that one which does is timed against."""
         return frozenset(p.against or p.name for p in self.programs if len(p.cases) > 1)
 
+    @property
+    def highest_priority(self) -> int:
+        return max(each.settings.get("priority", self.priority) for each in self.programs)
+
+    def for_program(self, program: JobProgram) -> "Job":
+        """The job with the settings that hold for this program."""
+        return self.replace(**program.settings) if program.settings else self
+
+    def asks_the_same_as(self, other: "Job") -> bool:
+        """Wherever their files lay: a source in memory is written to a new folder each time."""
+        places = {"programs": {"__all__": {"path"}}}
+        return self.model_dump(exclude=places) == other.model_dump(exclude=places)
+
     def has_rivals(self, program: JobProgram, target: JobTarget) -> bool:
         is_baseline = target.name in self.baselines[0] or program.name in self.baselines[1]
         return is_baseline or bool(target.variant or target.against or program.against)
@@ -174,5 +197,5 @@ class Job(Value):
                 if not program.targets or target.name in program.targets:
                     is_spared = program.skip.get(target.name) is Step.VERIFY
                     yield (p, t), program, target.replace(run=False) if is_spared else target
-                    if self.import_only:
+                    if program.settings.get("import_only", self.import_only):
                         break

@@ -1,6 +1,7 @@
 """Job files: reading one, and finding the line that a problem is about."""
 
 import json
+import re
 import tomllib
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -15,7 +16,18 @@ from ireefleet_jobs.text import decode_text
 from ireefleet_jobs.units import show_size
 
 MAX_TEXT = 64 << 20
+MAX_KEY_PARTS = 32
 SUFFIXES = (".toml", ".json")
+_SEARCHED_UP_TO = 256 << 10
+"""Finding the line of a problem takes dozens of parses."""
+
+# Strings and comments. One that is not closed matches as far as it goes, which keeps this linear.
+_QUOTED = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'
+    r"|'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_KEY_PARTS}}}")
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class JobFile:
     def spec(self) -> JobSpec:
         syntax = self.path.suffix[1:].upper()
         try:
-            data = json.loads(self.text) if syntax == "JSON" else tomllib.loads(self.text)
+            data = json.loads(self.text) if syntax == "JSON" else self._toml()
         except (ValueError, RecursionError) as error:
             fix = "Text needs straight quotes, and paths need / in place of \\."
             problem = f"not valid {syntax}: {error}. Correct that line. {fix}"
@@ -40,8 +52,14 @@ class JobFile:
                 raise SpecError('it holds no job. Add a [[program]] with source = "model.mlir".')
             if "iree_compile_flags" in data:
                 raise SpecError("this is a suite's config, not a job. Give it after --config.")
-            spec = JobSpec(**data)
-        return spec if spec.name else spec.replace(name=self.path.stem)
+            return JobSpec(**data)
+
+    def _toml(self) -> dict[str, Any]:
+        """`tomllib` takes memory by the square of the number of parts in a key."""
+        if _LONG_KEY.search(_QUOTED.sub("q", self.text)):
+            problem = f"a key has over {MAX_KEY_PARTS} parts, which no job needs. Correct it."
+            raise SpecError(problem, origin=str(self.path))
+        return tomllib.loads(self.text)
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -66,7 +84,9 @@ class JobFile:
                         return _depth(tomllib.loads("\n".join(lines[:end]) + closers), place)
             return 0
 
-        if self.path.suffix.lower() != ".toml" or not (depth := depth_within(len(lines))):
+        if self.path.suffix.lower() != ".toml" or len(self.text) > _SEARCHED_UP_TO:
+            return None
+        if not (depth := depth_within(len(lines))):
             return None
         return bisect_left(range(len(lines) + 1), depth, key=depth_within)
 

@@ -10,6 +10,7 @@ from ireefleet_jobs.comparison import (
     differs_only_in_nans,
     is_one_constant,
     mostly_unchecked,
+    precision_of,
     zeros_would_pass,
 )
 from ireefleet_jobs.signatures import Argument
@@ -17,6 +18,7 @@ from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
 from ireefleet_jobs.text import counted
 
 _MOST_PROBLEMS = 5
+_WRONG_VALUES = "wrong values"
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Judge:
     random_reference: bool = False
 
     problems: list[str] = field(default_factory=list)
+    cause: str = ""
+    """The kind of the first problem."""
     compared: bool = False
     skipped: list[str] = field(default_factory=list)
     _weaknesses: list[str] = field(default_factory=list)
@@ -45,7 +49,8 @@ class Judge:
         declared: Sequence[Argument],
     ) -> None:
         if len(got) != len(want):
-            self.problems.append(f"{call}got {counted(len(got), 'output')}, expected {len(want)}")
+            problem = f"{call}got {counted(len(got), 'output')}, expected {len(want)}"
+            self._add("a wrong number of outputs", problem)
             return
         for index, name in enumerate(names):
             if (wanted := want[index]) is not None:
@@ -66,6 +71,10 @@ class Judge:
     def _atol_follows_the_values(self) -> bool:
         return self.tolerance.atol is None and self.tolerance.thresholds is None
 
+    def _add(self, cause: str, problem: str) -> None:
+        self.cause = self.cause or cause
+        self.problems.append(problem)
+
     def _check_one(self, name: str, got: Array, want: Array, declared: Argument) -> None:
         got_type, want_type = TensorType.of(got), TensorType.of(want)
         converted = DTYPES[self.conversions.get(want_type.dtype.name, want_type.dtype.name)]
@@ -74,11 +83,10 @@ class Judge:
         elif declared.type is None and got_type.dtype.differs_only_in_sign(want_type.dtype):
             got = got.view(want.dtype)  # Nothing records this output's sign.
         if TensorType.of(got) != want_type:
-            self.problems.append(f"{name}: got {got_type}, expected {want_type}")
+            self._add("a wrong shape or type", f"{name}: got {got_type}, expected {want_type}")
             return
 
-        precision = max(want_type.dtype, converted, key=lambda dtype: dtype.rtol)
-        bounds = bounds_for(want, self.tolerance, precision)
+        bounds = bounds_for(want, self.tolerance, precision_of(want_type.dtype, self.conversions))
         difference = compare_values(got, want, bounds)
         if difference and self.tolerance.is_old_tool and differs_only_in_nans(got, want, bounds):
             self._weaknesses.append(
@@ -87,7 +95,7 @@ class Judge:
                 "have it fail."
             )
         elif difference:
-            self.problems.append(f"{name}: {difference}")
+            self._add(_WRONG_VALUES, f"{name}: {difference}")
         elif zeros_would_pass(want, bounds):
             self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")
         elif self._atol_follows_the_values and mostly_unchecked(want, bounds):
@@ -110,15 +118,11 @@ def disagreement(
     conversions: Mapping[str, str],
 ) -> str:
     """How two runs differ. Neither is taken as right: they agree if either could be expected."""
-    summaries = []
-    for got, want in ((one, other), (other, one)):
-        judge = Judge(tolerance, conversions)
+    judges = [Judge(tolerance, conversions), Judge(tolerance, conversions)]
+    for judge, got, want in zip(judges, (one, other), (other, one), strict=True):
         judge.check("", names, got, want, [Argument()] * len(names))
-        summaries.append(judge.summary())
+    if not all(judge.problems for judge in judges):
+        return ""
     # Where one side was demoted, only one of the two orders gets as far as the values.
-    worded = (
-        max(summaries, key=lambda summary: "element" in summary)
-        .replace("got ", "")
-        .replace(", expected ", " against ")
-    )
-    return worded if all(summaries) else ""
+    furthest = max(judges, key=lambda judge: judge.cause == _WRONG_VALUES)
+    return furthest.summary().replace("got ", "").replace(", expected ", " against ")

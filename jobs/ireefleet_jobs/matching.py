@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.devices import Device, Needs, Node, Site, describe_devices
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.frontends import FRONTENDS, install_command
 
 PROBED_FACTS = frozenset(
@@ -13,7 +14,11 @@ PROBED_FACTS = frozenset(
 
 
 def sites_for(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
-    equipped = [node for node in nodes if all(_has(node, *item) for item in needs.software)]
+    equipped = [
+        node
+        for node in nodes
+        if node.name != needs.avoided_node and all(_has(node, *item) for item in needs.software)
+    ]
     if needs.code is None:
         return [Site(node=node) for node in equipped if not _node_objection(needs, node)]
     return [
@@ -22,6 +27,11 @@ def sites_for(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
         for device in node.devices
         if device.kind == needs.code.kind and not _objection(needs, node, device)
     ]
+
+
+def unplaceable(needs: Needs, nodes: Collection[Node]) -> Failure:
+    """The failure of work that no site fits."""
+    return Failure.of(Fault.NO_DEVICE if needs.code else Fault.NO_NODE, explain_lack(needs, nodes))
 
 
 def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:

@@ -15,8 +15,13 @@ class Order(Value):
     device_id: str | None = None
     fresh: bool = False
     """Use a child that has run nothing else."""
+    frees_memory: bool = False
+    """End the node's idle children first, which hold memory on it and on its devices."""
     alone: str = ""
     """As in `Needs`."""
+    job: str = ""
+    submitter: str = ""
+    """Whose it is. A runner serves one job, and a driver's cache one submitter."""
 
 
 class Reply(Value):

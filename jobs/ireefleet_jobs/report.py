@@ -8,11 +8,14 @@ from typing import Any
 from pydantic import PrivateAttr
 
 from ireefleet_jobs.errors import NotFoundError
+from ireefleet_jobs.faults import Owner
 from ireefleet_jobs.outcomes import FLEET_FAULTS
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_jobs.value import Digest, Value
+
+NO_SCHEDULER = "No scheduler is running. `ireefleet wait JOB` or `ireefleet serve` will run it."
 
 
 class JobState(StrEnum):
@@ -126,6 +129,11 @@ class Result(Value):
     message: str = ""
     cause: str | None = None
     """Of a failure: its message without the details, which like failures share."""
+    code: str | None = None
+    owner: Owner | None = None
+    """Of a failure: its kind, and whose fault it is."""
+    is_flaky: bool = False
+    """It failed in a process that had run other work, and then passed in a fresh one."""
     trend: Trend | None = None
     warnings: list[str] = []
     node: str | None = None
@@ -192,6 +200,8 @@ class Report(Value):
     groups: list[FailureGroup] = []
     waiting: str = ""
     """Why the job is not running, while it is not."""
+    notes: list[str] = []
+    """Of an unfinished job: the failures whose programs are being tried by another route."""
 
     @property
     def exit_status(self) -> int:
@@ -222,6 +232,8 @@ class Progress(Value):
     """By step: how many are done, of how many known so far."""
     running: list[str]
     waiting: str
+    notes: list[str] = []
+    """As in `Report`."""
 
 
 class AttemptLog(Value):
@@ -234,6 +246,8 @@ class AttemptLog(Value):
     message: str
     command: str
     log: str
+    code: str | None = None
+    owner: Owner | None = None
 
 
 class Span(Value):

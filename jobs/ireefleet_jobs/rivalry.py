@@ -70,6 +70,7 @@ def rematch(before: Job, after: Job, tag: str, settings: Mapping[str, Any]) -> J
             skip=renamed(program.skip),
             benchmark=changed(program.benchmark),
             cases=tuple(cases),
+            settings={},
             **more,
         ).ready_to_stream()
 

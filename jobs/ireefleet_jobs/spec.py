@@ -23,6 +23,7 @@ from ireefleet_jobs.fields import (
     Many,
     Name,
     NestedError,
+    Priority,
     Selector,
     Size,
     Spec,
@@ -75,6 +76,10 @@ def _version_as_text(value: object) -> object:
 
 ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_listable_step)]]
 Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(_listable_step)]]
+
+
+SETTINGS_OF_A_JOB_OR_PROGRAM = ("priority", "cache", "import_only", "keep_outputs")
+"""A job's value holds for each program that does not state its own."""
 
 
 class Random(Spec):
@@ -215,13 +220,17 @@ class Program(Spec):
     atol: Tolerated | None = None
     benchmark: Benchmarked = None
     limits: Limits | None = None
+    priority: Priority | None = None
+    cache: StrictBool | None = None
+    import_only: StrictBool | None = None
+    keep_outputs: StrictBool | None = None
     case: Many[Case] = ()
 
 
 class JobSpec(Spec):
     format: Literal[1] = 1
     name: Name | None = None
-    priority: Annotated[StrictInt, Field(ge=-1_000_000, le=1_000_000)] = 0
+    priority: Priority = 0
     cache: StrictBool = True
     import_only: StrictBool = False
     keep_outputs: StrictBool = False
@@ -239,6 +248,8 @@ class Submission(Value):
 
     spec: JobSpec
     files: dict[str, CheckedDigest] = {}
+    origin: str = ""
+    """The file or folder that the job is named after, where nobody stated a name."""
 
 
 class Rematch(Spec):

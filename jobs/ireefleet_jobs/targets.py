@@ -1,5 +1,6 @@
 """From a target, its flags and a device to the compiler's command line."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,6 +31,10 @@ class Aim:
         if stock and not stated and not _names_the_host(flags):
             stated = backend.baseline
         return Aim(backend, stated, tuple(flags), stock)
+
+    @property
+    def has_unusual_arch(self) -> bool:
+        return self.arch is not None and not re.fullmatch(self.backend.usual_archs, self.arch)
 
     def arch_on(self, device: Device | None) -> str:
         return self.arch or (self.backend.arch_for(device) if device else self.backend.baseline)

@@ -224,6 +224,9 @@ class CheckRequest(Request):
     answer_type = Checked
     cacheable = False
 
+    of_the_node: bool = False
+    """Also prove that the node's disks and its compiler work."""
+
 
 REQUEST_TYPES: dict[Step, type[Request]] = {
     kind.step: kind
@@ -242,7 +245,7 @@ REQUEST_TYPES: dict[Step, type[Request]] = {
 
 
 def key_of(request: Request, scope: str = "") -> str:
-    """The task's key. Tasks with a scope, which is a job's id, are equal only within it."""
+    """The task's key. Tasks are equal only within a scope: one job, or one build of ireefleet."""
     text = f"{scope}\n{request.step}\n{request.model_dump_json()}"
     return digest_of(text.encode()).removeprefix("sha256:")
 
@@ -259,6 +262,9 @@ class TaskSpec:
     """A guess at what it will use, to keep a node from starting more than it can hold."""
     instead: Needs | None = None
     """Give up at once when nothing meets `needs` but something meets these."""
+    priority: int = 0
+    ignores_cache: bool = False
+    """It runs although an answer may be cached, and its own answer replaces that one."""
 
 
 A = TypeVar("A", bound=Answer, covariant=True)

@@ -3,6 +3,8 @@
 import codecs
 import re
 
+from ireefleet_jobs.errors import InputError
+
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -33,7 +35,7 @@ def decode_text(data: bytes) -> str:
         text = data.decode(encoding_of(data[:4]))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+        raise InputError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -50,6 +52,11 @@ def printable(text: str) -> str:
 def is_one_line(text: str) -> bool:
     """Unlike `str.isprintable`, this allows the spaces and joiners of other scripts."""
     return not CONTROL.search(text) and not re.search("[\t\n\u2028\u2029]", text)
+
+
+def as_name(text: str) -> str:
+    """A path or a file's name, made fit to name a job or a program."""
+    return re.sub(r"[\t\n\u2028\u2029]", " ", printable(text))[-200:].strip() or "_"
 
 
 def shorten(text: str, length: int) -> str:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.report import FailureGroup, Result, Trend
 
-FLAKY = "Flaky:"
-"""Starts the warning of a case that failed and then passed within one job."""
 REMEMBERED_RUNS = 8
 
 
@@ -15,6 +13,7 @@ class Sighting(NamedTuple):
     """How one run of a job ended for one case."""
 
     at: float
+    """When its job was submitted, and a little later for each retry."""
     fingerprint: str
     failure: str
     """Empty if there was none."""
@@ -37,11 +36,20 @@ def says_nothing(result: Result, earlier: Sequence[Sighting]) -> bool:
 
 
 def trend_of(
-    result: Result, now: Sighting, earlier: Sequence[Sighting], *, is_first_run: bool
+    result: Result,
+    now: Sighting,
+    earlier: Sequence[Sighting],
+    *,
+    is_first_run: bool,
+    since: Sequence[Sighting] = (),
 ) -> Trend | None:
-    """`earlier` is oldest first. Flaky is having both passed and failed with nothing changed."""
-    unchanged = {bool(s.failure) for s in (*earlier, now) if s.fingerprint == now.fingerprint}
-    if len(unchanged) > 1 or any(warning.startswith(FLAKY) for warning in result.warnings):
+    """`earlier` is of the jobs before this one, oldest first. `since` is of its own first rounds
+    and of later jobs, which can show it flaky but cannot make a failure known.
+
+    Flaky is having both passed and failed with nothing changed.
+    """
+    alike = (each for each in (*earlier, *since, now) if each.fingerprint == now.fingerprint)
+    if len({bool(each.failure) for each in alike}) > 1 or result.is_flaky:
         return Trend.FLAKY
     before = earlier[-1].failure if earlier else ""
     if not now.failure:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ireefleet_jobs.bisection import Bisection, Trial
     from ireefleet_jobs.devices import Device, Node
     from ireefleet_jobs.errors import (
+        ConflictError,
         FleetError,
         ForbiddenError,
         NotFoundError,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
         UnavailableError,
         WaitTimeoutError,
     )
+    from ireefleet_jobs.faults import Fault, Owner
     from ireefleet_jobs.health import DeviceStatus, Health
     from ireefleet_jobs.history import Point, Series
     from ireefleet_jobs.outcomes import Outcome, Step
@@ -49,14 +51,17 @@ __all__ = [  # noqa: RUF022
     # What comes back.
     "Report", "Result", "Output", "Outcome", "Step", "Trend", "FailureGroup", "CompileCost",
     "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
-    "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord",
+    "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord", "Fault", "Owner",
     # The fleet itself.
     "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
-    "WaitTimeoutError", "UnauthorizedError", "ForbiddenError",
+    "WaitTimeoutError", "UnauthorizedError", "ForbiddenError", "ConflictError",
 ]  # fmt: skip
 
-_HOMES = ("errors", "outcomes", "devices", "health", "spec", "report", "administration", "history")
+_HOMES = (
+    *("errors", "outcomes", "faults", "devices", "health"),
+    *("spec", "report", "administration", "history"),
+)
 
 
 def __getattr__(name: str) -> object:

@@ -16,6 +16,7 @@ from ireefleet_jobs.frontends import FRONTENDS, install_command
 from ireefleet_jobs.spec import Case, JobSpec, Program
 from ireefleet_jobs.units import show_size
 from ireefleet_jobs.value import Value
+from ireefleet_workers.children.confinement import shortfall
 from ireefleet_workers.probe import probe_this_machine
 from ireefleet_workers.software import installed_frontends, installed_toolchain
 
@@ -46,6 +47,11 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield (toolchain := _check("toolchain", lambda: f"IREE {installed_toolchain().version}"))
     if toolchain.status == "broken":
         return
+    if lack := shortfall():
+        yield Finding(subject="confinement", status="missing", detail=lack)
+    else:
+        detail = "Landlock can confine the code that `serve` and `node` run"
+        yield Finding(subject="confinement", status="ok", detail=detail)
     present = installed_frontends()
     for name in (name for name, frontend in FRONTENDS.items() if frontend.extra):
         if name in present:

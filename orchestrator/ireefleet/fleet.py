@@ -71,7 +71,8 @@ class Fleet:
         """Queue job files, models, folders or `JobSpec`s as one job.
 
         `configs` are a suite's, and replace the targets. `select` picks cases, as `-k` does.
-        `adjust` may change each source's spec. Submitting twice with one `key` makes one job.
+        `adjust` may change each source's spec. Submitting twice with one `key` makes one job,
+        and submitting another job with that key raises `ConflictError`.
         With `detach`, an embedded fleet only queues the job, and leaves it queued when it closes.
         """
         self._require_open()
@@ -139,7 +140,7 @@ class Fleet:
         self._backend.remove_toolchain(name)
 
     def job(self, reference: str) -> JobHandle:
-        """A job by its id or the start of it, or the latest one with this name."""
+        """A job by its id or the start of it, or the latest with this name, your own first."""
         return JobHandle(self, self._backend.summary(reference).id)
 
     def jobs(
@@ -214,15 +215,24 @@ class Fleet:
         older_than: float | str | None = None,
         max_size: int | str | None = None,
         *,
+        logs_older_than: float | str | None = None,
         dry_run: bool = False,
     ) -> Collected:
-        """Remove artifacts that no open job uses, by age or down to a size. Results stay."""
+        """Remove artifacts that no open job uses, by age or down to a size. Results stay.
+
+        `logs_older_than` removes the tasks and attempts of the jobs that ended that long ago.
+        """
         stated = {"older_than": older_than, "max_size": max_size, "dry_run": dry_run}
+        stated["logs_older_than"] = logs_older_than
         return self._backend.collect_garbage(Retention.of(stated))
 
-    def create_token(self, name: str, role: str = "submit") -> str:
+    def create_token(
+        self, name: str, role: str = "submit", *, max_priority: int | None = None
+    ) -> str:
         """A new token. Only its hash is kept, so this is the one time that it can be seen."""
-        return self._backend.create_token(User.of({"name": name, "role": role}))
+        return self._backend.create_token(
+            User.of({"name": name, "role": role, "max_priority": max_priority})
+        )
 
     def revoke_token(self, name: str) -> None:
         self._backend.revoke_token(name)

@@ -39,7 +39,10 @@ class Packer:
         targets, programs = [], []
         for index, target in enumerate(spec.target):
             with at("target", index):
-                targets.append(target.replace(flags=self._flags(target.flags)))
+                flags = self._flags(target.flags)
+                with at("sweep"):
+                    sweep = tuple(tuple(map(self._with_files_added, axis)) for axis in target.sweep)
+                targets.append(target.replace(flags=flags, **{"sweep": sweep} if sweep else {}))
         for index, program in enumerate(spec.program):
             with at("program", index):
                 programs.append(self._program(program))
@@ -99,8 +102,11 @@ class Packer:
         packed: list[str] = []
         for index, flag in enumerate(flags):
             with at("flags", index):
-                packed += [with_file(each, self.add) for each in flags_from([flag], self._base)]
+                packed += self._with_files_added([flag])
         return tuple(packed)
+
+    def _with_files_added(self, flags: Sequence[str]) -> tuple[str, ...]:
+        return tuple(with_file(each, self.add) for each in flags_from(flags, self._base))
 
     def _case(self, case: Case, keep_going: bool) -> Case:
         with forgiving(keep_going) as problems:

@@ -26,6 +26,7 @@ from ireefleet_jobs.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.history import Series
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.report import (
+    NO_SCHEDULER,
     ArtifactRecord,
     AttemptLog,
     JobState,
@@ -45,6 +46,7 @@ from ireefleet_workers.software import installed_toolchain, known_flags
 W = TypeVar("W", JobSummary, Progress, Report)
 
 _DEVICE_TIMEOUT_ON_A_SERVER = 600.0
+_SCHEDULER_STARTS = "No scheduler is running. The server is starting one."
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Service:
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
         self._require(Role.SUBMIT)
+        self.store.artifacts.hold(digests := list(digests), self.user.name)
         return self.store.artifacts.missing(digests)
 
     def receive(self, files: Mapping[Digest, Iterable[bytes]]) -> None:
@@ -65,6 +68,7 @@ class Service:
             raise RequestError(
                 f"The content is not {min(wrong)}: its file changed on the way. Try again."
             )
+        self.store.artifacts.hold(files, self.user.name)
         self.store.artifacts.commit(staged)
 
     def chunks(self, digest: Digest) -> Iterator[bytes]:
@@ -92,33 +96,43 @@ class Service:
                 "The store lacks files of this job. Upload them, and submit it again."
             ) from None
         wheels = (digest for target in job.targets for digest in target.wheels.values())
-        return self._queue(job, [*submission.files.values(), *wheels], key)
+        origin = submission.origin or ("" if submission.spec.name else job.programs[0].path)
+        return self._queue(job, [*submission.files.values(), *wheels], key, origin)
 
     def rematch(self, wanted: Rematch, key: str | None) -> str:
         """Queue a job that times two others against each other."""
         self._require(Role.SUBMIT)
-        ids = [self.store.views.find(each) for each in (wanted.before, wanted.after)]
+        ids = [self.find(each) for each in (wanted.before, wanted.after)]
         (before, files), (after, more) = map(self.store.jobs.definition, ids)
         settings = wanted.benchmark.model_dump(exclude_unset=True)
-        return self._queue(rematch(before, after, ids[0][:6], settings), [*files, *more], key)
+        job = rematch(before, after, ids[0][:6], settings)
+        if self.user.max_priority is not None:  # It has the later job's, which may be another's.
+            job = job.replace(priority=min(job.priority, self.user.max_priority))
+        return self._queue(job, [*files, *more], key)
 
     def cancel(self, job_id: str) -> None:
-        self.store.jobs.cancel(self._own_job(job_id))
+        self.store.jobs.cancel(self._own_job(job_id).id)
 
     def retry(self, job_id: str) -> None:
-        self.store.jobs.retry(self._own_job(job_id))
+        self._require_priority((job := self._own_job(job_id)).priority)
+        self.store.jobs.retry(job.id)
+
+    def find(self, reference: str) -> str:
+        return self.store.views.find(reference, self.user.name)
 
     def summary(self, reference: str) -> JobSummary:
-        return self._explained(self.store.views.summary(self.store.views.find(reference)))
+        return self._explained(self.store.views.summary(self.find(reference)))
 
     def jobs(self, wanted: JobFilter) -> list[JobSummary]:
-        return [self._explained(summary) for summary in self.store.views.latest(wanted)]
+        return [
+            self._explained(summary) for summary in self.store.views.latest(wanted, self.user.name)
+        ]
 
     def progress(self, job_id: str) -> Progress:
-        return self._explained(self.store.views.progress(self.store.views.find(job_id)))
+        return self._explained(self.store.views.progress(self.find(job_id)))
 
     def report(self, job_id: str) -> Report:
-        return self._explained(self.store.views.report(self.store.views.find(job_id)))
+        return self._explained(self.store.views.report(self.find(job_id)))
 
     def await_end(self, job_id: str, seconds: float) -> JobState:
         deadline = time.monotonic() + seconds
@@ -131,14 +145,10 @@ class Service:
     def logs(self, reference: str) -> list[AttemptLog]:
         records = self.store.records
         of_result = records.attempts_of_result(reference) if reference.isalnum() else None
-        return (
-            records.attempts_of_job(self.store.views.find(reference))
-            if of_result is None
-            else of_result
-        )
+        return records.attempts_of_job(self.find(reference)) if of_result is None else of_result
 
     def timeline(self, job_id: str) -> list[Span]:
-        return self.store.records.timeline(self.store.views.find(job_id))
+        return self.store.records.timeline(self.find(job_id))
 
     def reproducer(self, result_id: str) -> Iterator[bytes]:
         """A zip."""
@@ -173,7 +183,7 @@ class Service:
         return ids
 
     def history(self, name: str, target: str | None) -> list[Series]:
-        if found := self.store.history.series(name, target):
+        if found := self.store.history.series(name, target, self.user.name):
             return found
         programs = self.store.history.programs()
         advice = suggest(name, programs) if programs and name not in programs else ""
@@ -204,8 +214,11 @@ class Service:
 
     def collect_garbage(self, retention: Retention) -> Collected:
         self._require(Role.ADMIN)
-        if retention.older_than is None and retention.max_size is None:
-            raise RequestError("Say what to remove: --older-than 30d, --max-size 50GiB, or both.")
+        if retention == Retention(dry_run=retention.dry_run):
+            raise RequestError(
+                "Say what to remove: --older-than 30d, --max-size 50GiB, --logs-older-than 90d, "
+                "or several of them."
+            )
         tally, removed = garbage.collect(self.store, retention)
         for digest in removed:  # The copies that this machine keeps as a node.
             (self.settings.node_folder / "blobs" / digest.removeprefix("sha256:")).unlink(
@@ -236,11 +249,18 @@ class Service:
         if owner != self.user.name and self.user.role is not Role.ADMIN:
             raise ForbiddenError(f"{what} belongs to {owner}. Ask them, or an admin.")
 
-    def _own_job(self, reference: str) -> str:
+    def _require_priority(self, priority: int) -> None:
+        if (cap := self.user.max_priority) is not None and priority > cap:
+            raise ForbiddenError(
+                f"The job has priority {priority:,}, and this token may ask for {cap:,} at most. "
+                "Lower it with --priority, or ask an admin."
+            )
+
+    def _own_job(self, reference: str) -> JobSummary:
         self._require(Role.SUBMIT)
         job = self.summary(reference)
         self._require_owner(f"Job {job.id}", job.submitter)
-        return job.id
+        return job
 
     def _own_toolchain(self, name: str) -> bool:
         """Whether it exists."""
@@ -249,9 +269,12 @@ class Service:
             self._require_owner(f"Toolchain {name}", found.added_by)
         return bool(found)
 
-    def _queue(self, job: Job, files: Iterable[Digest], key: str | None) -> str:
+    def _queue(self, job: Job, files: Iterable[Digest], key: str | None, origin: str = "") -> str:
+        if job.priority == 0:  # A cap below the default must not refuse jobs that ask for nothing.
+            job = job.replace(priority=min(0, self.user.max_priority or 0))
+        self._require_priority(job.highest_priority)
         return self.store.jobs.submit(
-            job, files, self.user.name, key, via_server=not self.is_embedded
+            job, files, self.user.name, key, via_server=not self.is_embedded, origin=origin
         )
 
     def _with_text_as_files(self, submission: Submission) -> Submission:
@@ -278,10 +301,5 @@ class Service:
         if why:
             return job.replace(waiting=f"Work is paused. {why}")
         if not lease.is_held:
-            next_step = (
-                "`ireefleet wait JOB` or `ireefleet serve` will run it."
-                if self.is_embedded
-                else "The server is starting one."
-            )
-            return job.replace(waiting=f"No scheduler is running. {next_step}")
+            return job.replace(waiting=NO_SCHEDULER if self.is_embedded else _SCHEDULER_STARTS)
         return job

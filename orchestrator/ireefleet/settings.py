@@ -6,6 +6,9 @@ from pathlib import Path
 
 import platformdirs
 
+from ireefleet_jobs import confining
+from ireefleet_jobs.confining import Confine
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -14,6 +17,8 @@ class Settings:
     """A SQLAlchemy URL. None means SQLite in the home."""
     artifacts: str | None = None
     """A folder or `s3://BUCKET/PREFIX` for large artifacts. None means where the store says."""
+    confine: Confine | None = None
+    """None means that a server confines by default, and an embedded fleet not at all."""
 
     @staticmethod
     def resolve(
@@ -27,7 +32,8 @@ class Settings:
         if artifacts and "://" not in artifacts:
             artifacts = str(Path(artifacts).expanduser().absolute())
         db = db or os.environ.get("IREEFLEET_DB")
-        return Settings(Path(home).expanduser().absolute(), db, artifacts)
+        confine = Confine.named(os.environ.get(confining.VARIABLE))
+        return Settings(Path(home).expanduser().absolute(), db, artifacts, confine)
 
     @property
     def admin_token_file(self) -> Path:

@@ -6,18 +6,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import filterfalse, groupby
 from pathlib import Path
-from typing import cast
 
-from ireefleet.packing import Packer
+from ireefleet.packing import Packer, locate
 from ireefleet.suites.config import Config, locating, with_configs
 from ireefleet.suites.discovery import default_name, spec_of_models
 from ireefleet_jobs import jobfile
 from ireefleet_jobs.errors import RequestError, SpecError
+from ireefleet_jobs.frontends import is_mlir_text
 from ireefleet_jobs.jobfile import JobFile
 from ireefleet_jobs.resolve import Resolver
 from ireefleet_jobs.selection import parse_selection
-from ireefleet_jobs.spec import JobSpec, Limits, Submission, Target
-from ireefleet_jobs.text import is_unicode
+from ireefleet_jobs.spec import SETTINGS_OF_A_JOB_OR_PROGRAM, JobSpec, Limits, Submission, Target
+from ireefleet_jobs.text import as_name, is_unicode, printable
+from ireefleet_jobs.value import digest_of
 
 Source = JobSpec | str | os.PathLike[str]
 Adjust = Callable[[JobSpec], JobSpec]
@@ -33,6 +34,8 @@ class Part:
 
     spec: JobSpec
     file: JobFile | None = None
+    origin: str = ""
+    """The file or folder that it is named after, where it states no name."""
 
     @property
     def base(self) -> Path:
@@ -43,14 +46,33 @@ class Part:
 
 
 def read_parts(sources: Sequence[Source], *, has_configs: bool) -> list[Part]:
-    parts = []
+    parts: list[Part] = []
     for is_spec, group in groupby(sources, lambda s: isinstance(s, JobSpec) or is_job_file(s)):
-        if not is_spec:
-            parts.append(Part(spec_of_models(list(group), has_configs=has_configs)))
-        for source in group if is_spec else ():
-            file = None if isinstance(source, JobSpec) else JobFile.read(Path(source))
-            parts.append(Part(file.spec() if file else cast(JobSpec, source), file))
+        if is_spec:
+            parts += map(_part_of, group)
+        else:
+            models = list(group)
+            spec = spec_of_models(models, has_configs=has_configs)
+            parts.append(Part(spec, origin=_origin_of(models[0])))
     return parts
+
+
+def _part_of(source: Source) -> Part:
+    if isinstance(source, JobSpec):
+        is_named = source.name or not source.program
+        return Part(source, origin="" if is_named else _origin_of(source.program[0].source))
+    spec = (file := JobFile.read(Path(source))).spec()
+    if spec.name:
+        return Part(spec, file)
+    return Part(spec.replace(name=as_name(file.path.stem)), file, _origin_of(source))
+
+
+def _origin_of(source: object) -> str:
+    if isinstance(source, str) and is_mlir_text(source):
+        return digest_of(source.encode(errors="replace"))
+    if isinstance(source, str | os.PathLike):
+        return printable(locate(os.fspath(source), Path()))
+    return type(source).__qualname__  # A live model.
 
 
 @dataclass
@@ -73,8 +95,9 @@ class Preparation:
             self._parts = [part for part in self._parts if part.spec.program]
             if not self._parts:
                 raise RequestError(f"No case matches -k {self.select!r}. Widen it.")
+        spec = _merge([part.spec for part in self._parts])
         self.submission = Submission(
-            spec=_merge([p.spec for p in self._parts]), files=self.packer.files
+            spec=spec, files=self.packer.files, origin=self._parts[0].origin
         )
 
     def check(self, *, with_flags: bool) -> None:
@@ -109,7 +132,8 @@ class Preparation:
             spec = self.adjust(spec) if self.adjust else spec
             if self.select:
                 spec = _selected(spec, self.select)
-            return Part(self.packer.pack(spec, part.base), part.file)
+            origin = part.origin if spec.name == part.spec.name else ""
+            return Part(self.packer.pack(spec, part.base), part.file, origin)
 
 
 def _selected(spec: JobSpec, expression: str) -> JobSpec:
@@ -127,7 +151,7 @@ def _selected(spec: JobSpec, expression: str) -> JobSpec:
 
 
 def _merge(specs: Sequence[JobSpec]) -> JobSpec:
-    """One job in which each program keeps the targets and the limits of its own spec."""
+    """One job in which each program keeps the targets, the limits and the settings of its spec."""
     if not specs:
         raise RequestError("There is nothing to submit. Give a job file or a model.")
     if len(specs) == 1:
@@ -141,14 +165,21 @@ def _merge(specs: Sequence[JobSpec]) -> JobSpec:
                 raise SpecError(
                     f"two sources have different targets called '{target.label}'. Rename one."
                 )
+        differing = {
+            key: getattr(spec, key)
+            for key in SETTINGS_OF_A_JOB_OR_PROGRAM
+            if getattr(spec, key) != getattr(specs[0], key)
+        }
         for program in spec.program:
+            settings = {
+                key: value for key, value in differing.items() if getattr(program, key) is None
+            }
             limits = spec.limits.model_dump(exclude_unset=True)
             limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
             names = program.targets or tuple(target.label for target in own)
-            programs.append(program.replace(targets=names, limits=Limits(**limits)))
+            programs.append(program.replace(targets=names, limits=Limits(**limits), **settings))
     return specs[0].replace(
         limits=Limits(),
-        cache=all(spec.cache for spec in specs),
         target=tuple(targets.values()),
         program=tuple(programs),
     )

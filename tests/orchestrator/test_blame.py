@@ -7,10 +7,10 @@ from support import adds, job_of, only
 from ireefleet.cluster.events import NodeJoined, NodeLeft
 from ireefleet_jobs.answers import Verified
 from ireefleet_jobs.devices import Code, Device
-from ireefleet_jobs.outcomes import Failure, Outcome
+from ireefleet_jobs.faults import Failure, Fault
 
 PASSED = Verified(compared=True)
-CRASHED = Verified(failure=Failure(outcome=Outcome.CRASH, message="It died."))
+CRASHED = Verified(failure=Failure.of(Fault.CRASH, "It died."))
 EACH_DEVICE = VMVX | {"spread": "each-device"}
 
 
@@ -32,11 +32,14 @@ def first_run(stage):
 
 
 @pytest.mark.parametrize(
-    ("on_the_peer", "blame", "words"),
-    [(CRASHED, "everywhere", "fails everywhere"), (PASSED, "only-here", "fails only here")],
+    ("on_the_peer", "blame", "owner", "words"),
+    [
+        (CRASHED, "everywhere", "program", "fails everywhere"),
+        (PASSED, "only-here", "device", "fails only here"),
+    ],
 )
 def test_a_peer_tells_where_a_case_fails_and_sound_devices_stay(
-    stage, store, submit, on_the_peer, blame, words
+    stage, store, submit, on_the_peer, blame, owner, words
 ):
     job = submit(job_of(adds(1.0), target=VMVX))
     (peer,) = stage.answer(first := first_run(stage), CRASHED)
@@ -45,11 +48,13 @@ def test_a_peer_tells_where_a_case_fails_and_sound_devices_stay(
     stage.answer(peer, on_the_peer)
     result = only(store.views.report(job))
     assert (result.outcome, result.blame, result.device_id) == ("crash", blame, first.device_id)
-    assert words in result.message
+    assert (result.owner, words in result.message) == (owner, True)
     assert set(health(store).values()) == {"healthy"}
 
 
-def test_a_device_that_fails_the_known_good_suite_is_quarantined_for_good(stage, store, submit):
+def test_a_device_that_fails_the_known_good_suite_is_quarantined_until_restored(
+    stage, store, submit
+):
     job = submit(job_of(adds(1.0), *[{}] * 4, target=VMVX))
     orders = stage.answer(stage.up_to_compile(), COMPILED)
     failing, beside_it = [order for order in orders if order.device_id == "a/vmvx"]
@@ -68,10 +73,10 @@ def test_a_device_that_fails_the_known_good_suite_is_quarantined_for_good(stage,
     )
     assert "in quarantine" in str([result.warnings for result in report.results])
 
-    stage.faulty.clear()
     stage.restart(node("a"), node("b"))
     stage.step()
     assert health(store) == {"a": "quarantined", "b": "healthy"}
+    stage.faulty.clear()
     store.devices.restore(["a/vmvx"], "someone")
     stage.step()
     assert health(store)["a"] == "healthy"

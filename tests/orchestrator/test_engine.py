@@ -3,9 +3,9 @@ from stage import COMPILED, IMPORTED, VMVX, Stage, node
 from support import adds, job_of, only
 
 from ireefleet.cluster.events import NodeJoined, NodeLeft, Surveyed
-from ireefleet.scheduler.lifecycle import MOST_LOSSES
+from ireefleet.scheduler.retries import MOST_LOSSES
 from ireefleet_jobs.answers import Compiled, Verified
-from ireefleet_jobs.outcomes import Failure, Outcome
+from ireefleet_jobs.faults import Failure, Fault
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def compile_only(**settings):
     return job_of(adds(1.0), target=VMVX | {"run": False}, **settings)
 
 
-def failure(outcome, **hints):
-    return Failure(outcome=outcome, message="it broke.", **hints)
+def failure(code, **hints):
+    return Failure.of(code, "it broke.").replace(**hints)
 
 
 def test_equal_work_in_flight_runs_once_unless_the_cache_is_off(stage, store, submit):
@@ -50,7 +50,7 @@ def test_late_answer_from_a_lost_node_changes_nothing(stage, store, submit):
     job = submit(compile_only())
     stale = stage.up_to_compile()
     (again,) = stage.step(NodeLeft("n", "gone"), NodeJoined(node("m")), Surveyed())
-    stage.answer(stale, Compiled(failure=failure(Outcome.ERROR)))
+    stage.answer(stale, Compiled(failure=failure(Fault.DIAGNOSTIC)))
     assert store.views.report(job).results == []
     stage.answer(again, COMPILED)
     assert (only(store.views.report(job)).outcome, only(store.views.report(job)).node) == (
@@ -82,7 +82,11 @@ def test_a_new_scheduler_resumes_a_job_at_no_cost(stage, store, submit):
 
 @pytest.mark.parametrize(
     ("broke", "is_cached"),
-    [(failure(Outcome.ERROR, repeatable=True), True), (failure(Outcome.CRASH), False)],
+    [
+        (failure(Fault.DIAGNOSTIC), True),
+        (failure(Fault.REFUSED), False),
+        (failure(Fault.CRASH), False),
+    ],
 )
 def test_diagnostics_are_cached_and_crashes_are_not(stage, submit, broke, is_cached):
     submit(compile_only())
@@ -104,18 +108,18 @@ def test_a_shared_task_that_times_out_is_tried_with_the_wider_limit(stage, submi
     compiling = stage.up_to_compile()
     submit(compile_only(limits={"compile_timeout": 99}))
     stage.step()
-    (again,) = stage.answer(compiling, Compiled(failure=failure(Outcome.TIMEOUT)))
+    (again,) = stage.answer(compiling, Compiled(failure=failure(Fault.TIME_LIMIT)))
     assert again.limits.compile_timeout == 99
 
 
 def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(stage, store, submit):
     job = submit(job_of(adds(1.0), target=VMVX))
     (used,) = stage.answer(stage.up_to_compile(), COMPILED)
-    (fresh,) = stage.answer(used, Verified(failure=failure(Outcome.CRASH, in_used_child=True)))
+    (fresh,) = stage.answer(used, Verified(failure=failure(Fault.CRASH, in_used_child=True)))
     assert (used.fresh, fresh.fresh) == (False, True)
     stage.answer(fresh, Verified(compared=True))
     result = only(store.views.report(job))
-    assert (result.outcome, result.warnings[0][:5]) == ("passed", "Flaky")
+    assert (result.outcome, result.is_flaky, result.warnings[0][:5]) == ("passed", True, "Flaky")
     assert [each.outcome for each in store.records.attempts_of_result(result.id)][-2:] == [
         "crash",
         "done",
@@ -169,7 +173,7 @@ def test_a_retry_runs_only_what_failed_and_keeps_its_history(stage, store, submi
     job = submit(job_of(adds(1.0), {"name": "good"}, {"name": "bad"}, target=VMVX))
     good, bad = stage.answer(stage.up_to_compile(), COMPILED)
     stage.answer(good, Verified(compared=True))
-    stage.answer(bad, Verified(failure=failure(Outcome.TIMEOUT)))
+    stage.answer(bad, Verified(failure=failure(Fault.TIME_LIMIT)))
     store.jobs.retry(job)
     (again,) = stage.step()
     assert again.request == bad.request

@@ -12,7 +12,7 @@ from support import adds, job_of
 from ireefleet import NotFoundError, RequestError, UnavailableError
 from ireefleet.store import Store, garbage, schema
 from ireefleet.store.artifacts import INLINE_LIMIT, DamagedError
-from ireefleet.store.lease import SupersededError
+from ireefleet.store.database import SupersededError
 from ireefleet.store.ledger import ledger
 from ireefleet_jobs.administration import JobFilter, Retention, User
 from ireefleet_jobs.value import digest_of

@@ -19,7 +19,7 @@ from ireefleet_jobs.devices import Needs, Node
 from ireefleet_jobs.matching import sites_for
 from ireefleet_jobs.targets import Aim
 from ireefleet_workers import probe
-from ireefleet_workers.children.warm import Pool
+from ireefleet_workers.children.pool import Pool
 from ireefleet_workers.children.watchdog import Watchdog
 from ireefleet_workers.known_good import cases
 from ireefleet_workers.modules import code_in_module

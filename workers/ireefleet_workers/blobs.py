@@ -6,6 +6,7 @@ import threading
 import uuid
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -60,7 +61,8 @@ class BlobCache:
             ):
                 self._total -= self._sizes.pop(oldest)
                 self._sound.pop(oldest, None)
-                self.path(oldest).unlink(missing_ok=True)
+                with suppress(OSError):
+                    self.path(oldest).unlink()
 
     def has(self, digest: Digest) -> bool:
         """Whether the artifact is here and whole."""

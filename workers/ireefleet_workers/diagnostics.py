@@ -1,9 +1,11 @@
 """The part of a tool's output that tells a user what went wrong."""
 
+import os
 import re
 
 from ireefleet_jobs.causes import normalised
 from ireefleet_jobs.text import printable, shorten
+from ireefleet_workers.runner.wire import SYSTEM_ERRORS
 
 _LONGEST_LINE = 400
 _FRAMES_IN_A_CAUSE = 2
@@ -12,6 +14,36 @@ _SIGNAL_FRAMES = re.compile(
     # Nor does a frame with no name say where, or one of the drivers that every pass goes through.
     r"|^\(/|^[\w: ]*function_ref<|^mlir::PatternApplicator|GreedyPatternRewriteDriver\.cpp"
 )
+
+
+_SYSTEM_TROUBLE = re.compile(
+    "|".join([*map(os.strerror, SYSTEM_ERRORS), "bad_alloc", "out of memory"]), re.IGNORECASE
+)
+
+
+def mentions_system_trouble(output: str) -> bool:
+    """A reason for doubt, never for a verdict: a program may print these words too."""
+    return _SYSTEM_TROUBLE.search(output) is not None
+
+
+def is_diagnostic(output: str) -> bool:
+    """Whether the compiler blames a place in the source, for something that is in the source.
+
+    It also blames a place when it cannot write or link the code, whatever the reason for that.
+    """
+    if "failed to serialize executable" in output:
+        return "error: undefined symbol" in output
+    return re.search(r"(:\d+|\)): error: ", output) is not None
+
+
+def linker_signal(output: str) -> int:
+    """The signal that ended the linker, or 0. IREE prints the status that a shell gave for it."""
+    said = re.search(r"^Linking failed; .* returned exit code (\d{1,5}):", output, re.MULTILINE)
+    if not said:
+        return 0
+    if os.WIFSIGNALED(status := int(said[1])):
+        return os.WTERMSIG(status)
+    return number if 0 < (number := os.WEXITSTATUS(status) - 128) <= 64 else 0
 
 
 def compiler_problem(output: str) -> str:

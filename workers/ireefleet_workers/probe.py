@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.devices import Code, Device, Node, toolchain_software
+from ireefleet_workers.children.pool import RUNNER, Kind, Pool
 from ireefleet_workers.children.process import child_environment
-from ireefleet_workers.children.warm import RUNNER, Kind, Pool
 from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog
 from ireefleet_workers.diagnostics import runtime_problem
 from ireefleet_workers.modules import code_in
@@ -51,6 +51,7 @@ def probe_node(pool: Pool, watchdog: Watchdog) -> Node:
         software={toolchain_software(toolchain.version): toolchain.fingerprint}
         | installed_frontends(),
         notes=tuple(notes),
+        confinement=str(pool.protection),
     )
 
 
@@ -110,9 +111,9 @@ def _list(kind: str, pool: Pool, watchdog: Watchdog) -> list[Header] | str:
     try:
         reply, _ = child.ask({"op": "devices", "driver": _DRIVERS[kind]}, (), allowance, watchdog)
     except TaskFailedError as error:
-        return error.failure.message.partition(". ")[0]
+        return error.failure.message.removesuffix(".")
     finally:
-        pool.discard(child)
+        child.discard()
     return reply.get("devices") or runtime_problem(reply.get("error", "the driver has no device"))
 
 

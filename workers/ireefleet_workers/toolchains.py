@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ireefleet_jobs.errors import UnavailableError
-from ireefleet_jobs.outcomes import Outcome
+from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.text import shorten
 from ireefleet_jobs.toolchains import (
     DISTRIBUTIONS,
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ireefleet_workers.steps.attempt import Attempt
 
 _PIP = (sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input")
+_UNREACHABLE = re.compile(r"Retrying|NewConnectionError")
 _PATIENCE = 1200.0
 _MOST_KEPT = 8
 _SPARED_FOR = 86400.0
@@ -83,6 +84,7 @@ def _install(toolchain: Toolchain, root: Path, attempt: "Attempt") -> None:
             root.parent,
             seconds=_PATIENCE,
             environment=access,
+            is_confined=False,
         )
         if ended.status or not all((partial / part).exists() for part in (COMPILER, RUNTIME)):
             advice = (
@@ -91,7 +93,7 @@ def _install(toolchain: Toolchain, root: Path, attempt: "Attempt") -> None:
                 else "`ireefleet toolchain releases` lists those that can"
             )
             raise failed(
-                Outcome.ERROR,
+                Fault.NODE_ERROR if _UNREACHABLE.search(ended.output) else Fault.REFUSED,
                 f"IREE {toolchain.name} cannot be installed: {_complaint(ended.output)} {advice}.",
             )
         os.sync()
@@ -102,7 +104,7 @@ def _install(toolchain: Toolchain, root: Path, attempt: "Attempt") -> None:
 
 
 def _complaint(output: str) -> str:
-    if re.search(r"Retrying|NewConnectionError", output):
+    if _UNREACHABLE.search(output):
         return "the package index cannot be reached."
     errors = re.findall(r"ERROR: (.*)", output) or ["it lacks a compiler or a runtime"]
     return shorten(_without_passwords(errors[-1]).rstrip("."), 300) + "."

@@ -1,10 +1,7 @@
 """One node's work, with no word of Ray: take orders, run their steps, hold the artifacts."""
 
-import errno
-import os
 import resource
 import shutil
-import tempfile
 import threading
 import time
 import traceback
@@ -13,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet_jobs.answers import Answer
+from ireefleet_jobs.errors import InputError
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.orders import Order, Reply
-from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.tasks import (
     BenchmarkRequest,
     CheckRequest,
@@ -28,9 +26,12 @@ from ireefleet_jobs.tasks import (
     Request,
     VerifyRequest,
 )
+from ireefleet_jobs.text import printable
 from ireefleet_jobs.value import Digest
-from ireefleet_workers.blobs import BlobCache, lack_of_room
-from ireefleet_workers.children.warm import Pool
+from ireefleet_workers import attribution
+from ireefleet_workers.blobs import BlobCache
+from ireefleet_workers.children.pool import Pool
+from ireefleet_workers.children.protection import Protection
 from ireefleet_workers.children.watchdog import TaskFailedError, Watchdog, failed
 from ireefleet_workers.locks import holding_for
 from ireefleet_workers.probe import probe_node
@@ -68,23 +69,25 @@ _STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
 class Worker:
     """An order is admitted, given the artifacts it lacks, run, read from, and released."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, protection: Protection | None = None) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are routine here.
+        self._folder = folder = folder.resolve()
         self._scratch = folder / "scratch"
         shutil.rmtree(self._scratch, ignore_errors=True)
         self.blobs = BlobCache(folder / "blobs", CACHE_CAPACITY)
-        self._pool, self._watchdog = Pool(), Watchdog()
-        self.node = probe_node(self._pool, self._watchdog)
+        self.pool, self._watchdog = Pool(folder, protection), Watchdog()
+        self.node = probe_node(self.pool, self._watchdog)
 
-    def admit(self, order: Order) -> Attempt:
+    def admit(self, order: Order, announce: Callable[[str], None] = lambda _: None) -> Attempt:
         return Attempt(
             order=order,
             device=next((d for d in self.node.devices if d.id == order.device_id), None),
             scratch=self._scratch / order.id,
             blobs=self.blobs,
-            pool=self._pool,
+            pool=self.pool,
             watchdog=self._watchdog,
             aborted=threading.Event(),
+            announce=announce,
         )
 
     def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> None:
@@ -106,48 +109,57 @@ class Worker:
             file.seek(offset)
             return file.read(size)
 
+    def disk_trouble(self) -> Failure | None:
+        return attribution.disk_trouble(self._folder)
+
+    def failure_of(self, error: Exception) -> Failure:
+        """Of an exception in the node's own process."""
+        if isinstance(error, OSError | MemoryError):
+            return self.disk_trouble() or attribution.failure_of(error)
+        return Failure.internal(printable(repr(error)))
+
     def run(self, attempt: Attempt) -> Reply:
-        start, answer = time.monotonic(), self._answer(attempt)
-        if answer.failure and (lack := self._lack_of_room(answer.failure)):
-            outage = Failure(outcome=Outcome.LOST, message=lack, is_full=True)
-            answer = attempt.order.request.answer_type(failure=outage)
-        if (failure := answer.failure) and attempt.may_blame_a_used_child():
-            answer = answer.replace(failure=failure.replace(in_used_child=True))
-        attempt.release_children(after_failure=failure is not None)
-        if attempt.scratch.exists():
-            shutil.rmtree(attempt.scratch, ignore_errors=True)
+        start, request = time.monotonic(), attempt.order.request
+        if attempt.order.frees_memory:
+            self.pool.discard_idle()
+        answer = self._answer(attempt)
+        if answer.failure and attribution.is_doubtful(answer.failure, attempt):
+            attempt.release(after_failure=True, keeps_children=False)
+            attempt.log, attempt.made = "", {}
+            answer = self._answer(attempt)
+        failure = answer.failure and attribution.as_seen_here(answer.failure, attempt)
+        is_sound = not failure or failure.is_programs
+        attempt.release(after_failure=failure is not None, keeps_children=is_sound)
+        # Only now, or a task that filled the disk by itself would take the node out of service.
+        if failure or isinstance(request, CheckRequest):
+            failure = self.disk_trouble() or failure
+        if failure and failure.is_programs:
+            answer = answer.replace(failure=failure.replace(message=printable(failure.message)))
+        elif failure:
+            answer, attempt.made = request.answer_type(failure=failure), {}
         return Reply(
             answer=answer,
-            command=attempt.command,
+            command=printable(attempt.command),
             log=attempt.log,
             artifacts=attempt.made,
             span=(start, time.monotonic()),
         )
 
-    def _lack_of_room(self, failure: Failure) -> str:
-        """On a full disk tools fail in all manner of ways, none of which is the program's fault."""
-        # Not by the message alone, or one program that printed it could pause the whole fleet.
-        is_ours = failure.from_outside and os.strerror(errno.ENOSPC) in failure.message
-        if is_ours:
-            return f"The disk of {self._scratch.parent} is too full for a task. Free some space."
-        return lack_of_room(self._scratch.parent) or lack_of_room(Path(tempfile.gettempdir()))
-
-    @staticmethod
-    def _answer(attempt: Attempt) -> Answer:
+    def _answer(self, attempt: Attempt) -> Answer:
         request = attempt.order.request
         physical = attempt.device.physical if attempt.device else "cpu"
         try:
             if attempt.aborted.is_set():
-                raise failed(Outcome.CANCELLED, "It was cancelled.")
-            with holding_for(physical, attempt.order.alone, attempt.aborted):
+                raise failed(Fault.CANCELLED, "It was cancelled.")
+            with holding_for(physical, attempt.order.alone, attempt.aborted, attempt.announce):
                 return _STEPS[type(request)](request, attempt)
         except TaskFailedError as error:
             failure = error.failure
+        except InputError as error:
+            failure = Failure.of(Fault.REFUSED, f"A tensor's file cannot be read: {error}")
         except (OSError, MemoryError) as error:
-            message = f"The node could not do its part: {error}. Check its disk and memory."
-            failure = Failure(outcome=Outcome.LOST, message=message, from_outside=True)
+            failure = attribution.failure_of(error)
         except Exception as error:
-            attempt.log += traceback.format_exc()
-            message = f"ireefleet itself failed: {error!r}. Please report that, with the log."
-            failure = Failure(outcome=Outcome.ERROR, message=message)
+            attempt.log += printable(traceback.format_exc())
+            failure = self.failure_of(error)
         return request.answer_type(failure=failure)

@@ -1,6 +1,5 @@
 """From a model to a module: importing and compiling, by the stock route or by a fallback."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -8,11 +7,12 @@ from typing import Any
 
 from ireefleet_jobs.answers import Compiled, Imported, Lowered
 from ireefleet_jobs.devices import Device, Needs
+from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.flags import input_phase_flags, type_conversions
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
-from ireefleet_jobs.outcomes import Failure, Outcome, Step
-from ireefleet_jobs.planning.flow import Flow
+from ireefleet_jobs.outcomes import Outcome, Step
+from ireefleet_jobs.planning.flow import Flow, Note
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.signatures import Function
@@ -57,6 +57,14 @@ class Build:
     @property
     def failure(self) -> Failure | None:
         return (self.compiled or self.imported).failure
+
+    def failing(self, message: str) -> "Build":
+        """With its failure in other words."""
+        assert self.failure
+        failure = self.failure.replace(message=message)
+        if self.compiled:
+            return replace(self, compiled=self.compiled.replace(failure=failure))
+        return replace(self, imported=self.imported.replace(failure=failure))
 
     def as_built(self, call: BoundCall) -> Function:
         """The module's function for a call."""
@@ -118,7 +126,7 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
         )
     if not done.answer.failure:
         draft = draft.noting(*_demotion_warnings(conversions), artifact=done.answer.digest)
-    elif aim.arch and not re.fullmatch(aim.backend.usual_archs, aim.arch):
+    elif done.answer.failure.is_programs and aim.has_unusual_arch:
         doubt = f"Is '{aim.arch}' an architecture that IREE knows, like {aim.backend.baseline}?"
         failure = done.answer.failure.replace(message=f"{doubt}\n{done.answer.failure.message}")
         done = replace(done, answer=done.answer.replace(failure=failure))
@@ -160,6 +168,10 @@ def try_fallbacks(
         a.type is None or not a.type.is_static for c in calls for a in c.function.inputs
     )
     said = [stock.failure.message]
+    first = f"The stock route failed at {stock.step}: {stock.failure.message}"
+    yield Note(
+        draft.position, draft.case.name if draft.case else None, draft.label, first, draft.task_ids
+    )
     for route in pair.frontend.fallbacks:
         if route is Route.PINNED and not is_dynamic:
             continue
@@ -176,12 +188,11 @@ def try_fallbacks(
             )
             variant = shorten(shapes, 80) if is_dynamic else None
             return replace(build, draft=build.draft.noting(warning, variant=variant))
+        if not build.failure.is_programs:  # The route might have worked, so there is no verdict.
+            return build.failing(f"{build.failure.message}\n{first}")
         draft = draft.but(task_ids=build.draft.task_ids)
-        said.append(f"The {route} route failed too: {build.failure.message.splitlines()[0]}")
-    failure = stock.failure.replace(message="\n".join(said))
-    if stock.compiled:
-        return replace(stock, draft=draft, compiled=stock.compiled.replace(failure=failure))
-    return replace(stock, draft=draft, imported=stock.imported.replace(failure=failure))
+        said.append(f"The {route} route failed too: {build.failure.message.partition(chr(10))[0]}")
+    return replace(stock, draft=draft).failing("\n".join(said))
 
 
 def _import(pair: Pair, build: Build, route: Route) -> Flow[Build]:

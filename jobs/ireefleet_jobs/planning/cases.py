@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ireefleet_jobs.errors import suggest
+from ireefleet_jobs.errors import InputError, suggest
 from ireefleet_jobs.job import JobCall, JobCase, JobProgram
 from ireefleet_jobs.signatures import Argument, Function, Sizes
 from ireefleet_jobs.tasks import BoundCall
@@ -48,11 +48,11 @@ def cases_of(program: JobProgram, functions: Sequence[Function]) -> list[JobCase
 def bind_case(
     case: JobCase | None, functions: Sequence[Function], built: Sequence[Function]
 ) -> tuple[BoundCall, ...]:
-    """Check a case's calls, since IREE would not. Raises ValueError with what is wrong."""
+    """Check a case's calls, since IREE would not. Raises `InputError` with what is wrong."""
     if case is None:
-        raise ValueError("The program exports no function to run. Make one public.")
+        raise InputError("The program exports no function to run. Make one public.")
     if case.problem:
-        raise ValueError(case.problem)
+        raise InputError(case.problem)
     return tuple(_bind(call, functions, built) for call in case.calls)
 
 
@@ -71,10 +71,10 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
     function = _function(call.function, functions)
     compiled = next((f for f in built if f.name == function.name), function)
     if defect := function.defect or compiled.defect:
-        raise ValueError(defect)
+        raise InputError(defect)
     try:
         if call.inputs is None and call.expect is not None and function.inputs:
-            raise ValueError("the case has `expect` but no `inputs`")
+            raise InputError("the case has `expect` but no `inputs`")
         given = (
             tuple(_random_inputs(function, call.dynamic_size))
             if call.inputs is None
@@ -82,7 +82,7 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
         )
         ordered = _in_order(given, function.inputs, "input")
         if len(ordered) != len(function.inputs):
-            raise ValueError(
+            raise InputError(
                 f"{counted(len(ordered), 'input')} given, {len(function.inputs)} taken"
             )
         inputs = tuple(map(_typed, ordered, function.inputs))
@@ -97,9 +97,9 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
                 each if isinstance(each, Ignored) else _typed(each, argument)
                 for each, argument in zip(outputs, declared, strict=False)
             )
-    except ValueError as error:
+    except InputError as error:
         problem = str(error).removesuffix(".")
-        raise ValueError(f"{problem}. Make the case fit {function}.") from None
+        raise InputError(f"{problem}. Make the case fit {function}.") from None
     return BoundCall(function=function, inputs=inputs, expect=expect)
 
 
@@ -108,16 +108,16 @@ def _function(name: str | None, functions: Sequence[Function]) -> Function:
     if name is None and len(functions) == 1:
         return functions[0]
     if name is None:
-        raise ValueError(f"Say which `function` the case calls. {suggest('', by_name)}")
+        raise InputError(f"Say which `function` the case calls. {suggest('', by_name)}")
     if name not in by_name:
-        raise ValueError(f"There is no function '{name}'. {suggest(name, by_name)}")
+        raise InputError(f"There is no function '{name}'. {suggest(name, by_name)}")
     return by_name[name]
 
 
 def _random_inputs(function: Function, dynamic_size: int) -> Iterator[Tensor]:
     for index, argument in enumerate(function.inputs):
         if argument.type is None:
-            raise ValueError(f"the type of input {index} is unknown, so `inputs` must be given")
+            raise InputError(f"the type of input {index} is unknown, so `inputs` must be given")
         dtype, declared = argument.type.dtype, argument.type.shape
         shape = tuple(
             _default_size(argument, axis, dynamic_size) if size is None else size
@@ -146,7 +146,7 @@ def _check_named_sizes(inputs: Sequence[Tensor], arguments: Sequence[Argument]) 
         for name, size in zip(argument.dims, tensor.type.shape, strict=False):
             first_size, first = seen.setdefault(name, (size, argument.name))
             if name and size != first_size:
-                raise ValueError(
+                raise InputError(
                     f"{name} is {first_size} in {first}, but {size} in {argument.name}"
                 )
 
@@ -158,22 +158,22 @@ def _in_order(
         return given
     names = [argument.name for argument in arguments]
     if not all(names):
-        raise ValueError(f"the {noun}s have no names, so they must be given as a list")
+        raise InputError(f"the {noun}s have no names, so they must be given as a list")
     for name in given:
         if name not in names:
-            raise ValueError(f"there is no {noun} '{name}'. {suggest(name, names)}".rstrip("?"))
+            raise InputError(f"there is no {noun} '{name}'. {suggest(name, names)}".rstrip("?"))
     if missing := [name for name in names if name not in given]:
-        raise ValueError(f"{noun} '{missing[0]}' is not given")
+        raise InputError(f"{noun} '{missing[0]}' is not given")
     return [given[name] for name in names]
 
 
 def _typed(tensor: GivenTensor, argument: Argument) -> Tensor:
     """Let the signature settle what the spelling left open: a number's type, an integer's sign."""
     if isinstance(tensor, Ignored):
-        raise ValueError("only an output can be (ignored)")
+        raise InputError("only an output can be (ignored)")
     if isinstance(tensor, BareNumber):
         if argument.type is None or argument.type.shape:
-            raise ValueError(f"{tensor.value} needs a type, as in {argument.type or 'f32'}=…")
+            raise InputError(f"{tensor.value} needs a type, as in {argument.type or 'f32'}=…")
         parse_values(argument.type, tensor.value)
         return Written(type=argument.type, values=tensor.value)
     dtype = argument.type.dtype if argument.type else tensor.type.dtype
@@ -187,4 +187,4 @@ def _check_input(
 ) -> None:
     dtypes = {argument.type.dtype for argument in (wanted, *as_built) if argument.type}
     if wanted.type and not (wanted.type.admits_shape(given.shape) and given.dtype in dtypes):
-        raise ValueError(f"input {wanted.name or index} is {given}, but must be {wanted.type}")
+        raise InputError(f"input {wanted.name or index} is {given}, but must be {wanted.type}")

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from ireefleet_jobs.answers import Referenced, Verified
 from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.outcomes import FINE, Outcome, Step
+from ireefleet_jobs.errors import InputError
+from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.building import Build
 from ireefleet_jobs.planning.cases import bind_case
 from ireefleet_jobs.planning.flow import Flow, Verdict
@@ -31,8 +33,8 @@ def check_case(
     assert build.compiled
     try:
         calls = bind_case(draft.case, build.functions, build.compiled.functions)
-    except ValueError as problem:
-        return draft.verdict(Step.VERIFY, Outcome.ERROR, str(problem))
+    except InputError as problem:
+        return draft.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
     assert draft.case
     case = draft.case
 
@@ -71,8 +73,11 @@ def check_case(
         return (yield from blame(task, verified, draft, failure))
     outcome, message = Outcome.PASSED, ""
     if not verified.answer.compared:
-        draft, outcome, message = yield from cross_check(pair, build, draft, verified)
-    if case.benchmark is None or outcome not in FINE:
+        draft, found = yield from cross_check(pair, build, draft, verified)
+        if isinstance(found, Failure):
+            return draft.failed(Step.VERIFY, found)
+        outcome, message = Outcome.RAN, found
+    if case.benchmark is None:
         return draft.verdict(Step.VERIFY, outcome, message)
 
     timed = yield from time_case(pair, build, draft, execution, needs, verified.device_id or "")

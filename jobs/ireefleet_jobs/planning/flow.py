@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from ireefleet_jobs.devices import Device, Needs, Pairs, Site
+from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.tasks import TaskSpec
 
@@ -29,7 +30,7 @@ class Find:
 @dataclass(frozen=True)
 class Found:
     sites: list[Site]
-    lack: str = ""
+    lack: Failure | None = None
 
     @cached_property
     def devices(self) -> list[Device]:
@@ -89,8 +90,21 @@ class Verdict:
     threshold: float = 0
     fingerprint: str = ""
     """Of all that was tested. Two verdicts with one fingerprint should not differ."""
+    source: tuple[str, str] = ("", "")
+    """The path and the digest of its program's source."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """A failure that is no verdict yet, since another route may still work."""
+
+    position: str
+    case: str | None
+    label: str
+    text: str
+    task_ids: tuple[int, ...]
 
 
 T = TypeVar("T")
-Flow = Generator[TaskSpec | Find | Fork | Meet | Verdict, Any, T]
+Flow = Generator[TaskSpec | Find | Fork | Meet | Note | Verdict, Any, T]
 """Yielding a `TaskSpec` asks for that task, and is answered with its `Done`."""

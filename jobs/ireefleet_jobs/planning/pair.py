@@ -45,4 +45,12 @@ class Pair:
         needs = needs or Needs(software=tuple(request.software.items()))
         if self.on_demand and request.step not in _WITHOUT_IREE:
             request = request.replace(toolchain=self.on_demand)
-        return TaskSpec(request, needs, self.program.limits, label, instead=instead)
+        return TaskSpec(
+            request,
+            needs,
+            self.program.limits,
+            label,
+            instead=instead,
+            priority=self.job.priority,
+            ignores_cache=not self.job.cache,
+        )

@@ -1,11 +1,12 @@
 """What other devices say of a case: whether they fail it too, and whether they agree on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ireefleet_jobs.answers import Compared, Verified
 from ireefleet_jobs.devices import join_with_and
-from ireefleet_jobs.outcomes import NO_VERDICT, Failure, Outcome, Step
+from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.planning.building import Build
 from ireefleet_jobs.planning.flow import Find, Flow, Meet, Stage, Verdict
 from ireefleet_jobs.planning.pair import Pair
@@ -21,19 +22,22 @@ def blame(task: TaskSpec, done: Done[Verified], draft: Draft, failure: Failure) 
     assert isinstance(task.request, VerifyRequest)
     on = tuple(draft.target.on.items())
     others = task.needs.replace(device_id="", other_than=done.device_id, on=on)
-    is_news = failure.outcome not in NO_VERDICT and draft.listed_failure is not Step.VERIFY
+    is_news = failure.is_programs and draft.listed_failure is not Step.VERIFY
     if not is_news or not (yield Find(others, timeout=0)).sites:
         return draft.failed(Step.VERIFY, failure)
-    peer: Done[Verified] = yield TaskSpec(
-        task.request.replace(position=f"{task.request.position}|peer"),
-        others,
-        task.limits.replace(device_timeout=0),
-        f"{task.label}, on a peer",
+    peer: Done[Verified] = yield replace(
+        task,
+        request=task.request.replace(position=f"{task.request.position}|peer"),
+        needs=others,
+        limits=task.limits.replace(device_timeout=0),
+        label=f"{task.label}, on a peer",
+        instead=None,
     )
     draft = draft.but(task_ids=(*draft.task_ids, peer.task_id))
     if (theirs := peer.answer.failure) is None:
         word, finding = "only-here", f"It fails only here: the module works on {peer.device_id}."
-    elif theirs.outcome not in NO_VERDICT:
+        failure = failure.replace(code=Fault.FAILS_ONLY_HERE)
+    elif theirs.is_programs:
         word = "everywhere"
         finding = f"It fails everywhere: {peer.device_id} gives {theirs.outcome} with the module."
     else:
@@ -52,8 +56,11 @@ class _Run:
 
 def cross_check(
     pair: Pair, build: Build, draft: Draft, done: Done[Verified]
-) -> Flow[tuple[Draft, Outcome, str]]:
-    """Hold a run that nothing was expected of against the case's other runs, on any target."""
+) -> Flow[tuple[Draft, Failure | str]]:
+    """Hold a run that nothing was expected of against the case's other runs, on any target.
+
+    Gives a failure, or else what to say of the run.
+    """
     assert draft.case
     name = f"{draft.column} on {done.device_id}"
     ours = _Run(draft.position, name, done.answer.outputs, build.conversions)
@@ -63,7 +70,7 @@ def cross_check(
     )
     others = [run for run in runs if run is not ours]
     if not others or not ours.outputs:
-        return draft, Outcome.RAN, ""
+        return draft, ""
     kinds = list(dict.fromkeys(run.outputs for run in runs))
     if len(kinds) > 1:
         request = CompareRequest(
@@ -77,7 +84,8 @@ def cross_check(
         )
         draft = draft.but(task_ids=(*draft.task_ids, compared.task_id))
         if failure := compared.answer.failure:
-            return draft, failure.outcome, f"The devices could not be compared. {failure.message}"
+            message = f"The devices could not be compared. {failure.message}"
+            return draft, failure.replace(message=message)
         camps = [
             _names([run for run in runs if kinds.index(run.outputs) in camp])
             for camp in compared.answer.camps
@@ -85,8 +93,9 @@ def cross_check(
         if len(camps) > 1:
             sides = " | ".join(camps)
             message = f"The devices differ, and nothing says which is right: {sides}"
-            return draft, Outcome.DISAGREED, f"{message}\n{compared.answer.difference}"
-    return draft, Outcome.RAN, f"It agrees with {_names(others)}."
+            message += f"\n{compared.answer.difference}"
+            return draft, Failure.of(Fault.DISAGREEMENT, message, "the devices differ")
+    return draft, f"It agrees with {_names(others)}."
 
 
 def _names(runs: Sequence[_Run]) -> str:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from ireefleet_jobs.answers import Compiled
 from ireefleet_jobs.devices import Code, Device, Needs
-from ireefleet_jobs.outcomes import FLEET_FAULTS, Failure, Outcome, Step
+from ireefleet_jobs.errors import InputError
+from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.building import (
     Build,
     compile_for,
@@ -20,6 +22,7 @@ from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.tasks import BoundCall
 
 _MOST_MOVES = 3
+_STRANDED = (Fault.NO_DEVICE, Fault.DEVICE_GONE)
 
 
 class Pipeline:
@@ -44,25 +47,22 @@ class Pipeline:
 
     def _compile_for_the_devices(self, build: Build) -> Flow[None]:
         found = yield from self._find(self._any_device)
-        if not found.sites:
-            yield from self._end(
-                build, Step.COMPILE, Failure(outcome=Outcome.UNPLACEABLE, message=found.lack)
-            )
+        if found.lack:
+            yield from self._end(build, Step.COMPILE, found.lack)
         yield Fork([self._compile(*each) for each in self._spread(build, found)])
 
     def _goes_on(self, failed: Build) -> bool:
         """Reading MLIR only finds its signatures: whether it is valid is the compiler's to say."""
+        assert failed.failure
         is_mlir = self.pair.frontend.name == "mlir" and bool(failed.imported.digest)
-        return is_mlir or has_fallback(self.pair, failed)
+        return (is_mlir and failed.failure.is_programs) or has_fallback(self.pair, failed)
 
     def _use_ready_module(self, build: Build) -> Flow[None]:
         module, kind = build.imported, self.aim.backend.kind
         kinds = [code.kind for code in module.code]
         if kinds and kind not in kinds and not self.target.implied:
             problem = f"The module holds code for {kinds[0]}, not {kind}. Use --target {kinds[0]}."
-            yield from self._end(
-                build, Step.IMPORT, Failure(outcome=Outcome.ERROR, message=problem)
-            )
+            yield from self._end(build, Step.IMPORT, Failure.of(Fault.REFUSED, problem))
             return
         compiled = Compiled(digest=module.digest, functions=module.functions, code=module.code)
         code = self._needs_of(compiled).code
@@ -88,17 +88,16 @@ class Pipeline:
             calls = (
                 bind_case(draft.case, stock.functions, ()) if draft.case else self._shapes(stock)
             )
-        except ValueError as problem:
-            yield draft.verdict(Step.VERIFY, Outcome.ERROR, str(problem))
+        except InputError as problem:
+            yield draft.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
             return
         aim = None if self.job.import_only else self.aim
         build = yield from try_fallbacks(self.pair, stock, calls, aim, device)
-        if build.failure and draft.case:  # Shapes that the framework refuses are not IREE's fault.
+        if build.failure and build.failure.is_programs and draft.case:
+            # Shapes that the framework refuses are not IREE's fault.
             referenced = yield from ask_reference(self.pair, stock, draft, calls)
-            if referenced.answer.failure:
-                yield build.draft.after(referenced).failed(
-                    Step.REFERENCE, referenced.answer.failure
-                )
+            if failure := referenced.answer.failure:
+                yield build.draft.after(referenced).failed(Step.REFERENCE, failure)
                 return
         yield from self._use(build, device)
 
@@ -125,9 +124,7 @@ class Pipeline:
         """Start the cases on each device that the target spreads over."""
         found = Found([]) if chosen else (yield from self._find(needs))
         if found.lack:
-            yield from self._end(
-                build, Step.VERIFY, Failure(outcome=Outcome.UNPLACEABLE, message=found.lack)
-            )
+            yield from self._end(build, Step.VERIFY, found.lack)
         for placed, device in [(build, chosen)] if chosen else self._spread(build, found):
             narrowed = {
                 "any": needs,
@@ -144,7 +141,7 @@ class Pipeline:
         may_move = self._imported and self.target.spread == "any" and draft.moves < _MOST_MOVES
         instead = self._any_device if may_move else None
         verdict = yield from check_case(self.pair, build, draft, needs, instead)
-        is_stranded = verdict.result.outcome in FLEET_FAULTS and verdict.result.step == Step.VERIFY
+        is_stranded = verdict.result.code in _STRANDED and verdict.result.step == Step.VERIFY
         if self._imported and instead and is_stranded:
             left = (yield Find(instead, 0)).sites
             if left and not (yield Find(needs, 0)).sites:

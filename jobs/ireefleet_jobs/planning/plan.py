@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Needs, Node, Site
 from ireefleet_jobs.job import Job
-from ireefleet_jobs.matching import explain_lack, sites_for
-from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found, Meet, Verdict
+from ireefleet_jobs.matching import explain_lack, sites_for, unplaceable
+from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found, Meet, Note, Verdict
 from ireefleet_jobs.planning.start import plan_pair
 from ireefleet_jobs.tasks import Done, TaskSpec, key_of
 from ireefleet_jobs.value import digest_of
@@ -24,6 +24,7 @@ class Advance:
 
     tasks: dict[str, TaskSpec] = field(default_factory=dict)
     verdicts: list[Verdict] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     findings: dict[str, list[Site]] = field(default_factory=dict)
     """To be given to any later plan of this job."""
     was_cut_short: bool = False
@@ -39,9 +40,10 @@ class Plan:
     """Each key is asked for once, however many of the job's flows need it."""
 
     def __init__(
-        self, job_id: str, job: Job, findings: Mapping[str, list[Site]] | None = None
+        self, job_id: str, job: Job, build: str, findings: Mapping[str, list[Site]] | None = None
     ) -> None:
-        self._job_id, self._cache = job_id, job.cache
+        """`build` is the fingerprint of our own code, which shapes every cached answer."""
+        self._job_id, self._build = job_id, build
         self._findings = dict(findings or {})
         self._ready: deque[tuple[_Strand, object]] = deque(
             (
@@ -79,12 +81,14 @@ class Plan:
             self._answers[key] = done
         self._ready.extendleft((strand, done) for strand in reversed(self._asking.pop(key)))
 
-    def advance(self, nodes: Collection[Node] | None, now: float) -> Advance:
+    def advance(
+        self, nodes: Collection[Node] | None, now: float, *, may_give_up: bool = True
+    ) -> Advance:
         """Go on for one slice. `nodes` is None while the fleet is still being probed."""
         advance = Advance()
         for _ in range(_STEPS_PER_ADVANCE):
             if nodes is not None and not self._ready:
-                self._search(nodes, now, advance)
+                self._search(nodes, now, advance, may_give_up)
             if not self._ready:
                 return advance
             self._resume(*self._ready.popleft(), advance)
@@ -104,6 +108,9 @@ class Plan:
             case Verdict():
                 advance.verdicts.append(effect)
                 self._ready.appendleft((strand, None))
+            case Note():
+                advance.notes.append(effect)
+                self._ready.appendleft((strand, None))
             case Find():
                 self._finding.setdefault(effect, []).append(strand)
             case Fork():
@@ -116,7 +123,8 @@ class Plan:
 
     def _ask(self, strand: _Strand, task: TaskSpec, advance: Advance) -> None:
         cacheable = task.request.cacheable
-        key = key_of(task.request, "" if cacheable and self._cache else self._job_id)
+        is_shared = cacheable and not task.ignores_cache
+        key = key_of(task.request, self._build if is_shared else self._job_id)
         if done := self._answers.get(key):
             self._ready.append((strand, done))
             return
@@ -138,13 +146,16 @@ class Plan:
             brought.setdefault(meet.place, []).append(meet.brought)
         self._ready.extend((strand, brought[meet.place]) for strand, meet in present)
 
-    def _search(self, nodes: Collection[Node], now: float, advance: Advance) -> None:
+    def _search(
+        self, nodes: Collection[Node], now: float, advance: Advance, may_give_up: bool
+    ) -> None:
         for find in list(self._finding):
             key = digest_of(find.needs.model_dump_json().encode()) if find.once else ""
             sites = self._findings.get(key) or sites_for(find.needs, nodes)
             if sites and key and key not in self._findings:
                 self._findings[key] = advance.findings[key] = sites
-            if sites or now - self._finding_since.setdefault(find, now) >= find.timeout:
-                found = Found(sites, "" if sites else explain_lack(find.needs, nodes))
+            is_overdue = now - self._finding_since.setdefault(find, now) >= find.timeout
+            if sites or (is_overdue and may_give_up):
+                found = Found(sites, None if sites else unplaceable(find.needs, nodes))
                 self._ready.extend((strand, found) for strand in self._finding.pop(find))
                 self._finding_since.pop(find, None)

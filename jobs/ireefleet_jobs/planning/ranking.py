@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from ireefleet_jobs.faults import Owner
 from ireefleet_jobs.job import JobProgram, JobTarget
-from ireefleet_jobs.outcomes import FINE, Step, is_failure
+from ireefleet_jobs.outcomes import FINE, Step
 from ireefleet_jobs.planning.flow import Flow, Fork, Meet, Stage, Verdict
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.speeds import compare_times
@@ -72,7 +73,7 @@ def _in_sweep(ours: _Rival, rivals: Sequence[_Rival]) -> Result:
     }
     staying = [rival.verdict for rival in rivals if rival.variant not in dropped]
     if ours.variant in dropped:
-        if is_failure(result.outcome):
+        if result.owner is Owner.PROGRAM:
             return result.replace(as_expected=result.as_expected or bool(staying))
         warning = "This variant is out of the sweep, since it failed another case."
         return (

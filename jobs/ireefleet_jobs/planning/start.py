@@ -2,8 +2,9 @@
 
 from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Needs, toolchain_software
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
-from ireefleet_jobs.outcomes import Failure, Outcome, Step
+from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.flow import Find, Flow, Found
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.pipeline import Pipeline
@@ -17,18 +18,17 @@ def plan_pair(
     job: Job, indices: tuple[int, int], program: JobProgram, target: JobTarget
 ) -> Flow[None]:
     draft = Draft.of(indices, program, target)
-    flow = _start(job, draft)
+    flow = _start(job.for_program(program), draft)
     return ranked(flow, program, target) if job.has_rivals(program, target) else flow
 
 
 def _start(job: Job, draft: Draft) -> Flow[None]:
     program = draft.program
     if program.skip.get(draft.target.name) is Step.COMPILE:
-        yield from _end(job, draft, Step.COMPILE, Failure(outcome=Outcome.SKIPPED, message=""))
+        for each in draft.per_result(job, ()):
+            yield each.verdict(Step.COMPILE, Outcome.SKIPPED)
     elif program.problem:
-        yield from _end(
-            job, draft, Step.IMPORT, Failure(outcome=Outcome.ERROR, message=program.problem)
-        )
+        yield from _end(job, draft, Step.IMPORT, Failure.of(Fault.REFUSED, program.problem))
     elif pair := (yield from _equip(job, draft)):
         if pair.on_demand:
             label = f"IREE {pair.on_demand.name}"
@@ -50,7 +50,7 @@ def _equip(job: Job, draft: Draft) -> Flow[Pair | None]:
     for step, needs in searches.items():
         found.append((yield Find(needs, program.limits.device_timeout)))
         if lack := found[-1].lack:
-            yield from _end(job, draft, step, Failure(outcome=Outcome.UNPLACEABLE, message=lack))
+            yield from _end(job, draft, step, lack)
             return None
     usual = [each.usual_software(toolchain) for each in found]
     framework = {frontend: usual[0][frontend]}

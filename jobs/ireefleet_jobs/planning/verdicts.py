@@ -6,8 +6,9 @@ from typing import Any
 
 from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.causes import cause_of
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.job import Files, Job, JobCase, JobProgram, JobTarget
-from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Failure, Outcome, Step, is_failure
+from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.planning.cases import cases_of
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import Result
@@ -15,7 +16,7 @@ from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tasks import Done
 from ireefleet_jobs.value import digest_of
 
-_ORDER = list(Step)
+_NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path"}
 _UPDATE = "Take it off the list, or run with --update-expected."
 
 
@@ -42,7 +43,7 @@ class Draft:
 
     @staticmethod
     def of(indices: tuple[int, int], program: JobProgram, target: JobTarget) -> "Draft":
-        tested = program.model_dump_json(exclude={"cases", "xfail", "skip", "targets"})
+        tested = program.model_dump_json(exclude=_NOT_TESTED)
         basis = digest_of((tested + target.model_dump_json()).encode())
         return Draft(
             indices, program, target, basis, warnings=(*target.warnings, *program.warnings)
@@ -76,6 +77,8 @@ class Draft:
 
     def after(self, done: Done[Answer]) -> "Draft":
         noted = self.noting(*done.answer.warnings, node=done.node, device_id=done.device_id)
+        if done.answer.is_flaky:
+            noted = noted.noting(is_flaky=True)
         return noted.keeping(done.answer.files).but(task_ids=(*self.task_ids, done.task_id))
 
     def per_result(self, job: Job, functions: Sequence[Function]) -> list["Draft"]:
@@ -94,17 +97,23 @@ class Draft:
         return (self.program.xfail | (self.case.xfail if self.case else {})).get(self.target.name)
 
     def failed(self, step: Step, failure: Failure) -> Verdict:
-        return self.verdict(step, failure.outcome, failure.message, failure.cause)
+        blamed = self
+        if failure.code is not Fault.CANCELLED:
+            blamed = self.noting(code=failure.code.value, owner=failure.policy.owner)
+        return blamed.verdict(step, failure.outcome, failure.message, failure)
 
-    def verdict(self, step: Step, outcome: Outcome, message: str = "", cause: str = "") -> Verdict:
-        cause = cause or (cause_of(outcome, message) if is_failure(outcome) else "")
+    def verdict(
+        self, step: Step, outcome: Outcome, message: str = "", failure: Failure | None = None
+    ) -> Verdict:
+        cause = failure.cause if failure else ""
+        cause = cause or (cause_of(message) if is_failure(outcome) else "")
         listed = None if outcome is Outcome.SKIPPED else self.listed_failure
         as_expected = outcome in FINE
         if listed is Step.COMPILE and step is Step.IMPORT and self.target.stock:
             listed = step  # To the stock tools, a source that cannot be read fails to compile.
-        if listed is step and is_failure(outcome):
-            as_expected = True
-        elif listed and outcome not in NO_VERDICT and _ORDER.index(listed) <= _ORDER.index(step):
+        if listed is step and failure:
+            as_expected = failure.policy.satisfies_xfail
+        elif listed and outcome not in NO_VERDICT and step.reaches(listed):
             as_expected = False
             stale = f"It is listed as failing at {listed}, but did not. {_UPDATE}"
             message = f"{message}\n{stale}" if is_failure(outcome) else stale
@@ -132,6 +141,7 @@ class Draft:
             self.case_key,
             threshold,
             self._fingerprint(result),
+            (self.program.path, self.program.model.main_digest),
         )
 
     def _fingerprint(self, result: Result) -> str:
@@ -143,9 +153,10 @@ class Draft:
         return digest_of("\n".join(parts).encode())[-12:]
 
 
-def closing_verdicts(job: Job, outcome: Outcome, message: str) -> Iterator[Verdict]:
+def closing_verdicts(job: Job, failure: Failure) -> Iterator[Verdict]:
     """A verdict for each result that is known without running anything, to end a job early."""
     for indices, program, target in job.pairs():
-        step = Step.IMPORT if job.import_only else Step.VERIFY if target.run else Step.COMPILE
-        for draft in Draft.of(indices, program, target).per_result(job, ()):
-            yield draft.verdict(step, outcome, message)
+        own = job.for_program(program)
+        step = Step.IMPORT if own.import_only else Step.VERIFY if target.run else Step.COMPILE
+        for draft in Draft.of(indices, program, target).per_result(own, ()):
+            yield draft.failed(step, failure)

@@ -16,8 +16,9 @@ from ireefleet_jobs.job import (
 from ireefleet_jobs.resolve.cases import resolve_case
 from ireefleet_jobs.resolve.context import Context
 from ireefleet_jobs.resolve.names import require_targets, require_unique
-from ireefleet_jobs.spec import Program
+from ireefleet_jobs.spec import SETTINGS_OF_A_JOB_OR_PROGRAM, Program
 from ireefleet_jobs.spellings import Translator
+from ireefleet_jobs.text import as_name
 
 _PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
 
@@ -53,9 +54,11 @@ def resolve_program(context: Context, program: Program, target_names: list[str])
     require_unique("case", [case.name for case in cases])
     limits = context.submission.spec.limits.model_dump(exclude_none=True)
     limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
+    stem = posixpath.splitext(model.name)[0] if model.name in model.files else model.name
     return JobProgram(
-        name=program.name
-        or (posixpath.splitext(model.name)[0] if model.name in model.files else model.name),
+        name=program.name or as_name(stem),
+        path=program.source,
+        settings=program.model_dump(include={*SETTINGS_OF_A_JOB_OR_PROGRAM}, exclude_none=True),
         model=model,
         flags=context.flags([*program.flags, *input_type], spellings, files, beside),
         files=files,

@@ -1,10 +1,12 @@
 """From a target as it is written to its variants as they are run."""
 
 import math
+import posixpath
 from collections.abc import Sequence
 from itertools import product
 
 from ireefleet_jobs.errors import SpecError, at
+from ireefleet_jobs.flags import with_file
 from ireefleet_jobs.job import (
     Files,
     JobTarget,
@@ -25,12 +27,16 @@ def resolve_target(context: Context, target: Target) -> list[JobTarget]:
         raise SpecError(
             f"it makes {count:,} variants, and may make 1 to {MAX_VARIANTS}.", ("sweep",)
         )
-    variants = {}
+    variants: dict[str, JobTarget] = {}
     for choice in product(*target.sweep):
         flags = [flag for alternative in choice for flag in alternative]
-        name = ",".join(flag.lstrip("-").removeprefix("iree-") for flag in flags) or "default"
+        # By a file's name alone, so that a variant keeps its name when the project moves.
+        shown = (with_file(flag, posixpath.basename) for flag in flags)
+        name = ",".join(flag.lstrip("-").removeprefix("iree-") for flag in shown) or "default"
         try:
-            variants[name] = _target(context, target.replace(flags=(*target.flags, *flags)))
+            variant = _target(context, target.replace(flags=(*target.flags, *flags)))
+            if variants.setdefault(name, variant) != variant:
+                variants[f"{name}#{len(variants) + 1}"] = variant
         except SpecError as error:
             is_swept = error.place[0] == "flags" and int(error.place[1]) >= len(target.flags)
             raise SpecError(error.problem, ("sweep",) if is_swept else error.place) from None

@@ -5,20 +5,25 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import IO, Any, Literal
 
+from ireefleet_jobs.errors import InputError
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of
 
 Format = Literal["raw", "npy", "npz", "pb"]
 
+_PARSED_UP_TO = 16 << 20
+CHUNK = 1 << 18
+"""Elements."""
+
 
 def read_type(file: IO[bytes], format: Format, member: str = "") -> TensorType:
     """The type of the tensor in a self-describing file, once the file is seen to be whole."""
     if format == "pb":
-        return TensorType.of(_read_onnx(file))
+        return _read_onnx_type(file)
     if format == "npz":
         with _archive(file) as archive, archive.open(f"{member}.npy") as inner:
             return _read_npy_type(inner, archive.getinfo(inner.name).file_size)
@@ -41,6 +46,27 @@ def read_array(file: IO[bytes], format: Format, type: TensorType, member: str = 
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def read_chunks(
+    file: IO[bytes], format: Format, type: TensorType, member: str = ""
+) -> Iterator[Array]:
+    """As `read_array`, but flat and a few elements at a time, wherever the format allows that."""
+    with ExitStack() as stack:
+        if format == "npz":
+            file = stack.enter_context(stack.enter_context(_archive(file)).open(f"{member}.npy"))
+        is_in_order, stored = format != "pb", type.dtype.numpy
+        if format in ("npy", "npz"):
+            _, is_column_major, stored = _read_npy_header(file)
+            if not (is_in_order := not is_column_major):
+                file.seek(0)
+        if not is_in_order:
+            flat = read_array(file, "pb" if format == "pb" else "npy", type).flat
+            yield from (flat[start : start + CHUNK] for start in range(0, type.count, CHUNK))
+            return
+        for start in range(0, type.count, CHUNK):
+            data = file.read(min(CHUNK, type.count - start) * type.dtype.size)
+            yield np.frombuffer(data, stored).astype(type.dtype.numpy, copy=False)
+
+
 def npz_members(file: IO[bytes]) -> list[str]:
     with _archive(file) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
@@ -52,10 +78,10 @@ def _archive(file: IO[bytes]) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(file) as archive:
             yield archive
     except (zipfile.BadZipFile, zlib.error, NotImplementedError, EOFError):
-        raise ValueError("it is not a whole .npz file. Write it with numpy.savez.") from None
+        raise InputError("it is not a whole .npz file. Write it with numpy.savez.") from None
 
 
-def _read_npy_type(file: IO[bytes], size: int) -> TensorType:
+def _read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, "np.dtype[Any]"]:
     try:
         major, _ = np.lib.format.read_magic(file)
         read_header = (
@@ -63,19 +89,23 @@ def _read_npy_type(file: IO[bytes], size: int) -> TensorType:
             if major == 1
             else np.lib.format.read_array_header_2_0
         )
-        shape, _, dtype = read_header(file)
+        return read_header(file)
     except (ValueError, SyntaxError, tokenize.TokenError):
-        raise ValueError("it is not a .npy file. Write it with numpy.save.") from None
+        raise InputError("it is not a .npy file. Write it with numpy.save.") from None
+
+
+def _read_npy_type(file: IO[bytes], size: int) -> TensorType:
+    shape, _, dtype = _read_npy_header(file)
     if dtype.hasobject:
-        raise ValueError("it holds pickled objects, which are never loaded. Save a numeric array.")
+        raise InputError("it holds pickled objects, which are never loaded. Save a numeric array.")
     if dtype.kind == "V":
-        raise ValueError(
+        raise InputError(
             "it does not record its element type. Write the array with tofile(), "
             "and name the type, as in 2x3xbf16=@data.bin."
         )
     type = TensorType(shape, dtype_of(dtype)).within_limits()
     if min(shape, default=0) < 0 or size - file.tell() < type.byte_size:
-        raise ValueError(f"it is too short for {type}, so it was truncated. Save it again.")
+        raise InputError(f"it is too short for {type}, so it was truncated. Save it again.")
     return type
 
 
@@ -104,6 +134,25 @@ _ONNX_TYPES = {
 ONNX_DTYPES = {code: DTYPES[name] for code, (name, _) in _ONNX_TYPES.items()}
 
 
+def _read_onnx_type(file: IO[bytes]) -> TensorType:
+    """Protobuf can only be parsed whole. Of a large file, the fields before the values serve."""
+    from google.protobuf.message import DecodeError
+
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if size <= _PARSED_UP_TO:
+        return TensorType.of(_read_onnx(file))
+    head = file.read(512)
+    for length in range(len(head)):
+        with suppress(DecodeError):
+            tensor = _tensor_proto().FromString(head[:length])
+            if tensor.data_type in ONNX_DTYPES:
+                type = TensorType(tuple(tensor.dims), ONNX_DTYPES[tensor.data_type]).within_limits()
+                if type.count <= size <= 11 * type.byte_size + (1 << 20):  # A varint's bounds.
+                    return type
+    raise InputError("it is not a whole ONNX TensorProto. Write it with onnx.save_tensor.")
+
+
 def _read_onnx(file: IO[bytes]) -> Array:
     from google.protobuf.message import DecodeError
 
@@ -111,7 +160,7 @@ def _read_onnx(file: IO[bytes]) -> Array:
         tensor = _tensor_proto().FromString(file.read())
         dtype, field = ONNX_DTYPES[tensor.data_type], _ONNX_TYPES[tensor.data_type][1]
     except (DecodeError, KeyError):
-        raise ValueError(
+        raise InputError(
             "it is not an ONNX TensorProto of a numeric type, or it is truncated. "
             "Write it with onnx.save_tensor."
         ) from None
@@ -123,7 +172,7 @@ def _read_onnx(file: IO[bytes]) -> Array:
         narrow = {"float_data": "f4", "double_data": "f8"}.get(field, f"u{dtype.size}")
         data = values.astype(narrow).tobytes()
     if len(data) != type.byte_size:
-        raise ValueError(f"it does not hold the values of a whole {type}. Save it again.")
+        raise InputError(f"it does not hold the values of a whole {type}. Save it again.")
     return type.view(data)
 
 

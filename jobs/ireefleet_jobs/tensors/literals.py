@@ -3,13 +3,16 @@
 import math
 import re
 from functools import lru_cache
+from itertools import islice
 
+from ireefleet_jobs.errors import InputError
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import Array, DType, TensorType
 from ireefleet_jobs.text import counted, shorten
 
 _TOKEN = re.compile(r"[^\s,\[\]]+")
 _SHORT = 256
+_BATCH = 1 << 16
 _BOOLEANS = {"0": False, "00": False, "false": False, "1": True, "01": True, "true": True}
 
 
@@ -21,20 +24,24 @@ def parse_values(type: TensorType, text: str) -> Array:
 def _parse(type: TensorType, text: str) -> Array:
     text = text.replace("−", "-")
     if re.search(r"\d,\d", text) and re.search(r"[\w.]\s+[-+\w.]", text):
-        raise ValueError(
+        raise InputError(
             f"'{shorten(text, 40)}' separates values by both commas and spaces, so a comma may be "
             "a decimal mark. Write decimals with a point, and use one separator."
         )
-    tokens = _TOKEN.findall(text) or ["0"]
-    if len(tokens) not in (1, type.count):
-        raise ValueError(
-            f"{type} holds {counted(type.count, 'value')}, but {len(tokens)} are given. "
+    count = sum(1 for _ in _TOKEN.finditer(text))
+    if count not in (0, 1, type.count):
+        raise InputError(
+            f"{type} holds {counted(type.count, 'value')}, but {count} are given. "
             "Give them all, or one to fill the tensor."
         )
     _check_rows(type, text)
-    values = _convert(tokens, type.dtype)
+    # In batches, since a token as a Python object is fifty times the size of its text.
+    values, tokens = np.zeros(count or 1, type.dtype.numpy), _TOKEN.finditer(text)
+    for start in range(0, count, _BATCH):
+        batch = [token[0] for token in islice(tokens, _BATCH)]
+        values[start : start + _BATCH] = _convert(batch, type.dtype)
     values.flags.writeable = False
-    if len(tokens) == type.count:
+    if len(values) == type.count:
         return values.reshape(type.static_shape)
     return np.broadcast_to(values[0], type.static_shape)
 
@@ -59,12 +66,12 @@ def _check_rows(type: TensorType, text: str) -> None:
     """Refuse brackets that draw another shape than the type's, such as its transpose."""
     rows = re.findall(r"\[([^\[\]]*)\]", text)
     if text.count("[") != text.count("]"):
-        raise ValueError(f"the brackets in '{shorten(text, 40)}' are not balanced.")
+        raise InputError(f"the brackets in '{shorten(text, 40)}' are not balanced.")
     if len(rows) > 1 and len(type.shape) > 1 and type.count:
         whole_rows = {math.prod(type.static_shape[start:]) for start in range(len(type.shape))}
         for row in rows:
             if (length := len(_TOKEN.findall(row))) not in whole_rows:
-                raise ValueError(
+                raise InputError(
                     f"a row of {type} has {counted(type.static_shape[-1], 'value')}, but "
                     f"[{shorten(row, 40)}] has {length}. Correct the shape or the brackets."
                 )
@@ -79,7 +86,7 @@ def _convert(tokens: list[str], dtype: DType) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         values = wide.astype(dtype.numpy)
     if len(lost := np.flatnonzero(np.isfinite(wide) & ~np.isfinite(values))):
-        raise ValueError(f"{tokens[lost[0]]} does not fit in {dtype}. Use a wider type.")
+        raise InputError(f"{tokens[lost[0]]} does not fit in {dtype}. Use a wider type.")
     return values
 
 
@@ -87,12 +94,12 @@ def _integer(token: str, dtype: DType) -> int:
     try:
         value = int(token, 16) if "0x" in token.lower() else int(re.sub(r"\.0*$", "", token))
     except ValueError:
-        raise ValueError(
+        raise InputError(
             f"'{shorten(token, 40)}' is not an integer, which {dtype} needs."
         ) from None
     bits = 8 * dtype.size
     if not (0 if dtype.kind == "uint" else -(1 << bits - 1)) <= value < 1 << bits:
-        raise ValueError(f"{shorten(token, 40)} does not fit in {dtype}. Use another type.")
+        raise InputError(f"{shorten(token, 40)} does not fit in {dtype}. Use another type.")
     return value
 
 
@@ -105,9 +112,9 @@ def _number(token: str, dtype: DType) -> bool | float | complex:
         value = float.fromhex(token) if "0x" in token.lower() else float(token)
     except (KeyError, ValueError, OverflowError):
         example = {"bool": "0 or 1", "complex": "1+2j"}.get(dtype.kind, "1.5, -2e-3, nan or inf")
-        raise ValueError(
+        raise InputError(
             f"'{shorten(token, 40)}' is not a value of {dtype}. Write it like {example}."
         ) from None
     if math.isinf(value) and "inf" not in token.lower():
-        raise ValueError(f"{shorten(token, 40)} does not fit in {dtype}.")
+        raise InputError(f"{shorten(token, 40)} does not fit in {dtype}.")
     return value

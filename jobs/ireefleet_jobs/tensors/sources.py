@@ -1,12 +1,13 @@
 """Where a tensor's values come from. A source is small; the tensor is made where it is used."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Annotated, Literal
 
 from pydantic import Field
 
-from ireefleet_jobs.tensors.files import Format, read_array
+from ireefleet_jobs.errors import InputError
+from ireefleet_jobs.tensors.files import CHUNK, Format, read_array, read_chunks
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.types import Array, TensorType
@@ -27,6 +28,11 @@ class Written(Value):
     def load(self, open: Opener) -> Array:
         return parse_values(self.type, self.values)
 
+    def chunks(self, open: Opener) -> Iterator[Array]:
+        """The elements in order, a few at a time, for a process that must not hold them all."""
+        flat = self.load(open).flat
+        return (flat[start : start + CHUNK] for start in range(0, self.type.count, CHUNK))
+
 
 class Stored(Value):
     """Values in an artifact."""
@@ -42,6 +48,10 @@ class Stored(Value):
         with open(self.digest) as file:
             return read_array(file, self.format, self.type, self.member)
 
+    def chunks(self, open: Opener) -> Iterator[Array]:
+        with open(self.digest) as file:
+            yield from read_chunks(file, self.format, self.type, self.member)
+
 
 class Drawn(Value):
     """Values drawn uniformly from `[low, high)`."""
@@ -54,11 +64,21 @@ class Drawn(Value):
     signless: bool = False
 
     def load(self, open: Opener) -> Array:
+        values = np.empty(self.type.count, self.type.dtype.numpy)
+        for index, chunk in enumerate(self.chunks(open)):
+            values[index * CHUNK : (index + 1) * CHUNK] = chunk
+        return values.reshape(self.type.static_shape)
+
+    def chunks(self, open: Opener) -> Iterator[Array]:
         # The reference and the device may draw on different nodes. Of numpy's random streams,
         # only a bit generator's raw one is promised to stay the same between its releases.
+        generator, parts = np.random.PCG64(self.seed), 2 if self.type.dtype.kind == "complex" else 1
+        for start in range(0, self.type.count, CHUNK):
+            count = parts * min(CHUNK, self.type.count - start)
+            yield self._from_bits(np.asarray(generator.random_raw(count)))
+
+    def _from_bits(self, bits: Array) -> Array:
         dtype = self.type.dtype
-        count = self.type.count * (2 if dtype.kind == "complex" else 1)
-        bits = np.asarray(np.random.PCG64(self.seed).random_raw(count))
         values: Array
         if dtype.is_exact:
             low, span = math.ceil(self.low), math.ceil(self.high) - math.ceil(self.low)
@@ -67,7 +87,7 @@ class Drawn(Value):
             values = self.low + (bits >> np.uint64(11)) * 2.0**-53 * (self.high - self.low)
         if dtype.kind == "complex":
             values = values.view(np.complex128)
-        return values.astype(dtype.numpy).reshape(self.type.static_shape)
+        return values.astype(dtype.numpy)
 
 
 class BareNumber(Value):
@@ -102,12 +122,12 @@ def drawn(
     if high is None:
         high = 2 if dtype.is_exact else 1
     if not (math.isfinite(high - low) and low < high):
-        raise ValueError(f"low ({low}) must be less than high ({high}), and both finite.")
+        raise InputError(f"low ({low}) must be less than high ({high}), and both finite.")
     if dtype.is_exact:
         bits = 1 if dtype.kind == "bool" else 8 * dtype.size
         least = -(1 << bits - 1) if dtype.kind == "int" else 0
         if not least <= math.ceil(low) < math.ceil(high) <= least + (1 << bits):
-            raise ValueError(f"[{low}, {high}) is not a range of {dtype} values. Change its ends.")
+            raise InputError(f"[{low}, {high}) is not a range of {dtype} values. Change its ends.")
     return Drawn(
         type=type, low=low, high=high, seed=seed, signless=dtype.kind == "int" and low >= 0
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pydantic_core import core_schema
 
-from ireefleet_jobs.errors import suggest
+from ireefleet_jobs.errors import InputError, suggest
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.units import show_size
 
@@ -87,7 +87,7 @@ _BY_SPELLING = (
     | {f"si{n}": DTYPES[f"i{n}"] for n in (8, 16, 32, 64)}
     | {"index": DTYPES["i64"]}
 )
-_BY_HAL_CODE = {dtype.hal_code: dtype for dtype in DTYPES.values()} | {
+BY_HAL_CODE = {dtype.hal_code: dtype for dtype in DTYPES.values()} | {
     0x11000000 | n: DTYPES[f"i{n}"] for n in (8, 16, 32, 64)
 }
 
@@ -95,22 +95,22 @@ _BY_HAL_CODE = {dtype.hal_code: dtype for dtype in DTYPES.values()} | {
 def dtype_named(name: str) -> DType:
     if dtype := _BY_SPELLING.get(name.lower()):
         return dtype
-    raise ValueError(f"'{name}' is not a supported element type. {suggest(name, DTYPES)}")
+    raise InputError(f"'{name}' is not a supported element type. {suggest(name, DTYPES)}")
 
 
 @cache
 def dtype_of(numpy_dtype: "np.dtype[Any]") -> DType:
     if dtype := _BY_NUMPY_NAME.get(numpy_dtype.name):
         return dtype
-    raise ValueError(
+    raise InputError(
         f"arrays of {numpy_dtype} cannot be passed to IREE. Convert to a numeric or boolean type."
     )
 
 
 def dtype_of_hal_code(code: int) -> DType:
-    if dtype := _BY_HAL_CODE.get(code):
+    if dtype := BY_HAL_CODE.get(code):
         return dtype
-    raise ValueError(f"IREE's element type {code:#x} is not supported. Convert it in the program.")
+    raise InputError(f"IREE's element type {code:#x} is not supported. Convert it in the program.")
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class TensorType:
     def parse(text: str) -> "TensorType":
         match = re.fullmatch(r"((?:(?:[0-9]{1,19}|\?)[xX×])*)([a-zA-Z][\w<>]*)", text.strip())
         if not match:
-            raise ValueError(f"'{text[:60]}' is not a tensor type. Write it like 2x3xf32.")
+            raise InputError(f"'{text[:60]}' is not a tensor type. Write it like 2x3xf32.")
         dims = re.findall(r"\d+|\?", match[1])
         return TensorType(tuple(None if d == "?" else int(d) for d in dims), dtype_named(match[2]))
 
@@ -140,7 +140,7 @@ class TensorType:
     @property
     def static_shape(self) -> tuple[int, ...]:
         if not self.is_static:
-            raise ValueError(f"{self} has a dynamic size. Put a number in place of each '?'.")
+            raise InputError(f"{self} has a dynamic size. Put a number in place of each '?'.")
         return tuple(size or 0 for size in self.shape)
 
     @property
@@ -154,10 +154,10 @@ class TensorType:
     def within_limits(self) -> "TensorType":
         """This type, if a tensor of it may be made."""
         if len(self.shape) > MAX_RANK:
-            raise ValueError(f"a tensor may have {MAX_RANK} dimensions, not {len(self.shape)}.")
+            raise InputError(f"a tensor may have {MAX_RANK} dimensions, not {len(self.shape)}.")
         # Zero sizes count as one, since numpy refuses an absurd shape even when it is empty.
         if math.prod(size or 1 for size in self.static_shape) * self.dtype.size > MAX_TENSOR_BYTES:
-            raise ValueError(
+            raise InputError(
                 f"{self} is over the limit of {show_size(MAX_TENSOR_BYTES)} for one tensor. "
                 "Use a smaller shape."
             )

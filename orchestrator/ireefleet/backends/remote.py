@@ -143,19 +143,22 @@ class Remote:
 
     def collect_garbage(self, retention: Retention) -> Collected:
         return Collected.model_validate(
-            self._call("POST", "gc", json=retention.model_dump(), once=True)
+            self._call("POST", "gc", json=retention.model_dump(exclude_none=True), once=True)
         )
 
     def create_token(self, user: User) -> str:
         return str(
-            self._call("POST", "tokens", json=user.model_dump(mode="json"), once=True)["token"]
+            self._call(
+                "POST", "tokens", json=user.model_dump(mode="json", exclude_none=True), once=True
+            )["token"]
         )
 
     def revoke_token(self, name: str) -> None:
         self._call("DELETE", "tokens", params={"name": name}, once=True)
 
     def users(self) -> list[User]:
-        return [User(name=each["name"], role=each["role"]) for each in self._call("GET", "tokens")]
+        listed, known = self._call("GET", "tokens"), User.model_fields.keys()
+        return [User.of({key: each[key] for key in known & each.keys()}) for each in listed]
 
     def keep_running(self, own_job: str | None = None) -> None:
         """The server does, whether or not we stay."""

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from ireefleet.cli import admin, browse, machine, run, speed, toolchains
+from ireefleet.cli.hangup import end_on_hangup
 from ireefleet.cli.options import with_fleet_options
 from ireefleet_jobs.errors import FleetError, RequestError
 from ireefleet_jobs.text import is_unicode, printable
@@ -73,6 +74,7 @@ def _before_any_command(
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    end_on_hangup()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # Most commands are over before there is garbage worth a search.

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli.options import Json, RayTokenFile, open_fleet, with_fleet_options
+from ireefleet.cli.options import (
+    ConfineMode,
+    Json,
+    RayTokenFile,
+    move_secrets_off_the_command_line,
+    open_fleet,
+    settings_with,
+    with_fleet_options,
+)
 
 tokens = typer.Typer(help="Manage the tokens that a server accepts.", no_args_is_help=True)
 
@@ -24,11 +32,12 @@ def serve(
         str | None, typer.Option(metavar="HOST[:PORT]", help="Run tasks on this head's cluster.")
     ] = None,
     ray_token_file: RayTokenFile = None,
+    confine: ConfineMode = None,
 ) -> None:
     """Run the queue and its API until stopped."""
+    move_secrets_off_the_command_line()
     from ireefleet.cluster.access import choose_ray_token, head_address
     from ireefleet.server import serving
-    from ireefleet.settings import Settings
     from ireefleet_jobs.errors import RequestError, at
     from ireefleet_jobs.units import parse_size
 
@@ -36,7 +45,7 @@ def serve(
         raise RequestError("--tls-key needs --tls-cert. Give both.")
     with at("--max-upload"):
         listening = serving.Listening(host, port, tls_cert, tls_key, parse_size(max_upload))
-    settings, address = Settings.resolve(), ray and head_address(ray)
+    settings, address = settings_with(confine), ray and head_address(ray)
     if address:
         choose_ray_token(settings, ray_token_file)
     serving.serve(settings, listening, address)
@@ -49,6 +58,12 @@ def gc(
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Keep at most this much, such as 50GiB.")
     ] = None,
+    logs_older_than: Annotated[
+        str | None,
+        typer.Option(
+            metavar="AGE", help="Also the tasks and logs of jobs that ended this long ago."
+        ),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     json: Json = None,
 ) -> None:
@@ -57,7 +72,7 @@ def gc(
     from ireefleet.reports.listings import render_collected
 
     with open_fleet() as fleet:
-        collected = fleet.gc(older_than, max_size, dry_run=dry_run)
+        collected = fleet.gc(older_than, max_size, logs_older_than=logs_older_than, dry_run=dry_run)
     emit(render_collected(collected), collected, json)
 
 
@@ -66,10 +81,13 @@ def gc(
 def create_token(
     name: Annotated[str, typer.Argument(help="Whose it is. Jobs belong to this name.")],
     role: Annotated[str, typer.Option(metavar="view|submit|admin")] = "submit",
+    max_priority: Annotated[
+        int | None, typer.Option(help="The highest priority that its jobs may have.")
+    ] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
     with open_fleet() as fleet:
-        print(fleet.create_token(name, role.lower()))
+        print(fleet.create_token(name, role.lower(), max_priority=max_priority))
 
 
 @tokens.command("list")
@@ -81,7 +99,11 @@ def list_tokens(json: Json = None) -> None:
 
     with open_fleet() as fleet:
         users = fleet.tokens()
-    emit([table(("NAME", "ROLE"), ((user.name, user.role.value) for user in users))], users, json)
+    rows = (
+        (user.name, user.role.value, "" if user.max_priority is None else str(user.max_priority))
+        for user in users
+    )
+    emit([table(("NAME", "ROLE", "MAX PRIORITY"), rows)], users, json)
 
 
 @tokens.command("revoke")

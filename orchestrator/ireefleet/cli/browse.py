@@ -6,11 +6,16 @@ from typing import Annotated
 import typer
 
 from ireefleet.cli.options import JobReference, Json, open_fleet, with_options
-from ireefleet.cli.report_options import Destinations, destinations_from_options
+from ireefleet.cli.report_options import (
+    Destinations,
+    FailIfFlaky,
+    destinations_from_options,
+    status_of,
+)
 
 
 @with_options(destinations_from_options, "to")
-def show(job: JobReference, to: Destinations) -> None:
+def show(job: JobReference, to: Destinations, fail_if_flaky: FailIfFlaky = False) -> None:
     """Print a job's results so far."""
     from ireefleet.cli.output import emit_report, prepare_outputs
 
@@ -18,7 +23,7 @@ def show(job: JobReference, to: Destinations) -> None:
         report = fleet.job(job).report()
         prepare_outputs(to)
         emit_report(fleet, report, to)
-    raise typer.Exit(report.exit_status)
+    raise typer.Exit(status_of(report, fail_if_flaky))
 
 
 def jobs(
@@ -136,7 +141,12 @@ def inspect(
             record = fleet.artifact(source)
             emit(render_record(record), record, json)
             return
-        report = Overrides(import_only=True).submit(fleet, [source]).wait()
+        job = Overrides(import_only=True).submit(fleet, [source])
+        try:
+            report = job.wait()
+        except KeyboardInterrupt:
+            job.cancel()
+            raise
         if not all(result.functions for result in report.results):
             emit_report(fleet, report, Destinations(json))
             raise typer.Exit(report.exit_status)

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli.options import Json, RayTokenFile, open_fleet, with_fleet_options
+from ireefleet.cli.options import (
+    ConfineMode,
+    Json,
+    RayTokenFile,
+    move_secrets_off_the_command_line,
+    open_fleet,
+    settings_with,
+    with_fleet_options,
+)
 
 devices = typer.Typer(invoke_without_command=True)
 Devices = Annotated[
@@ -83,16 +91,17 @@ def node(
     ] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="A head's [6379].")] = None,
     ray_token_file: RayTokenFile = None,
+    confine: ConfineMode = None,
 ) -> None:
     """Keep this machine in a cluster until stopped. It rejoins after a fault."""
+    move_secrets_off_the_command_line()
     from ireefleet.cluster.node import keep_node
-    from ireefleet.settings import Settings
     from ireefleet_jobs.errors import RequestError
 
     if head == bool(join) or (join and port):
         raise RequestError("Give either --head, with --port if you like, or --join HOST:PORT.")
     keep_node(
-        Settings.resolve(),
+        settings_with(confine),
         join=join,
         host=host,
         port=port,

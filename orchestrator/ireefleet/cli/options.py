@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +12,9 @@ import typer
 
 if TYPE_CHECKING:
     from ireefleet.fleet import Fleet
+    from ireefleet.settings import Settings
 
+_SECRET_OPTIONS = ("--db", "--token")
 
 Command = Callable[..., None]
 
@@ -23,6 +26,36 @@ Json = Annotated[
 RayTokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Default: ray-token in the home.")
 ]
+
+
+ConfineMode = Annotated[
+    str | None,
+    typer.Option(
+        metavar="default|strict|off",
+        help="How far to confine the code that jobs bring [IREEFLEET_CONFINE].",
+    ),
+]
+
+
+def settings_with(confine: str | None) -> "Settings":
+    from ireefleet.settings import Settings
+    from ireefleet_jobs import confining
+
+    if confine:
+        os.environ[confining.VARIABLE] = confine
+    return Settings.resolve()
+
+
+def move_secrets_off_the_command_line() -> None:
+    """Start again with them in the environment alone. Any process can read another's arguments."""
+    kept, words = [], iter(sys.orig_argv)
+    for word in words:
+        if word in _SECRET_OPTIONS:
+            next(words, None)
+        elif word.partition("=")[0] not in _SECRET_OPTIONS:
+            kept.append(word)
+    if kept != sys.orig_argv:
+        os.execv(sys.executable, [sys.executable, *kept[1:]])
 
 
 def open_fleet() -> "Fleet":

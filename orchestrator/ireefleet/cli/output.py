@@ -16,7 +16,7 @@ from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.terminal import render_report
 from ireefleet.saving import writing
 from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.report import Progress, Report
+from ireefleet_jobs.report import NO_SCHEDULER, Progress, Report
 from ireefleet_jobs.text import printable
 
 _PLAIN_PROGRESS_EVERY = 10.0
@@ -70,26 +70,35 @@ def prepare_outputs(to: Destinations) -> None:
 
 def wait_showing_progress(job: JobHandle) -> Report:
     """On standard error: live in a terminal, and now and then as a plain line elsewhere."""
+    shown: set[str] = set()
+
+    def new_notes(progress: Progress) -> list[str]:
+        notes = [note for note in progress.notes if note not in shown]
+        shown.update(notes)
+        return list(map(printable, notes))
+
+    def say(progress: Progress) -> None:
+        print(*new_notes(progress), _counts(progress), sep="\n", file=sys.stderr)
+
     if not sys.stderr.isatty():
-        return job.wait(
-            on_progress=lambda progress: print(_counts(progress), file=sys.stderr),
-            progress_every=_PLAIN_PROGRESS_EVERY,
-        )
+        return job.wait(on_progress=say, progress_every=_PLAIN_PROGRESS_EVERY)
     from rich.live import Live
     from rich.spinner import Spinner
 
-    spinner = Spinner("dots", "starting")
+    spinner, console = Spinner("dots", "starting"), Console(stderr=True)
 
     def update(progress: Progress) -> None:
+        for note in new_notes(progress):
+            console.print(Text(note, "yellow"))
         running = "".join(f"\n  {printable(label)}" for label in progress.running)
         spinner.update(text=Text.assemble(_counts(progress), (running, "dim")))
 
-    with Live(spinner, console=Console(stderr=True), transient=True, refresh_per_second=8):
+    with Live(spinner, console=console, transient=True, refresh_per_second=8):
         return job.wait(on_progress=update)
 
 
 def _counts(progress: Progress) -> str:
     counts = [f"{step} {done}/{total}" for step, (done, total) in progress.tasks.items()]
     # Nobody who is waiting needs to be told to wait: their own scheduler is on its way.
-    waiting = "" if "ireefleet wait" in progress.waiting else printable(progress.waiting)
+    waiting = "" if progress.waiting == NO_SCHEDULER else printable(progress.waiting)
     return "  ".join(filter(None, (*counts, waiting))) or "starting"

@@ -152,6 +152,14 @@ class Overrides:
             program = Program.of(
                 {key: getattr(program, key) for key in program.model_fields_set} | stated
             )
+        is_given = {
+            "priority": self.priority is not None,
+            "cache": self.no_cache,
+            "import_only": self.import_only,
+            "keep_outputs": self.keep_outputs,
+        }
+        own = (key for key in is_given if is_given[key] and getattr(program, key) is not None)
+        program = program.replace(**dict.fromkeys(own))  # The option holds for the whole job.
         cases = program.case
         if self._states_a_case:
             cases = (

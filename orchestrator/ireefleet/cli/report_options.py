@@ -2,13 +2,25 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ireefleet.cli.options import Json
 
+if TYPE_CHECKING:
+    from ireefleet_jobs.report import Report
+
 File = Path | None
+FailIfFlaky = Annotated[
+    bool,
+    typer.Option("--fail-if-flaky", help="Exit with 1 if a case passed only at its second try."),
+]
+
+
+def status_of(report: "Report", fail_if_flaky: bool) -> int:
+    is_flaky = fail_if_flaky and any(result.is_flaky for result in report.results)
+    return report.exit_status or int(is_flaky)
 
 
 @dataclass(frozen=True)

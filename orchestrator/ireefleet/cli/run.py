@@ -1,14 +1,21 @@
 """Commands that start, follow and stop jobs."""
 
+import errno
 import signal
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.cli.hangup import leave_the_terminal
 from ireefleet.cli.job_options import Sources, overrides_from_options
 from ireefleet.cli.options import JobReference, open_fleet, with_options
-from ireefleet.cli.report_options import Destinations, destinations_from_options
+from ireefleet.cli.report_options import (
+    Destinations,
+    FailIfFlaky,
+    destinations_from_options,
+    status_of,
+)
 from ireefleet_jobs.text import printable
 
 if TYPE_CHECKING:
@@ -24,6 +31,7 @@ def run(
     overrides: "Overrides",
     sources: Sources,
     to: Destinations,
+    fail_if_flaky: FailIfFlaky = False,
     update_expected: Annotated[
         bool,
         typer.Option("--update-expected", help="Rewrite the expected failures to fit the results."),
@@ -42,7 +50,7 @@ def run(
 
         for line in update_lists(sources, overrides.configs, report.results):
             print(printable(line), file=sys.stderr)
-    raise typer.Exit(report.exit_status)
+    raise typer.Exit(status_of(report, fail_if_flaky))
 
 
 @with_options(overrides_from_options, "overrides")
@@ -53,14 +61,14 @@ def submit(overrides: "Overrides", sources: Sources) -> None:
 
 
 @with_options(destinations_from_options, "to")
-def wait(job: JobReference, to: Destinations) -> None:
+def wait(job: JobReference, to: Destinations, fail_if_flaky: FailIfFlaky = False) -> None:
     """Follow a job to its end, and print its results. Ctrl-C only detaches."""
     from ireefleet.cli.output import prepare_outputs
 
     with open_fleet() as fleet:
         handle = fleet.job(job)
         prepare_outputs(to)
-        raise typer.Exit(follow(fleet, handle, to, owns_job=False).exit_status)
+        raise typer.Exit(status_of(follow(fleet, handle, to, owns_job=False), fail_if_flaky))
 
 
 def cancel(job: JobReference) -> None:
@@ -94,7 +102,11 @@ def follow(fleet: "Fleet", job: "JobHandle", to: Destinations, *, owns_job: bool
 
     try:
         report = wait_showing_progress(job)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OSError) as error:
+        if isinstance(error, OSError):
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            leave_the_terminal()  # Showing progress met the closed terminal before its signal came.
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one must not cut the clean-up.
         if owns_job:
             job.cancel()

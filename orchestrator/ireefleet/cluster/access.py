@@ -42,8 +42,15 @@ def choose_ray_token(settings: Settings, given: Path | None) -> None:
     os.environ["RAY_AUTH_TOKEN_PATH"] = str(found.absolute())
 
 
+def is_token_refused(error: Exception) -> bool:
+    return "Authentication" in type(error).__name__ or "token" in _first_line(error).lower()
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
 def explain_refusal(address: str, error: Exception) -> str:
-    said = str(error).strip().partition("\n")[0][:300]
-    if "Authentication" in type(error).__name__ or "token" in said.lower():
+    if is_token_refused(error):
         return f"The head at {address} refuses this Ray token. Copy the head's ray-token file here."
-    return f"Ray cannot join {address}: {said}"
+    return f"Ray cannot join {address}: {_first_line(error)}"

@@ -31,6 +31,9 @@ class Venue:
     """Of a cluster's head. None means a private Ray."""
     ray_folder: Path
     node_folder: str
+    confine: str
+    private: Sequence[str]
+    """What the nodes' children must not reach."""
 
 
 class Driver:
@@ -70,9 +73,7 @@ class Driver:
             self._connect()
             from ireefleet.cluster.keeper import Commons
 
-            is_private = self._venue.address is None
-            folder = self._venue.node_folder
-            self._commons = Commons(artifacts, self._emit, still_leads, folder, is_private)
+            self._commons = Commons(artifacts, self._emit, still_leads, self._venue)
             self._watch(self._commons)
         except Exception as error:
             said = str(error).strip().rpartition("\n")[2]

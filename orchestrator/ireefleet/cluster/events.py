@@ -17,6 +17,8 @@ class NodeJoined:
 class NodeLeft:
     name: str
     reason: str
+    is_orderly: bool = False
+    """Someone stopped it, so no task did."""
 
 
 @dataclass(frozen=True)
@@ -63,4 +65,22 @@ class InputDamaged:
     digest: Digest
 
 
-Event = NodeJoined | NodeLeft | Surveyed | Unreachable | Offered | Returned | Replied | InputDamaged
+@dataclass(frozen=True)
+class Blocked:
+    """An order waits on its node for something outside this fleet. No reason ends the wait."""
+
+    order_id: str
+    reason: str
+
+
+Event = (
+    NodeJoined
+    | NodeLeft
+    | Surveyed
+    | Unreachable
+    | Offered
+    | Returned
+    | Replied
+    | InputDamaged
+    | Blocked
+)

@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
+from ireefleet.cluster.driver import Venue
 from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Surveyed
 from ireefleet.cluster.holdings import Holdings
 from ireefleet.cluster.link import Link, reason_of
@@ -25,10 +27,13 @@ class Commons:
     artifacts: Artifacts
     emit: Callable[[Event], None]
     still_leads: Callable[[], bool]
-    node_folder: str
-    is_private: bool
+    venue: Venue
     links: dict[str, Link] = field(default_factory=dict)
     names: dict[str, "Keeper"] = field(default_factory=dict)
+
+    @property
+    def is_private(self) -> bool:
+        return self.venue.address is None
 
 
 class Keeper:
@@ -48,7 +53,7 @@ class Keeper:
             link.break_off("Ray lost touch with it")
 
     def _keep(self) -> None:
-        pause = 0.0
+        pause, failures = 0.0, 0
         while not self._gone.wait(pause):
             name, pause = self._ray_node["NodeManagerHostname"], 0.0
             try:
@@ -57,15 +62,15 @@ class Keeper:
                     fault = f"Another node is called {name}. Give this one a --name."
                 if not fault and self._commons.still_leads():
                     self._serve()
+                    failures = 0
                     continue
-            except UnavailableError as error:
-                if type(error) is UnavailableError:  # The store's, where a node's comes wrapped.
-                    pause = 1
-                    continue
-                fault = f"Its agent does not start: {reason_of(error)}."
+            except UnavailableError:  # The store's: a node's errors come as text.
+                pause = 1
+                continue
             except Exception as error:
                 fault = f"Its agent does not start: {reason_of(error)}."
-            pause = 2 if self._commons.names.get(name, self) is not self else 30
+            failures += self._commons.names.get(name, self) is self
+            pause = min(2.0 ** min(max(failures - 1, 1), 5), 30)
             if fault and fault != self.fault and not self._gone.is_set():
                 self._list_as_unusable(name, fault)
         self._unlist("Ray lost touch with it")
@@ -73,9 +78,11 @@ class Keeper:
             del self._commons.names[name]
 
     def _serve(self) -> None:
-        commons, ray_node = self._commons, self._ray_node
+        commons, ray_node, venue = self._commons, self._ray_node, self._commons.venue
         link = Link(
-            lambda: start_agent(ray_node["NodeID"], commons.node_folder),
+            lambda: start_agent(
+                ray_node["NodeID"], venue.node_folder, venue.confine, venue.private
+            ),
             commons.artifacts,
             commons.emit,
         )
@@ -97,14 +104,22 @@ class Keeper:
         del commons.links[node.name]
         if commons.is_private:
             commons.emit(Surveyed(is_whole=False))
-        self._unlist(reason)
+        is_orderly = not commons.is_private and self._was_stopped()
+        self._unlist("it was stopped" if is_orderly else reason, is_orderly=is_orderly)
         if link.holdings:
             link.holdings.release()
+
+    def _was_stopped(self) -> bool:
+        """A raylet that is told to go reports that to the head before it ends its workers."""
+        with suppress(ray.exceptions.RayError):
+            this = (each for each in ray.nodes() if each["NodeID"] == self._ray_node["NodeID"])
+            return any(each["DeathReason"] in _ORDERLY_DEATHS for each in this)
+        return False
 
     def _greet(self) -> tuple[str, str]:
         """The node's name, and why it is unusable if it is."""
 
-        def introduce() -> tuple[str, str]:  # It travels by value, so any version can run it.
+        def introduce() -> list[str]:  # It travels by value, so any version can run it.
             import os
             import socket
             from importlib import metadata
@@ -113,10 +128,10 @@ class Keeper:
             try:
                 from ireefleet_workers.software import own_build
 
-                return name, f"ireefleet {own_build()}"
+                return [name, f"ireefleet {own_build()}"]
             except ImportError:
                 found = [each.version for each in metadata.distributions(name="ireefleet")]
-                return name, f"ireefleet {found[0]}" if found else "no ireefleet"
+                return [name, f"ireefleet {found[0]}" if found else "no ireefleet"]
 
         here = {"ray.io/node-id": self._ray_node["NodeID"]}
         asking = ray.remote(introduce).options(num_cpus=0, max_retries=0, label_selector=here)
@@ -136,10 +151,12 @@ class Keeper:
         self._commons.emit(NodeJoined(unusable))
         self.is_settled, self.fault, self._listed_as = True, fault, name
 
-    def _unlist(self, reason: str) -> None:
+    def _unlist(self, reason: str, *, is_orderly: bool = False) -> None:
         if self._listed_as:
-            self._commons.emit(NodeLeft(self._listed_as, reason))
+            self._commons.emit(NodeLeft(self._listed_as, reason, is_orderly))
         self._listed_as = ""
 
 
 _OWN_LABELS = ("ray.io/node-id", RUNS_TASKS)
+_ORDERLY_DEATHS = (1, 3, 4)
+"""Ray's reasons for a node's end: expected, pre-empted, and removed while idle."""

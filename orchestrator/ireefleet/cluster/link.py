@@ -1,10 +1,10 @@
 """The conversation with one node's agent: orders out and news back, both in batches."""
 
-import errno
 import math
 import pickle
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,15 +14,16 @@ from typing import Any
 
 import ray
 
+from ireefleet.cluster import events
 from ireefleet.cluster.events import Event, InputDamaged, Replied, Returned
 from ireefleet.cluster.holdings import Holdings
-from ireefleet.cluster.transfers import Transfers
+from ireefleet.cluster.transfers import TransferError, Transfers
 from ireefleet.store.artifacts import Artifacts, DamagedError, Staged
 from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.orders import Order, Reply
-from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_workers.desk import Finished, Lacking, News, Unstarted
+from ireefleet_workers.news import Blocked, Finished, Lacking, News, Unstarted, decode
 
 _SILENCE = 15.0
 """An agent answers every second, so this finds a frozen one however Ray is set up."""
@@ -78,8 +79,9 @@ class Link:
                 batch, clock = ray.get(self._agent.collect.remote(1.0), timeout=_SILENCE)
                 # The quickest answer shows the clocks' offset best. The drift lets it follow them.
                 self._clock_offset = min(self._clock_offset + 1e-5, time.time() - clock)
-                for news in pickle.loads(batch):
-                    self._take_in(news)
+                for encoded in batch:
+                    if news := decode(encoded, self._open):
+                        self._take_in(news)
             except Exception as error:
                 self.break_off(reason_of(error))
             busy_at = time.monotonic() if self._open else busy_at
@@ -93,7 +95,8 @@ class Link:
     def _wake(self) -> Node:
         self._agent = self._start_agent()
         try:
-            node, digests = ray.get(self._agent.describe.remote(), timeout=120)
+            described, digests = ray.get(self._agent.describe.remote(), timeout=120)
+            node = Node.model_validate_json(described)
         except Exception:
             ray.kill(self._agent)
             raise
@@ -101,7 +104,6 @@ class Link:
         """Artifacts that the node is thought to have. It says so itself if that is wrong."""
         self._transfers = Transfers(self._agent, self._artifacts, node.name)
         self._is_dormant = False
-        assert isinstance(node, Node)
         return node
 
     def _send_batches(self) -> None:
@@ -143,6 +145,10 @@ class Link:
         if isinstance(news, Unstarted):
             self._end(Returned(news.order_id))
             return
+        if isinstance(news, Blocked):
+            reason = news.reason and f"On node {self.node.name}: {news.reason}"
+            self._emit(events.Blocked(news.order_id, reason))
+            return
         if isinstance(news, Finished):
             self._known.update(news.reply.artifacts)
             span = tuple(each + self._clock_offset for each in news.reply.span or ())
@@ -175,7 +181,7 @@ class Link:
             self.break_off(reason_of(error))
         except Exception as error:
             answer = order.request.answer_type(failure=self._failure(error))
-            self._end(Replied(order.id, Reply(answer=answer), []))
+            self._end(Replied(order.id, Reply(answer=answer, log=traceback.format_exc()), []))
         self._agent.drop.remote(order.id)
 
     def _end(self, event: Replied | Returned | InputDamaged) -> None:
@@ -183,20 +189,19 @@ class Link:
         self._emit(event)
 
     def _failure(self, error: Exception) -> Failure:
-        cause = getattr(error, "cause", error)
         if isinstance(error, UnavailableError):
-            return Failure(outcome=Outcome.LOST, message=str(error), is_outage=True)
-        if isinstance(cause, OSError) and cause.errno == errno.ENOSPC:
-            message = f"The disk of node {self.node.name} is full. Free some space."
-            return Failure(outcome=Outcome.LOST, message=message, is_full=True)
-        message = f"Node {self.node.name} was lost under it: {reason_of(error)}. Check that node."
-        return Failure(outcome=Outcome.LOST, message=message, from_outside=True)
+            return Failure.of(Fault.STORE_AWAY, str(error))
+        if isinstance(error, TransferError):
+            return error.failure
+        if isinstance(error, ray.exceptions.RayError):
+            message = f"A file could not be moved to or from {self.node.name}: {reason_of(error)}."
+            return Failure.of(Fault.NODE_ERROR, message)
+        return Failure.internal(repr(error))
 
 
 def reason_of(error: Exception) -> str:
     if isinstance(error, ray.exceptions.GetTimeoutError):
         return "its agent stopped answering"
-    cause = getattr(error, "cause", None)
-    if cause is None and isinstance(error, ray.exceptions.RayActorError):
+    if isinstance(error, ray.exceptions.RayActorError):
         return "its agent died"
-    return str(cause or error).strip().partition("\n")[0].rstrip(".")
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -2,8 +2,13 @@
 
 import logging
 
-from ireefleet.cluster.access import explain_refusal, why_unreachable
-from ireefleet.cluster.startup import detect_faults_quickly, require_ray_alive, start_node
+from ireefleet.cluster.access import explain_refusal, is_token_refused, why_unreachable
+from ireefleet.cluster.startup import (
+    detect_faults_quickly,
+    require_ray_alive,
+    start_node,
+    stop_in_order,
+)
 from ireefleet.sessions import Session, run_as_session
 
 log = logging.getLogger("ireefleet.node")
@@ -23,10 +28,11 @@ def live(session: Session) -> int:
         node = start_node(session.folder, **session.given)
     except Exception as error:
         log.error("%s", explain_refusal(join, error) if join else f"Ray does not start: {error}")
-        return REFUSED if not join or "refuses" in explain_refusal(join, error) else 1
+        return REFUSED if not join or is_token_refused(error) else 1
     log.info("node is up", extra={"head": node.gcs_address})
     while not session.leaving.wait(0.5):
         require_ray_alive("raylet", *["gcs_server"] * (not join))
+    stop_in_order()
     return 0
 
 

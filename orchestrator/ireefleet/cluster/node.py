@@ -15,6 +15,7 @@ from ireefleet.cluster.member import REFUSED
 from ireefleet.logs import configure_logs
 from ireefleet.sessions import SessionProcess
 from ireefleet.settings import Settings, write_secret
+from ireefleet_jobs import confining
 from ireefleet_jobs.errors import RequestError
 from ireefleet_jobs.matching import PROBED_FACTS
 
@@ -53,6 +54,7 @@ def keep_node(
     environment = {
         "IREEFLEET_HOME": str(settings.home),
         "IREEFLEET_NODE_NAME": name or os.environ.get("IREEFLEET_NODE_NAME", ""),
+        confining.VARIABLE: settings.confine or "",
     }
     configure_logs(verbose=True)
     with suppress(KeyboardInterrupt):

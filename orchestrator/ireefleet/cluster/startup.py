@@ -5,9 +5,10 @@ Call these before anything imports Ray, from a thread that lives as long as the 
 
 import os
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -53,6 +54,7 @@ def start_embedded_ray(folder: Path) -> None:
         no_monitor=True,
     )
     ray.init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
+    refuse_pickles(ray)
 
 
 def start_node(folder: Path, *, join: str | None, host: str | None, **parameters: Any) -> Any:
@@ -76,7 +78,31 @@ def join_as_driver(address: str, folder: Path) -> None:
     """A driver needs a node on its own machine, so it brings one that has nothing to offer."""
     detect_faults_quickly()
     node = start_node(folder, join=address, host=None, num_cpus=0, num_gpus=0)
-    _import_ray().init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
+    (ray := _import_ray()).init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
+    refuse_pickles(ray)
+
+
+def refuse_pickles(ray: Any) -> None:
+    """Ray unpickles whatever a call returns or raises, which would let a node run code here."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise ValueError("a node answered with a pickle, which is never loaded")
+
+    def as_text(exception: Any) -> Any:
+        lines = exception.formatted_exception_string.strip().splitlines() or ["it failed"]
+        return ray.exceptions.RayError(lines[-1])
+
+    ray._private.serialization.SerializationContext._deserialize_pickle5_data = refuse
+    ray.exceptions.RayError.from_ray_exception = staticmethod(as_text)
+
+
+def stop_in_order() -> None:
+    """On SIGTERM a raylet tells the head that it means to go, so no task is blamed for that."""
+    raylets = [each for each in _live_children() if _name_of(each) == "raylet"]
+    for each in raylets:
+        with suppress(psutil.Error):
+            each.terminate()
+    psutil.wait_procs(raylets, timeout=3)
 
 
 def detect_faults_quickly() -> None:
@@ -86,13 +112,21 @@ def detect_faults_quickly() -> None:
 
 def require_ray_alive(*programs: str) -> None:
     """Ray itself would take a minute to find that one of its programs has died."""
-    alive = set()
+    if dead := set(programs) - set(map(_name_of, _live_children())):
+        raise UnavailableError(f"Ray has lost its {dead.pop()}.")
+
+
+def _live_children() -> Iterator[psutil.Process]:
     for child in psutil.Process().children():
         with suppress(psutil.Error):
             if child.status() != psutil.STATUS_ZOMBIE:
-                alive.add(child.name())
-    if dead := set(programs) - alive:
-        raise UnavailableError(f"Ray has lost its {dead.pop()}.")
+                yield child
+
+
+def _name_of(process: psutil.Process) -> str:
+    with suppress(psutil.Error):
+        return process.name()
+    return ""
 
 
 def _do_without_agents(ray: Any) -> None:

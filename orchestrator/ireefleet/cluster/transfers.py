@@ -11,12 +11,19 @@ from weakref import WeakValueDictionary
 import ray
 
 from ireefleet.store.artifacts import CHUNK, Artifacts, Staged
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.value import Digest
 
 log = logging.getLogger(__name__)
 
 _AT_ONCE = threading.BoundedSemaphore(6)
 """Over all nodes. It is what bounds the scheduler's memory."""
+
+
+class TransferError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
 class Transfers:
@@ -37,7 +44,8 @@ class Transfers:
                 for chunk, following in pairwise(chain(self._artifacts.chunks(digest), [None])):
                     assert chunk is not None
                     last = digest if following is None else None
-                    ray.get(self._agent.receive.remote(transfer, chunk, last))
+                    if failure := ray.get(self._agent.receive.remote(transfer, chunk, last)):
+                        raise TransferError(Failure.model_validate_json(failure))
                     size += len(chunk)
         log.info("artifact sent", extra={"node": self._node, "digest": digest, "size": size})
 
@@ -48,5 +56,6 @@ class Transfers:
 
         with _AT_ONCE:
             if (staged := self._artifacts.stage(chunks())).digest != digest:
-                raise OSError("an artifact was damaged on its way")
+                message = f"An artifact was damaged on its way from {self._node}."
+                raise TransferError(Failure.of(Fault.NODE_ERROR, message))
         return staged

@@ -8,12 +8,12 @@ from itertools import islice
 
 import numpy as np
 
-from ireefleet_jobs.comparison import Bounds, bounds_for, excess_of
+from ireefleet_jobs.comparison import Bounds, bounds_for, excess_of, precision_of
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.tasks import CompileRequest, VerifyRequest, Work
 from ireefleet_jobs.tensors.literals import show_element
 from ireefleet_jobs.tensors.sources import Ignored, Opener
-from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
+from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_jobs.text import shorten
 
 _CONTEXT = 4
@@ -83,9 +83,8 @@ def _pictures(result: Result, verify: VerifyRequest, open: Opener) -> Iterator[P
         with open(output.artifact) as file:
             want = tensor.load(open)
             got = type.view(file.read()).astype(want.dtype)
-        own = tensor.type.dtype
-        built = DTYPES[verify.conversions.get(own.name, own.name)]
-        bounds = bounds_for(want, verify.tolerance, max(own, built, key=lambda dtype: dtype.rtol))
+        precision = precision_of(tensor.type.dtype, verify.conversions)
+        bounds = bounds_for(want, verify.tolerance, precision)
         excess = excess_of(got.reshape(-1), want.reshape(-1), bounds)
         if count := int(np.count_nonzero(excess > 0)):
             yield _picture(output.name, got, want, bounds, excess, count)

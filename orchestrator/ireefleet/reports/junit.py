@@ -3,7 +3,7 @@
 import re
 from xml.etree import ElementTree
 
-from ireefleet.reports.wording import verdict_of
+from ireefleet.reports.wording import owner_of, verdict_of
 from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.report import Report, Result
 from ireefleet_jobs.text import printable
@@ -45,7 +45,8 @@ def _add_case(suite: ElementTree.Element, name: str, result: Result) -> None:
         )
         detail = ElementTree.SubElement(case, tag, type=result.outcome, message=_text(headline))
         detail.text = _text(result.message)
-    notes = [f"{result.outcome}; result {result.id}", *result.warnings]
+    said = "; ".join(filter(None, (result.outcome, f"result {result.id}", owner_of(result))))
+    notes = [said, *result.warnings]
     ElementTree.SubElement(case, "system-out").text = _text("\n".join(notes))
 
 

@@ -53,6 +53,8 @@ def render_collected(collected: Collected) -> Rendered:
     verb = "Would remove" if collected.dry_run else "Removed"
     removed = f"{counted(collected.artifacts, 'artifact')} ({show_size(collected.freed)})"
     yield Text(f"{verb} {removed}, leaving {show_size(collected.remaining)}.")
+    if collected.tasks:
+        yield Text(f"{verb} {counted(collected.tasks, 'task')}, with their attempts and logs.")
 
 
 def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
@@ -63,7 +65,8 @@ def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
         heading = (
             f"== {each.step} {each.task}, attempt {each.number} on {each.node}: {each.outcome}"
         )
-        yield Text(printable(heading + took), "bold")
+        whose = f" ({each.owner}: {each.code})" if each.owner else ""
+        yield Text(printable(heading + took + whose), "bold")
         message = "" if each.message in each.log else each.message
         for text in filter(
             None, (each.command and f"$ {each.command}", each.log.rstrip(), message)
@@ -90,13 +93,14 @@ def render_devices(devices: Sequence[DeviceStatus], nodes: Sequence[Node] = ()) 
         if device.evidence:
             yield Text(printable(f"\n{device.id} is {device.health}. {device.evidence}"))
         if device.health is Health.QUARANTINED:
-            yield Text(
-                printable(f"  Once it is mended: ireefleet devices restore {device.id}"), "dim"
-            )
+            advice = f"It is checked again by itself. Or: ireefleet devices restore {device.id}"
+            yield Text(printable(f"  {advice}"), "dim")
     for node in (node for node in nodes if not node.unusable):
         labels = [f"{key}={value}" for key, value in node.labels.items()]
         has = [counted(node.slots, "slot"), show_size(node.memory), *labels, *node.software]
         yield Text(printable(f"\n{node.name}: {', '.join(has)}"))
+        if node.confinement:
+            yield Text(printable(f"  confinement: {node.confinement}"), "dim")
         yield from (Text(printable(f"  no {note}"), "dim") for note in node.notes)
 
 
@@ -107,6 +111,7 @@ def render_history(found: Sequence[Series]) -> Rendered:
             "bold",
         )
         yield Text(printable(series.method), "dim")
+        yield Text(printable(f"by {series.submitter} {series.source}".strip()), "dim")
         rows = (
             (
                 f"{point.at.astimezone():%Y-%m-%d %H:%M:%S}",

@@ -33,8 +33,8 @@ def markdown(report: Report) -> str:
         ),
         *_table(
             "Unexpected or changed",
-            ("Case", "Outcome", "Message"),
-            [(r.label, verdict_of(r), r.message.partition("\n")[0]) for r in news],
+            ("Case", "Outcome", "Owner", "Message"),
+            [(r.label, verdict_of(r), r.owner or "", r.message.partition("\n")[0]) for r in news],
         ),
         *_table(
             "Failures by cause",

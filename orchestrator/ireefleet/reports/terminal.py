@@ -10,6 +10,7 @@ from ireefleet.reports.wording import (
     comparison_of,
     is_news,
     method_of,
+    owner_of,
     tally_of,
     time_of,
     trends_of,
@@ -50,6 +51,7 @@ def render_report(report: Report) -> Iterator[RenderableType]:
             "TARGET",
             "DEVICE",
             "OUTCOME",
+            "OWNER",
             "TIME",
             "FRAMEWORK",
             "SPEED-UP",
@@ -67,6 +69,9 @@ def render_report(report: Report) -> Iterator[RenderableType]:
     if sum(group.count for group in report.groups) >= _GROUPED_FROM:
         yield Text()
         yield _groups(report)
+    for note in report.notes[:_MOST_NOTES]:
+        yield Text()
+        yield Text(printable(note), "yellow")
     yield Text()
     yield _summary(report)
 
@@ -80,6 +85,7 @@ def _row(result: Result, with_device: bool) -> list[str | Text]:
         result.column,
         (with_device and result.device_id) or "",
         Text(verdict_of(result), style),
+        "" if result.as_expected else result.owner or "",
         time_of(timing) if timing else "",
         show_duration(timing.reference_ms / 1e3) if timing and timing.reference_ms else "",
         f"{timing.speedup:.2f}×" if timing and timing.speedup else "",
@@ -118,18 +124,20 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
     for result in results:
         is_dropped = result.variant and is_failure(result.outcome) and not result.listed
         if (
-            (not result.as_expected and result.outcome != "cancelled")
+            (not result.as_expected and not _is_merely_cancelled(result))
             or is_dropped
             or _shows_outputs(result)
         ):
             own = result.id if _shows_outputs(result) else result.message
-            key = (result.outcome, result.cause or own if len(results) > _MOST_NOTES else own)
+            alike = result.cause or own if len(results) > _MOST_NOTES else own
+            key = (result.outcome, result.code or "", alike)
             groups.setdefault(key, []).append(result)
     for group in list(groups.values())[:_MOST_NOTES]:
         first = group[0]
+        owner = f" ({owner_of(first)})" if first.owner else ""
         yield Text()
         yield Text(
-            printable(f"{_names(group)}: {first.outcome}"),
+            printable(f"{_names(group)}: {first.outcome}{owner}"),
             "bold" if first.as_expected else "bold red",
         )
         if first.message:
@@ -142,10 +150,15 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
             yield _indented(f"{output.name} was {output.type}{kept}")
         if first.outcome in ("mismatch", "disagreed"):
             yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
-        elif not first.as_expected and is_failure(first.outcome):
+        elif not first.as_expected and first.owner and first.outcome != "unplaceable":
             yield _indented(f"For the command and its output: ireefleet logs {first.id}", "dim")
         if not first.as_expected and is_failure(first.outcome) and first.step != "install":
             yield _indented(f"For a script that repeats it: ireefleet repro {first.id}", "dim")
+
+
+def _is_merely_cancelled(result: Result) -> bool:
+    """One whose message goes on had met a failure by then."""
+    return result.outcome == "cancelled" and "\n" not in result.message
 
 
 def _shows_outputs(result: Result) -> bool:
@@ -192,10 +205,10 @@ def _summary(report: Report) -> Text:
     trends = trends_of(report.results)
     work = ", ".join(f"{step} {n.ran} ran / {n.cached} cached" for step, n in report.steps.items())
     return Text.assemble(
+        (f"Tasks: {work}\n" if work else "", "dim"),
+        f"{trends}\n" if trends else "",
+        printable(f"{report.waiting}\n" if report.waiting else ""),
         printable(f"Job {report.job} ({report.name}) "),
         (report.state.value, "bold green" if report.exit_status == 0 else "bold red"),
         f": {tally_of(report.results)}",
-        f"\n{trends}" if trends else "",
-        (f"\nTasks: {work}" if work else "", "dim"),
-        printable(f"\n{report.waiting}" if report.waiting else ""),
     )

@@ -3,10 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ireefleet_jobs.faults import Owner
 from ireefleet_jobs.outcomes import FINE, is_failure
 from ireefleet_jobs.report import CompileCost, Result, Timing, Trend
 from ireefleet_jobs.text import counted
 from ireefleet_jobs.units import show_duration, show_size
+
+_WHOSE = {
+    Owner.PROGRAM: "the program's",
+    Owner.DEVICE: "the device's",
+    Owner.NODE: "the node's",
+    Owner.IREEFLEET: "ireefleet's own",
+}
 
 
 def verdict_of(result: Result) -> str:
@@ -17,6 +25,11 @@ def verdict_of(result: Result) -> str:
         notes.append("failing differently" if result.trend is Trend.DIFFERENT else result.trend)
     step = f" at {result.step}" if is_failure(result.outcome) else ""
     return result.outcome + step + (f" ({', '.join(notes)})" if notes else "")
+
+
+def owner_of(result: Result) -> str:
+    """Such as `the node's fault: killed`. Empty for what is no failure."""
+    return f"{_WHOSE[result.owner]} fault: {result.code}" if result.owner else ""
 
 
 def comparison_of(result: Result) -> str:
@@ -57,7 +70,12 @@ def tally_of(results: Sequence[Result]) -> str:
     expected = sum(result.as_expected and is_failure(result.outcome) for result in results)
     unexpected = sum(not result.as_expected for result in results)
     is_mixed = expected or any(not r.as_expected and r.outcome in FINE for r in results)
-    return (tally or "no results yet") + f"; {unexpected:,} unexpected" * bool(is_mixed)
+    parts = [tally or "no results yet"]
+    if is_mixed:
+        parts.append(f"{unexpected:,} unexpected")
+    if flaky := sum(result.is_flaky for result in results):
+        parts.append(f"{flaky:,} flaky")
+    return "; ".join(parts)
 
 
 def trends_of(results: Sequence[Result]) -> str:

@@ -11,7 +11,7 @@ from ireefleet.scheduler.vigil import Vigil
 from ireefleet.sessions import Session, run_as_session
 from ireefleet.settings import Settings
 from ireefleet.store import Store
-from ireefleet.store.lease import SupersededError
+from ireefleet.store.database import SupersededError
 from ireefleet_jobs.errors import UnavailableError
 from ireefleet_workers.resources import collect_garbage_rarely
 
@@ -38,7 +38,8 @@ def main(session: Session) -> int:
     store = Store.open(settings := Settings(Path(given["home"]), given["db"]))
     # Two fleets may use one cluster, and each one's agents want a folder to themselves.
     folder = f"fleets/{store.records.fleet_id()}" if given["ray"] else str(settings.node_folder)
-    venue = Venue(given["ray"], session.folder, folder)
+    private = [str(settings.home), *store.local_paths(), *given["keys"]]
+    venue = Venue(given["ray"], session.folder, folder, given["confine"], private)
     try:
         if term := _stand_by(store, session):
             Leader(

@@ -1,6 +1,7 @@
 """The open tasks: sharing them between jobs, starting attempts, and taking in their ends."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -8,25 +9,26 @@ from ireefleet.cluster.events import Replied
 from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.health import Finding, Health
-from ireefleet.scheduler.lifecycle import (
-    Claim,
+from ireefleet.scheduler.lifecycle import Claim, Task, TaskState
+from ireefleet.scheduler.placement import place
+from ireefleet.scheduler.retries import (
+    Calm,
     Next,
-    Task,
-    TaskState,
     after_attempt,
     final_answer,
+    needs_of_next_attempt,
     outcome_of,
 )
-from ireefleet.scheduler.placement import place
+from ireefleet.scheduler.unserved import Unserved
 from ireefleet.store.artifacts import Staged
-from ireefleet.store.ledger import INTERRUPTED, Ledger
+from ireefleet.store.attempts import EndedAttempt
+from ireefleet.store.ledger import Ledger
 from ireefleet_jobs.answers import Answer
-from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.errors import UnavailableError
-from ireefleet_jobs.matching import explain_lack
+from ireefleet_jobs.faults import Failure, Fault, Retry
 from ireefleet_jobs.orders import Order, Reply
-from ireefleet_jobs.outcomes import Failure, Outcome
-from ireefleet_jobs.tasks import Done, TaskSpec
+from ireefleet_jobs.outcomes import INTERRUPTED, Outcome
+from ireefleet_jobs.tasks import Done, TaskSpec, key_of
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +37,10 @@ Listener = Callable[[str, str, Done[Answer]], None]
 
 
 class Board:
-    def __init__(self, term: int, capacity: Capacity, health: Health, listener: Listener) -> None:
-        self._capacity, self._health = capacity, health
+    def __init__(
+        self, term: int, build: str, capacity: Capacity, health: Health, listener: Listener
+    ) -> None:
+        self._build, self._capacity, self._health = build, capacity, health
         self.running: dict[str, Task] = {}
         """By order id. A cancelled task stays here, and keeps its slot, until its child is gone."""
         self._term, self._listener = term, listener
@@ -45,28 +49,35 @@ class Board:
         self._claimed: dict[str, set[Task]] = {}
         self._held: dict[int, Replied] = {}
         self._out_last_time: set[str] = set()
-        self._unmet_since: dict[Needs, float] = {}
+        self._unserved, self._calm = Unserved(capacity), Calm()
 
     def request(self, ledger: Ledger, claim: Claim, specs: dict[str, TaskSpec]) -> None:
         """Answer each from the store, join it to equal work in flight, or else queue it."""
         known = ledger.find_tasks(claim.job_id, list(specs))
         new = ledger.add_tasks({key: spec for key, spec in specs.items() if key not in known})
+        shared = {key: each.id for key, each in known.items() if not each.is_linked}
         ledger.link(claim.job_id, new, cached=False)
-        ledger.link(
-            claim.job_id, {k: t.id for k, t in known.items() if not t.is_linked}, cached=True
-        )
-        past = ledger.past_outcomes(each.id for each in known.values() if not each.done)
+        ledger.link(claim.job_id, shared, cached=True)
+        past = ledger.past_attempts(each.id for each in known.values() if not each.done)
         for key, spec in specs.items():
+            if key in shared:
+                ledger.counters.count_cache_hit(spec.request.step)
             if key in known and (done := known[key].done):
                 self._listener(claim.job_id, key, done)
                 continue
             id = new.get(key) or known[key].id
             if id not in self._tasks:
-                self._tasks[id] = Task(id, key, spec, spec.limits, outcomes=past.get(id, []))
+                created_at = known[key].created_at if key in known else time.time()
+                self._tasks[id] = Task(id, key, spec, spec.limits, created_at=created_at)
+                if earlier := past.get(id):
+                    self._resume(self._tasks[id], earlier)
             task = self._tasks[id]
             if task.limits != spec.limits:
                 task.limits = task.limits.widest(spec.limits)
-            task.claims[claim.job_id] = claim
+            is_usual = spec.priority == claim.priority
+            task.claims[claim.job_id] = (
+                claim if is_usual else replace(claim, priority=spec.priority)
+            )
             self._claimed.setdefault(claim.job_id, set()).add(task)
             if task.state is TaskState.WAITING:
                 self.backlog.add(task)
@@ -81,9 +92,9 @@ class Board:
                 if task.state is TaskState.WAITING:
                     self.backlog.add(task)
                 continue
-            if task.state is TaskState.RUNNING:
-                ledger.attempts.end(task.id, task.attempt, Outcome.CANCELLED.value)
-                aborts.append(self._order_id(task))
+            if (order_id := self._order_id(task)) in self.running:
+                self._close_attempt(ledger, task, Outcome.CANCELLED.value)
+                aborts.append(order_id)
             self.backlog.discard(task)
             self._held.pop(task.id, None)
             task.move(TaskState.CANCELLED)
@@ -97,52 +108,67 @@ class Board:
         for task, booking in place(self.backlog, self._capacity):
             task.move(TaskState.RUNNING)
             task.booking, task.granted, site = booking, task.limits, booking.site
+            task.started_at, claim = time.time(), next(iter(task.claims.values()))
             order = Order(
                 id=self._order_id(task),
                 request=task.spec.request,
                 limits=task.limits,
                 device_id=site.device.id if site.device else None,
                 fresh=task.first_failure is not None,
-                alone=task.needs.alone,
+                frees_memory=task.was_refused_memory,
+                alone=task.spec.needs.alone,
+                job=claim.job_id,
+                submitter=claim.submitter,
             )
             ledger.attempts.start(task.id, task.attempt, site.node.name, order.device_id)
             self.running[order.id] = task
             orders.append((site.node.name, order))
         return orders
 
-    def attempt_ended(self, ledger: Ledger, event: Replied) -> None:
+    def attempt_ended(self, ledger: Ledger, event: Replied, now: float) -> None:
         """An answer to an order that is no longer running changes nothing."""
+        task = self.running.get(event.order_id)
+        was_alone = task is not None and self._capacity.tasks_on(task.node or "") == 1
+        self._attempt_ended(ledger, event, now, was_alone)
+
+    def _attempt_ended(self, ledger: Ledger, event: Replied, now: float, was_alone: bool) -> None:
         if (task := self._vacate(event.order_id)) is None:
             return
-        if span := event.reply.span:
-            self._capacity.pace.record(task.spec.request.step, task.needs, span[1] - span[0])
         failure = event.reply.answer.failure
-        if failure and failure.is_outage:
+        if failure and failure.code is Fault.STORE_AWAY:
             raise UnavailableError(failure.message)
-        step = after_attempt(
-            failure,
-            task.outcomes,
-            was_fresh=task.first_failure is not None,
-            limits_grew=task.limits != task.granted,
-            on_device=task.device_id is not None,
-        )
-        self._close_attempt(ledger, task, outcome_of(failure), event.reply)
-        match step:
+        if (span := event.reply.span) and (not failure or failure.is_programs):
+            self._capacity.pace.record(task.spec.request.step, task.needs, span[1] - span[0])
+        is_loss = failure is not None and failure.policy.retry is Retry.COUNTED
+        counts = is_loss and was_alone and self._calm.holds(now)
+        if task.was_lost_alone and (not failure or failure.is_programs):
+            self._calm.disturb(now)  # It ran through this time, so something else had ended it.
+        task.was_lost_alone |= is_loss and was_alone
+        task.counted_losses += counts
+        self._close_attempt(ledger, task, outcome_of(failure), event.reply, is_counted=counts)
+
+        match after_attempt(task, failure):
             case Next.FINISH:
                 self._finish(ledger, task, final_answer(task, event.reply.answer), event.made)
             case Next.CHECK_DEVICE:
                 task.move(TaskState.HELD)
                 self._held[task.id] = event
                 self._health.suspect(task.device_id or "", task.id)
-            case Next.RETRY_FRESH:  # On the same device, or a faulty one would pass for flaky.
+            case Next.RETRY_FRESH:
                 task.first_failure = failure
-                task.narrowed = task.spec.needs.replace(device_id=task.device_id or "")
                 self._requeue(ledger, task)
+            case Next.RETRY_ALONE:
+                task.was_refused_memory = True
+                self._requeue(ledger, task)
+            case Next.RETRY_ELSEWHERE:
+                self._requeue(ledger, task, avoided_node=task.node or "")
             case Next.RETRY:
                 self._requeue(ledger, task)
 
     def device_checked(self, ledger: Ledger, finding: Finding) -> list[str]:
         """Failures on a sound device stand; all work leaves a faulty one. Gives the aborts."""
+        if not finding.is_conclusive:
+            self.start_over(ledger, finding.witnesses)
         for task_id in finding.witnesses:
             if event := self._held.pop(task_id, None):
                 task = self._tasks[task_id]
@@ -151,7 +177,8 @@ class Board:
                         f"It first gave {task.outcomes[-1]} on {finding.device_id}, which is now "
                         f"in quarantine. {finding.fault}"
                     )
-                    self._start_over(ledger, task)
+                    task.first_failure = None
+                    self._requeue(ledger, task)
                 else:
                     self._finish(ledger, task, final_answer(task, event.reply.answer), event.made)
         running = self.running.items() if finding.fault else ()
@@ -159,6 +186,13 @@ class Board:
         for order_id in aborts:
             self.interrupt(ledger, order_id)
         return aborts
+
+    def start_over(self, ledger: Ledger, task_ids: Iterable[int]) -> None:
+        """Run again the tasks whose failures wait for a check that will not come."""
+        for task_id in task_ids:
+            if self._held.pop(task_id, None):
+                self._tasks[task_id].first_failure = None
+                self._requeue(ledger, self._tasks[task_id])
 
     def interrupt(self, ledger: Ledger, order_id: str) -> None:
         """End an attempt at no cost to its task."""
@@ -172,21 +206,21 @@ class Board:
             ledger.attempts.forget(task.id, task.attempt)
             self._requeue(ledger, task)
 
-    def fail(self, ledger: Ledger, order_id: str, failure: Failure) -> None:
+    def fail(
+        self, ledger: Ledger, order_id: str, failure: Failure, now: float, was_alone: bool = False
+    ) -> None:
         """End an attempt that no node will answer for."""
         if task := self.running.get(order_id):
             reply = Reply(answer=task.spec.request.answer_type(failure=failure))
-            self.attempt_ended(ledger, Replied(order_id, reply, []))
+            self._attempt_ended(ledger, Replied(order_id, reply, []), now, was_alone)
 
-    def node_left(self, ledger: Ledger, name: str, reason: str) -> None:
-        message = f"Node {name} was lost under it: {reason}. Check that node."
-        lost = Failure(outcome=Outcome.LOST, message=message, from_outside=True)
-        for order_id, task in list(self.running.items()):
-            if task.node == name:
-                self.fail(ledger, order_id, lost)
-        for task_id in self._health.node_left(name):
-            if self._held.pop(task_id, None):
-                self._start_over(ledger, self._tasks[task_id])
+    def node_left(self, ledger: Ledger, name: str, failure: Failure, now: float) -> None:
+        orders = [id for id, task in self.running.items() if task.node == name]
+        if not orders and failure.code is Fault.NODE_LOST and name in self._capacity.rooms:
+            self._calm.disturb(now)
+        for order_id in orders:
+            self.fail(ledger, order_id, failure, now, was_alone=len(orders) == 1)
+        self.start_over(ledger, self._health.node_left(name))
         self._capacity.leave(name)
 
     def rebook_slow_tasks(self) -> None:
@@ -199,39 +233,23 @@ class Board:
                 self._capacity.book(task.booking)
         self._out_last_time = set(self.running)
 
-    def expire_unplaceable(self, ledger: Ledger, now: float) -> None:
+    def expire_unserved(self, ledger: Ledger, now: float) -> None:
         """Give up on tasks whose devices have been gone for longer than their jobs allow."""
-        fit, nodes = self._capacity.fit, self._capacity.nodes
-        unmet = [needs for needs in self.backlog.all_needs() if not fit(needs).sites]
-        self._unmet_since = {needs: self._unmet_since.get(needs, now) for needs in unmet}
-        for needs, since in self._unmet_since.items():
-            lack = explain_lack(needs, nodes)
-            is_final = any(n.out_of_service.get(needs.device_id) == "quarantined" for n in nodes)
+        for needs in self._unserved.update(self.backlog.all_needs(), now):
             for task in list(self.backlog.with_needs(needs)):
-                instead = task.spec.instead
-                if task.narrowed:
+                if needs.avoided_node or task.first_failure:  # Any site is better than none.
                     self.backlog.discard(task)
-                    task.narrowed = task.first_failure = None
+                    task.first_failure = None
+                    self._narrow(task)
                     self.backlog.add(task)
-                elif (
-                    is_final
-                    or now - since >= task.limits.device_timeout
-                    or (instead and fit(instead).sites)
-                ):
-                    had_one = needs.device_id or task.outcomes
-                    outcome = Outcome.LOST if had_one else Outcome.UNPLACEABLE
-                    answer = task.spec.request.answer_type(
-                        failure=Failure(outcome=outcome, message=lack)
-                    )
+                elif failure := self._unserved.verdict(task, now):
+                    answer = task.spec.request.answer_type(failure=failure)
                     self.backlog.discard(task)
                     self._finish(ledger, task, final_answer(task, answer), [])
 
     def lack(self, job_id: str) -> str:
-        """Why one of a job's tasks fits nowhere, if one does not."""
-        for needs in self._unmet_since:
-            if any(task.needs == needs for task in self._claimed.get(job_id, ())):
-                return explain_lack(needs, self._capacity.nodes)
-        return ""
+        """Why one of a job's tasks can run nowhere, if one cannot."""
+        return self._unserved.lack(self._claimed.get(job_id, ()))
 
     def _order_id(self, task: Task) -> str:
         return f"{self._term}-{task.id}-{task.attempt}"
@@ -246,9 +264,17 @@ class Board:
 
     @staticmethod
     def _close_attempt(
-        ledger: Ledger, task: Task, outcome: str, reply: Reply | None = None
+        ledger: Ledger,
+        task: Task,
+        outcome: str,
+        reply: Reply | None = None,
+        *,
+        is_counted: bool = False,
     ) -> None:
-        ledger.attempts.end(task.id, task.attempt, outcome, reply)
+        began, ended = (reply and reply.span) or (task.started_at, time.time())
+        ledger.attempts.end(task.id, task.attempt, outcome, (began, ended), reply, is_counted)
+        waited = began - task.created_at if task.attempt == 1 else None
+        ledger.counters.count_attempt(task.spec.request.step, outcome, ended - began, waited)
         if outcome != "done":  # The others would be hundreds of lines a second that say nothing.
             fields = {
                 "step": task.spec.request.step,
@@ -258,20 +284,31 @@ class Board:
             log.info("attempt ended", extra=fields | {"attempt": task.attempt, "outcome": outcome})
         task.outcomes.append(outcome)
 
-    def _start_over(self, ledger: Ledger, task: Task) -> None:
-        task.narrowed = task.first_failure = None
-        self._requeue(ledger, task)
+    def _resume(self, task: Task, earlier: list[EndedAttempt]) -> None:
+        task.outcomes = [each.outcome for each in earlier]
+        task.counted_losses = sum(each.is_counted for each in earlier)
+        self._narrow(task)
 
-    def _requeue(self, ledger: Ledger, task: Task) -> None:
+    def _narrow(self, task: Task, avoided_node: str = "") -> None:
+        needs = needs_of_next_attempt(task)
+        elsewhere = needs.replace(avoided_node=avoided_node)
+        task.narrowed = elsewhere if avoided_node and self._capacity.serves(elsewhere) else needs
+
+    def _requeue(self, ledger: Ledger, task: Task, avoided_node: str = "") -> None:
         task.move(TaskState.WAITING)
+        self._narrow(task, avoided_node)
         ledger.attempts.move_task(task.id, task.state.value)
         self.backlog.add(task)
 
     def _finish(self, ledger: Ledger, task: Task, answer: Answer, made: Iterable[Staged]) -> None:
-        task.move(TaskState.DONE)
+        request, failure = task.spec.request, answer.failure
         done = Done(task.id, answer, task.node, task.device_id or task.needs.device_id or None)
-        settled = answer.failure is None or answer.failure.repeatable
-        ledger.attempts.finish_task(done, made, cache=task.spec.request.cacheable and settled)
+        is_cached = request.cacheable and (failure is None or failure.policy.is_cached)
+        ledger.attempts.finish_task(done, made, cache=is_cached)
+        if request.cacheable and task.spec.ignores_cache:
+            key = key_of(request, self._build)
+            ledger.attempts.replace_cached(key, task.id, is_cached=is_cached)
+        task.move(TaskState.DONE)
         del self._tasks[task.id]
         for job_id in task.claims:
             self._claimed[job_id].discard(task)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ireefleet.scheduler.pace import Pace
 from ireefleet_jobs.devices import Needs, Node, Site
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.matching import sites_for
 
 _USABLE_MEMORY = 0.85
@@ -31,7 +32,9 @@ class Room:
     slots: int
     """As many as Ray's other users leave."""
     taken_devices: frozenset[str] = frozenset()
-    rests_until: float = 0
+    trouble: str = ""
+    """Why it is out of service, if it is."""
+    tasks: int = 0
     used: float = 0
     memory_used: int = 0
     users: Counter[str] = field(default_factory=Counter)
@@ -43,7 +46,7 @@ class Room:
 
     @property
     def is_open(self) -> bool:
-        return self.used < self.slots and not self.rests_until
+        return self.used < self.slots and not self.trouble
 
     def holds(self, booking: Booking) -> bool:
         physical = booking.physical
@@ -70,6 +73,8 @@ class Capacity:
         """Those with something free, the one that has waited longest for work first."""
         self.unproven: set[str] = set()
         """Devices that take no work until they have passed a check."""
+        self.uncheckable: dict[str, str] = {}
+        """Those among them whose checks keep ending without a finding, with why."""
         self.pace = Pace()
         self._out_of_service: Mapping[str, str] = {}
         self._fits: dict[Needs, Fit] = {}
@@ -93,10 +98,24 @@ class Capacity:
             room.slots, room.taken_devices = slots, taken_devices
             self._reopen(room)
 
-    def rest(self, name: str, until: float) -> None:
-        """With 0, end the rest."""
-        self.rooms[name].rests_until = until
+    def set_trouble(self, name: str, trouble: str) -> None:
+        """With none, the node is back in service. Plans count on it all the while."""
+        self.rooms[name].trouble = trouble
         self._reopen(self.rooms[name])
+
+    def tasks_on(self, name: str) -> int:
+        return self.rooms[name].tasks
+
+    def serves(self, needs: Needs) -> bool:
+        """Whether some site that fits is in service, however busy."""
+        return any(
+            not self._trouble_at(site) for sites in self.fit(needs).sites.values() for site in sites
+        )
+
+    def trouble_with(self, needs: Needs) -> Failure | None:
+        """What is wrong with the first site that fits and is out of service."""
+        sites = (site for each in self.fit(needs).sites.values() for site in each)
+        return next(filter(None, map(self._trouble_at, sites)), None)
 
     def set_out_of_service(self, reasons: Mapping[str, str]) -> None:
         if reasons != self._out_of_service:
@@ -123,12 +142,22 @@ class Capacity:
 
     def _enter(self, booking: Booking, sign: int) -> None:
         room = self.rooms[booking.site.node.name]
+        room.tasks += sign
         room.used += sign * booking.slots
         room.memory_used += sign * booking.memory
         room.users[booking.physical] += sign
         if booking.is_exclusive:
             room.exclusive ^= {booking.physical}
         self._reopen(room)
+
+    def _trouble_at(self, site: Site) -> Failure | None:
+        if trouble := self.rooms[site.node.name].trouble:
+            return Failure.of(
+                Fault.NODES_GONE, f"Node {site.node.name} is out of service. {trouble}"
+            )
+        if site.device and (why := self.uncheckable.get(site.device.id)):
+            return Failure.of(Fault.DEVICE_GONE, f"{site.device.id} takes no work. {why}")
+        return None
 
     def _reopen(self, room: Room) -> None:
         if room.is_open:

@@ -2,10 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ireefleet.cluster.events import (
+    Blocked,
     Event,
     InputDamaged,
     NodeJoined,
@@ -16,23 +18,28 @@ from ireefleet.cluster.events import (
     Surveyed,
     Unreachable,
 )
+from ireefleet.scheduler.audits import Audit, Audited
 from ireefleet.scheduler.board import Board
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.demand import Bundle, bundles_for
 from ireefleet.scheduler.health import Health
 from ireefleet.scheduler.lifecycle import Claim
+from ireefleet.scheduler.node_health import NodeHealth
+from ireefleet.scheduler.waiting import STARTING, why_fleet_is_idle, why_job_waits
 from ireefleet.store import Store
+from ireefleet.store.database import SupersededError
 from ireefleet.store.ledger import Ledger, ledger, open_jobs, read_job
 from ireefleet_jobs.answers import Answer
-from ireefleet_jobs.orders import Order, Reply
-from ireefleet_jobs.outcomes import Failure, Outcome
+from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.orders import Order
 from ireefleet_jobs.planning.plan import Plan
-from ireefleet_jobs.tasks import Done
+from ireefleet_jobs.tasks import Done, TaskSpec
+from ireefleet_workers.software import own_build
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT = 1.0
-_REST = 5.0
 _ADVANCES_PER_PASS = 50
 
 
@@ -42,6 +49,7 @@ class Instructions:
 
     orders: list[tuple[str, Order]] = field(default_factory=list)
     aborts: list[str] = field(default_factory=list)
+    audits: list[Audit] = field(default_factory=list)
     demand: tuple[Bundle, ...] | None = None
 
 
@@ -52,6 +60,8 @@ class _OpenJob:
     plan: Plan
     waiting: str | None = None
     has_started: bool = False
+    audits: dict[Audit, str] = field(default_factory=dict)
+    """Those that are out, or else why each has to be repeated."""
 
 
 class Engine:
@@ -61,15 +71,17 @@ class Engine:
         self._store, self._term, self._for_server = store, term, for_server
         self._capacity = Capacity()
         self._health = Health(term, self._capacity, is_eager=for_server)
-        self._board = Board(term, self._capacity, self._health, self._task_finished)
-        self._why_unsurveyed = "The nodes are starting."
-        self._why_resting = ""
+        self._node_health = NodeHealth(term, self._capacity)
+        self._board = Board(term, own_build(), self._capacity, self._health, self._task_finished)
+        self._why_unsurveyed = STARTING
+        self._blocked: dict[str, str] = {}
+        """Why orders wait on their nodes, by their ids."""
         self._jobs: dict[str, _OpenJob] = {}
         self._stirred: dict[str, None] = {}
         """The jobs whose plans may go further, in order."""
         self._is_surveyed = False
         self._last_heartbeat = float("-inf")
-        with ledger(store, term) as book:
+        with ledger(store, term, STARTING) as book:
             book.take_over()
 
     @property
@@ -80,52 +92,76 @@ class Engine:
     def has_running_tasks(self) -> bool:
         return any(task.claims for task in self._board.running.values())
 
-    def step(self, events: Sequence[Event], now: float, *, draining: bool = False) -> Instructions:
+    def step(
+        self, events: Sequence[Event | Audited], now: float, *, draining: bool = False
+    ) -> Instructions:
         """`draining` takes in what ends but starts nothing."""
         instructions = Instructions()
         rounds = open_jobs(self._store, for_server=self._for_server)
         ended = [id for id, job in self._jobs.items() if rounds.get(id) != job.round]
-        new = {
-            id: self._open(id, n) for id, n in rounds.items() if id in ended or id not in self._jobs
-        }
+        new = self._open({id: n for id, n in rounds.items() if id in ended or id not in self._jobs})
         is_due = now - self._last_heartbeat >= _HEARTBEAT
         if not (events or is_due or ended or new or self._stirred):
             return instructions
-        with ledger(self._store, self._term) as book:
+        with ledger(self._store, self._term, self._why_idle()) as book:
             for job_id in ended:
                 instructions.aborts += self._drop(book, job_id)
             self._jobs |= new
             self._stir(new)
             for event in events:
-                self._take_in(book, event, now, instructions)
+                with self._ending_on_error(book, self._jobs_of(event), instructions):
+                    self._take_in(book, event, now, instructions)
             if is_due or new:
                 self._health.refresh(book)
             if is_due:
-                self._keep_time(book, now)
-            for _ in range(_ADVANCES_PER_PASS):
-                if self._stirred and self._advance(
-                    book, next(iter(self._stirred)), now, instructions
-                ):
-                    break
+                self._keep_time(book, now, instructions)
+            self._plan(book, now, instructions)
             if not draining:
-                instructions.orders = self._health.start_checks(self._board.backlog.counts, now)
+                instructions.orders = self._node_health.start_checks(now)
+                instructions.orders += self._health.start_checks(self._board.backlog.counts, now)
                 instructions.orders += self._board.start_attempts(book)
             if is_due:
                 instructions.demand = self._demand()
             self._publish(book, explain=is_due)
         return instructions
 
-    def _keep_time(self, book: Ledger, now: float) -> None:
-        """What ends by the clock: waiting for a device, and a node's rest."""
+    @contextmanager
+    def _ending_on_error(
+        self, book: Ledger, job_ids: Sequence[str], instructions: Instructions
+    ) -> Iterator[None]:
+        """Or one bad job would stop the queue for everyone, again after every restart."""
+        try:
+            yield
+        except (UnavailableError, SupersededError):
+            raise
+        except Exception as error:
+            if not job_ids:
+                raise
+            for job_id in job_ids:
+                book.fail_job(job_id, error)
+                if job_id in self._jobs:
+                    instructions.aborts += self._drop(book, job_id)
+
+    def _jobs_of(self, event: Event | Audited) -> list[str]:
+        if isinstance(event, Audited):
+            return [event.audit.job_id]
+        if isinstance(event, Replied | Returned | InputDamaged):
+            task = self._board.running.get(event.order_id)
+            return list(task.claims) if task else []
+        return []
+
+    def _keep_time(self, book: Ledger, now: float, instructions: Instructions) -> None:
+        """What ends by the clock, or is tried again by it."""
         self._last_heartbeat = now
         self._board.rebook_slow_tasks()
         self._stir(id for id, job in self._jobs.items() if job.plan.sought)
-        if self._is_surveyed:
-            self._board.expire_unplaceable(book, now)
-        for name, room in self._capacity.rooms.items():
-            if 0 < room.rests_until <= now:
-                self._capacity.rest(name, 0)
-                self._why_resting = ""
+        if self._is_surveyed and not self._health.is_rechecking:
+            self._board.expire_unserved(book, now)
+        for job in self._jobs.values():
+            for audit in [each for each, problem in job.audits.items() if problem]:
+                job.waiting, job.audits[audit] = job.audits[audit], ""
+                book.note_waiting(job.claim.job_id, job.waiting)
+                instructions.audits.append(audit)
 
     def _demand(self) -> tuple[Bundle, ...]:
         """All that runs or waits, while something waits: the autoscaler is told a total."""
@@ -136,17 +172,28 @@ class Engine:
             counts.update(task.needs for task in self._board.running.values())
         return bundles_for(counts)
 
-    def _open(self, job_id: str, round: int) -> _OpenJob:
-        job, submitter, findings = read_job(self._store, job_id)
-        plan = Plan(job_id, job, findings)
-        return _OpenJob(Claim(job_id, submitter, job.priority), round, plan)
+    def _open(self, rounds: dict[str, int]) -> dict[str, _OpenJob]:
+        """Before the pass's transaction, since a large job takes seconds to read."""
+        opened = {}
+        for job_id, round in rounds.items():
+            try:
+                job, submitter, findings = read_job(self._store, job_id)
+                plan = Plan(job_id, job, own_build(), findings)
+                opened[job_id] = _OpenJob(Claim(job_id, submitter, job.priority), round, plan)
+            except UnavailableError:
+                raise
+            except Exception as error:
+                with ledger(self._store, self._term, self._why_idle()) as book:
+                    book.fail_job(job_id, error)
+        return opened
 
     def _stir(self, job_ids: Iterable[str]) -> None:
         self._stirred |= dict.fromkeys(job_ids)
 
     def _publish(self, book: Ledger, *, explain: bool) -> None:
         """Write down which jobs run, and now and then why the others wait."""
-        running = {id: c for task in self._board.running.values() for id, c in task.claims.items()}
+        at_work = (task for id, task in self._board.running.items() if id not in self._blocked)
+        running = {id: claim for task in at_work for id, claim in task.claims.items()}
         for job_id in self._jobs if explain else running:
             job = self._jobs[job_id]
             if job_id in running and not job.has_started:
@@ -160,42 +207,34 @@ class Engine:
     def _why_waiting(self, job: _OpenJob, running: Collection[Claim]) -> str:
         if not self._is_surveyed:
             return self._why_unsurveyed
-        if lack := job.plan.lack(self._capacity.nodes) or self._board.lack(job.claim.job_id):
-            return f"It waits for a device or a node. {lack}"
-        if self._why_resting:
-            return f"A node takes no work. {self._why_resting}"
-        if any(claim.priority > job.claim.priority for claim in running):
-            return "It waits behind jobs of higher priority."
-        return (
-            "It waits for its turn: the slots that fit it are busy."
-            if running
-            else self._why_idle()
-        )
+        if job.audits and job.waiting:
+            return job.waiting
+        job_id = job.claim.job_id
+        lack = job.plan.lack(self._capacity.nodes) or self._board.lack(job_id)
+        orders = self._board.running
+        own = [
+            why for id, why in self._blocked.items() if id in orders and job_id in orders[id].claims
+        ]
+        blocked = own if own or running else self._blocked.values()
+        return why_job_waits(job.claim, lack, blocked, running, self._capacity)
 
     def _why_idle(self) -> str:
-        rooms = self._capacity.rooms.values()
-        if any(room.taken_devices or not room.slots for room in rooms):
-            return "It waits for CPUs or GPUs that other users of Ray hold."
-        return ""
+        return why_fleet_is_idle(self._capacity) if self._is_surveyed else self._why_unsurveyed
 
-    def _take_in(self, book: Ledger, event: Event, now: float, instructions: Instructions) -> None:
+    def _take_in(
+        self, book: Ledger, event: Event | Audited, now: float, instructions: Instructions
+    ) -> None:
         match event:
-            case Replied() | Returned() if self._health.is_check(event.order_id):
-                answer = event.reply.answer if isinstance(event, Replied) else None
-                if finding := self._health.check_ended(book, event.order_id, answer, now):
-                    instructions.aborts += self._board.device_checked(book, finding)
-            case Replied(reply=Reply(answer=Answer(failure=Failure(is_full=True) as failure))):
-                if (task := self._board.running.get(event.order_id)) and task.node:
-                    log.warning("node rests", extra={"node": task.node, "reason": failure.message})
-                    self._capacity.rest(task.node, now + _REST)
-                    self._why_resting = failure.message
-                self._board.take_back(book, event.order_id)
-            case Replied():
-                self._board.attempt_ended(book, event)
-            case Returned():
-                self._board.take_back(book, event.order_id)
+            case Replied() | Returned():
+                self._order_ended(book, event, now, instructions)
+            case Blocked(order_id, ""):
+                self._blocked.pop(order_id, None)
+            case Blocked(order_id, reason):
+                self._blocked[order_id] = reason
+            case Audited():
+                self._audited(book, event)
             case InputDamaged():
-                self._rebuild(book, event, instructions)
+                self._rebuild(book, event, now, instructions)
             case NodeJoined(node):
                 book.devices.record_node(node)
                 log.info("node joined", extra={"node": node.name, "unusable": node.unusable})
@@ -204,8 +243,13 @@ class Engine:
                     self._health.node_joined(node)
                     self._health.refresh(book)
                     self._stir(self._jobs)
-            case NodeLeft(name, reason):
-                self._board.node_left(book, name, reason)
+            case NodeLeft(name, reason, is_orderly):
+                failure = Failure.of(Fault.NODE_LOST, f"Node {name} was lost under it: {reason}.")
+                if is_orderly:
+                    failure = Failure.of(Fault.NODE_STOPPED, f"Node {name} was stopped under it.")
+                self._board.node_left(book, name, failure, now)
+                self._node_health.node_left(name)
+                self._blocked = {id: why for id, why in self._blocked.items() if self._is_out(id)}
                 book.devices.record_departure(name, reason)
                 log.warning("node left", extra={"node": name, "reason": reason})
             case Offered(name, slots, taken_devices):
@@ -218,7 +262,50 @@ class Engine:
                     log.warning("the cluster is away", extra={"reason": reason})
                 self._why_unsurveyed = reason
 
-    def _rebuild(self, book: Ledger, event: InputDamaged, instructions: Instructions) -> None:
+    def _is_out(self, order_id: str) -> bool:
+        return (
+            order_id in self._board.running
+            or self._node_health.is_check(order_id)
+            or self._health.node_of_check(order_id) is not None
+        )
+
+    def _order_ended(
+        self, book: Ledger, event: Replied | Returned, now: float, instructions: Instructions
+    ) -> None:
+        order_id = event.order_id
+        answer = event.reply.answer if isinstance(event, Replied) else None
+        self._blocked.pop(order_id, None)
+        if self._node_health.is_check(order_id):
+            self._node_health.check_ended(book, order_id, answer, now)
+            return
+        task, checked_node = self._board.running.get(order_id), self._health.node_of_check(order_id)
+        node, task_id = (task.node, task.id) if task else (checked_node, None)
+        if node and answer and self._node_health.take_in(book, node, task_id, answer.failure, now):
+            self._board.start_over(book, self._health.take_witnesses(node))
+        if checked_node:
+            if finding := self._health.check_ended(book, order_id, answer, now):
+                instructions.aborts += self._board.device_checked(book, finding)
+        elif isinstance(event, Replied):
+            self._board.attempt_ended(book, event, now)
+        else:
+            self._board.take_back(book, order_id)
+
+    def _audited(self, book: Ledger, event: Audited) -> None:
+        job = self._jobs.get(event.audit.job_id)
+        if job is None or event.audit not in job.audits:
+            return
+        if isinstance(event.error, UnavailableError):
+            job.audits[event.audit] = f"It waits for its cached work. {event.error}"
+            return
+        if event.error:
+            raise event.error
+        del job.audits[event.audit]
+        with book.all_or_nothing():
+            self._board.request(book, job.claim, event.audit.specs)
+
+    def _rebuild(
+        self, book: Ledger, event: InputDamaged, now: float, instructions: Instructions
+    ) -> None:
         """Plan a job again without the work that made a damaged artifact, so it is made anew."""
         task = self._board.running.get(event.order_id)
         job_ids = [
@@ -228,36 +315,56 @@ class Engine:
             message = (
                 f"A file of this job was damaged in the store ({event.digest}). Submit it again."
             )
-            self._board.fail(book, event.order_id, Failure(outcome=Outcome.LOST, message=message))
+            self._board.fail(book, event.order_id, Failure.of(Fault.UPLOAD_DAMAGED, message), now)
         self._board.interrupt(book, event.order_id)
         for job_id in job_ids:
             instructions.aborts += self._drop(book, job_id)
+
+    def _plan(self, book: Ledger, now: float, instructions: Instructions) -> None:
+        for _ in range(_ADVANCES_PER_PASS):
+            if (job_id := next(iter(self._stirred), None)) is None:
+                return
+            with self._ending_on_error(book, [job_id], instructions):
+                if self._advance(book, job_id, now, instructions):
+                    return
 
     def _advance(self, book: Ledger, job_id: str, now: float, instructions: Instructions) -> bool:
         """Whether that took a whole slice, which is enough planning for one pass."""
         job = self._jobs[job_id]
         del self._stirred[job_id]
-        try:
-            advance = job.plan.advance(self._capacity.nodes if self._is_surveyed else None, now)
-        except Exception as error:  # Or one bad job would stop the queue for everyone, for ever.
-            log.exception("planning failed", extra={"job": job_id})
-            book.fail_job(
-                job_id, f"ireefleet could not plan this job: {error!r}. Please report that."
-            )
-            instructions.aborts += self._drop(book, job_id)
-            return False
-        book.add_findings(job_id, advance.findings)
+        nodes = self._capacity.nodes if self._is_surveyed else None
+        advance = job.plan.advance(nodes, now, may_give_up=not self._health.is_rechecking)
         if advance.verdicts or job.plan.is_finished:
             book.add_results(job_id, job.round, advance.verdicts, is_last=job.plan.is_finished)
-        if advance.tasks:
-            self._board.request(book, job.claim, advance.tasks)
-        elif job.plan.is_finished:
+        if advance.tasks or advance.findings or advance.notes:
+            with book.all_or_nothing():
+                book.add_findings(job_id, advance.findings)
+                book.add_notes(job_id, advance.notes)
+                self._request(book, job, advance.tasks, instructions)
+        if job.plan.is_finished:
             log.info("job finished", extra={"job": job_id, "submitter": job.claim.submitter})
             self._drop(book, job_id)
             return False
         if advance.was_cut_short:
             self._stir([job_id])
         return advance.was_cut_short
+
+    def _request(
+        self, book: Ledger, job: _OpenJob, specs: dict[str, TaskSpec], instructions: Instructions
+    ) -> None:
+        """Those whose cached answers have artifacts wait until these are seen to be whole."""
+        made = book.cached_artifacts([key for key, spec in specs.items() if spec.request.cacheable])
+        if made:
+            digests = {digest for each in made.values() for digest in each}
+            audit = Audit(
+                job.claim.job_id,
+                {key: specs.pop(key) for key in list(specs) if key in made},
+                digests,
+            )
+            job.audits[audit] = ""
+            instructions.audits.append(audit)
+        if specs:
+            self._board.request(book, job.claim, specs)
 
     def _drop(self, book: Ledger, job_id: str) -> list[str]:
         del self._jobs[job_id]

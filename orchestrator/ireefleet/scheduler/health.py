@@ -7,16 +7,25 @@ from itertools import count
 
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.store.ledger import Ledger
+from ireefleet_jobs import health
 from ireefleet_jobs.answers import Answer, Checked
 from ireefleet_jobs.devices import Needs, Node
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.job import JobLimits
 from ireefleet_jobs.orders import Order
 from ireefleet_jobs.tasks import CheckRequest
 
 log = logging.getLogger(__name__)
 
-_LIMITS = JobLimits(compile_timeout=120, run_timeout=20, device_timeout=0, memory=8 << 30)
-_PAUSE_AFTER_A_LOSS = 2.0
+CHECK_LIMITS = JobLimits(compile_timeout=120, run_timeout=20, device_timeout=0, memory=8 << 30)
+
+_MOST_UNFINISHED = 3
+"""Checks in a row. Each that times out doubles the next one's time, and the last means a hang."""
+_PASSES_TO_RETURN = 3
+"""In a row, each in a new process: a device that fails now and then is still faulty."""
+_FIRST_RECHECK, _LATEST_RECHECK = 10.0, 3600.0
+_LATEST_REPEAT = 30.0
+_SHORT_OF_MEMORY = (Fault.MEMORY_LIMIT, Fault.MEMORY_REFUSED)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Finding:
     fault: str
     witnesses: list[int]
     """The tasks whose failures were waiting for it."""
+    is_conclusive: bool = True
 
 
 @dataclass
@@ -34,6 +44,18 @@ class _Check:
     is_fresh: bool = False
 
 
+@dataclass
+class _Record:
+    """What the checks of one device have shown since its node joined."""
+
+    node: str
+    faults: int = 0
+    passes: int = 0
+    unfinished: int = 0
+    timeouts: int = 0
+    """These three count the latest checks, in a row."""
+
+
 class Health:
     """A device takes no work from its arrival, or from a failure on it, until it is checked."""
 
@@ -41,27 +63,43 @@ class Health:
         """Unless eager, a GPU is first checked when it is wanted: opening one takes a while."""
         self._capacity, self._is_eager = capacity, is_eager
         self._order_ids = (f"{term}-check-{id(self)}-{number}" for number in count())
-        self._node_of: dict[str, str] = {}
+        self._records: dict[str, _Record] = {}
+        self._quarantined: set[str] = set()
         self._due: dict[str, _Check] = {}
         self._running: dict[str, tuple[str, _Check]] = {}
 
+    @property
+    def is_rechecking(self) -> bool:
+        """Whether a device that came in quarantine may be about to leave it."""
+        records = (self._records[each] for each in self._quarantined & self._records.keys())
+        return any(not (record.faults or record.unfinished) for record in records)
+
     def node_joined(self, node: Node) -> None:
         for device in node.devices:
-            self._node_of[device.id] = node.name
+            self._records[device.id] = _Record(node.name)
             self._capacity.unproven.add(device.id)
             if self._is_eager or device.kind == "cpu":
                 self.suspect(device.id)
 
     def node_left(self, name: str) -> list[int]:
         """The tasks that were waiting for checks there."""
-        gone = {device for device, node in self._node_of.items() if node == name}
-        orders = [id for id, (device, _) in self._running.items() if device in gone]
-        checks = [self._running.pop(id)[1] for id in orders]
-        checks += [self._due.pop(device) for device in gone & self._due.keys()]
+        witnesses, gone = self.take_witnesses(name), self._devices_of(name)
+        self._running = {id: each for id, each in self._running.items() if each[0] not in gone}
         for device in gone:
-            del self._node_of[device]
+            del self._records[device]
+            self._due.pop(device, None)
+            self._capacity.uncheckable.pop(device, None)
         self._capacity.unproven -= gone
-        return [task_id for check in checks for task_id in check.witnesses]
+        return witnesses
+
+    def take_witnesses(self, name: str) -> list[int]:
+        """The tasks that wait for checks on a node, which now need not report to them."""
+        devices, witnesses = self._devices_of(name), []
+        for device, check in (*self._running.values(), *self._due.items()):
+            if device in devices:
+                witnesses += check.witnesses
+                check.witnesses = []
+        return witnesses
 
     def suspect(self, device_id: str, *witnesses: int) -> None:
         """A check that is running began too early to count, so this asks for another."""
@@ -70,8 +108,12 @@ class Health:
 
     def refresh(self, ledger: Ledger) -> None:
         """Take in what operators have asked for."""
-        self._capacity.set_out_of_service(ledger.devices.out_of_service())
-        for device_id in self._idle(ledger.devices.pending_checks()):
+        self._read_service(ledger)
+        running = {device for device, _ in self._running.values()}
+        for device_id in (self._records.keys() & ledger.devices.pending_checks()) - running:
+            self.suspect(device_id)
+            self._due[device_id].not_before = 0
+        for device_id in self._idle(self._quarantined):
             self.suspect(device_id)
 
     def start_checks(self, wanted: Iterable[Needs], now: float) -> list[tuple[str, Order]]:
@@ -83,48 +125,115 @@ class Health:
                 self.suspect(device_id)
         orders = []
         for device_id in self._due.keys() - {device for device, _ in self._running.values()}:
-            room, check = self._capacity.rooms[self._node_of[device_id]], self._due[device_id]
-            if now >= check.not_before and device_id not in room.taken_devices:
+            record, check = self._records[device_id], self._due[device_id]
+            room = self._capacity.rooms[record.node]
+            if now >= check.not_before and device_id not in room.taken_devices and not room.trouble:
+                seconds = CHECK_LIMITS.run_timeout * 2**record.timeouts
                 order = Order(
                     id=next(self._order_ids),
                     request=CheckRequest(software={}),
-                    limits=_LIMITS,
+                    limits=CHECK_LIMITS.replace(run_timeout=seconds),
                     device_id=device_id,
                     fresh=check.is_fresh,
                 )
                 self._running[order.id] = (device_id, self._due.pop(device_id))
-                orders.append((room.node.name, order))
+                orders.append((record.node, order))
         return orders
 
-    def is_check(self, order_id: str) -> bool:
-        return order_id in self._running
+    def node_of_check(self, order_id: str) -> str | None:
+        """None if the order is no check that is running."""
+        running = self._running.get(order_id)
+        return self._records[running[0]].node if running else None
 
     def check_ended(
         self, ledger: Ledger, order_id: str, answer: Answer | None, now: float
     ) -> Finding | None:
-        """None where the check, or its lack of an answer, says nothing about the device."""
+        """None where the check, or its lack of an answer, says nothing about the device yet."""
         device_id, check = self._running.pop(order_id)
-        failure = answer and answer.failure
-        is_lost = not answer or (failure and (failure.from_outside or failure.is_full))
-        if is_lost or (failure and failure.in_used_child):
-            self.suspect(device_id, *check.witnesses)
-            self._due[device_id].not_before = now + _PAUSE_AFTER_A_LOSS * bool(is_lost)
-            self._due[device_id].is_fresh = True
+        record, failure = self._records[device_id], answer.failure if answer else None
+        if answer is None or (failure and failure.in_used_child):
+            self._repeat(device_id, check, now + 2 * (answer is None))
             return None
-        assert isinstance(answer, Checked)
-        fault = ""
         if failure:
-            said = failure.message.partition(" If it ")[0]  # No job's limits apply here.
-            fault = f"It failed the known-good suite ({failure.outcome}): {said}"
-            log.warning("device quarantined", extra={"device": device_id, "evidence": fault})
-        ledger.devices.record_check(device_id, fault, answer.not_run)
-        if fault or not check.witnesses:
-            self._capacity.set_out_of_service(ledger.devices.out_of_service())
+            record.timeouts += failure.code is Fault.TIME_LIMIT
+            if not self._shows_a_fault(failure, record):
+                return self._unfinished(ledger, device_id, check, failure, now)
+        record.unfinished = record.timeouts = 0
+        self._capacity.uncheckable.pop(device_id, None)
+        if failure:
+            return self._failed(ledger, device_id, check, failure, now)
+        assert isinstance(answer, Checked)
+        return self._passed(ledger, device_id, check, answer)
+
+    @staticmethod
+    def _shows_a_fault(failure: Failure, record: _Record) -> bool:
+        if failure.code is Fault.TIME_LIMIT:
+            return record.timeouts >= _MOST_UNFINISHED
+        return failure.policy.checks_the_device and failure.code not in _SHORT_OF_MEMORY
+
+    def _unfinished(
+        self, ledger: Ledger, device_id: str, check: _Check, failure: Failure, now: float
+    ) -> Finding | None:
+        """It is repeated, less and less often. After a few, tasks stop waiting for it."""
+        record = self._records[device_id]
+        record.unfinished += 1
+        self._repeat(device_id, check, now + _doubled(0.5, record.unfinished, _LATEST_REPEAT))
+        if record.unfinished < _MOST_UNFINISHED:
+            return None
+        why = f"Its check could not finish: {failure.message}"
+        self._capacity.uncheckable[device_id] = why
+        ledger.devices.record_check(device_id, "", why)
+        witnesses, self._due[device_id].witnesses = self._due[device_id].witnesses, []
+        return Finding(device_id, "", witnesses, is_conclusive=False)
+
+    def _failed(
+        self, ledger: Ledger, device_id: str, check: _Check, failure: Failure, now: float
+    ) -> Finding:
+        record = self._records[device_id]
+        record.faults, record.passes = record.faults + 1, 0
+        fault = f"It failed the known-good suite ({failure.outcome}): {failure.message}"
+        log.warning("device quarantined", extra={"device": device_id, "evidence": fault})
+        ledger.devices.record_check(device_id, fault, "")
+        self._read_service(ledger)
+        later = self._due.pop(device_id, _Check())
+        pause = _doubled(_FIRST_RECHECK, record.faults - 1, _LATEST_RECHECK)
+        self._repeat(device_id, _Check(), now + pause)
+        return Finding(device_id, fault, check.witnesses + later.witnesses)
+
+    def _passed(self, ledger: Ledger, device_id: str, check: _Check, answer: Checked) -> Finding:
+        record = self._records[device_id]
+        if device_id in self._quarantined:
+            record.passes += 1
+            if record.passes < _PASSES_TO_RETURN:
+                self._repeat(device_id, _Check(), 0)
+                return Finding(device_id, "", check.witnesses)
+            log.info("device back in service", extra={"device": device_id})
+            ledger.devices.end_quarantine(device_id, f"It passed {record.passes} checks in a row.")
+            record.passes = 0
+        ledger.devices.record_check(device_id, "", answer.not_run)
+        if not check.witnesses:
+            self._read_service(ledger)
         if device_id not in self._due:
             self._capacity.unproven.discard(device_id)
-        return Finding(device_id, fault, check.witnesses)
+        return Finding(device_id, "", check.witnesses)
+
+    def _repeat(self, device_id: str, check: _Check, not_before: float) -> None:
+        self.suspect(device_id, *check.witnesses)
+        self._due[device_id].not_before, self._due[device_id].is_fresh = not_before, True
+
+    def _read_service(self, ledger: Ledger) -> None:
+        reasons = ledger.devices.out_of_service()
+        self._quarantined = {id for id, why in reasons.items() if why == health.Health.QUARANTINED}
+        self._capacity.set_out_of_service(reasons)
+
+    def _devices_of(self, name: str) -> set[str]:
+        return {device for device, record in self._records.items() if record.node == name}
 
     def _idle(self, device_ids: Iterable[str]) -> set[str]:
         """Those that are here, with no check due or running."""
         busy = self._due.keys() | {device for device, _ in self._running.values()}
-        return {each for each in device_ids if each in self._node_of} - busy
+        return {each for each in device_ids if each in self._records} - busy
+
+
+def _doubled(first: float, times: int, most: float) -> float:
+    return min(first * 2.0 ** min(times, 30), most)

@@ -9,6 +9,7 @@ from queue import Empty, SimpleQueue
 
 from ireefleet.cluster.driver import Driver, Venue
 from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Offered, Surveyed
+from ireefleet.scheduler.audits import Audited, Auditor
 from ireefleet.scheduler.engine import Engine
 from ireefleet.settings import Settings
 from ireefleet.store import Store
@@ -36,7 +37,8 @@ class Leader:
     ) -> None:
         self._store, self._settings, self._term = store, settings, term
         self._venue, self._leaving, self._for_server = venue, leaving, for_server
-        self._events = SimpleQueue[Event]()
+        self._events = SimpleQueue[Event | Audited]()
+        self._auditor = Auditor(store.artifacts, self._events.put)
         self._driver: Driver | None = None
         self._membership: dict[tuple[type, str], Event] = {}
         """What a new engine must hear: the latest of each kind, about each node."""
@@ -61,7 +63,8 @@ class Leader:
         engine = Engine(self._store, self._term, for_server=self._for_server)
         log.info("running the queue", extra={"term": self._term})
         self._take_events(0)
-        events, deadline, next_look = list(self._membership.values()), math.inf, 0.0
+        events: list[Event | Audited] = list(self._membership.values())
+        deadline, next_look = math.inf, 0.0
         while (now := time.monotonic()) < deadline:
             if not self._for_server and now >= next_look:
                 next_look = now + 0.5
@@ -77,12 +80,14 @@ class Leader:
                 deadline = min(
                     deadline, now + _DRAIN_SECONDS[self._for_server] * engine.has_running_tasks
                 )
+            for audit in instructions.audits:
+                self._auditor.start(audit)
             if self._driver:
                 self._driver.carry_out(instructions.orders, instructions.aborts)
                 if instructions.demand is not None:
                     self._driver.demand = instructions.demand
             events = self._take_events(0 if engine.has_more_to_plan else _POLL)
-        with ledger(self._store, self._term) as book:
+        with ledger(self._store, self._term, "The scheduler is leaving.") as book:
             book.take_over()
 
     def _has_work(self) -> bool:
@@ -104,7 +109,7 @@ class Leader:
                 return False
         return True
 
-    def _take_events(self, patience: float) -> list[Event]:
+    def _take_events(self, patience: float) -> list[Event | Audited]:
         """All that has happened, so that a busy scheduler commits in batches."""
         try:
             events = [self._events.get(timeout=patience)]

@@ -1,19 +1,14 @@
-"""A task's life: the moves that it may make, and whether a failed attempt gets another."""
+"""A task's life: what the scheduler knows of it, and the moves that it may make."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from ireefleet.scheduler.capacity import Booking
-from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Needs
+from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.job import JobLimits
-from ireefleet_jobs.outcomes import Failure, Outcome
+from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.tasks import TaskSpec
-from ireefleet_jobs.triage import FLAKY
-
-MOST_LOSSES = 5
-_MOST_ATTEMPTS = 50
 
 
 class TaskState(StrEnum):
@@ -43,7 +38,7 @@ class Claim:
     priority: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Task:
     id: int
     key: str
@@ -53,14 +48,20 @@ class Task:
     claims: dict[str, Claim] = field(default_factory=dict)
     outcomes: list[str] = field(default_factory=list)
     """Of the attempts that have ended."""
+    counted_losses: int = 0
+    """Those of its losses that are held against it."""
+    was_lost_alone: bool = False
+    was_refused_memory: bool = False
     first_failure: Failure | None = None
-    """Seen in a used child, and now to be tried in a fresh one."""
+    """Seen in a used child, and now to be tried in a fresh one on the same device."""
     narrowed: Needs | None = None
-    """To the device of that failure. It may change only while the task is out of the backlog."""
+    """What its earlier attempts add to its needs. It may change only out of the backlog."""
     warnings: list[str] = field(default_factory=list)
     booking: Booking | None = None
     granted: JobLimits | None = None
     """The limits of the latest attempt."""
+    created_at: float = 0
+    started_at: float = 0
     history: list[TaskState] = field(default_factory=lambda: [TaskState.WAITING])
 
     @property
@@ -96,54 +97,3 @@ class Task:
         if state not in _MOVES[self.state]:
             raise RuntimeError(f"task {self.id} cannot be {state} after {' → '.join(self.history)}")
         self.history.append(state)
-
-
-class Next(StrEnum):
-    FINISH = "finish"
-    RETRY = "retry"
-    RETRY_FRESH = "retry in a fresh child"
-    CHECK_DEVICE = "check its device"
-
-
-def after_attempt(
-    failure: Failure | None,
-    earlier: Sequence[str],
-    *,
-    was_fresh: bool,
-    limits_grew: bool,
-    on_device: bool,
-) -> Next:
-    """The whole retry policy. The program's own faults are results; the fleet's are retried."""
-    match failure:
-        case Failure(from_outside=True) if earlier.count(Outcome.LOST) + 1 < MOST_LOSSES:
-            return Next.RETRY
-        case Failure(outcome=Outcome.TIMEOUT | Outcome.OUT_OF_MEMORY) if limits_grew:
-            return Next.RETRY  # A job with wider limits joined while it ran.
-        case Failure(in_used_child=True, from_outside=False) if not was_fresh:
-            return Next.RETRY_FRESH
-        case Failure(from_outside=False) if on_device and len(earlier) < _MOST_ATTEMPTS:
-            return Next.CHECK_DEVICE
-        case _:
-            return Next.FINISH
-
-
-def outcome_of(failure: Failure | None) -> str:
-    """What an attempt's row says."""
-    if failure is None:
-        return "done"
-    return (Outcome.LOST if failure.from_outside else failure.outcome).value
-
-
-def final_answer(task: Task, answer: Answer) -> Answer:
-    """The answer, with what its earlier attempts add to it."""
-    answer = answer.replace(warnings=(*answer.warnings, *task.warnings))
-    if task.first_failure and not answer.failure:
-        warning = (
-            f"{FLAKY} it gave {task.first_failure.outcome} in a process that had run other work, "
-            "then passed in a fresh one. `ireefleet logs` shows both attempts."
-        )
-        return answer.replace(warnings=(*answer.warnings, warning))
-    if answer.failure and answer.failure.from_outside:
-        message = f"{answer.failure.message} It was tried {MOST_LOSSES} times."
-        return answer.replace(failure=answer.failure.replace(message=message))
-    return answer

@@ -4,11 +4,12 @@ import json
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 
 from ireefleet.sessions import SessionProcess
 from ireefleet.settings import Settings
+from ireefleet_jobs.confining import Confine
 from ireefleet_jobs.errors import SchedulerError, UnavailableError
 
 AGAIN = 75
@@ -25,10 +26,14 @@ class Supervisor:
         *,
         for_server: bool,
         ray: str | None = None,
+        keys: Sequence[str] = (),
     ) -> None:
-        """`ray` is the address of a cluster to use, in place of a private Ray."""
+        """`ray` is the address of a cluster to use, in place of a private Ray. `keys` are files
+        outside the home that children must not read."""
         self._for_server, self._release_lease = for_server, release_lease
+        confine = settings.confine or (Confine.DEFAULT if for_server else Confine.OFF)
         self._given = {"home": str(settings.home), "db": settings.db, "ray": ray}
+        self._confining = {"confine": confine, "keys": keys}
         self._log = settings.home / "scheduler.log"
         self._lock = threading.Lock()
         self._process: SessionProcess | None = None
@@ -47,7 +52,11 @@ class Supervisor:
                 self._failures = 0
                 raise SchedulerError(self._explain_failures())
             self._holder, self._started_at = secrets.token_hex(8), time.monotonic()
-            given = self._given | {"holder": self._holder, "for_server": self._for_server}
+            given = (
+                self._given
+                | self._confining
+                | {"holder": self._holder, "for_server": self._for_server}
+            )
             with nullcontext() if self._for_server else self._log.open("ab") as log:
                 self._process = SessionProcess("ireefleet.scheduler", given, log)
 

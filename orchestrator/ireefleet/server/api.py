@@ -107,7 +107,10 @@ def submit(
     service: Caller,
     idempotency_key: Key = None,
 ) -> JobSummary:
-    """Queue a job. A repeat with the same `Idempotency-Key` gives the first job again."""
+    """Queue a job. A repeat with the same `Idempotency-Key` gives the first job again.
+
+    Another job with that key is refused with 409.
+    """
     return service.summary(service.submit(submission, idempotency_key))
 
 
@@ -135,7 +138,7 @@ async def read_state(
 ) -> JobState:
     """The job's state: once it has finished, or after `wait` seconds."""
     views, deadline = service.store.views, time.monotonic() + wait
-    job_id = await run_in_threadpool(views.find, job)
+    job_id = await run_in_threadpool(service.find, job)
     while True:  # Here and not in a thread, of which many waiting clients would take every one.
         state, pause = await run_in_threadpool(views.poll, job_id)
         if state.is_finished or time.monotonic() >= deadline:
@@ -177,7 +180,7 @@ def retry(job: str, service: Caller) -> None:
 
 @router.get("/lookup/job")
 def look_up_job(reference: str, service: Caller) -> JobSummary:
-    """The job with this id or start of one, or the latest with this name."""
+    """The job with this id or start of one, or the latest with this name, the caller's first."""
     return service.summary(reference)
 
 

@@ -13,6 +13,7 @@ from ireefleet.server.metrics import FleetCollector
 from ireefleet.server.problems import handle_errors
 from ireefleet.settings import Settings
 from ireefleet.store import Store
+from ireefleet.store.lease import LeaseState
 from ireefleet_jobs.errors import UnavailableError
 
 
@@ -36,13 +37,23 @@ def create_app(
     app.include_router(pages.router)
     handle_errors(app)
 
+    def lease_state() -> LeaseState:
+        try:
+            return store.leases.state()
+        except UnavailableError:  # Its message names the database, and anyone may ask here.
+            raise UnavailableError("The store cannot be used. See the server's log.") from None
+
     @app.get("/healthz")
     def health() -> dict[str, str]:
         """200 while this server takes jobs, which a standby does too. Needs no token."""
-        try:
-            store.leases.state()
-        except UnavailableError:  # Its message names the database, and anyone may ask here.
-            raise UnavailableError("The store cannot be used. See the server's log.") from None
+        lease_state()
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    def readiness() -> dict[str, str]:
+        """200 while work is being scheduled, by this server or by another. Needs no token."""
+        if lease_state().why_unready:  # The reason may name hosts and paths.
+            raise UnavailableError("Nothing is being scheduled. A waiting job says why.")
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)

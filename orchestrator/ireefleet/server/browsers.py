@@ -13,7 +13,7 @@ from ireefleet_jobs.errors import ForbiddenError
 
 COOKIE = "ireefleet"
 SIGN_IN = "/signin"
-_NOT_PAGES = ("/api/", "/metrics", "/healthz")
+_NOT_PAGES = ("/api/", "/metrics", "/healthz", "/readyz")
 _FORGED = "That request did not come from this server's pages. Reload the page, and try again."
 HEADERS = {
     "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",

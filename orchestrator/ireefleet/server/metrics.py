@@ -13,7 +13,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ireefleet.store import Store
-from ireefleet.store.statistics import BUCKETS, Rows, measure
+from ireefleet.store.counters import BUCKETS
+from ireefleet.store.statistics import Rows, measure
 from ireefleet_jobs.outcomes import Step
 
 
@@ -39,9 +40,7 @@ class FleetCollector(Collector):
             ["node", "kind", "health"],
             [(*k, n) for k, n in devices.items()],
         )
-        yield _gauge(
-            "scheduler_up", "1 while work can start", [], [[lease.is_held and not lease.pause]]
-        )
+        yield _gauge("scheduler_up", "1 while work can start", [], [[not lease.why_unready]])
         yield _histogram(
             "queue_wait_seconds", "Until a task's first attempt", ["step"], figures.waits
         )

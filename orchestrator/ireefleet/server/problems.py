@@ -19,6 +19,7 @@ _STATUSES: dict[type[errors.FleetError], int] = {
     errors.ForbiddenError: 403,
     errors.NotFoundError: 404,
     errors.MissingFilesError: 409,
+    errors.ConflictError: 409,
     errors.TooLargeError: 413,
     errors.SpecError: 422,
     errors.RequestError: 400,

@@ -56,7 +56,8 @@ def serve(settings: Settings, listening: Listening, ray: str | None) -> None:
     listener = _listen(listening)
     _ensure_admin_token(store, settings.admin_token_file)
 
-    supervisor = Supervisor(settings, store.leases.release, for_server=True, ray=ray)
+    keys = [str(each.absolute()) for each in (listening.tls_cert, listening.tls_key) if each]
+    supervisor = Supervisor(settings, store.leases.release, for_server=True, ray=ray, keys=keys)
     stopping = threading.Event()
     keeper = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
     keeper.start()

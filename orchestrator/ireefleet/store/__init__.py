@@ -47,5 +47,12 @@ class Store:
             Toolchains(database),
         )
 
+    def local_paths(self) -> list[str]:
+        """The files and folders of this machine that hold it."""
+        paths = [str(self.artifacts.shelf.staging)]
+        if self.database.is_sqlite:
+            paths += [f"{self.database.name}{suffix}" for suffix in ("", "-wal", "-shm")]
+        return paths
+
     def close(self) -> None:
         self.database.engine.dispose()

@@ -11,13 +11,14 @@ from typing import IO
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database, in_batches
-from ireefleet.store.schema import artifacts, task_artifacts, tasks
+from ireefleet.store.schema import artifact_holds, artifacts, task_artifacts, tasks
 from ireefleet.store.shelves import Entry, Folder, Shelf
 from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.value import Digest, digest_of, digest_of_file
 
 INLINE_LIMIT = 256 << 10
 CHUNK = 8 << 20
+HOLD_SECONDS = 3600.0
 _REHASHED_UP_TO = 256 << 20
 
 
@@ -65,29 +66,38 @@ class Artifacts:
         if rows := [{**vars(each), "created_at": time.time()} for each in staged]:
             connection.execute(self._database.insert_new(artifacts), rows)
 
+    def hold(self, digests: Iterable[Digest], user: str) -> None:
+        """Keep `gc` from these until the user submits a job with them, or for an hour."""
+        until = time.time() + HOLD_SECONDS
+        if rows := [
+            {"digest": each, "holder": user, "until": until} for each in sorted(set(digests))
+        ]:
+            with self._database.writing() as connection:
+                self._database.lock_artifacts(connection)
+                connection.execute(self._database.insert_or_replace(artifact_holds), rows)
+
     def commit(self, staged: Iterable[Staged]) -> None:
         with self._database.writing() as connection:
             self.add(connection, staged)
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
         """Those that are not here whole, and so are worth uploading."""
-        with self._database.reading() as connection:
-            absent, damaged = self.find_unsound(connection, list(set(digests)))
+        absent, damaged = self._find_unsound(list(set(digests)))
         if damaged:
             with self._database.writing() as connection:
                 self.forget(connection, list(damaged))
         return absent | damaged
 
-    def find_unsound(
-        self, connection: sa.Connection, digests: Sequence[Digest]
-    ) -> tuple[set[Digest], set[Digest]]:
+    def _find_unsound(self, digests: Sequence[Digest]) -> tuple[set[Digest], set[Digest]]:
         """Those that have no row, and those whose bytes do not match it."""
         absent, damaged = set(digests), set()
         for batch in in_batches(digests):
             query = sa.select(*artifacts.c["digest", "size", "data"]).where(
                 artifacts.c.digest.in_(batch)
             )
-            for each in (Staged(*row) for row in connection.execute(query).all()):
+            with self._database.reading() as connection:
+                rows = connection.execute(query).all()
+            for each in (Staged(*row) for row in rows):
                 absent.discard(each.digest)
                 if not self._seems_whole(each):
                     damaged.add(each.digest)

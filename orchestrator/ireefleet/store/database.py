@@ -3,7 +3,7 @@
 import fcntl
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
 from ireefleet.settings import Settings
+from ireefleet.store import reserve
 from ireefleet.store.schema import REVISION
 from ireefleet_jobs.errors import RequestError, UnavailableError
 
@@ -20,9 +21,19 @@ if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql
 
 T = TypeVar("T")
+Row = Any
+"""One that a query gave, whose columns are attributes."""
 
 LEASE_SECONDS = 7.0
+_PRAGMAS = (
+    *("busy_timeout = 60000", "foreign_keys = ON", "synchronous = FULL"),
+    "secure_delete = FAST",  # Some builds overwrite what is deleted, which a full disk cannot take.
+)
 _MIGRATION_LOCK, _ARTIFACT_LOCK = 0x1EEF1EE7, 0x1EEF1EE8
+
+
+class SupersededError(Exception):
+    """Another scheduler has taken the lease, or another attempt the task."""
 
 
 class Database:
@@ -46,6 +57,8 @@ class Database:
         try:
             settings.home.mkdir(parents=True, exist_ok=True)
             database = Database(url)
+            if database.is_sqlite:
+                reserve.adjust(Path(str(url.database)))
             if database._revision() != REVISION:
                 database._migrate()
         except ImportError:
@@ -73,6 +86,41 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
+    @contextmanager
+    def all_or_nothing(self, connection: sa.Connection) -> Iterator[None]:
+        """Within a transaction, which goes on without the block's writes if the block fails."""
+        with self._translating_errors():
+            connection.exec_driver_sql("SAVEPOINT part")
+            try:
+                with self._translating_errors():
+                    yield
+            except UnavailableError:
+                raise
+            except Exception:
+                connection.exec_driver_sql("ROLLBACK TO part")
+                connection.exec_driver_sql("RELEASE part")
+                raise
+            connection.exec_driver_sql("RELEASE part")
+
+    def together_or_apart(
+        self,
+        connection: sa.Connection,
+        items: Collection[T],
+        write: Callable[[Collection[T]], None],
+    ) -> dict[T, Exception]:
+        """Write them all at once, or else one by one. Gives those that cannot be written."""
+        try:
+            with self.all_or_nothing(connection):
+                write(items)
+        except (UnavailableError, SupersededError):
+            raise
+        except Exception as error:
+            if len(items) == 1:
+                return dict.fromkeys(items, error)
+            failures = (self.together_or_apart(connection, [item], write) for item in items)
+            return {item: error for each in failures for item, error in each.items()}
+        return {}
+
     def now(self) -> sa.ColumnElement[float]:
         """A clock that all who share the store agree on."""
         if self.is_sqlite:
@@ -92,6 +140,12 @@ class Database:
         others = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
         return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
 
+    def insert_or_add(self, table: sa.Table) -> sa.Insert:
+        """An insert that adds its numbers to those of a row which is already there."""
+        insert = self._insert(table)
+        sums = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
+        return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=sums)
+
     def _insert(self, table: sa.Table) -> "sqlite.Insert | postgresql.Insert":
         if self.is_sqlite:
             return sqlite.insert(table)
@@ -103,9 +157,9 @@ class Database:
     def _translating_errors(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.IntegrityError, sa.exc.DataError):
-            raise  # Our own mistake, which waiting would not mend.
         except sa.exc.DBAPIError as error:
+            if _is_about_the_data(error):  # Waiting would not mend that.
+                raise
             reason = str(error.orig).strip().partition("\n")[0]
             raise UnavailableError(
                 f"The store {self.name} cannot be used: {reason}. "
@@ -172,10 +226,16 @@ def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
         yield batch
 
 
+def _is_about_the_data(error: sa.exc.DBAPIError) -> bool:
+    # PostgreSQL's classes for a value past one of its limits, and for a trigger's own exception.
+    is_refused = (getattr(error.orig, "sqlstate", None) or "").startswith(("54", "P0"))
+    return is_refused or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError)
+
+
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     connection.isolation_level = None  # `writing` begins transactions itself.
     with closing(connection.cursor()) as cursor:
-        for pragma in ("busy_timeout = 60000", "foreign_keys = ON", "synchronous = FULL"):
+        for pragma in _PRAGMAS:
             cursor.execute(f"PRAGMA {pragma}")
 
 

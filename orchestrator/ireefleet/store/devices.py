@@ -25,7 +25,7 @@ class DeviceBook:
 
     def record_node(self, node: Node) -> None:
         self._execute(sa.delete(nodes).filter_by(name=node.name))
-        row = {"name": node.name, "term": self._term, "seen_at": time.time()}
+        row = {"name": node.name, "term": self._term, "seen_at": time.time(), "trouble": ""}
         self._execute(sa.insert(nodes), row | {"facts": node.model_dump_json()})
         query = sa.select(*devices.c["id", "facts"]).filter_by(node=node.name)
         known = {id: Device.model_validate_json(facts) for id, facts in self._execute(query)}
@@ -44,11 +44,21 @@ class DeviceBook:
 
     def record_departure(self, name: str, reason: str) -> None:
         self._execute(sa.update(nodes).filter_by(name=name).values(term=None, seen_at=time.time()))
-        present = sa.select(devices.c.id).filter_by(node=name, is_present=True)
-        self._note(self._connection.scalars(present).all(), "lost", reason)
+        self._note(self._present_on(name), "lost", reason)
+
+    def record_trouble(self, name: str, trouble: str) -> None:
+        """Why a node is out of service. With none, it is back."""
+        self._execute(sa.update(nodes).filter_by(name=name).values(trouble=printable(trouble)))
+        what = "node out of service" if trouble else "node back in service"
+        self._note(self._present_on(name), what, trouble)
+
+    def end_quarantine(self, device_id: str, why: str) -> None:
+        cleared = {"health": Health.UNCHECKED.value, "evidence": ""}
+        self._execute(sa.update(devices).filter_by(id=device_id).values(cleared))
+        self._note([device_id], "back in service", why)
 
     def record_check(self, device_id: str, fault: str, not_run: str) -> None:
-        """A pass does not lift a quarantine: a device that fails now and then is still faulty."""
+        """One pass does not end a quarantine."""
         device = sa.update(devices).filter_by(id=device_id)
         self._execute(device.values(wants_check=False, checked_at=time.time()))
         health = Health.QUARANTINED if fault else Health.UNCHECKED if not_run else Health.HEALTHY
@@ -68,6 +78,10 @@ class DeviceBook:
     def change(self, ids: Sequence[str], what: str, user: str, **values: object) -> None:
         self._execute(sa.update(devices).where(devices.c.id.in_(ids)).values(values))
         self._note(ids, what, f"by {user}")
+
+    def _present_on(self, name: str) -> Sequence[str]:
+        present = sa.select(devices.c.id).filter_by(node=name, is_present=True)
+        return self._connection.scalars(present).all()
 
     def _note(self, ids: Sequence[str], what: str, detail: str) -> None:
         event = {"at": time.time(), "what": what, "detail": printable(detail.strip())}
@@ -92,29 +106,40 @@ class Devices:
 
     def statuses(self, up: Sequence[Node]) -> list[DeviceStatus]:
         """Every device that was ever seen, and each of these nodes that is unusable."""
-        labels = {node.name: node.labels for node in up if not node.unusable}
+        usable = {node.name: node for node in up if not node.unusable}
         running = sa.select(attempts.c.device_id, sa.func.count()).join_from(tasks, attempts)
         running = running.where(tasks.c.state == "running", attempts.c.outcome.is_(None))
         with self._database.reading() as connection:
             rows = connection.execute(sa.select(devices).order_by(devices.c.id)).all()
             load = dict(connection.execute(running.group_by(attempts.c.device_id)).all())
             history = self._history(connection)
+            troubles = dict[str, str](
+                connection.execute(sa.select(*nodes.c["name", "trouble"])).all()
+            )
         found = []
         for row in rows:
-            health = Health.DRAINED if row.is_drained else Health(row.health)
+            health, evidence = (
+                Health.DRAINED if row.is_drained else Health(row.health),
+                row.evidence,
+            )
+            node = usable.get(row.node)
+            is_up = row.is_present and node is not None
             if row.health == Health.QUARANTINED:
                 health = Health.QUARANTINED
-            elif not (row.is_present and row.node in labels):
+            elif not is_up:
                 health = Health.OFFLINE
+            elif trouble := troubles.get(row.node):
+                health, evidence = Health.UNUSABLE, f"Its node is out of service. {trouble}"
             status = DeviceStatus(
                 **dict(Device.model_validate_json(row.facts)),
                 node=row.node,
-                labels=labels.get(row.node, {}),
+                labels=node.labels if node else {},
+                confinement=node.confinement if node else "",
                 health=health,
-                is_up=row.is_present and row.node in labels,
-                evidence=row.evidence,
+                is_up=is_up,
+                evidence=evidence,
                 checked_at=row.checked_at and datetime.fromtimestamp(row.checked_at, UTC),
-                is_check_pending=row.wants_check,
+                is_check_pending=row.wants_check and health is not Health.UNUSABLE,
                 running=load.get(row.id, 0),
                 history=history.get(row.id, []),
             )

@@ -1,22 +1,35 @@
-"""Free space by removing artifacts. Jobs, results and attempts are never removed."""
+"""Free space by removing artifacts. Jobs and results are never removed."""
 
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store import Store
-from ireefleet.store.artifacts import shelf_name
-from ireefleet.store.database import in_batches
+from ireefleet.store import Store, reserve
+from ireefleet.store.artifacts import HOLD_SECONDS, shelf_name
 from ireefleet.store.jobs import IS_OPEN
-from ireefleet.store.schema import artifacts, job_artifacts, job_tasks, jobs, lease, task_artifacts
+from ireefleet.store.pruning import prune_logs
+from ireefleet.store.schema import (
+    artifact_holds,
+    artifacts,
+    job_artifacts,
+    job_tasks,
+    jobs,
+    lease,
+    task_artifacts,
+)
 from ireefleet.store.shelves import Entry
 from ireefleet.store.toolchains import read_toolchains
 from ireefleet_jobs.administration import Collected, Retention
 from ireefleet_jobs.value import Digest
 
-_GRACE = 3600.0
+_BATCH = 50
+"""Small, so that a batch's writes fit in the room that is set aside for a full disk."""
+_GRACE = HOLD_SECONDS
 """For an upload whose job is yet to come, and for a file whose row is."""
 
 _USES = sa.union_all(
@@ -30,28 +43,20 @@ _IN_USE = sa.select(_USES.c.digest).join(jobs, jobs.c.id == _USES.c.job_id).wher
 
 def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]]:
     """The tally, and what was removed."""
+    if store.database.is_sqlite:
+        reserve.adjust(Path(str(store.database.name)))
     sizes, total = _choose(store, retention)
-    strays = list(_strays(store))
-    removed = []
-    for batch in in_batches(list(sizes)) if not retention.dry_run else ():
+    strays, removed = list(_strays(store)), []
+    if not retention.dry_run:
+        for stray in strays:
+            store.artifacts.shelf.delete(stray.name)
+        largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)  # Those free the disk.
+        for start in range(0, len(sizes), _BATCH):
+            removed += _remove(store, largest_first[start : start + _BATCH])
         with store.database.writing() as connection:
-            # With the scheduler and submissions shut out, look again at what is in use. The files
-            # go before the commit, or an upload that follows it could lose its new file to us.
-            connection.execute(sa.select(lease.c.id).with_for_update())
-            store.database.lock_artifacts(connection)
-            spared = set(connection.scalars(_IN_USE.where(_USES.c.digest.in_(batch))))
-            spared |= _wheels(connection)
-            doomed = [digest for digest in batch if digest not in spared]
-            large = sa.select(artifacts.c.digest).where(
-                artifacts.c.digest.in_(doomed), artifacts.c.data.is_(None)
+            connection.execute(
+                sa.delete(artifact_holds).where(artifact_holds.c.until < time.time())
             )
-            for digest in connection.scalars(large).all():
-                store.artifacts.shelf.delete(shelf_name(digest))
-                connection.execute(sa.select(1))  # Or a slow shelf looks like a frozen client.
-            store.artifacts.forget(connection, doomed)
-        removed += doomed
-    for stray in strays if not retention.dry_run else ():
-        store.artifacts.shelf.delete(stray.name)
     counted = list(sizes) if retention.dry_run else removed
     freed = sum(sizes[digest] for digest in counted)
     tally = Collected(
@@ -59,8 +64,42 @@ def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]
         freed=freed + sum(stray.size for stray in strays),
         remaining=total - freed,
         dry_run=retention.dry_run,
+        tasks=prune_logs(store.database, retention),
     )
     return tally, removed
+
+
+def _remove(store: Store, batch: list[Digest]) -> list[Digest]:
+    """Gives those that were still unused."""
+    shelf = store.artifacts.shelf
+    with store.database.reading() as connection:
+        is_large = artifacts.c.digest.in_(batch) & artifacts.c.data.is_(None)
+        large = connection.scalars(sa.select(artifacts.c.digest).where(is_large)).all()
+    before = {digest: _entry_of(store, digest) for digest in large}
+    with store.database.writing() as connection:
+        # With the scheduler and submissions shut out, look again at what is in use.
+        connection.execute(sa.select(lease.c.id).with_for_update())
+        store.database.lock_artifacts(connection)
+        spared = set(connection.scalars(_IN_USE.where(_USES.c.digest.in_(batch))))
+        spared |= set(connection.scalars(_held().where(artifact_holds.c.digest.in_(batch))))
+        spared |= _wheels(connection)
+        doomed = [digest for digest in batch if digest not in spared]
+        store.artifacts.forget(connection, doomed)
+    # A bucket is slow, so files go after the commit. One that has changed was sent again since.
+    for digest in before.keys() - spared:
+        if _entry_of(store, digest) == before[digest]:
+            shelf.delete(shelf_name(digest))
+    return doomed
+
+
+def _entry_of(store: Store, digest: Digest) -> Entry | None:
+    with suppress(FileNotFoundError):
+        return store.artifacts.shelf.entry(shelf_name(digest))
+    return None
+
+
+def _held() -> sa.Select[Any]:
+    return sa.select(artifact_holds.c.digest).where(artifact_holds.c.until > time.time())
 
 
 def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]:
@@ -78,7 +117,7 @@ def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]
     now, chosen = time.time(), {}
     with store.database.reading() as connection:
         left = total = int(connection.scalar(sa.select(sa.func.sum(artifacts.c.size))) or 0)
-        in_use = {*connection.scalars(_IN_USE), *_wheels(connection)}
+        in_use = {*connection.scalars(_IN_USE), *connection.scalars(_held()), *_wheels(connection)}
         for digest, size, at in connection.execute(query.where(used_at <= now).order_by(used_at)):
             is_old = retention.older_than is not None and now - at >= retention.older_than
             is_over = retention.max_size is not None and left > retention.max_size

@@ -1,13 +1,14 @@
 """The times of cases across jobs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
+from ireefleet.store.database import Database, Row
 from ireefleet.store.schema import timings
 from ireefleet_jobs.history import Point, Series
+from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.text import counted, printable
 
@@ -16,11 +17,13 @@ _MOST_POINTS = 200
 
 
 def record_timings(
-    database: Database, connection: sa.Connection, results: Iterable[tuple[str, Result]]
+    database: Database,
+    connection: sa.Connection,
+    results: Iterable[tuple[Row, Verdict, Result]],
 ) -> None:
-    """Each with its job's id."""
+    """Each with its job's row."""
     rows, now = [], datetime.now(UTC)
-    for job_id, result in results:
+    for job, verdict, result in results:
         if timing := result.timing:
             threads = f", {counted(timing.threads, 'thread')}" if timing.threads else ""
             series = Series(
@@ -34,9 +37,11 @@ def record_timings(
                 include={"median_ms", "ci_low_ms", "ci_high_ms", "is_noisy"}
             )
             point = Point(
-                at=now, job=job_id, result=result.id, toolchain=result.toolchain or "", **figures
+                at=now, job=job.id, result=result.id, toolchain=result.toolchain or "", **figures
             )
             row = {"result_id": result.id, "program": result.program, "at": now.timestamp()}
+            row |= {"submitter": job.submitter, "job_name": "" if job.origin else job.name}
+            row |= {"source_path": verdict.source[0], "source_digest": verdict.source[1]}
             rows.append(
                 row | {"series": series.model_dump_json(), "point": point.model_dump_json()}
             )
@@ -63,28 +68,50 @@ class History:
                 names.append(name)
         return names
 
-    def _points(self, program: str) -> dict[str, list[Point]]:
-        """The latest points, oldest first, by the JSON of their series."""
-        query = sa.select(*timings.c["series", "point"]).filter_by(program=printable(program))
-        found: dict[str, list[Point]] = {}
-        with self._database.reading() as connection:
-            for series, point in connection.execute(
-                query.order_by(timings.c.at.desc()).limit(_MOST_READ)
-            ):
-                if len(points := found.setdefault(series, [])) < _MOST_POINTS:
-                    points.insert(0, Point.model_validate_json(point))
+    def series(self, name: str, target: str | None, user: str = "") -> list[Series]:
+        """`name` is a program's, or PROGRAM/CASE. The user's own, or else everyone's, apart."""
+        case, rows = "", self._latest(name, user)
+        if not rows:
+            program, _, case = name.rpartition("/")
+            rows = self._latest(program, user)
+        groups: dict[tuple[str, str, int], list[Row]] = {}
+        for row, program_number in zip(rows, _tell_programs_apart(rows), strict=True):
+            groups.setdefault((row.submitter, row.series, program_number), []).append(row)
+        found = []
+        for (submitter, described, _), group in sorted(groups.items()):
+            series = Series.model_validate_json(described)
+            targets = (None, series.target, series.target.partition(" [")[0])
+            if case in ("", series.case) and target in targets:
+                points = [Point.model_validate_json(row.point) for row in group[:_MOST_POINTS]]
+                whose = series.replace(submitter=submitter, source=group[0].source_path)
+                found.append(whose.with_points(points[::-1]))
         return found
 
-    def series(self, name: str, target: str | None) -> list[Series]:
-        """`name` is a program's, or PROGRAM/CASE."""
-        case, by_series = "", self._points(name)
-        if not by_series:
-            program, _, case = name.rpartition("/")
-            by_series = self._points(program)
-        found = ((Series.model_validate_json(key), by_series[key]) for key in sorted(by_series))
-        return [
-            series.with_points(points)
-            for series, points in found
-            if case in ("", series.case)
-            and target in (None, series.target, series.target.partition(" [")[0])
-        ]
+    def _latest(self, program: str, user: str) -> Sequence[Row]:
+        """Newest first."""
+        query = sa.select(timings).filter_by(program=printable(program))
+        query = query.order_by(timings.c.at.desc()).limit(_MOST_READ)
+        with self._database.reading() as connection:
+            own = connection.execute(query.where(timings.c.submitter == user)).all()
+            return own or connection.execute(query).all()
+
+
+def _tell_programs_apart(rows: Sequence[Row]) -> list[int]:
+    """A number for each row. Rows are of one program if a chain of shared marks joins them: the
+    job's stated name, the source's path, or its content. So it may move, or be edited, over time.
+    """
+    joined = list(range(len(rows)))
+
+    def root_of(index: int) -> int:
+        while joined[index] != index:
+            joined[index] = joined[joined[index]]
+            index = joined[index]
+        return index
+
+    first_with: dict[tuple[str, int, str], int] = {}
+    for index, row in enumerate(rows):
+        for kind, mark in enumerate((row.job_name, row.source_path, row.source_digest)):
+            if mark:
+                first = first_with.setdefault((row.submitter, kind, mark), index)
+                joined[root_of(index)] = root_of(first)
+    return [root_of(index) for index in range(len(rows))]

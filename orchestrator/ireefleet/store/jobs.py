@@ -1,28 +1,35 @@
 """Changing jobs: submitting, adding results, ending early, and reopening."""
 
+import json
 import secrets
 import time
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database, in_batches
-from ireefleet.store.results import add_results
+from ireefleet.store.results import add_bare_result, add_results
 from ireefleet.store.schema import (
+    artifact_holds,
     artifacts,
     job_artifacts,
     job_definitions,
+    job_notes,
     job_tasks,
     jobs,
     replaced_results,
     results,
     tasks,
 )
-from ireefleet_jobs.errors import MissingFilesError, RequestError
+from ireefleet_jobs.errors import ConflictError, MissingFilesError, RequestError
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.job import Job
-from ireefleet_jobs.outcomes import Outcome
+from ireefleet_jobs.planning.flow import Note, Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts
 from ireefleet_jobs.report import JobState
+from ireefleet_jobs.text import printable, shorten
 from ireefleet_jobs.value import Digest
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
@@ -31,6 +38,46 @@ IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
 def read_definition(connection: sa.Connection, job_id: str) -> Job:
     query = sa.select(job_definitions.c.body).filter_by(job_id=job_id)
     return Job.model_validate_json(connection.execute(query).scalar_one())
+
+
+def case_of(position: str) -> str:
+    """A result's position without its device."""
+    return position.partition("|")[0]
+
+
+def decided_cases(connection: sa.Connection, job_id: str) -> set[str]:
+    positions = connection.scalars(sa.select(results.c.position).filter_by(job_id=job_id))
+    return set(map(case_of, positions))
+
+
+def open_notes(connection: sa.Connection, job_id: str) -> list[Note]:
+    """Those of the cases that have no result yet."""
+    query = sa.select(job_notes).filter_by(job_id=job_id).order_by(job_notes.c.position)
+    rows = connection.execute(query).all()
+    decided = decided_cases(connection, job_id) if rows else set()
+    return [
+        Note(row.position, row.case, row.label, row.text, tuple(json.loads(row.task_ids)))
+        for row in rows
+        if case_of(row.position) not in decided
+    ]
+
+
+def _with_notes(verdicts: Iterable[Verdict], notes: list[Note]) -> Iterator[Verdict]:
+    """A failure that was already seen must not be lost with the job's end."""
+    by_pair: dict[str, dict[str, Note]] = {}
+    for note in notes:
+        pair = case_of(note.position).rpartition(".")[0]
+        by_pair.setdefault(pair, {})[case_of(note.position)] = note
+    noted = set()
+    for verdict in verdicts:
+        # By pair, since the cases of a program that states none are known only from its notes.
+        for case, note in by_pair.pop(case_of(verdict.position).rpartition(".")[0], {}).items():
+            noted.add(case)
+            message = f"{verdict.result.message}\n{note.text}"
+            result = verdict.result.replace(case=note.case, message=message)
+            yield replace(verdict, position=note.position, result=result, task_ids=note.task_ids)
+        if case_of(verdict.position) not in noted:
+            yield verdict
 
 
 class Jobs:
@@ -45,14 +92,16 @@ class Jobs:
         key: str | None = None,
         *,
         via_server: bool = False,
+        origin: str = "",
     ) -> str:
-        """The job's id. A submitter's second job with one key is the first again."""
+        """The job's id. A submitter's repeat of a job, with the same key, is the first again."""
         job_id = secrets.token_hex(6)
         row = {
             "id": job_id,
             "name": job.name,
             "state": JobState.QUEUED.value,
-            "priority": job.priority,
+            "priority": job.highest_priority,
+            "origin": origin,
             "submitter": submitter,
             "submission_key": key or job_id,
             "via_server": via_server,
@@ -64,13 +113,24 @@ class Jobs:
         with self._database.writing() as connection:
             if not connection.scalar(self._database.insert_new(jobs).returning(jobs.c.id), row):
                 earlier = sa.select(jobs.c.id).filter_by(submitter=submitter, submission_key=key)
-                return str(connection.execute(earlier).scalar_one())
+                first = str(connection.execute(earlier).scalar_one())
+                if not read_definition(connection, first).asks_the_same_as(
+                    Job.model_validate_json(definition["body"])
+                ):
+                    raise ConflictError(
+                        f"The key {key!r} was used for job {first}, which differs from this one. "
+                        "Give each job a key of its own."
+                    )
+                return first
             connection.execute(sa.insert(job_definitions), definition)
             for batch in in_batches(list(set(files))):
                 connection.execute(
                     sa.insert(job_artifacts), [{"job_id": job_id, "digest": d} for d in batch]
                 )
             self._require_files(connection, job_id, "Upload them, and submit it again.")
+            own = sa.select(job_artifacts.c.digest).filter_by(job_id=job_id)
+            holds = sa.delete(artifact_holds).filter_by(holder=submitter)
+            connection.execute(holds.where(artifact_holds.c.digest.in_(own)))
         return job_id
 
     def definition(self, job_id: str) -> tuple[Job, list[Digest]]:
@@ -83,12 +143,35 @@ class Jobs:
     def cancel(self, job_id: str) -> None:
         """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
         with self._database.writing() as connection:
-            self.end_early(connection, job_id, Outcome.CANCELLED, "The job was cancelled.")
+            if self._close(connection, job_id, JobState.CANCELLED):
+                self._give_the_rest(
+                    connection, job_id, Failure.of(Fault.CANCELLED, "The job was cancelled.")
+                )
+
+    def fail(self, connection: sa.Connection, job_id: str, error: Exception) -> None:
+        """End an open job over an exception of ours, however little of it can be read."""
+        if not self._close(connection, job_id, JobState.FAILED):
+            return
+        trace = printable("".join(traceback.format_exception(error)))
+        connection.execute(sa.update(jobs).filter_by(id=job_id).values(traceback=trace))
+        said = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        failure = Failure.internal(printable(shorten(said, 300)))
+        self._database.together_or_apart(
+            connection, [job_id], lambda _: self._give_the_rest(connection, job_id, failure)
+        )
+        says_so = sa.exists().where(
+            results.c.job_id == job_id, results.c.outcome == failure.outcome
+        )
+        if not connection.scalar(sa.select(says_so)):
+            self._database.together_or_apart(
+                connection, [job_id], lambda _: add_bare_result(connection, job_id, failure)
+            )
 
     def retry(self, job_id: str) -> None:
         """Reopen a job without its unexpected results and the failed tasks behind them.
 
-        Planning it again then finds all that succeeded, and runs only the rest.
+        Planning it again then finds all that succeeded, and runs only the rest. Those failures
+        also leave the cache, so that the new answers take their place.
         """
         job = (
             sa.update(jobs)
@@ -96,7 +179,7 @@ class Jobs:
             .where(~IS_OPEN, jobs.c.state != JobState.SUCCEEDED.value)
         )
         reopening = job.values(
-            state=JobState.QUEUED.value, finished_at=None, round=jobs.c.round + 1
+            state=JobState.QUEUED.value, finished_at=None, round=jobs.c.round + 1, traceback=None
         )
         unexpected, definition = results.c.job_id == job_id, self.definition(job_id)[0]
         # How rivals compare depends on them all, so all are decided anew.
@@ -116,24 +199,30 @@ class Jobs:
             connection.execute(
                 sa.insert(replaced_results).from_select(["id", "round", "job_id", "body"], history)
             )
+            behind = connection.scalars(sa.select(results.c.task_ids).where(unexpected))
+            for batch in in_batches({id for ids in behind.all() for id in json.loads(ids)}):
+                failed = sa.update(tasks).where(tasks.c.id.in_(batch), tasks.c.has_failed)
+                connection.execute(failed.values(shared_key=None))
             connection.execute(sa.delete(results).where(unexpected))
+            connection.execute(sa.delete(job_notes).filter_by(job_id=job_id))
             # Under another key the plan no longer finds them, and the job's log still does.
             has_failed = sa.exists().where(tasks.c.id == job_tasks.c.task_id, tasks.c.has_failed)
             links = sa.update(job_tasks).filter_by(job_id=job_id).where(has_failed)
             connection.execute(links.values(key=job_tasks.c.key + f"/{round}"))
 
-    def end_early(self, connection: sa.Connection, job_id: str, outcome: Outcome, why: str) -> None:
-        """Give the outcome to every case of an open job that has no result yet."""
-        state = JobState.CANCELLED if outcome is Outcome.CANCELLED else JobState.FAILED
+    @staticmethod
+    def _close(connection: sa.Connection, job_id: str, state: JobState) -> bool:
+        """False if the job had ended already."""
         ending = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN)
-        if not connection.execute(
-            ending.values(state=state.value, finished_at=time.time())
-        ).rowcount:
-            return
-        positions = connection.scalars(sa.select(results.c.position).filter_by(job_id=job_id))
-        decided = {position.partition("|")[0] for position in positions}
-        verdicts = closing_verdicts(read_definition(connection, job_id), outcome, why)
-        undecided = (each for each in verdicts if each.position.partition("|")[0] not in decided)
+        ended = connection.execute(ending.values(state=state.value, finished_at=time.time()))
+        return bool(ended.rowcount)
+
+    def _give_the_rest(self, connection: sa.Connection, job_id: str, failure: Failure) -> None:
+        """Give the failure to every case that has no result yet."""
+        decided = decided_cases(connection, job_id)
+        verdicts = closing_verdicts(read_definition(connection, job_id), failure)
+        noted = _with_notes(verdicts, open_notes(connection, job_id))
+        undecided = (each for each in noted if case_of(each.position) not in decided)
         add_results(self._database, connection, ((job_id, each) for each in undecided))
 
     def _require_files(self, connection: sa.Connection, job_id: str, advice: str) -> None:

@@ -4,14 +4,10 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import LEASE_SECONDS, Database
+from ireefleet.store.database import LEASE_SECONDS, Database, SupersededError
 from ireefleet.store.schema import lease
 
 _WANTED_SECONDS = 3.0
-
-
-class SupersededError(Exception):
-    """Another scheduler has taken the lease, or another attempt the task."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +19,13 @@ class LeaseState:
     """A server waits for it, so an embedded scheduler is to yield and none is to take it."""
     pause: str
     """Why its holder starts no work, if it does not."""
+    idle: str
+    """Why its holder has nowhere to start work, if it has not."""
+
+    @property
+    def why_unready(self) -> str:
+        """Empty while work can start. Each pass renews the lease, so a stuck scheduler loses it."""
+        return (self.pause or self.idle) if self.is_held else "No scheduler is running."
 
 
 class Leases:
@@ -39,6 +42,7 @@ class Leases:
             lease.c.by_server,
             lease.c.wanted_until > now,
             lease.c.pause,
+            lease.c.idle,
         )
         with self._database.reading() as connection:
             return LeaseState(*connection.execute(query).one())
@@ -56,17 +60,19 @@ class Leases:
             taken = sa.update(lease).where(lease.c.expires_at <= now).returning(lease.c.term)
             taken = taken.values(term=lease.c.term + 1, expires_at=now + LEASE_SECONDS)
             term: int | None = connection.scalar(
-                taken.values(holder=holder, by_server=as_server, pause="")
+                taken.values(holder=holder, by_server=as_server, pause="", idle="It is starting.")
             )
             return term
 
-    def prove(self, connection: sa.Connection, term: int, pause: str = "") -> None:
+    def prove(self, connection: sa.Connection, term: int, pause: str = "", idle: str = "") -> None:
         """Renew the lease within a transaction.
 
         The row stays locked until the commit, so no successor can start before it: whatever
         the transaction writes, it writes as the holder.
         """
-        if not connection.execute(self._renewal, {"held": term, "pause": pause}).rowcount:
+        if not connection.execute(
+            self._renewal, {"held": term, "pause": pause, "idle": idle}
+        ).rowcount:
             raise SupersededError(f"term {term} is over")
 
     def pause(self, term: int, reason: str) -> None:

@@ -1,8 +1,10 @@
 """The scheduler's side of the store. Every transaction here proves the scheduler's term."""
 
+import json
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,7 +12,8 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from ireefleet.store import Store
-from ireefleet.store.attempts import AttemptBook
+from ireefleet.store.attempts import AttemptBook, EndedAttempt
+from ireefleet.store.counters import Counters
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceBook
 from ireefleet.store.jobs import IS_OPEN, read_definition
@@ -18,6 +21,7 @@ from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     attempts,
     job_findings,
+    job_notes,
     job_tasks,
     jobs,
     results,
@@ -27,14 +31,14 @@ from ireefleet.store.schema import (
 from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.devices import Site
 from ireefleet_jobs.job import Job
-from ireefleet_jobs.outcomes import Outcome, Step
-from ireefleet_jobs.planning.flow import Verdict
+from ireefleet_jobs.outcomes import INTERRUPTED, Step
+from ireefleet_jobs.planning.flow import Note, Verdict
 from ireefleet_jobs.report import JobState
 from ireefleet_jobs.tasks import REQUEST_TYPES, Done, TaskSpec
 from ireefleet_jobs.text import printable
+from ireefleet_jobs.value import Digest
 
-INTERRUPTED = "interrupted"
-"""The outcome of an attempt whose scheduler left. It counts against nothing."""
+log = logging.getLogger(__name__)
 
 _OPEN_JOBS = (
     sa.select(*jobs.c["id", "round", "via_server"]).where(IS_OPEN).order_by(jobs.c.submitted_at)
@@ -56,6 +60,7 @@ class KnownTask:
     done: Done[Answer] | None
     is_linked: bool
     """Whether the asking job had it already."""
+    created_at: float
 
 
 def open_jobs(store: Store, *, for_server: bool) -> dict[str, int]:
@@ -78,16 +83,18 @@ def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Site]]
 
 
 @contextmanager
-def ledger(store: Store, term: int) -> Iterator["Ledger"]:
-    """One transaction. Raises `SupersededError` if the term is over."""
+def ledger(store: Store, term: int, idle: str = "") -> Iterator["Ledger"]:
+    """One transaction. Raises `SupersededError` if the term is over.
+
+    `idle` is why the scheduler has nowhere to start work, if it has not.
+    """
     with store.database.writing() as connection:
-        store.leases.prove(connection, term)
+        store.leases.prove(connection, term, idle=idle)
         start = time.monotonic()
         yield (book := Ledger(store, connection, term))
-        book.attempts.flush()
-        book.flush_results()
+        book.flush()
         if time.monotonic() - start > 1:
-            store.leases.prove(connection, term)
+            store.leases.prove(connection, term, idle=idle)
 
 
 class Ledger:
@@ -95,9 +102,26 @@ class Ledger:
         self._store, self._connection, self._term = store, connection, term
         self._execute = connection.execute
         self.devices = DeviceBook(store.database, connection, term)
-        self.attempts = AttemptBook(store.artifacts, connection, term)
+        self.attempts = AttemptBook(store.database, store.artifacts, connection, term)
+        self.counters = Counters(store.database, connection)
         self._verdicts: dict[tuple[str, int], list[Verdict]] = {}
         self._complete: set[str] = set()
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """For one job's writes, which must not take the others' with them if they fail."""
+        self.attempts.flush()
+        with self._store.database.all_or_nothing(self._connection):
+            yield
+
+    def flush(self) -> None:
+        self.attempts.flush()
+        for task_id, error in self.attempts.unwritable.items():
+            linked = sa.select(job_tasks.c.job_id).filter_by(task_id=task_id)
+            for job_id in self._connection.scalars(linked).all():
+                self._end_for(job_id, error)
+        self._flush_results()
+        self.counters.flush()
 
     def take_over(self) -> None:
         """Close what earlier terms left running, and drop the tasks that no job waits for."""
@@ -117,6 +141,14 @@ class Ledger:
             row = {"job_id": job_id, "key": key, "sites": _SITES.dump_json(sites).decode()}
             self._execute(self._store.database.insert_new(job_findings), row)
 
+    def add_notes(self, job_id: str, notes: Iterable[Note]) -> None:
+        rows = [
+            {**vars(note), "job_id": job_id, "task_ids": json.dumps(note.task_ids)}
+            for note in notes
+        ]
+        if rows:
+            self._execute(self._store.database.insert_or_replace(job_notes), rows)
+
     def note_waiting(self, job_id: str, why: str) -> None:
         self._execute(sa.update(jobs).filter_by(id=job_id).values(waiting=why))
 
@@ -132,9 +164,27 @@ class Ledger:
         if is_last:
             self._complete.add(job_id)
 
-    def flush_results(self) -> None:
+    def fail_job(self, job_id: str, error: Exception) -> None:
+        """End a job over an exception of ours. The results that it had by then stand."""
+        self._complete.discard(job_id)
+        self._flush_results()
+        self._end_for(job_id, error)
+
+    def _end_for(self, job_id: str, error: Exception) -> None:
+        log.error("a job could not be handled", extra={"job": job_id}, exc_info=error)
+        self._store.jobs.fail(self._connection, job_id, error)
+
+    def _flush_results(self) -> None:
+        if self._verdicts:
+            database, rounds = self._store.database, list(self._verdicts)
+            failures = database.together_or_apart(self._connection, rounds, self._write_results)
+            self._verdicts = {}
+            for (job_id, _), error in failures.items():
+                self._end_for(job_id, error)
+
+    def _write_results(self, rounds: Collection[tuple[str, int]]) -> None:
         """Drops those of a round that is over, as it is the moment that someone cancels it."""
-        verdicts, self._verdicts = self._verdicts, {}
+        verdicts = {each: self._verdicts[each] for each in rounds}
         for batch in in_batches(verdicts):
             locked = self._execute(_LOCK_OPEN_JOBS, {"ids": [id for id, _ in batch]})
             current = [row for row in locked if (row.id, row.round) in verdicts]
@@ -147,34 +197,34 @@ class Ledger:
                 elif row.state == JobState.QUEUED:
                     self.mark_started(row.id)
 
-    def fail_job(self, job_id: str, why: str) -> None:
-        self.flush_results()
-        self._store.jobs.end_early(self._connection, job_id, Outcome.ERROR, why)
-
     def find_tasks(self, job_id: str, keys: Sequence[str]) -> dict[str, KnownTask]:
         """The tasks with these keys that the job had before, or else that it may share."""
         self.attempts.flush()
         found = {}
-        columns = tasks.c["id", "step", "answer", "node", "device_id"]
+        columns = tasks.c["id", "step", "answer", "node", "device_id", "created_at"]
         for batch in in_batches(keys):
-            self._forget_damaged_work(batch)
             shared = sa.select(tasks.c.shared_key, *columns).where(tasks.c.shared_key.in_(batch))
             own = sa.select(job_tasks.c.key, *columns).join_from(job_tasks, tasks)
             own = own.where(job_tasks.c.job_id == job_id, job_tasks.c.key.in_(batch))
             for is_linked, query in ((False, shared), (True, own)):
-                for key, id, step, answer, node, device_id in self._execute(query):
+                for key, id, step, answer, node, device_id, created_at in self._execute(query):
                     answer_type = REQUEST_TYPES[Step(step)].answer_type
                     done = answer and Done(
                         id, answer_type.model_validate_json(answer), node, device_id
                     )
-                    found[key] = KnownTask(id, done, is_linked)
+                    found[key] = KnownTask(id, done, is_linked, created_at)
         return found
 
-    def _forget_damaged_work(self, keys: Sequence[str]) -> None:
-        made = sa.select(task_artifacts.c.digest).join(tasks).where(tasks.c.shared_key.in_(keys))
-        if digests := self._connection.scalars(made.distinct()).all():
-            absent, damaged = self._store.artifacts.find_unsound(self._connection, digests)
-            self._store.artifacts.forget(self._connection, [*absent, *damaged])
+    def cached_artifacts(self, keys: Sequence[str]) -> dict[str, list[Digest]]:
+        """What the cached tasks with these keys have made."""
+        made = defaultdict[str, list[Digest]](list)
+        query = sa.select(tasks.c.shared_key, task_artifacts.c.digest).join_from(
+            tasks, task_artifacts
+        )
+        for batch in in_batches(keys):
+            for key, digest in self._execute(query.where(tasks.c.shared_key.in_(batch))):
+                made[key].append(digest)
+        return made
 
     def add_tasks(self, specs: dict[str, TaskSpec]) -> dict[str, int]:
         """Their ids, which only the holder of the lease hands out."""
@@ -212,11 +262,12 @@ class Ledger:
         links = sa.delete(job_tasks).filter_by(job_id=job_id).where(job_tasks.c.task_id.in_(makers))
         return bool(self._execute(links).rowcount)
 
-    def past_outcomes(self, task_ids: Iterable[int]) -> dict[int, list[str]]:
-        """Of each one's attempts, in order."""
-        outcomes = defaultdict[int, list[str]](list)
-        query = sa.select(*attempts.c["task_id", "outcome"]).order_by(attempts.c.number)
+    def past_attempts(self, task_ids: Iterable[int]) -> dict[int, list[EndedAttempt]]:
+        """Of each one, in order."""
+        past = defaultdict[int, list[EndedAttempt]](list)
+        query = sa.select(*attempts.c["task_id", "outcome", "is_counted"])
         for batch in in_batches(task_ids):
-            for id, outcome in self._execute(query.where(attempts.c.task_id.in_(batch))):
-                outcomes[id].append(outcome)
-        return outcomes
+            chosen = query.where(attempts.c.task_id.in_(batch)).order_by(attempts.c.number)
+            for id, outcome, is_counted in self._execute(chosen):
+                past[id].append(EndedAttempt(outcome, bool(is_counted)))
+        return past

@@ -11,6 +11,7 @@ from ireefleet.store.schema import (
     artifacts,
     attempts,
     job_tasks,
+    jobs,
     properties,
     results,
     task_artifacts,
@@ -18,7 +19,8 @@ from ireefleet.store.schema import (
 )
 from ireefleet_jobs.answers import Compiled
 from ireefleet_jobs.errors import NotFoundError
-from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.faults import POLICIES, Fault, Owner
+from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, Result, Span
 from ireefleet_jobs.tasks import REQUEST_TYPES, CompileRequest, Work
 from ireefleet_jobs.text import printable
@@ -32,14 +34,17 @@ class Records:
         self._database = database
 
     def attempts_of_job(self, job_id: str) -> list[AttemptLog]:
-        return self._attempts(
-            tasks.c.id.in_(sa.select(job_tasks.c.task_id).filter_by(job_id=job_id))
-        )
+        own = tasks.c.id.in_(sa.select(job_tasks.c.task_id).filter_by(job_id=job_id))
+        return self._attempts(own) + self._failure_to_handle(job_id)
 
     def attempts_of_result(self, result_id: str) -> list[AttemptLog] | None:
+        query = sa.select(*results.c["job_id", "outcome", "task_ids"]).filter_by(id=result_id)
         with self._database.reading() as connection:
-            task_ids = connection.scalar(sa.select(results.c.task_ids).filter_by(id=result_id))
-        return None if task_ids is None else self._attempts(tasks.c.id.in_(json.loads(task_ids)))
+            if (row := connection.execute(query).first()) is None:
+                return None
+        found = self._attempts(tasks.c.id.in_(json.loads(row.task_ids)))
+        is_ours = row.outcome == Outcome.INTERNAL_ERROR
+        return found + self._failure_to_handle(row.job_id) if is_ours else found
 
     def timeline(self, job_id: str) -> list[Span]:
         """The attempts that were made for the job, by their starts. The cache's make none."""
@@ -95,6 +100,8 @@ class Records:
                 tasks.c.id.in_(ids)
             )
             rows = {row.id: row for row in connection.execute(query)}
+        if rows.keys() != set(ids):
+            raise NotFoundError("`gc` has removed the work behind this result. Run its job again.")
         kinds = [(REQUEST_TYPES[Step(rows[id].step)], rows[id]) for id in ids]
         return [
             Work(
@@ -143,6 +150,27 @@ class Records:
             connection.execute(self._database.insert_new(properties), row)
             return str(connection.scalar(sa.select(properties.c.value).filter_by(name="fleet")))
 
+    def _failure_to_handle(self, job_id: str) -> list[AttemptLog]:
+        """The scheduler's own exception, which no attempt on a node has in its log."""
+        with self._database.reading() as connection:
+            job = connection.execute(
+                sa.select(*jobs.c["name", "traceback"]).filter_by(id=job_id)
+            ).one()
+        entry = AttemptLog(
+            task=job.name,
+            step="schedule",
+            number=1,
+            node="the scheduler",
+            outcome=Outcome.INTERNAL_ERROR.value,
+            seconds=None,
+            message="",
+            command="",
+            log=job.traceback or "",
+            code=Fault.INTERNAL.value,
+            owner=Owner.IREEFLEET,
+        )
+        return [entry] if job.traceback else []
+
     def _attempts(self, condition: sa.ColumnElement[bool]) -> list[AttemptLog]:
         query = sa.select(*tasks.c["step", "label"], attempts).join_from(tasks, attempts)
         with self._database.reading() as connection:
@@ -157,6 +185,8 @@ class Records:
                     message=row.message or "",
                     command=row.command or "",
                     log=row.log or "",
+                    code=row.code,
+                    owner=POLICIES[Fault(row.code)].owner if row.code else None,
                 )
                 for row in connection.execute(
                     query.where(condition).order_by(tasks.c.id, attempts.c.number)

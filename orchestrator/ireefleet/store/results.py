@@ -1,15 +1,15 @@
-"""Writing results, each with its trend against the earlier runs of its job's name."""
+"""Writing results, each with its trend against the earlier runs of its user's job."""
 
 import hashlib
 import json
-import time
 from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database, in_batches
+from ireefleet.store.database import Database, Row, in_batches
 from ireefleet.store.history import record_timings
 from ireefleet.store.schema import jobs, results, series
+from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.planning.cases import UNNAMED
 from ireefleet_jobs.planning.flow import Verdict
@@ -17,13 +17,18 @@ from ireefleet_jobs.report import Result
 from ireefleet_jobs.triage import REMEMBERED_RUNS, Sighting, says_nothing, trend_of
 
 _EARLIER = jobs.alias()
+_NAMESAKES = sa.exists().where(
+    _EARLIER.c.name == jobs.c.name, _EARLIER.c.submitted_at < jobs.c.submitted_at
+)
+_OF_FORMAT_1 = _EARLIER.c.origin.is_(None)
+_IS_OWN = _EARLIER.c.submitter == jobs.c.submitter
 _ABOUT_JOBS = sa.select(
-    jobs.c.id,
-    jobs.c.name,
-    ~sa.exists().where(
-        _EARLIER.c.name == jobs.c.name, _EARLIER.c.submitted_at < jobs.c.submitted_at
-    ),
+    *jobs.c["id", "name", "submitter", "origin", "submitted_at", "round"],
+    _NAMESAKES.where(_IS_OWN, _OF_FORMAT_1 | (_EARLIER.c.origin == jobs.c.origin)).label("has_run"),
 ).where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
+_SHARES_A_PAST = sa.select(_NAMESAKES.where(_OF_FORMAT_1, ~_IS_OWN)).where(
+    jobs.c.id == sa.bindparam("job")
+)
 _STORED = sa.select(results.c.id).where(results.c.id.in_(sa.bindparam("ids", expanding=True)))
 _RECENT = sa.select(series).where(series.c.key.in_(sa.bindparam("keys", expanding=True)))
 _ADD = sa.insert(results)
@@ -43,30 +48,53 @@ def add_results(
         for id in connection.scalars(_STORED, {"ids": list(new)}):
             del new[id]
         if new:
-            dated = _with_trends(database, connection, new)
+            job_ids = list({job_id for job_id, _ in new.values()})
+            about = {row.id: row for row in connection.execute(_ABOUT_JOBS, {"ids": job_ids})}
+            placed = {id: (about[job_id], verdict) for id, (job_id, verdict) in new.items()}
+            dated = _with_trends(database, connection, placed)
             connection.execute(_ADD, [_row(*new[each.id], each) for each in dated])
-            record_timings(database, connection, ((new[each.id][0], each) for each in dated))
+            record_timings(database, connection, ((*placed[each.id], each) for each in dated))
+
+
+def add_bare_result(connection: sa.Connection, job_id: str, failure: Failure) -> None:
+    """One that stands for the whole of a job, where not even its cases can be told."""
+    result = Result(
+        id=_hash(job_id, ""),
+        program="job",
+        case=None,
+        target="-",
+        step=Step.IMPORT.value,
+        outcome=failure.outcome.value,
+        message=failure.message,
+        code=failure.code.value,
+        owner=failure.policy.owner,
+    )
+    connection.execute(_ADD, _row(job_id, Verdict("", result), result))
 
 
 def _with_trends(
-    database: Database, connection: sa.Connection, verdicts: dict[str, tuple[str, Verdict]]
+    database: Database, connection: sa.Connection, verdicts: dict[str, tuple[Row, Verdict]]
 ) -> list[Result]:
-    job_ids = list({job_id for job_id, _ in verdicts.values()})
-    about = connection.execute(_ABOUT_JOBS, {"ids": job_ids}).all()
-    names, first_runs = {row[0]: row[1] for row in about}, {row[0] for row in about if row[2]}
-    keys = {id: _series_keys(names[job_id], each) for id, (job_id, each) in verdicts.items()}
-    rows = connection.execute(_RECENT, {"keys": list({k for pair in keys.values() for k in pair})})
-    recent = {key: [Sighting(*each) for each in json.loads(text)] for key, text in rows}
-    dated, changed, now = [], set(), round(time.time(), 3)
-    for id, (job_id, verdict) in verdicts.items():
+    keys = {
+        id: _series_keys((job.submitter, job.origin or "", job.name), verdict)
+        for id, (job, verdict) in verdicts.items()
+    }
+    recent = _read_series(connection, {key for pair in keys.values() for key in pair})
+    unseen = {id: each for id, each in verdicts.items() if keys[id][0] not in recent}
+    recent = _series_of_format_1(connection, unseen, keys) | recent
+    dated, changed = [], set()
+    for id, (job, verdict) in verdicts.items():
         result, trend, (own, whole) = verdict.result, None, keys[id]
         of_the_build = [
             s for s in recent.get(whole, ()) if s.failure and not s.failed_after(Step.COMPILE)
         ]
-        if not says_nothing(result, earlier := sorted({*recent.get(own, ()), *of_the_build})):
-            sighting = Sighting.of(result, verdict.fingerprint, now)
-            trend = trend_of(result, sighting, earlier, is_first_run=job_id in first_runs)
-            recent[own] = [*recent.get(own, ()), sighting][-REMEMBERED_RUNS:]
+        seen = sorted({*recent.get(own, ()), *of_the_build})
+        earlier = [each for each in seen if each.at < job.submitted_at]
+        if not says_nothing(result, earlier):
+            now = Sighting.of(result, verdict.fingerprint, job.submitted_at + job.round * 1e-6)
+            since = seen[len(earlier) :]
+            trend = trend_of(result, now, earlier, is_first_run=not job.has_run, since=since)
+            recent[own] = sorted([*recent.get(own, ()), now])[-REMEMBERED_RUNS:]
             changed.add(own)
         dated.append(result.replace(id=id, trend=trend))
     if changed:
@@ -75,10 +103,33 @@ def _with_trends(
     return dated
 
 
-def _series_keys(job_name: str, verdict: Verdict) -> tuple[str, str]:
+def _read_series(connection: sa.Connection, keys: set[str]) -> dict[str, list[Sighting]]:
+    rows = connection.execute(_RECENT, {"keys": list(keys)}) if keys else ()
+    return {key: [Sighting(*each) for each in json.loads(text)] for key, text in rows}
+
+
+def _series_of_format_1(
+    connection: sa.Connection,
+    verdicts: dict[str, tuple[Row, Verdict]],
+    keys: dict[str, tuple[str, str]],
+) -> dict[str, list[Sighting]]:
+    """Under today's keys. Those went by the job's name alone, so one that users shared is void."""
+    renamed = {
+        new: (old, job.id)
+        for id, (job, verdict) in verdicts.items()
+        if job.has_run
+        for new, old in zip(keys[id], _series_keys((job.name,), verdict), strict=True)
+    }
+    found = _read_series(connection, {old for old, _ in renamed.values()})
+    job_ids = {job_id for old, job_id in renamed.values() if old in found}
+    own = {id for id in job_ids if not connection.scalar(_SHARES_A_PAST, {"job": id})}
+    return {new: found[old] for new, (old, id) in renamed.items() if old in found and id in own}
+
+
+def _series_keys(job: tuple[str, ...], verdict: Verdict) -> tuple[str, str]:
     """Its own, and that of a failure which came before the program's cases were known."""
     result = verdict.result
-    whole = (job_name, result.program, result.column)
+    whole = (*job, result.program, result.column)
     case = "" if result.case in (None, UNNAMED) else str(result.case)
     return _hash(*whole, case, verdict.site), _hash(*whole, "", "")
 

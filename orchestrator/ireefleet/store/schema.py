@@ -4,6 +4,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Dialect,
     Double,
     ForeignKey,
     Index,
@@ -11,10 +12,23 @@ from sqlalchemy import (
     LargeBinary,
     MetaData,
     Table,
-    Text,
+    TypeDecorator,
+    types,
 )
 
-REVISION = "0001"
+REVISION = "0002"
+
+
+class Text(TypeDecorator[str]):
+    """PostgreSQL refuses a NUL, and neither database takes half of a surrogate pair."""
+
+    impl, cache_ok = types.Text, True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        if value is None or (value.isascii() and "\0" not in value):
+            return value
+        return value.replace("\0", "\ufffd").encode(errors="replace").decode()
+
 
 metadata = MetaData(
     naming_convention={
@@ -37,6 +51,7 @@ lease = Table(
     Column("expires_at", Double, nullable=False),
     Column("wanted_until", Double, nullable=False),
     Column("pause", Text, nullable=False),
+    Column("idle", Text, nullable=False, server_default=""),
 )
 
 properties = Table(
@@ -52,6 +67,7 @@ tokens = Table(
     Column("name", Text, primary_key=True),
     Column("role", Text, nullable=False),
     Column("hash", Text, nullable=False, unique=True),
+    Column("max_priority", Integer),
     Column("created_at", Double, nullable=False),
 )
 
@@ -69,6 +85,9 @@ jobs = Table(
     Column("waiting", Text, nullable=False),
     Column("submitted_at", Double, nullable=False, index=True),
     Column("finished_at", Double),
+    # The file or folder that it is named after; empty if its name was stated; null in format 1.
+    Column("origin", Text),
+    Column("traceback", Text),  # Of an exception of ours that ended it.
     Index(None, "submitter", "submission_key", unique=True),
     Index(None, "name", "submitted_at"),
     Index(None, "state", "submitted_at"),
@@ -130,6 +149,8 @@ attempts = Table(
     Column("message", Text),
     Column("command", Text),
     Column("log", Text),
+    Column("code", Text),  # A Fault.
+    Column("is_counted", Boolean),  # A loss that is held against its task.
 )
 
 results = Table(
@@ -149,7 +170,7 @@ results = Table(
 series = Table(
     "series",
     metadata,
-    Column("key", Text, primary_key=True),  # Of a job's name, a program, a case and a target.
+    Column("key", Text, primary_key=True),  # Of a user's job, a program, a case and a target.
     Column("recent", Text, nullable=False),  # A list of Sightings, oldest first.
 )
 
@@ -161,6 +182,11 @@ timings = Table(
     Column("at", Double, nullable=False),
     Column("series", Text, nullable=False),  # A Series, without points.
     Column("point", Text, nullable=False),  # A Point.
+    Column("submitter", Text, nullable=False, server_default=""),
+    # Timings of one user that share any of these three are of one program.
+    Column("job_name", Text, nullable=False, server_default=""),  # Only if it was stated.
+    Column("source_path", Text, nullable=False, server_default=""),
+    Column("source_digest", Text, nullable=False, server_default=""),
     Index(None, "program", "at"),
 )
 
@@ -203,6 +229,7 @@ nodes = Table(
     Column("term", BigInteger),  # In which it is up; null once it has left.
     Column("seen_at", Double, nullable=False),
     Column("facts", Text, nullable=False),  # A Node.
+    Column("trouble", Text, nullable=False, server_default=""),  # Why it is out of service.
 )
 
 devices = Table(
@@ -235,4 +262,36 @@ job_findings = Table(
     Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
     Column("key", Text, primary_key=True),
     Column("sites", Text, nullable=False),  # A list: where a target is spread.
+)
+
+# Failures of a job that are no verdicts yet, since another route is being tried.
+job_notes = Table(
+    "job_notes",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("position", Text, primary_key=True),
+    Column("case", Text),
+    Column("label", Text, nullable=False),
+    Column("text", Text, nullable=False),
+    Column("task_ids", Text, nullable=False),
+)
+
+# Artifacts that a user was told are here, or has sent, for a job that is yet to come.
+artifact_holds = Table(
+    "artifact_holds",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("holder", Text, primary_key=True),
+    Column("until", Double, nullable=False),
+)
+
+counters = Table(
+    "counters",
+    metadata,
+    Column("metric", Text, primary_key=True),
+    Column("step", Text, primary_key=True),
+    Column("outcome", Text, primary_key=True),
+    Column("bucket", Integer, primary_key=True),
+    Column("events", BigInteger, nullable=False),
+    Column("seconds", Double, nullable=False),
 )

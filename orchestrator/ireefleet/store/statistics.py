@@ -7,10 +7,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
-from ireefleet.store.schema import attempts, job_tasks, jobs, tasks
+from ireefleet.store.counters import ATTEMPT, BUCKETS, CACHE_HIT, WAIT
+from ireefleet.store.database import Database, Row
+from ireefleet.store.schema import counters, jobs, tasks
 
-BUCKETS = (0.01, 0.1, 1.0, 10.0, 60.0, 600.0)
 Rows = Sequence[Sequence[Any]]
 
 
@@ -32,28 +32,34 @@ class Statistics:
 def measure(database: Database) -> Statistics:
     count, step = sa.func.count(), tasks.c.step
 
-    def histogram(seconds: sa.ColumnElement[float], *labels: Any) -> sa.Select[Any]:
-        within = [count.filter(seconds <= bound) for bound in BUCKETS]
-        query = sa.select(*labels, sa.func.sum(seconds), *within, count)
-        return query.join_from(attempts, tasks).group_by(*labels)
-
     open_tasks = sa.select(step, tasks.c.state, count).where(
         tasks.c.state.in_(["waiting", "running"])
     )
-    waits = histogram(attempts.c.started_at - tasks.c.created_at, step).where(
-        attempts.c.number == 1
-    )
-    took = histogram(attempts.c.finished_at - attempts.c.started_at, step, attempts.c.outcome)
-    hits = sa.select(step, count).join_from(job_tasks, tasks).where(job_tasks.c.cached)
     with database.reading() as connection:
         oldest = connection.scalar(
             sa.select(sa.func.min(tasks.c.created_at)).where(tasks.c.state == "waiting")
         )
+        totals = connection.execute(sa.select(counters)).all()
         return Statistics(
             jobs=connection.execute(sa.select(jobs.c.state, count).group_by(jobs.c.state)).all(),
             open_tasks=connection.execute(open_tasks.group_by(step, tasks.c.state)).all(),
             longest_wait=time.time() - oldest if oldest else 0.0,
-            waits=connection.execute(waits).all(),
-            attempts=connection.execute(took.where(attempts.c.outcome.is_not(None))).all(),
-            cache_hits=connection.execute(hits.group_by(step)).all(),
+            waits=_histograms(totals, WAIT),
+            attempts=_histograms(totals, ATTEMPT),
+            cache_hits=[(row.step, row.events) for row in totals if row.metric == CACHE_HIT],
         )
+
+
+def _histograms(totals: Sequence[Row], metric: str) -> Rows:
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in totals:
+        if row.metric == metric:
+            groups.setdefault(tuple(filter(None, (row.step, row.outcome))), []).append(row)
+    histograms = []
+    for labels, rows in groups.items():
+        within = [
+            sum(row.events for row in rows if row.bucket <= index)
+            for index in range(len(BUCKETS) + 1)
+        ]
+        histograms.append((*labels, sum(row.seconds for row in rows), *within))
+    return histograms

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.schema import tokens
-from ireefleet_jobs.administration import Role, User
+from ireefleet_jobs.administration import User
 from ireefleet_jobs.errors import NotFoundError, RequestError
 from ireefleet_jobs.text import is_one_line
 
@@ -29,6 +29,7 @@ class Tokens:
         row = {
             "name": user.name,
             "role": user.role.value,
+            "max_priority": user.max_priority,
             "hash": hash_of(secret),
             "created_at": time.time(),
         }
@@ -55,6 +56,10 @@ class Tokens:
         return next(iter(self._users(tokens.c.hash == hash_of(secret))), None)
 
     def _users(self, condition: sa.ColumnElement[bool]) -> list[User]:
-        query = sa.select(*tokens.c["name", "role"]).where(condition).order_by(tokens.c.name)
+        query = (
+            sa.select(*tokens.c["name", "role", "max_priority"])
+            .where(condition)
+            .order_by(tokens.c.name)
+        )
         with self._database.reading() as connection:
-            return [User(name=name, role=Role(role)) for name, role in connection.execute(query)]
+            return [User.of(row._asdict()) for row in connection.execute(query)]

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
+from ireefleet.store.jobs import open_notes
 from ireefleet.store.schema import job_tasks, jobs, results, tasks
 from ireefleet_jobs.administration import JobFilter
 from ireefleet_jobs.errors import NotFoundError
@@ -24,10 +25,14 @@ class Views:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def find(self, reference: str) -> str:
-        """The job with this id, else the latest with this name, else the one whose id starts so."""
+    def find(self, reference: str, user: str = "") -> str:
+        """By its id, else by its name, else by the start of its id.
+
+        A name means the user's own latest job of that name, and only with none another's.
+        """
         ways = (
             (jobs.c.id == reference, 1),
+            ((jobs.c.name == reference) & (jobs.c.submitter == user), 1),
             (jobs.c.name == reference, 1),
             (jobs.c.id.startswith(reference, autoescape=True), 2),
         )
@@ -52,7 +57,7 @@ class Views:
     def summary(self, job_id: str) -> JobSummary:
         return self._summaries([jobs.c.id == job_id], 1)[0]
 
-    def latest(self, wanted: JobFilter) -> list[JobSummary]:
+    def latest(self, wanted: JobFilter, user: str = "") -> list[JobSummary]:
         stated = wanted.model_dump(
             mode="json", include={"state", "name", "submitter"}, exclude_none=True
         )
@@ -60,7 +65,7 @@ class Views:
         if wanted.before:  # By position, not by offset, so that new jobs do not shift the pages.
             last = jobs.alias()
             position = sa.select(last.c.submitted_at, last.c.id).filter_by(
-                id=self.find(wanted.before)
+                id=self.find(wanted.before, user)
             )
             conditions.append(
                 sa.tuple_(jobs.c.submitted_at, jobs.c.id) < position.scalar_subquery()
@@ -76,6 +81,7 @@ class Views:
             bodies = sa.select(results.c.body).filter_by(job_id=job_id).order_by(results.c.position)
             found = [Result.model_validate_json(body) for body in connection.scalars(bodies)]
             counts = _count_tasks(connection, job_id)
+            notes = _notes(connection, job_id, job.state)
         steps = {
             step.value: StepCount(
                 ran=counts.get((step, "done", False), 0), cached=counts.get((step, "done", True), 0)
@@ -84,7 +90,12 @@ class Views:
             if any(key[0] == step for key in counts)
         }
         return Report(
-            job=job_id, steps=steps, results=found, groups=group_failures(found), **job._asdict()
+            job=job_id,
+            steps=steps,
+            results=found,
+            groups=group_failures(found),
+            notes=notes,
+            **job._asdict(),
         )
 
     def progress(self, job_id: str) -> Progress:
@@ -95,13 +106,14 @@ class Views:
                 sa.select(*jobs.c["state", "waiting"]).filter_by(id=job_id)
             ).one()
             counts = _count_tasks(connection, job_id)
+            notes = _notes(connection, job_id, job.state)
             labels = list(connection.scalars(running.order_by(tasks.c.id).limit(8)))
         by_step = {
             step.value: (sum(n for key, n in counts.items() if key[:2] == (step, "done")), total)
             for step in Step
             if (total := sum(n for key, n in counts.items() if key[0] == step))
         }
-        return Progress(tasks=by_step, running=labels, **job._asdict())
+        return Progress(tasks=by_step, running=labels, notes=notes, **job._asdict())
 
     def _summaries(self, conditions: list[sa.ColumnElement[bool]], limit: int) -> list[JobSummary]:
         count = sa.select(sa.func.count()).where(results.c.job_id == jobs.c.id)
@@ -133,6 +145,11 @@ class Views:
                 )
                 for row in rows
             ]
+
+
+def _notes(connection: sa.Connection, job_id: str, state: str) -> list[str]:
+    notes = [] if JobState(state).is_finished else open_notes(connection, job_id)
+    return [f"{note.label} is being tried by another route. {note.text}" for note in notes]
 
 
 def _count_tasks(connection: sa.Connection, job_id: str) -> dict[tuple[str, str, bool], int]:

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from ireefleet_jobs.errors import SpecError
 from ireefleet_jobs.flags import name_of
+from ireefleet_jobs.jobfile import MAX_TEXT
 from ireefleet_jobs.spec import Case, Program
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.text import counted, decode_text
@@ -14,6 +16,8 @@ from ireefleet_jobs.text import counted, decode_text
 FLAG_FILE = "run_module_io_flags.txt"
 _MLIR = (".mlir", ".mlirbc")
 _DEEPEST = 8
+_MOST_LINES = 100_000
+"""With those of the files that it includes, which may each include others many times."""
 
 
 def is_case(files: Sequence[str]) -> bool:
@@ -30,7 +34,7 @@ def read_case(folder: str, files: Sequence[str], name: str) -> Program:
         problem = f"The folder has {counted(len(sources), 'MLIR file')}. A case needs exactly one."
         return Program(source=f"{folder}/model.mlir", problem=problem, **program)
     try:
-        case, parameters = _case_of(list(_flags_in(folder, FLAG_FILE)), folder)
+        case, parameters = _case_of(_flags_of(folder), folder)
     except OSError as error:
         missing = os.path.basename(error.filename)
         case, parameters = Case(problem=f"{missing}: {error.strerror}. Put it back."), {}
@@ -41,17 +45,27 @@ def read_case(folder: str, files: Sequence[str], name: str) -> Program:
     return Program(source=f"{folder}/{sources[0]}", case=(case,), **program)
 
 
-def _flags_in(folder: str, name: str, depth: int = 0) -> Iterator[str]:
+def _flags_of(folder: str) -> list[str]:
+    if len(lines := list(islice(_lines_in(folder, FLAG_FILE), _MOST_LINES + 1))) > _MOST_LINES:
+        raise ValueError(f"it has over {_MOST_LINES:,} lines, with those it includes. Shorten it.")
+    return [line for line in lines if line]
+
+
+def _lines_in(folder: str, name: str, depth: int = 0) -> Iterator[str]:
+    """Each as its flag, or as nothing."""
     if depth > _DEEPEST:
         raise ValueError(f"{name} includes itself. Remove its --flagfile.")
     with open(os.path.join(folder, name), "rb") as file:
-        lines = decode_text(file.read()).split("\n")
-    for line in map(str.strip, lines):
+        if len(data := file.read(MAX_TEXT + 1)) > MAX_TEXT:
+            raise ValueError(f"{name} is too large for a file of flags. Put its values in files.")
+    for line in map(str.strip, decode_text(data).split("\n")):
         if line.startswith("--flagfile="):
-            yield from _flags_in(folder, _value_of(line), depth + 1)
+            yield from _lines_in(folder, _value_of(line), depth + 1)
         elif line.startswith("-"):
             yield line
-        elif line and not line.startswith(("#", "//")):
+        elif not line or line.startswith(("#", "//")):
+            yield ""
+        else:
             raise ValueError(f"'{line[:40]}' is not a flag. Write one on each line: --name=value.")
 
 

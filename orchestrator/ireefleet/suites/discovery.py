@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +9,7 @@ from ireefleet.suites.cases import FLAG_FILE, is_case, read_case
 from ireefleet_jobs.errors import SpecError
 from ireefleet_jobs.frontends import FRONTENDS, SAVED_MODEL, is_mlir_text, split_source
 from ireefleet_jobs.spec import JobSpec, Program
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.text import as_name
 
 # A Python file needs a `:Name`, and a compiled module in a folder is most often a leftover.
 _MODELS = tuple({s for each in FRONTENDS.values() for s in each.suffixes} - {".py", ".vmfb"})
@@ -27,11 +26,11 @@ def spec_of_models(sources: Sequence[object], *, has_configs: bool = False) -> J
         for match in _matches(os.path.expanduser(path)):
             if os.path.isdir(match) and not _is_one_model(match, os.listdir(match)):
                 programs += _programs_below(os.path.abspath(match))
-                name = name or _as_name(os.path.basename(os.path.abspath(match)))
+                name = name or as_name(os.path.basename(os.path.abspath(match)))
             elif has_configs and match.endswith(".mlir") and FLAG_FILE in _beside(match):
                 folder = os.path.dirname(os.path.abspath(match))
                 programs.append(
-                    read_case(folder, _beside(match), _as_name(os.path.basename(folder)))
+                    read_case(folder, _beside(match), as_name(os.path.basename(folder)))
                 )
             else:
                 is_batch = (len(sources) > 1 or match != path) and os.path.exists(match)
@@ -51,9 +50,7 @@ def _matches(path: str) -> list[str]:
     if os.path.exists(split_source(path)[0]) or not glob.has_magic(path):
         return [path]
     matches: list[str] = []
-    for match in sorted(
-        map(os.path.normpath, glob.glob(path, recursive=True)), key=lambda m: m.split("/")
-    ):
+    for match in sorted(set(map(os.path.normpath, _expand(path))), key=lambda m: m.split("/")):
         is_inside_the_last = matches and match.startswith(f"{matches[-1]}/")
         if not is_inside_the_last and (
             os.path.isdir(match) or match.lower().endswith((*_MODELS, ".vmfb"))
@@ -64,12 +61,38 @@ def _matches(path: str) -> list[str]:
     return matches
 
 
+def _expand(pattern: str) -> list[str]:
+    """As a recursive `glob`, which would follow a loop of links until the paths grew too long."""
+    found, parts = [""], pattern.split("/")
+    for index, part in enumerate(parts):
+        separator = "/" if index < len(parts) - 1 else ""
+        if part == "**":
+            found = list(_below(found, with_files=not separator))
+        elif not part:
+            found = [path or separator for path in found]
+        else:
+            matches = (glob.glob(glob.escape(folder) + part + separator) for folder in found)
+            found = [path for each in matches for path in each]
+    return found
+
+
+def _below(roots: Sequence[str], *, with_files: bool) -> Iterator[str]:
+    """Each root and every folder in it, once however many links lead there, ending in a slash."""
+    seen = set()
+    for root in roots:
+        for folder, folders, files in os.walk(root or "./", followlinks=True):
+            if (inode := os.stat(folder)[1:3]) in seen:
+                folders.clear()
+                continue
+            seen.add(inode)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            yield os.path.join(folder, "")
+            if with_files:
+                yield from (os.path.join(folder, name) for name in files if name[0] != ".")
+
+
 def _beside(path: str) -> list[str]:
     return sorted(os.listdir(os.path.dirname(path) or ".")) if os.path.exists(path) else []
-
-
-def _as_name(path: str) -> str:
-    return re.sub(r"[\t\n\u2028\u2029]", " ", printable(path))[-200:].strip() or "_"
 
 
 def _is_one_model(folder: str, entries: Sequence[str]) -> bool:
@@ -98,7 +121,7 @@ def _walk(root: str) -> Iterator[Program]:
         raise SpecError(f"{error.filename} cannot be read: {error.strerror}. Check its rights.")
 
     def name_of(path: str) -> str:
-        return _as_name(path[len(root) + 1 :] or os.path.basename(root))
+        return as_name(path[len(root) + 1 :] or os.path.basename(root))
 
     seen = set()
     for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):

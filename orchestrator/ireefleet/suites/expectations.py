@@ -16,7 +16,7 @@ from ireefleet.suites.list_editing import edit_list
 from ireefleet_jobs.jobfile import JobFile
 from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.report import Result
-from ireefleet_jobs.spec import Program, Target
+from ireefleet_jobs.spec import Case, Program, Target
 from ireefleet_jobs.text import counted, encoding_of
 
 
@@ -46,20 +46,21 @@ def _update_config(
             (t for t in tails[name] if t.count("/") >= depth and owners[t] == 1), tails[name][-1]
         )
 
-    failing, unlisted = {}, 0
+    failing, tried, unlisted = {}, {}, 0
     for (name, target), group in _by_pair(results).items():
         if target == config.target.label and name in tails:
             steps = {Step.COMPILE if s is Step.IMPORT else s for s in map(_failing_step, group)}
             if len(steps) == 1 and steps <= {None, *FAILURE_LISTS}:
-                failing[name] = steps.pop()
+                failing[name], tried[name] = steps.pop(), _furthest_step(group)
             else:
                 unlisted += sum(not result.as_expected for result in group)
     text, tally = config.text, Counter(unlisted=unlisted)
     for step, key in FAILURE_LISTS.items():
         entries = config.lists[key]
-        stale = entries.keys() & {
-            t for name in failing if failing[name] is not step for t in tails[name]
-        }
+        cleared = (
+            name for name in failing if failing[name] is not step and tried[name].reaches(step)
+        )
+        stale = entries.keys() & {tail for name in cleared for tail in tails[name]}
         kept = entries.keys() - stale
         add = {
             spelled(name)
@@ -79,9 +80,10 @@ def _update_job_file(file: JobFile, results: Sequence[Result]) -> str:
     for (name, target), group in _by_pair(results).items():
         if name in programs and (unexpected := sum(not result.as_expected for result in group)):
             listings = list(_listings(programs[name], group)) if target in targets else []
-            changes = [
-                c for table, step in listings for c in _set_xfail(table, target, step, is_toml)
-            ]
+            tried, changes = _furthest_step(group), []
+            for table, step in listings:
+                if step or _was_tried(table, target, tried):
+                    changes += _set_xfail(table, target, step, is_toml)
             tally.update(changes or {"unlisted": unexpected})
     text = (
         tomlkit.dumps(document)
@@ -102,6 +104,16 @@ def _by_pair(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
         for pair, group in pairs.items()
         if not any(r.outcome in silent or r.step == Step.INSTALL for r in group)
     }
+
+
+def _furthest_step(results: Sequence[Result]) -> Step:
+    """An entry for a later step was not tried, so it stays as it is."""
+    return max((Step(result.step) for result in results), key=list(Step).index)
+
+
+def _was_tried(table: Any, target: str, furthest: Step) -> bool:
+    listed = Case(xfail=dict(table.get("xfail", {}))).xfail.get(target)
+    return listed is None or furthest.reaches(listed)
 
 
 def _failing_step(result: Result) -> Step | None:

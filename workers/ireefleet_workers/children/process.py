@@ -6,8 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -15,6 +15,7 @@ from typing import IO
 import psutil
 
 from ireefleet_jobs.text import printable
+from ireefleet_workers.children.confinement import Confinement
 
 # A list of what may pass, since no list of secrets could be complete.
 _INHERITED_NAMES = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH")
@@ -27,10 +28,10 @@ _KEPT_PER_END = 32 << 10
 
 
 class Log:
-    """A child's standard output and error."""
+    """A child's standard output and error. It is in memory, so it can tell of a broken disk."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = os.fdopen(os.memfd_create("log"), "rb", buffering=0)
         self.fd = self._file.fileno()
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
 
@@ -70,33 +71,36 @@ def start(
     fds: Sequence[int] = (),
     stdout: IO[bytes] | None = None,
     environment: Mapping[str, str] | None = None,
+    confinement: Confinement | None = None,
 ) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        command,
-        cwd=cwd or "/",
-        env=child_environment() | dict(environment or {}),
-        stdin=subprocess.DEVNULL,
-        stdout=stdout or log.fd,
-        stderr=log.fd,
-        pass_fds=fds,
-    )
+    def spawn() -> subprocess.Popen[bytes]:
+        if confinement:
+            confinement.enforce()
+        return subprocess.Popen(
+            command,
+            cwd=cwd or "/",
+            env=child_environment() | dict(environment or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=stdout or log.fd,
+            stderr=log.fd,
+            pass_fds=fds,
+        )
+
+    if not confinement:
+        return spawn()
+    # A child inherits its thread's confinement. That spares a helper program and a full fork.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(spawn).result()
 
 
 def start_python(
-    module: str,
-    log: Log,
-    *arguments: str,
-    kind: int = socket.SOCK_STREAM,
-    python_path: str = "",
-    threads: int = 0,
+    module: str, log: Log, *arguments: str, threads: int = 0
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Run one of our modules, whose first argument is the other end of the returned socket."""
-    ours, theirs = socket.socketpair(type=kind)
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         command = [sys.executable, "-P", "-m", module, str(theirs.fileno()), *arguments]
-        paths = os.pathsep.join(filter(None, (python_path, os.environ.get("PYTHONPATH"))))
         environment = dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))
-        environment |= {"PYTHONPATH": paths} if paths else {}
         return start(command, log, fds=[theirs.fileno()], environment=environment), ours
 
 

@@ -1,37 +1,31 @@
-"""Children that stay alive between tasks: runners, and one kind for each frontend."""
+"""A child that stays alive between tasks, and the node's side of the server that forks it."""
 
+import json
 import os
+import select
+import shutil
 import signal
 import socket
 import subprocess
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
 
+from ireefleet_jobs.faults import Fault
+from ireefleet_workers.children.fork_server import NOT_STARTED
 from ireefleet_workers.children.process import Log, kill_tree, start_python
-from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog
+from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog, failed
 from ireefleet_workers.runner import wire
 
-RUNNER = "runner"
-_WARM_TOOLCHAINS = 4
-_MOST_USES = 500
-"""Runtimes and frameworks keep a little of everything they have seen."""
+IN_MEMORY = 16 << 20
+"""The most bytes of tensors that a node itself holds for one task. More stay in files."""
 
+_LOADING_PATIENCE = 300
+_DYING_PATIENCE = 5
 
-class Kind(NamedTuple):
-    name: str
-    """`RUNNER`, or a frontend's."""
-    python_path: str = ""
-    threads: int = 0
-    is_restless: bool = False
-    """It must be stopped between requests. With an open Vulkan device, IREE's threads wait on
-    semaphores, which lavapipe does by polling: two cores, for as long as the process lives."""
-
-    @staticmethod
-    def for_request(request: wire.Header, python_path: str) -> "Kind":
-        """The runner that serves it."""
-        return Kind(RUNNER, python_path, is_restless=request["device"].startswith("vulkan"))
+Response = tuple[wire.Header, list[wire.Payload]]
 
 
 @dataclass(eq=False)
@@ -40,6 +34,8 @@ class Child:
     channel: socket.socket
     log: Log
     reap: Callable[[], int]
+    folder: Path | None = None
+    """Its own. It may write in `work` and `tmp`, and read in `given`."""
     is_restless: bool = False
     uses: int = 0
     status: int | None = None
@@ -47,21 +43,26 @@ class Child:
     def ask(
         self,
         request: wire.Header,
-        buffers: Sequence[wire.Buffer],
+        payloads: Sequence[wire.Payload],
         allowance: Allowance,
         watchdog: Watchdog,
-    ) -> tuple[wire.Header, list[bytearray]]:
-        with watchdog.watching(self.pid, allowance, self.log) as watch:
+        new_file: Callable[[], Path] | None = None,
+    ) -> Response:
+        """With `new_file`, the buffers of a large reply go to files."""
+        with watchdog.watching(self.pid, allowance, self.log, self._hang_up) as watch:
             try:
                 self._signal_if_restless(signal.SIGCONT)
-                wire.send(self.channel, request, buffers)
-                reply = wire.receive(self.channel)
+                wire.send(self.channel, request, payloads)
+                header, sizes = wire.receive_header(self.channel)
+                reply = header, self._receive(sizes, new_file)
                 self._signal_if_restless(signal.SIGSTOP)
-            except (EOFError, OSError):
+            except (EOFError, ConnectionError, ProcessLookupError):
                 reply = None
-        if reply is None or watch.breach:
-            raise TaskFailedError(watch.death(self.end()))
-        return reply
+        if reply is not None and not watch.breach:
+            return reply
+        if (status := self.end()) == NOT_STARTED and not (self.uses or watch.breach):
+            raise failed(Fault.NODE_ERROR, f"{allowance.who} does not start. See the log.")
+        raise TaskFailedError(watch.death(status))
 
     def is_alive(self) -> bool:
         try:
@@ -72,24 +73,42 @@ class Child:
     def end(self) -> int:
         if self.status is None:
             kill_tree(self.pid)
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)  # What it started and then orphaned.
             self.status = self.reap()
             self.channel.close()
         return self.status
+
+    def discard(self) -> None:
+        self.end()
+        self.log.close()
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _receive(self, sizes: list[int], new_file: Callable[[], Path] | None) -> list[wire.Payload]:
+        if new_file and sum(map(abs, sizes)) > IN_MEMORY:
+            return [wire.read_into_file(self.channel, size, new_file()) for size in sizes]
+        return [wire.read(self.channel, size) for size in sizes]
+
+    def _hang_up(self) -> None:
+        """A process that is stuck in a driver outlives SIGKILL, and would never answer."""
+        with suppress(OSError):
+            self.channel.shutdown(socket.SHUT_RDWR)
 
     def _signal_if_restless(self, number: int) -> None:
         if self.is_restless:
             os.kill(self.pid, number)
 
 
-class RunnerParent:
-    """Forks runners in a few milliseconds each."""
+class ForkServer:
+    """Forks children in a few milliseconds each. It starts again whenever it is needed."""
 
-    def __init__(self, python_path: str) -> None:
-        self._python_path, self._lock = python_path, threading.Lock()
+    def __init__(self, preloaded: Sequence[str], threads: int) -> None:
+        self._preloaded, self._threads, self._lock = preloaded, threads, threading.Lock()
         self._log, self._alive = Log(), 0
         self._process, self._control = self._start()
 
-    def fork(self, *, is_restless: bool) -> Child:
+    def fork(self, settings: wire.Header) -> Child:
         ours, theirs = socket.socketpair()
         log = Log()
         with self._lock, theirs:
@@ -97,36 +116,42 @@ class RunnerParent:
                 self._control.close()
                 self._process, self._control = self._start()
             control = self._control
-            pid = self._exchange(control, b"fork", theirs.fileno(), log.fd)
-            self._alive += pid is not None
-        if pid is None:
-            raise OSError(f"IREE's runtime does not start: {self._log.take()}")
-        return Child(pid, ours, log, lambda: self._reap(control, pid), is_restless)
+            pid = self._exchange(control, json.dumps(settings).encode(), theirs.fileno(), log.fd)
+            if pid is None:
+                self._end()
+                ours.close()
+                log.close()
+                raise OSError(f"the parent of its children has died. {self._log.take()}".strip())
+            self._alive += 1
+        return Child(pid, ours, log, lambda: self._reap(control, pid))
 
     def rest(self) -> None:
-        """End the process if it has no runner. The next fork starts it again."""
+        """End the process if it has no child."""
         with self._lock:
             if not self._alive:
-                self._control.close()
-                self._process.wait()
+                self._end()
 
     def close(self) -> None:
-        self._control.close()
-        self._process.wait()
+        self._end()
         self._log.close()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        return start_python(
-            "ireefleet_workers.runner",
-            self._log,
-            kind=socket.SOCK_SEQPACKET,
-            python_path=self._python_path,
-        )
+        module = "ireefleet_workers.children.fork_server"
+        process, control = start_python(module, self._log, *self._preloaded, threads=self._threads)
+        control.settimeout(_LOADING_PATIENCE)
+        return process, control
+
+    def _end(self) -> None:
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
 
     def _reap(self, control: socket.socket, pid: int) -> int:
+        """One that does not die is abandoned, or the server would wait for it and fork no other."""
+        has_died = _dies_soon(pid)
         with self._lock:
             self._alive -= 1
-            status = self._exchange(control, str(pid).encode())
+            status = self._exchange(control, str(pid).encode()) if has_died else None
         return -signal.SIGKILL if status is None else status
 
     @staticmethod
@@ -138,62 +163,13 @@ class RunnerParent:
             return None
 
 
-class Pool:
-    """Idle children, of which the longest idle goes when there are too many."""
-
-    def __init__(self) -> None:
-        self._parents = {"": RunnerParent("")}
-        self._idle: list[tuple[Kind, Child]] = []
-        self._most_idle = 8 + 2 * len(os.sched_getaffinity(0))
-        self._lock = threading.Lock()
-
-    def take(self, kind: Kind, fresh: bool = False) -> Child:
-        while child := self._take_idle(kind):
-            if child.is_alive() and not fresh:
-                return child
-            self.discard(child)
-            if fresh:  # One goes for the one that comes, so the pool does not grow.
-                break
-        return self.start(kind)
-
-    def start(self, kind: Kind) -> Child:
-        if kind.name == RUNNER:
-            with self._lock:
-                if kind.python_path not in self._parents:
-                    for parent in list(self._parents.values())[1:-_WARM_TOOLCHAINS]:
-                        parent.rest()
-                    self._parents[kind.python_path] = RunnerParent(kind.python_path)
-            return self._parents[kind.python_path].fork(is_restless=kind.is_restless)
-        process, channel = start_python(
-            "ireefleet_workers.frontends",
-            log := Log(),
-            kind.name,
-            python_path=kind.python_path,
-            threads=kind.threads,
-        )
-        return Child(process.pid, channel, log, process.wait)
-
-    def give_back(self, kind: Kind, child: Child) -> None:
-        surplus = [child]
-        if child.uses < _MOST_USES and child.status is None:
-            with self._lock:
-                self._idle.append((kind, child))
-                surplus = [self._idle.pop(0)[1]] if len(self._idle) > self._most_idle else []
-        for each in surplus:
-            self.discard(each)
-
-    @staticmethod
-    def discard(child: Child) -> None:
-        child.end()
-        child.log.close()
-
-    def close(self) -> None:
-        while self._idle:
-            self.discard(self._idle.pop()[1])
-        for parent in self._parents.values():
-            parent.close()
-
-    def _take_idle(self, kind: Kind) -> Child | None:
-        with self._lock:
-            fitting = (i for i in reversed(range(len(self._idle))) if self._idle[i][0] == kind)
-            return None if (index := next(fitting, None)) is None else self._idle.pop(index)[1]
+def _dies_soon(pid: int) -> bool:
+    try:
+        handle = os.pidfd_open(pid)
+    except OSError:  # It is gone already, or the kernel is too old to tell.
+        return True
+    try:
+        (poll := select.poll()).register(handle, select.POLLIN)
+        return bool(poll.poll(1000 * _DYING_PATIENCE))
+    finally:
+        os.close(handle)

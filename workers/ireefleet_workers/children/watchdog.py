@@ -4,18 +4,26 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ireefleet_jobs.outcomes import Failure, Outcome
+import psutil
+
+from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.units import show_duration, show_size
 from ireefleet_workers.children.process import Log, kill_tree
 
 MAX_LOG_BYTES = 256 << 20
 _PERIOD = 0.02
-_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_STALL = 0.5
+"""A gap this long between two looks at a child means that the whole node stood still."""
+_OWN_SIGNALS = (
+    *(signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE),
+    *(signal.SIGBUS, signal.SIGTRAP, signal.SIGSYS),
+)
+"""What a process gets for its own instructions. Any other signal was sent to it."""
 
 
 class TaskFailedError(Exception):
@@ -26,8 +34,19 @@ class TaskFailedError(Exception):
         self.failure = failure
 
 
-def failed(outcome: Outcome, message: str, *, repeatable: bool = False) -> TaskFailedError:
-    return TaskFailedError(Failure(outcome=outcome, message=message, repeatable=repeatable))
+def failed(code: Fault, message: str, cause: str = "") -> TaskFailedError:
+    return TaskFailedError(Failure.of(code, message, cause))
+
+
+def death_of(who: str, status: int) -> Failure:
+    """What to say of a process that ended with this status and no answer."""
+    if status >= 0:
+        return Failure.of(Fault.CRASH, f"{who} exited with status {status}.")
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    how = f"{name} ({signal.strsignal(-status)})"
+    if -status in _OWN_SIGNALS:
+        return Failure.of(Fault.CRASH, f"{who} died by {how}.")
+    return Failure.of(Fault.KILLED, f"{who} was killed by {how}.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,7 @@ class Allowance:
     """The subject of messages, such as "The compiler"."""
     seconds: float
     timeout_key: str
+    """The limit that a job can raise. Empty for the fleet's own work."""
     memory: int
     aborted: threading.Event
 
@@ -47,52 +67,52 @@ class Watch:
     pid: int
     allowance: Allowance
     log: Log
-    deadline: float
+    on_breach: Callable[[], None]
+    checked_at: float
+    seconds: float = 0
+    """How long it has had, without the time in which the node stood still."""
     breach: Failure | None = None
     peak_memory: int = 0
 
     def check(self) -> None:
         """Kill the child if it has passed a limit."""
+        now = time.monotonic()
+        self.seconds += min(now - self.checked_at, _STALL)
+        self.checked_at = now
         if not self.breach and (breach := self._find_breach()):
             self.breach = breach
             kill_tree(self.pid)
+            self.on_breach()
 
     def death(self, status: int) -> Failure:
-        """What to say of a child that ended with this status and no answer."""
-        if self.breach:
-            return self.breach
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"died by {signal.Signals(-status).name} ({signal.strsignal(-status)})"
-        return Failure(
-            outcome=Outcome.CRASH,
-            message=f"{self.allowance.who} {how}.",
-            from_outside=-status in _OUTSIDE_SIGNALS,
-        )
+        return self.breach or death_of(self.allowance.who, status)
 
     def _find_breach(self) -> Failure | None:
         allowed = self.allowance
         if allowed.aborted.is_set():
-            return Failure(outcome=Outcome.CANCELLED, message="It was cancelled.")
+            return Failure.of(Fault.CANCELLED, "It was cancelled.")
         if self._memory() > allowed.memory:
-            return Failure(
-                outcome=Outcome.OUT_OF_MEMORY,
-                message=f"{allowed.who} used more than {show_size(allowed.memory)} of memory. "
-                "If it needs that much, raise `memory` under [limits].",
-            )
-        if time.monotonic() > self.deadline:
-            return Failure(
-                outcome=Outcome.TIMEOUT,
-                message=f"{allowed.who} did not finish within {show_duration(allowed.seconds)}. "
-                f"If it is only slow, raise `{allowed.timeout_key}` under [limits].",
-            )
+            problem = f"{allowed.who} used more than {show_size(allowed.memory)} of memory."
+            advice = " If it needs that much, raise `memory` under [limits]."
+            return Failure.of(Fault.MEMORY_LIMIT, problem + (advice if allowed.timeout_key else ""))
+        if self.seconds > allowed.seconds:
+            problem = f"{allowed.who} did not finish within {show_duration(allowed.seconds)}."
+            if self._is_stopped():
+                return Failure.of(Fault.KILLED, f"{problem} A signal had stopped it.")
+            advice = f" If it is only slow, raise `{allowed.timeout_key}` under [limits]."
+            return Failure.of(Fault.TIME_LIMIT, problem + (advice if allowed.timeout_key else ""))
         if self.log.size() > MAX_LOG_BYTES:
-            return Failure(
-                outcome=Outcome.ERROR,
-                message=f"{allowed.who} printed more than {show_size(MAX_LOG_BYTES)}. "
+            return Failure.of(
+                Fault.REFUSED,
+                f"{allowed.who} printed more than {show_size(MAX_LOG_BYTES)}. "
                 "Remove what makes it print so much.",
             )
         return None
+
+    def _is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def _memory(self) -> int:
         # Resident memory. A cap on address space would stop thread pools and GPU drivers,
@@ -115,9 +135,11 @@ class Watchdog:
         threading.Thread(target=self._patrol, name="watchdog", daemon=True).start()
 
     @contextmanager
-    def watching(self, pid: int, allowance: Allowance, log: Log) -> Iterator[Watch]:
+    def watching(
+        self, pid: int, allowance: Allowance, log: Log, on_breach: Callable[[], None] = lambda: None
+    ) -> Iterator[Watch]:
         """The child must not be reaped inside the block, or its pid could be another's."""
-        watch = Watch(pid, allowance, log, time.monotonic() + allowance.seconds)
+        watch = Watch(pid, allowance, log, on_breach, time.monotonic())
         with self._changed:
             self._watches.add(watch)
             self._changed.notify()

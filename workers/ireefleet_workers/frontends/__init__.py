@@ -97,6 +97,9 @@ class Reference:
 class Frontend:
     """Raise `RefusedError` for what the user can put right."""
 
+    def preload(self) -> None:
+        """Load what every task needs, once for all children. It must be safe to fork after it."""
+
     def save(self, source: Source, out: Path) -> str | None:
         """For a model that code builds: save one copy under `out`, and give its name."""
         return None

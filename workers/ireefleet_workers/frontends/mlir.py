@@ -18,6 +18,9 @@ _SMALL = 64 << 10
 
 
 class Mlir(Frontend):
+    def preload(self) -> None:
+        _lasting_context()
+
     def convert(self, conversion: Conversion) -> Converted:
         """The file as it is, unless the compiler, or the person who asks, could not read it."""
         path = conversion.source.path

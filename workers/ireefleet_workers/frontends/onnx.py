@@ -29,6 +29,9 @@ _PROTOBUF_LIMIT = (2 << 30) - (64 << 20)
 
 
 class Onnx(Frontend):
+    def preload(self) -> None:
+        import iree.compiler.tools.import_onnx.__main__  # noqa: F401
+
     def signatures(self, source: Source) -> list[Function]:
         graph = _read(source).graph
         inputs, outputs = map(_argument, _inputs(graph)), map(_argument, graph.output)

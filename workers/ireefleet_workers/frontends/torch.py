@@ -16,6 +16,10 @@ from ireefleet_workers.runner.wire import RefusedError
 
 
 class Torch(Frontend):
+    def preload(self) -> None:
+        import iree.turbine.aot  # noqa: F401
+        import torch._export.serde.serialize  # noqa: F401
+
     def signatures(self, source: Source) -> list[Function]:
         program = _read(source)
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}

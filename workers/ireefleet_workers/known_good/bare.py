@@ -70,10 +70,10 @@ def _ask(
     ours, theirs = socket.socketpair()
     if not (pid := os.fork()):
         try:
-            from ireefleet_workers.runner.__main__ import HANDLERS
+            from ireefleet_workers.runner.handlers import serve
 
             ours.close()
-            wire.serve(theirs, HANDLERS)
+            serve(theirs)
         finally:
             os._exit(1)
     theirs.close()

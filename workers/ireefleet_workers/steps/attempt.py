@@ -1,34 +1,42 @@
 """What a step works with: a scratch folder, artifacts, supervised children and a log."""
 
+import errno
 import os
 import shlex
 import shutil
+import stat
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ireefleet_jobs.devices import Device
-from ireefleet_jobs.job import Files
+from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.frontends import is_code
+from ireefleet_jobs.job import Files, Model
 from ireefleet_jobs.orders import Order
-from ireefleet_jobs.outcomes import Outcome, Step
+from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.tasks import CheckRequest
-from ireefleet_jobs.tensors.sources import Stored
-from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
+from ireefleet_jobs.text import printable
 from ireefleet_jobs.toolchains import Toolchain
 from ireefleet_jobs.value import Digest
 from ireefleet_workers.blobs import BlobCache
+from ireefleet_workers.children.pool import RUNNER, Kind, Pool
 from ireefleet_workers.children.process import Log, start
-from ireefleet_workers.children.warm import RUNNER, Child, Kind, Pool
-from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog
+from ireefleet_workers.children.warm import Child, Response
+from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog, failed
+from ireefleet_workers.diagnostics import framework_problem
 from ireefleet_workers.resources import default_threads
-from ireefleet_workers.runner.wire import Buffer, Header
+from ireefleet_workers.runner.wire import Header, Payload
 from ireefleet_workers.software import Installation, installed_toolchain
 from ireefleet_workers.toolchains import provide
+
+_BAD_NAMES = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 
 class Ended(NamedTuple):
@@ -48,18 +56,27 @@ class Attempt:
     pool: Pool
     watchdog: Watchdog
     aborted: threading.Event
+    announce: Callable[[str], None]
+    """Tells the scheduler what the attempt waits for."""
     command: str = ""
     log: str = ""
     made: dict[Digest, int] = field(default_factory=dict)
     held: list[Digest] = field(default_factory=list)
     """Pinned in the node's cache until the attempt is released."""
     _children: dict[Kind, Child] = field(default_factory=dict)
+    _folders: list[Path] = field(default_factory=list)
+    """Its own, inside those of its children."""
+    _files: list[Path] = field(default_factory=list)
+    """Outside any folder of its own."""
 
-    def allowance(self, who: str, seconds: float | None = None) -> Allowance:
-        limits = self.order.limits
-        runs = self.order.request.step in (Step.VERIFY, Step.BENCHMARK)
-        key = "run_timeout" if runs else "compile_timeout"
-        return Allowance(who, seconds or getattr(limits, key), key, limits.memory, self.aborted)
+    def allowance(self, who: str, seconds: float | None = None, key: str = "") -> Allowance:
+        limits, request = self.order.limits, self.order.request
+        runs = request.step in (Step.VERIFY, Step.BENCHMARK)
+        key = key or ("run_timeout" if runs else "compile_timeout")
+        to_raise = "" if isinstance(request, CheckRequest) else key
+        return Allowance(
+            who, seconds or getattr(limits, key), to_raise, limits.memory, self.aborted
+        )
 
     def hold(self, digest: Digest) -> bool:
         """Pin an artifact, and say whether the node has it."""
@@ -67,35 +84,67 @@ class Attempt:
         self.held.append(digest)
         return self.blobs.has(digest)
 
-    def lay_out(self, files: Files, folder: str) -> Path:
+    def lay_out(self, files: Files, folder: str | Path) -> Path:
         """Copies, not links: foreign code must not be able to change the cache."""
         root = self.scratch / folder
         for name, digest in files.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.blobs.path(digest), root / name)
+            try:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.blobs.path(digest), root / name)
+            except OSError as error:
+                if error.errno not in _BAD_NAMES:
+                    raise
+                problem = f"{name} cannot be a file's name: {error.strerror}. Rename it."
+                raise failed(Fault.REFUSED, problem) from None
         return root
 
+    def show(self, digest: Digest, child: Child) -> str:
+        """A path by which the child can read an artifact. It cannot read the node's cache."""
+        if not self.pool.protection.is_on:
+            return str(self.blobs.path(digest))
+        assert child.folder
+        link = child.folder / "given" / self.blobs.path(digest).name
+        with suppress(FileExistsError):
+            link.hardlink_to(self.blobs.path(digest))
+            self._files.append(link)
+        return str(link)
+
+    def open_made(self, path: Path) -> IO[bytes]:
+        """A file that a child wrote. A link must not lead us to one that it could not read."""
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        real = Path(f"/proc/self/fd/{fd}").readlink()
+        is_inside = any(map(real.is_relative_to, (self.scratch, *self._folders)))
+        if not (is_inside and stat.S_ISREG(os.fstat(fd).st_mode)):
+            os.close(fd)
+            problem = f"{path.name} is not a plain file in the scratch folder. Write it as one."
+            raise failed(Fault.REFUSED, printable(problem))
+        return os.fdopen(fd, "rb")
+
     def keep(self, path: Path) -> Digest:
-        """Turn a file in the scratch folder into an artifact."""
+        """Turn a child's file into an artifact. By a copy, since it may still be open there."""
+        copy = self._new_file()
+        with self.open_made(path) as source, copy.open("xb") as file:
+            shutil.copyfileobj(source, file, 1 << 20)
+        return self.keep_bytes(copy)
+
+    def keep_all(self, root: Path, folder: str, but: Collection[str] = ()) -> Files:
+        """The files in a folder, by their paths below `root`."""
+        paths = (path for path in sorted((root / folder).rglob("*")) if path.is_file())
+        named = {printable(str(path.relative_to(root))): path for path in paths}
+        return {name: self.keep(path) for name, path in named.items() if name not in but}
+
+    def keep_bytes(self, payload: Payload) -> Digest:
+        path = self.as_file(payload)
         size, digest = path.stat().st_size, self.blobs.adopt(path)
         self.held.append(digest)
         self.made[digest] = size
         return digest
 
-    def keep_copy(self, path: Path) -> Digest:
-        return self.keep(Path(shutil.copyfile(path, self.blobs.staging_path())))
-
-    def keep_all(self, root: Path, folder: str, but: Collection[str] = ()) -> Files:
-        """Copies of the files in a folder, by their paths below `root`."""
-        paths = {
-            str(p.relative_to(root)): p for p in sorted((root / folder).rglob("*")) if p.is_file()
-        }
-        return {name: self.keep_copy(path) for name, path in paths.items() if name not in but}
-
-    def keep_tensor(self, array: Array) -> Stored:
-        path = self.blobs.staging_path()
-        path.write_bytes(raw_bytes(array))
-        return Stored(type=TensorType.of(array), digest=self.keep(path))
+    def as_file(self, payload: Payload) -> Path:
+        if isinstance(payload, Path):
+            return payload
+        (path := self._new_file()).write_bytes(payload)
+        return path
 
     @cached_property
     def toolchain(self) -> Installation:
@@ -107,14 +156,10 @@ class Attempt:
         try:
             return provide(toolchain, self.scratch.parent.with_name("toolchains"), self)
         except TaskFailedError as error:
-            if (
-                self.order.request.step is Step.INSTALL
-                or error.failure.outcome is Outcome.CANCELLED
-            ):
+            if self.order.request.step is Step.INSTALL or not error.failure.is_programs:
                 raise
             # Another node could install it, so this is no verdict on the program.
-            lost = error.failure.replace(outcome=Outcome.LOST, from_outside=True)
-            raise TaskFailedError(lost) from None
+            raise failed(Fault.NODE_ERROR, error.failure.message) from None
 
     def run_tool(
         self,
@@ -125,13 +170,20 @@ class Attempt:
         stdout: Path | None = None,
         seconds: float | None = None,
         environment: Mapping[str, str] | None = None,
+        readable: Sequence[Path] = (),
+        is_confined: bool = True,
     ) -> Ended:
-        """A signal or a limit raises `TaskFailedError`."""
+        """It may write in the scratch folder. A signal or a limit raises `TaskFailedError`."""
         self.command = self.command or shlex.join([Path(command[0]).name, *command[1:]])
+        (temporary := self.scratch / "tmp").mkdir(parents=True, exist_ok=True)
+        environment = {"TMPDIR": str(temporary), **(environment or {})}
+        confinement = self.pool.protection.for_child([self.scratch], readable)
         log, began = Log(), time.monotonic()
         try:
-            with stdout.open("wb") if stdout else nullcontext() as file:
-                process = start(command, log, cwd, stdout=file, environment=environment)
+            with stdout.open("xb") if stdout else nullcontext() as file:
+                process = start(
+                    command, log, cwd, (), file, environment, confinement if is_confined else None
+                )
             with self.watchdog.watching(process.pid, self.allowance(who, seconds), log) as watch:
                 os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
             ended = Ended(process.wait(), log.take(), time.monotonic() - began, watch.peak_memory)
@@ -142,33 +194,49 @@ class Attempt:
             raise TaskFailedError(watch.death(ended.status))
         return ended
 
-    def ask(
-        self,
-        name: str,
-        allowance: Allowance,
-        request: Header,
-        buffers: Sequence[Buffer] = (),
-        threads: int | None = None,
-    ) -> tuple[Header, list[bytearray]]:
-        """Send a request to this attempt's warm runner, or its child for a frontend."""
+    def kind(self, name: str, python_path: str) -> Kind:
+        return Kind(name, self.order.job, self.order.submitter, python_path)
+
+    def runner(self, device: str) -> Child:
+        return self.child(self.kind(RUNNER, self.toolchain.python_path)._replace(device=device))
+
+    def frontend(self, model: Model, threads: int | None = None) -> Child:
         # Only importers load the compiler: a framework's child serves every toolchain.
-        uses_iree = name == RUNNER or self.order.request.step is Step.IMPORT
-        python_path = self.toolchain.python_path if uses_iree else ""
-        if name == RUNNER:
-            kind = Kind.for_request(request, python_path)
-        else:
-            kind = Kind(name, python_path, threads or default_threads())
+        python_path = self.toolchain.python_path if self.order.request.step is Step.IMPORT else ""
+        kind = self.kind(model.frontend, python_path)._replace(
+            threads=threads or default_threads(),
+            runs_source=model.name in model.files and is_code(model.name),
+        )
+        return self.child(kind)
+
+    def child(self, kind: Kind) -> Child:
+        """The attempt has it until it is released."""
         if kind not in self._children:
             self._children[kind] = self.pool.take(kind, self.order.fresh)
-        return self.ask_child(self._children[kind], allowance, request, buffers)
+        return self._children[kind]
 
-    def ask_child(
-        self, child: Child, allowance: Allowance, request: Header, buffers: Sequence[Buffer] = ()
-    ) -> tuple[Header, list[bytearray]]:
+    def folder_of(self, child: Child) -> Path:
+        """A new folder in which the child may write."""
+        assert child.folder
+        self._folders.append(folder := child.folder / "work" / uuid.uuid4().hex)
+        folder.mkdir()
+        return folder
+
+    def ask(
+        self, child: Child, allowance: Allowance, request: Header, payloads: Sequence[Payload] = ()
+    ) -> Response:
+        """A reply with an `error` is a refusal of the program. Any other failure is raised."""
         try:
-            return child.ask(request, buffers, allowance, self.watchdog)
+            reply, data = child.ask(request, payloads, allowance, self.watchdog, self._new_file)
+        except OSError:
+            child.end()  # A message was left half sent or half read.
+            raise
         finally:
             self.log += child.log.take()
+        if "error" in reply and reply["kind"] != "refusal":
+            child.end()
+            raise TaskFailedError(_failure_of(reply, allowance.who))
+        return reply, data
 
     def may_blame_a_used_child(self) -> bool:
         """A runner may be broken unseen. A framework that still answers is taken at its word."""
@@ -177,11 +245,36 @@ class Attempt:
             for kind, child in self._children.items()
         )
 
-    def release_children(self, *, after_failure: bool) -> None:
-        """A runner is replaced after any fault, since a module can corrupt its memory unseen."""
-        for kind, child in self._children.items():
+    def release(self, *, after_failure: bool, keeps_children: bool = True) -> None:
+        """Remove its files, and give its children back.
+
+        A runner is replaced after any fault, since a module can corrupt its memory unseen.
+        """
+        while self._files:
+            with suppress(OSError):
+                self._files.pop().unlink()
+        for folder in (self.scratch, *self._folders):
+            if os.path.lexists(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+        self._folders.clear()
+        while self._children:
+            kind, child = self._children.popitem()
             child.uses += not isinstance(self.order.request, CheckRequest)  # That leaves it sound.
-            if after_failure and kind.name == RUNNER:
-                self.pool.discard(child)
-            else:
+            if keeps_children and not (after_failure and kind.name == RUNNER):
                 self.pool.give_back(kind, child)
+            else:
+                child.discard()
+
+    def _new_file(self) -> Path:
+        self._files.append(path := self.blobs.staging_path())
+        return path
+
+
+def _failure_of(reply: Header, who: str) -> Failure:
+    said = framework_problem(reply["error"]).rstrip(".: ")
+    match reply["kind"]:
+        case "memory":
+            return Failure.of(Fault.MEMORY_REFUSED, f"{who} was refused memory ({said}).")
+        case "system":
+            return Failure.of(Fault.NODE_ERROR, f"{who} met trouble on its node ({said}).")
+    return Failure.internal(said)

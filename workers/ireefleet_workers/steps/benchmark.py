@@ -77,7 +77,7 @@ def _beside_the_framework(
             next(each.timing.threads for each in entries if each.timing) or settings.threads,
         )
     except TaskFailedError as error:
-        if error.failure.ends_the_attempt:
+        if not error.failure.is_programs:
             raise
         warning = f"The framework was not timed. {error}"
         return [each.replace(warnings=(*each.warnings, warning)) for each in entries]

@@ -1,39 +1,72 @@
 """Run the known-good suite on a device."""
 
+import os
+import uuid
 from importlib import resources
+from pathlib import Path
 
 from ireefleet_jobs.answers import Checked
-from ireefleet_jobs.outcomes import Outcome
+from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import CheckRequest
 from ireefleet_jobs.value import Digest, digest_of
-from ireefleet_workers.children.warm import RUNNER
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
-from ireefleet_workers.diagnostics import compiler_problem, runtime_problem
 from ireefleet_workers.known_good.cases import fault_in, request_for
 from ireefleet_workers.software import installed_toolchain
 from ireefleet_workers.steps.attempt import Attempt
+from ireefleet_workers.steps.compile import require_success
+from ireefleet_workers.steps.running import ask_runner
 
 SUITE = resources.files("ireefleet_workers.known_good") / "suite.mlir"
 
 
-def check_device(_: CheckRequest, attempt: Attempt) -> Checked:
+_COMPILER_PATIENCE = 120
+
+
+def check_device(request: CheckRequest, attempt: Attempt) -> Checked:
     assert attempt.device
+    if request.of_the_node:
+        require_sound_compiler(attempt)
+    flags = Aim.of(attempt.device.kind, None, ()).compiler_flags(attempt.device)
     try:
-        module = _module(
-            attempt, Aim.of(attempt.device.kind, None, ()).compiler_flags(attempt.device)
-        )
+        module = _module(attempt, flags)
     except TaskFailedError as error:
-        if error.failure.from_outside:
+        if error.failure.code is Fault.TIME_LIMIT:  # The machine is busy. The device is untried.
+            raise failed(Fault.NODE_ERROR, error.failure.message) from None
+        if not error.failure.is_programs:
             raise
+        require_sound_compiler(attempt)
         return Checked(not_run=f"The known-good suite does not compile for it: {error}")
-    request, buffers = request_for(str(attempt.blobs.path(module)), attempt.device.uri)
-    reply, outputs = attempt.ask(RUNNER, attempt.allowance("The runner"), request, buffers)
-    if "error" in reply:
-        raise failed(Outcome.ERROR, f"The runtime refused it: {runtime_problem(reply['error'])}.")
-    if fault := fault_in(outputs):
-        raise failed(Outcome.MISMATCH, f"{fault}.")
+    runner = attempt.runner(attempt.device.uri)
+    header, buffers = request_for(attempt.show(module, runner), attempt.device.uri)
+    _, outputs = ask_runner(attempt, runner, attempt.allowance("The runner"), header, buffers)
+    if fault := fault_in(
+        [each.read_bytes() if isinstance(each, Path) else each for each in outputs]
+    ):
+        raise failed(Fault.WRONG_OUTPUT, f"{fault}.")
     return Checked()
+
+
+def require_sound_compiler(attempt: Attempt) -> None:
+    """A compiler that cannot build the known-good suite for a plain CPU is the node's fault."""
+    try:
+        _compile(attempt, Aim.of("cpu", os.uname().machine, ()).compiler_flags(None))
+    except TaskFailedError as error:
+        if error.failure.code is Fault.TIME_LIMIT:
+            raise failed(Fault.NODE_ERROR, error.failure.message) from None
+        if not error.failure.is_programs:
+            raise
+        evidence = f"Its compiler cannot build the known-good suite: {error}"
+        raise failed(Fault.NODE_UNSOUND, evidence) from None
+
+
+def _compile(attempt: Attempt, flags: tuple[str, ...]) -> Path:
+    (folder := attempt.scratch / uuid.uuid4().hex).mkdir(parents=True)
+    (folder / "suite.mlir").write_text(SUITE.read_text())
+    command = [str(installed_toolchain().compiler), "suite.mlir", *flags, "-o", "suite.vmfb"]
+    ended = attempt.run_tool("The compiler", command, folder, seconds=_COMPILER_PATIENCE)
+    require_success(ended, folder / "suite.vmfb")
+    return folder / "suite.vmfb"
 
 
 def _module(attempt: Attempt, flags: tuple[str, ...]) -> Digest:
@@ -43,13 +76,7 @@ def _module(attempt: Attempt, flags: tuple[str, ...]) -> Digest:
     note = attempt.scratch.parent.with_name("known-good") / key
     if note.exists() and attempt.hold(digest := note.read_text()):
         return digest
-    attempt.scratch.mkdir(parents=True)
-    (attempt.scratch / "suite.mlir").write_text(source)
-    command = [str(toolchain.compiler), "suite.mlir", *flags, "-o", "suite.vmfb"]
-    status, output, *_ = attempt.run_tool("The compiler", command, attempt.scratch)
-    if status:
-        raise failed(Outcome.ERROR, compiler_problem(output))
-    attempt.held.append(digest := attempt.blobs.adopt(attempt.scratch / "suite.vmfb"))
+    attempt.held.append(digest := attempt.blobs.adopt(_compile(attempt, flags)))
     note.parent.mkdir(exist_ok=True)
     (attempt.scratch / "note").write_text(digest)
     (attempt.scratch / "note").replace(note)

@@ -1,26 +1,25 @@
 """Call the compiler: for a module, for its input phase alone, or for a crash's reproducer."""
 
-import errno
-import os
 import re
 import shlex
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ireefleet_jobs.answers import Answer, Compiled, Lowered
+from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.flags import type_conversions
-from ireefleet_jobs.outcomes import Failure, Outcome
 from ireefleet_jobs.report import CompileCost
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.spellings import respelled
 from ireefleet_jobs.tasks import CompileRequest, CompilerRequest, LowerRequest, ReproduceRequest
-from ireefleet_workers.children.watchdog import TaskFailedError, failed
+from ireefleet_workers.children.watchdog import TaskFailedError, death_of, failed
 from ireefleet_workers.diagnostics import (
     compiler_cause,
     compiler_problem,
     crash_frames,
+    is_diagnostic,
+    linker_signal,
     runtime_problem,
 )
 from ireefleet_workers.modules import code_in_module, functions_in
@@ -32,7 +31,7 @@ _REPRODUCER = "reproducer.mlir"
 _COUNTING, _COUNTS = "--iree-scheduling-dump-statistics", "statistics.json"
 _THREADS_PAY_FROM = 64 << 10
 """Bytes of source. Below that, the compiler's threads cost more than they save."""
-_NOT_THE_PROGRAMS_FAULT = re.compile(r"No space left|Cannot allocate|Too many open|unavailable")
+_LONGEST_LISTING = 64 << 20
 
 
 def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
@@ -44,11 +43,13 @@ def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
         arguments += [f"{_COUNTING}-format=json", f"{_COUNTING}-file=../{_COUNTS}"]
     ended = resumed = request.lowered and _resume(request.lowered, arguments, attempt, folder)
     try:
-        _require_success(
+        require_success(
             ended := ended or _run_compiler(arguments, attempt, folder), folder / _OUTPUT
         )
         compiled = describe_module(folder / _OUTPUT, attempt, request.functions, request.flags)
     except TaskFailedError as error:
+        if not error.failure.is_programs:
+            raise
         compiled = Compiled(failure=error.failure)
     earlier = (request.lowered.cost if request.lowered and resumed else None) or CompileCost(
         seconds=0, peak_memory=0
@@ -57,7 +58,7 @@ def compile_module(request: CompileRequest, attempt: Attempt) -> Compiled:
         seconds=round(earlier.seconds + ended.seconds, 3),
         peak_memory=max(earlier.peak_memory, ended.peak_memory),
         size=attempt.made.get(compiled.digest),
-        dispatches=_dispatches(attempt.scratch / _COUNTS),
+        dispatches=_dispatches(attempt),
     )
     # Whatever else the compiler wrote was asked for, by `keep_ir` or by a flag.
     files = attempt.keep_all(folder, ".", but={*request.files, _OUTPUT})
@@ -68,7 +69,7 @@ def lower_source(request: LowerRequest, attempt: Attempt) -> Lowered:
     folder, output = attempt.lay_out(request.files, "compile"), attempt.scratch / "lowered.mlirbc"
     phase = ("--compile-to=input", "--emit-mlir-bytecode", "-o", f"../{output.name}")
     ended = _run_compiler(_arguments(request, attempt, folder, *phase), attempt, folder)
-    _require_success(ended, output)
+    require_success(ended, output)
     cost = CompileCost(seconds=ended.seconds, peak_memory=ended.peak_memory)
     return Lowered(digest=attempt.keep(output), cost=cost)
 
@@ -81,7 +82,7 @@ def reproduce_crash(request: ReproduceRequest, attempt: Attempt) -> Answer:
     try:
         _run_compiler(_arguments(request, attempt, folder, *asking), attempt, folder)
     except TaskFailedError as error:
-        if error.failure.from_outside:
+        if not error.failure.is_programs:
             raise
     with suppress(FileNotFoundError):
         if path.stat().st_size:
@@ -106,13 +107,13 @@ def _resume(
     lowered: Lowered, arguments: Sequence[str], attempt: Attempt, folder: Path
 ) -> Ended | None:
     """None if that fails: a failure must be the one that the recorded command gives."""
-    source = str(attempt.blobs.path(lowered.digest))
+    source = str(attempt.lay_out({"input.mlirbc": lowered.digest}, "lowered") / "input.mlirbc")
     try:
         ended = _run_compiler([source, "--compile-from=input", *arguments[1:]], attempt, folder)
         if not ended.status:
             return ended
     except TaskFailedError as error:
-        if error.failure.outcome is not Outcome.CRASH or error.failure.from_outside:
+        if error.failure.code is not Fault.CRASH:
             raise
     attempt.log = ""
     return None
@@ -121,46 +122,37 @@ def _resume(
 def _run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> Ended:
     command = [str(attempt.toolchain.compiler), *arguments]
     try:
-        return attempt.run_tool("The compiler", command, folder)
+        return attempt.run_tool("The compiler", command, folder, readable=[attempt.toolchain.root])
     except TaskFailedError as error:
-        if error.failure.outcome is not Outcome.CRASH or error.failure.from_outside:
+        if error.failure.code is not Fault.CRASH:
             raise
         frames, death = crash_frames(attempt.log), error.failure.message.removesuffix(".")
         message = (
             f"{death}{f' in {frames[0]}' if frames else ''}. That is a bug in IREE: report it."
         )
-        crash = Failure(outcome=Outcome.CRASH, message=message, cause=" ← ".join(frames))
-        raise TaskFailedError(crash) from None
+        raise failed(Fault.CRASH, message, " ← ".join(frames)) from None
 
 
-def _dispatches(path: Path) -> int | None:
-    counted = path.exists() and re.search(
-        r'"dispatch-count": (\d+)', path.read_text(errors="replace")
-    )
-    return int(counted[1]) if counted else None
+def _dispatches(attempt: Attempt) -> int | None:
+    with suppress(FileNotFoundError), attempt.open_made(attempt.scratch / _COUNTS) as file:
+        if counted := re.search(rb'"dispatch-count": (\d{1,9})', file.read(_LONGEST_LISTING)):
+            return int(counted[1])
+    return None
 
 
-def _require_success(ended: Ended, made: Path) -> None:
+def require_success(ended: Ended, made: Path) -> None:
+    """Only a diagnostic about the source shows that another try would fail in the same way."""
     status, output = ended.status, ended.output
-    if (
-        status
-        and os.strerror(errno.ENOSPC) in output
-        and shutil.disk_usage(made.parent).free < 1 << 30
-    ):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if status and (number := linker_signal(output)):
+        raise TaskFailedError(death_of("The linker", -number))
     if status or not made.is_file():
         problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
         if re.search(r"""['"`]mhlo[.'"`]""", problem):
             problem += "\nIREE no longer reads MHLO. Import the model again, which gives StableHLO."
         if re.search(r"dense_resource<.*xf64>}> : \(\) -> tensor<\S*f32>", output):
             problem += "\nIREE cannot demote this model's f64 weights. Export it with f32."
-        diagnostic = Failure(
-            outcome=Outcome.ERROR,
-            message=problem,
-            cause=compiler_cause(output),
-            repeatable=not _NOT_THE_PROGRAMS_FAULT.search(output),
-        )
-        raise TaskFailedError(diagnostic)
+        code = Fault.DIAGNOSTIC if status == 1 and is_diagnostic(output) else Fault.REFUSED
+        raise failed(code, problem, compiler_cause(output))
 
 
 def describe_module(
@@ -170,16 +162,21 @@ def describe_module(
     # Through a file, because a large module's listing would not survive the log's limit.
     listing = attempt.scratch / "module.listing"
     command = [str(attempt.toolchain.tool("iree-dump-module")), f"./{path.name}"]
-    status, output, *_ = attempt.run_tool("The module reader", command, path.parent, stdout=listing)
+    status, output, *_ = attempt.run_tool(
+        "The module reader", command, path.parent, stdout=listing, readable=[attempt.toolchain.root]
+    )
     if status:
         raise failed(
-            Outcome.ERROR,
+            Fault.REFUSED,
             f"{path.name} is not a whole module for IREE {attempt.toolchain.version} "
             f"({runtime_problem(output)}). Compile it again with that release.",
         )
-    dump, conversions = listing.read_text(errors="replace"), type_conversions(flags)
+    with attempt.open_made(listing) as file:
+        dump = file.read(_LONGEST_LISTING).decode(errors="replace")
+    digest, conversions = attempt.keep(path), type_conversions(flags)
     # Only the torch ABI gives each function an asynchronous twin.
     convert = Function.converted_inside if "$async(" in dump else Function.converted
     functions = functions_in(dump, [convert(function, conversions) for function in declared])
-    code, defects = code_in_module(path), tuple(f.defect for f in functions if f.defect)
-    return Compiled(digest=attempt.keep(path), functions=functions, code=code, warnings=defects)
+    code = code_in_module(attempt.blobs.path(digest))
+    defects = tuple(f.defect for f in functions if f.defect)
+    return Compiled(digest=digest, functions=functions, code=code, warnings=defects)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ireefleet_jobs.answers import Imported
-from ireefleet_jobs.job import Parameters
-from ireefleet_jobs.outcomes import Outcome
+from ireefleet_jobs.faults import Fault
+from ireefleet_jobs.job import Model, Parameters
 from ireefleet_jobs.signatures import Function
 from ireefleet_jobs.tasks import ImportRequest
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
@@ -15,46 +15,57 @@ from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.compile import describe_module
 
 
+class _Importer:
+    """The child that reads one model, with the model's files laid out for it."""
+
+    def __init__(self, model: Model, attempt: Attempt) -> None:
+        self._model, self._attempt, self._child = model, attempt, attempt.frontend(model)
+        folder = attempt.folder_of(self._child)
+        self._source, self.out = attempt.lay_out(model.files, folder / "source"), folder / "out"
+        self.out.mkdir()
+
+    def ask(self, op: str, refusal: Fault = Fault.DIAGNOSTIC, **more: object) -> Header:
+        places = {"folder": str(self._source), "out": str(self.out)}
+        request = {"op": op, "model": self._model.model_dump(), **places, **more}
+        reply, _ = self._attempt.ask(self._child, self._attempt.allowance("The importer"), request)
+        if "error" in reply:
+            raise failed(refusal, framework_problem(reply["error"]))
+        return reply
+
+
 def import_model(request: ImportRequest, attempt: Attempt) -> Imported:
     model = request.model
-    folder = attempt.lay_out(model.files, "source")
     if model.frontend == "vmfb":
+        folder = attempt.lay_out(model.files, "source")
         module = describe_module(folder / model.name, attempt)
         return Imported(
             name=model.name, digest=module.digest, functions=module.functions, code=module.code
         )
 
-    out = attempt.scratch / "out"
-    out.mkdir()
     attempt.command = (
         f"import {model.name} with the {model.frontend} frontend, {request.route} route"
     )
 
-    def ask(op: str, *, repeatable: bool = False, **more: object) -> Header:
-        header = {"op": op, "model": model.model_dump(), "folder": str(folder), "out": str(out)}
-        reply, _ = attempt.ask(model.frontend, attempt.allowance("The importer"), header | more)
-        if "error" in reply:
-            raise failed(Outcome.ERROR, framework_problem(reply["error"]), repeatable=repeatable)
-        return reply
-
     # Each stage is a request of its own, so that what one found outlives a crash in the next.
-    found = Imported()
+    found, importer = Imported(), _Importer(model, attempt)
     try:
-        if saved := ask("save")["saved"]:
-            folder, model = out, model.replace(name=saved, symbol="")
-            found = found.replace(saved=model.replace(files=attempt.keep_all(out, saved)))
-        found = found.replace(functions=_functions(ask("signatures", repeatable=True)))
-        wanted = request.model_dump(include={"route", "pins", "as_text"})
-        made = ask("convert", repeatable=True, **wanted)
-        found = found.replace(
-            name=Path(made["path"]).name, digest=attempt.keep_copy(Path(made["path"]))
-        )
+        # Users' code may depend on anything, such as a download, so its failure is never cached.
+        if saved := importer.ask("save", Fault.REFUSED)["saved"]:
+            files = attempt.keep_all(importer.out, saved := Path(saved).name)
+            model = model.replace(name=saved, symbol="", files=files)
+            found, importer = found.replace(saved=model), _Importer(model, attempt)
+        found = found.replace(functions=_functions(importer.ask("signatures")))
+        made = importer.ask("convert", **request.model_dump(include={"route", "pins", "as_text"}))
+        found = found.replace(name=Path(made["path"]).name, digest=attempt.keep(Path(made["path"])))
         found = found.replace(size=attempt.made[found.digest])
-        read = ask("describe", repeatable=True, path=made["path"])
+        read = importer.ask("describe", path=made["path"])
     except TaskFailedError as error:
-        return found.replace(failure=error.failure, files=attempt.keep_all(out, DIALECT_FOLDER))
-
-    files = attempt.keep_all(out, DIALECT_FOLDER) if request.keep_dialect else {}
+        if not error.failure.is_programs:
+            raise
+        return found.replace(
+            failure=error.failure, files=attempt.keep_all(importer.out, DIALECT_FOLDER)
+        )
+    files = attempt.keep_all(importer.out, DIALECT_FOLDER) if request.keep_dialect else {}
     if made["parameters"]:
         archive = files[f"parameters/{PARAMETER_SCOPE}.irpa"] = attempt.keep(
             Path(made["parameters"])

@@ -6,11 +6,10 @@ from ireefleet_jobs.job import Files
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.stock import StockCall, module_flags, parameter_files
 from ireefleet_jobs.tasks import Entry
-from ireefleet_jobs.tensors.types import raw_bytes
 from ireefleet_workers.children.watchdog import TaskFailedError
 from ireefleet_workers.diagnostics import runtime_problem
 from ireefleet_workers.steps.attempt import Attempt
-from ireefleet_workers.steps.running import device_uri
+from ireefleet_workers.steps.running import bytes_of, device_uri
 
 _PROFILE = "profile.ireeprof"
 _FLAGS = {
@@ -35,28 +34,34 @@ def profile(
     if not wanted:
         return {}, []
     execution, files, problems = entry.execution, {}, []
-    (folder := attempt.scratch / uuid.uuid4().hex).mkdir(parents=True)
-    for name, digest in ({"module.vmfb": execution.module} | parameter_files(execution)).items():
-        (folder / name).symlink_to(attempt.blobs.path(digest))
-    call = StockCall(attempt.blobs.open, execution.calls[0], execution.built[0])
+    stored = {"module.vmfb": execution.module} | parameter_files(execution)
+    folder = attempt.lay_out(stored, uuid.uuid4().hex)
+    call = StockCall(execution.calls[0], execution.built[0])
+    toolchain = attempt.provide(entry.toolchain)
     command = [
-        str(attempt.provide(entry.toolchain).tool("iree-benchmark-module")),
+        str(toolchain.tool("iree-benchmark-module")),
         *module_flags(execution, device_uri(execution, attempt)),
-        *call.input_flags(),
+        *call.input_flags(attempt.blobs.open),
         *([f"--task_topology_max_group_count={threads}"] if threads else []),
     ]
-    for name, load in call.files.items():
-        (folder / name).write_bytes(raw_bytes(load()))
+    inputs = call.input_files()
+    for name, payload in zip(inputs, bytes_of(list(inputs.values()), attempt), strict=True):
+        attempt.as_file(payload).replace(folder / name)
     for name in wanted:
         path, seconds = folder / name, 30 + 12 * attempt.order.limits.run_timeout
         try:
             printed = None if name == _PROFILE else path
             ended = attempt.run_tool(
-                "The profiler", [*command, *_FLAGS[name]], folder, stdout=printed, seconds=seconds
+                "The profiler",
+                [*command, *_FLAGS[name]],
+                folder,
+                stdout=printed,
+                seconds=seconds,
+                readable=[toolchain.root],
             )
             problem = runtime_problem(ended.output) if ended.status or not path.exists() else None
         except TaskFailedError as error:
-            if error.failure.ends_the_attempt:
+            if not error.failure.is_programs:
                 raise
             problem = str(error)
         if problem is None:

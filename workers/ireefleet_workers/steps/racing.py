@@ -9,17 +9,18 @@ from typing import Any
 
 import psutil
 
-from ireefleet_jobs.outcomes import Failure
+from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.statistics import paired_ratio
 from ireefleet_jobs.tasks import Entry
-from ireefleet_workers.children.warm import Child, Kind
+from ireefleet_workers.children.pool import RUNNER
+from ireefleet_workers.children.warm import Child
 from ireefleet_workers.children.watchdog import TaskFailedError
 from ireefleet_workers.resources import default_threads
 from ireefleet_workers.runner.sampling import rounds_for
-from ireefleet_workers.runner.wire import Buffer, Header
+from ireefleet_workers.runner.wire import Header, Payload
 from ireefleet_workers.steps.attempt import Attempt
-from ireefleet_workers.steps.running import explained, run_request
+from ireefleet_workers.steps.running import ask_runner, device_uri, inputs_of, run_request
 
 _GENERATIONS = 6
 """Where a process's memory happens to lie moves its time by some percent, for as long as it lives.
@@ -32,6 +33,8 @@ _ROUNDS_WITH_RIVALS = 300
 @dataclass(eq=False)
 class Lane:
     entry: Entry
+    calls: list[Header]
+    inputs: list[Payload]
     samples: list[float] = field(default_factory=list)
     figures: Header = field(default_factory=dict)
     """What its latest runner said when it was ready."""
@@ -43,7 +46,7 @@ class Lane:
 
 class Race:
     def __init__(self, entries: Sequence[Entry], settings: Benchmark, attempt: Attempt) -> None:
-        self.lanes = [Lane(entry) for entry in entries]
+        self.lanes = [Lane(entry, *inputs_of(entry.execution, attempt)) for entry in entries]
         self._settings, self._attempt = settings, attempt
         self._sampling = self._foreign = 0.0
 
@@ -93,25 +96,26 @@ class Race:
         self._end_runners()
         settings, attempt, start = self._settings, self._attempt, time.monotonic()
         for lane in self._running:
-            python_path = attempt.provide(lane.entry.toolchain).python_path
-            request, buffers = run_request(lane.entry.execution, attempt)
-            lane.child = attempt.pool.start(Kind.for_request(request, python_path))
+            execution = lane.entry.execution
+            kind = attempt.kind(RUNNER, attempt.provide(lane.entry.toolchain).python_path)
+            lane.child = attempt.pool.start(kind._replace(device=device_uri(execution, attempt)))
+            request = run_request(execution, lane.calls, lane.child, attempt)
             options = {
                 "op": "prepare",
                 "threads": lane.entry.threads or default_threads(),
                 "streamed": lane.entry.mode == "streamed",
                 "warm_up": settings.time / 20,
             }
-            lane.figures = self._ask(lane, request | options, buffers) or lane.figures
+            lane.figures = self._ask(lane, request | options, lane.inputs) or lane.figures
         return time.monotonic() - start
 
     def _end_runners(self) -> None:
         for lane in self.lanes:
             if lane.child:
-                self._attempt.pool.discard(lane.child)
+                lane.child.discard()
             lane.child = None
 
-    def _ask(self, lane: Lane, request: Header, buffers: Sequence[Buffer] = ()) -> Header | None:
+    def _ask(self, lane: Lane, request: Header, inputs: Sequence[Payload] = ()) -> Header | None:
         """A lane that fails is out, and the others go on."""
         attempt, child = self._attempt, lane.child
         assert child
@@ -120,9 +124,9 @@ class Race:
             "The program", self._settings.time + 3 * attempt.order.limits.run_timeout
         )
         try:
-            reply, _ = explained(lambda: attempt.ask_child(child, allowance, request, buffers))
+            reply, _ = ask_runner(attempt, child, allowance, request, inputs)
         except TaskFailedError as error:
-            if error.failure.ends_the_attempt:
+            if not error.failure.is_programs:
                 raise
             lane.failure = error.failure
             return None

@@ -3,24 +3,27 @@
 from collections.abc import Sequence
 
 from ireefleet_jobs.answers import Referenced
+from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.job import Model
-from ireefleet_jobs.outcomes import Outcome
 from ireefleet_jobs.tasks import BoundCall, ReferenceRequest
-from ireefleet_jobs.tensors.types import TensorType, raw_bytes
+from ireefleet_jobs.tensors.sources import Stored
+from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_workers.children.warm import Response
 from ireefleet_workers.children.watchdog import Allowance, failed
 from ireefleet_workers.diagnostics import framework_problem
 from ireefleet_workers.runner.wire import Header
 from ireefleet_workers.steps.attempt import Attempt
+from ireefleet_workers.steps.running import bytes_of
 
 
 def compute_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced:
     attempt.command = f"call {request.model.name} in {request.model.frontend}"
     allowance = attempt.allowance("The framework")
-    reply, buffers = ask_framework({"op": "run"}, request.model, request.calls, attempt, allowance)
-    data = iter(buffers)
+    reply, outputs = ask_framework({"op": "run"}, request.model, request.calls, attempt, allowance)
+    digests = map(attempt.keep_bytes, outputs)
     return Referenced(
         outputs=tuple(
-            tuple(attempt.keep_tensor(TensorType.parse(type).view(next(data))) for type in types)
+            tuple(Stored(type=TensorType.parse(type), digest=next(digests)) for type in types)
             for types in reply["outputs"]
         ),
         warnings=tuple(reply["warnings"]),
@@ -34,22 +37,22 @@ def ask_framework(
     attempt: Attempt,
     allowance: Allowance,
     threads: int | None = None,
-) -> tuple[Header, list[bytearray]]:
-    described, buffers = [], []
+) -> Response:
+    described, wanted = [], []
     for call in calls:
         types = []
         for tensor, argument in zip(call.inputs, call.function.inputs, strict=True):
-            array = tensor.load(attempt.blobs.open)
-            array = array.astype((argument.type or tensor.type).dtype.numpy, copy=False)
-            types.append(str(TensorType.of(array)))
-            buffers.append(raw_bytes(array))
+            dtype = (argument.type or tensor.type).dtype
+            types.append(str(tensor.type.with_dtype(dtype)))
+            wanted.append((tensor, dtype))
         described.append({"function": call.function.model_dump(), "inputs": types})
-    folder = attempt.lay_out(model.files, "source")
+    inputs, child = bytes_of(wanted, attempt), attempt.frontend(model, threads)
+    folder = attempt.lay_out(model.files, attempt.folder_of(child) / "source")
     request = request | {"model": model.model_dump(), "folder": str(folder), "calls": described}
-    reply, data = attempt.ask(model.frontend, allowance, request, buffers, threads)
+    reply, data = attempt.ask(child, allowance, request, inputs)
     if "error" in reply:
         raise failed(
-            Outcome.ERROR,
+            Fault.REFUSED,
             f"{model.frontend} itself refuses this case, so IREE is not at fault. "
             f"Give `inputs` that the model accepts.\n{framework_problem(reply['error'])}",
         )

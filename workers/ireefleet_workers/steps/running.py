@@ -1,16 +1,18 @@
-"""Hand an execution to a runner, and turn what comes back into arrays."""
+"""Hand an execution to a runner: its inputs, its files, and what its failures mean."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 
-import numpy as np
-
-from ireefleet_jobs.outcomes import Outcome
+from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.signatures import Argument
 from ireefleet_jobs.tasks import Execution
-from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of_hal_code, raw_bytes
-from ireefleet_workers.children.watchdog import TaskFailedError, failed
+from ireefleet_jobs.tensors.sources import Tensor
+from ireefleet_jobs.tensors.types import DType, raw_bytes
+from ireefleet_workers import tensors
+from ireefleet_workers.children.pool import TENSORS, Kind
+from ireefleet_workers.children.warm import IN_MEMORY, Child, Response
+from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, failed
 from ireefleet_workers.diagnostics import runtime_problem
-from ireefleet_workers.runner.wire import Buffer, Header
+from ireefleet_workers.runner.wire import Header, Payload
 from ireefleet_workers.steps.attempt import Attempt
 
 _ADVICE = {
@@ -20,32 +22,62 @@ _ADVICE = {
 _CRASH_ADVICE = "Check the inputs for indices out of range and for dynamic sizes that disagree."
 
 
-def run_request(execution: Execution, attempt: Attempt) -> tuple[Header, list[Buffer]]:
-    """What a runner needs to load the module and make the calls."""
-    calls, buffers = [], list[Buffer]()
+def inputs_of(execution: Execution, attempt: Attempt) -> tuple[list[Header], list[Payload]]:
+    """The calls as a runner takes them, and the bytes of their tensors."""
+    calls, wanted = [], []
     for call, built in zip(execution.calls, execution.built, strict=True):
-        arrays = [tensor.load(attempt.blobs.open) for tensor in call.inputs]
-        wanted = (*built.inputs, *[Argument()] * len(arrays))
-        inputs = [
-            _pass(array, argument, buffers) for array, argument in zip(arrays, wanted, strict=False)
-        ]
+        inputs: list[Header] = []
+        arguments = (*built.inputs, *[Argument()] * len(call.inputs))
+        for tensor, argument in zip(call.inputs, arguments, strict=False):
+            dtype = (argument.type or tensor.type).dtype
+            if argument.scalar:
+                inputs.append({"number": _number(tensor, dtype, attempt)})
+            else:
+                inputs.append({"shape": tensor.type.shape, "element": dtype.hal_code})
+                wanted.append((tensor, dtype))
         calls.append({"function": built.name, "inputs": inputs})
+    return calls, bytes_of(wanted, attempt)
+
+
+def bytes_of(wanted: Sequence[tuple[Tensor, DType]], attempt: Attempt) -> list[Payload]:
+    """Each tensor in that element type."""
+    size = sum(tensor.type.count * max(tensor.type.dtype.size, d.size) for tensor, d in wanted)
+    if size <= IN_MEMORY:
+        return [raw_bytes(tensors.make(*each, attempt.blobs.open)) for each in wanted]
+    made = []
+    for tensor, dtype in wanted:
+        request = {"op": "make", "tensor": tensor.model_dump_json(), "dtype": dtype.name}
+        made.append(attempt.as_file(ask_about_tensors(attempt, request)[1][0]))
+    return list(made)
+
+
+def ask_about_tensors(
+    attempt: Attempt, request: Header, payloads: Sequence[Payload] = ()
+) -> Response:
+    files = {digest: str(attempt.blobs.path(digest)) for digest in attempt.order.request.inputs()}
+    allowance = attempt.allowance("Making or comparing its tensors", key="compile_timeout")
+    child = attempt.child(Kind(TENSORS))
+    reply, data = attempt.ask(child, allowance, request | {"files": files}, payloads)
+    if "error" in reply:
+        raise failed(Fault.REFUSED, f"A tensor's file cannot be read: {reply['error']}")
+    return reply, data
+
+
+def run_request(
+    execution: Execution, calls: list[Header], runner: Child, attempt: Attempt
+) -> Header:
+    """What a runner needs to load the module and make the calls."""
     uri = device_uri(execution, attempt)
     attempt.command = f"call {', '.join(f.name for f in execution.built)} on {uri}"
-    request = {
+    return {
         "device": uri,
-        "module": str(attempt.blobs.path(execution.module)),
+        "module": attempt.show(execution.module, runner),
         "parameters": [
-            {
-                "scope": each.scope,
-                "path": str(attempt.blobs.path(each.digest)),
-                "format": each.format,
-            }
+            {"scope": each.scope, "path": attempt.show(each.digest, runner), "format": each.format}
             for each in execution.parameters
         ],
         "calls": calls,
     }
-    return request, buffers
 
 
 def device_uri(execution: Execution, attempt: Attempt) -> str:
@@ -54,46 +86,28 @@ def device_uri(execution: Execution, attempt: Attempt) -> str:
     return execution.driver or uri if uri.startswith("local-") else uri
 
 
-def explained(ask: Callable[[], tuple[Header, list[bytearray]]]) -> tuple[Header, list[bytearray]]:
+def ask_runner(
+    attempt: Attempt,
+    runner: Child,
+    allowance: Allowance,
+    request: Header,
+    payloads: Sequence[Payload] = (),
+) -> Response:
     """A runner's answer, or else its crash or its refusal as a failure with advice."""
     try:
-        reply, data = ask()
+        reply, data = attempt.ask(runner, allowance, request, payloads)
     except TaskFailedError as error:
-        if error.failure.outcome is Outcome.CRASH and not error.failure.from_outside:
-            raise failed(Outcome.CRASH, f"{error.failure.message} {_CRASH_ADVICE}") from None
+        if error.failure.code is Fault.CRASH and allowance.timeout_key:
+            raise failed(Fault.CRASH, f"{error.failure.message} {_CRASH_ADVICE}") from None
         raise
     if refusal := reply.get("error"):
-        exhausted = "MemoryError" in refusal or "RESOURCE_EXHAUSTED" in refusal
         advice = next((text for sign, text in _ADVICE.items() if sign in refusal), "")
         message = f"The runtime refused it: {runtime_problem(refusal)}. {advice}".strip()
-        raise failed(Outcome.OUT_OF_MEMORY if exhausted else Outcome.ERROR, message)
+        is_exhausted = "RESOURCE_EXHAUSTED" in refusal  # The code of IREE's status.
+        raise failed(Fault.MEMORY_REFUSED if is_exhausted else Fault.REFUSED, message)
     return reply, data
 
 
-def output_array(described: Header, data: Iterator[bytearray], argument: Argument) -> Array:
-    """An output as the function declares it: the runtime forgets signs and widens scalars."""
-    declared = argument.type.dtype if argument.type else None
-    if "number" in described:
-        number = np.array(described["number"])
-        return number.astype(declared.numpy) if declared else number
-    try:
-        dtype = dtype_of_hal_code(described["element"])
-    except ValueError as error:
-        raise failed(Outcome.ERROR, str(error)) from None
-    if dtype.kind == "bool":  # Only the lowest bit of an i1's byte means anything.
-        bits: Array = np.frombuffer(next(data), np.uint8) & 1
-        return bits.astype(bool).reshape(described["shape"])
-    if declared and declared.differs_only_in_sign(dtype):
-        dtype = declared
-    return TensorType(tuple(described["shape"]), dtype).view(next(data))
-
-
-def _pass(array: Array, argument: Argument, buffers: list[Buffer]) -> Header:
-    dtype = (argument.type or TensorType.of(array)).dtype
-    if not dtype.differs_only_in_sign(TensorType.of(array).dtype):
-        with np.errstate(over="ignore"):  # A demoted input, of which the result already warns.
-            array = array.astype(dtype.numpy, copy=False)
-    if argument.scalar:
-        return {"number": int(array) if dtype.is_exact else float(array)}
-    buffers.append(raw_bytes(array))
-    return {"shape": array.shape, "element": dtype.hal_code}
+def _number(tensor: Tensor, dtype: DType, attempt: Attempt) -> int | float:
+    value = tensors.make(tensor, dtype, attempt.blobs.open)
+    return int(value.astype("int64")) if dtype.is_exact else float(value)  # The VM's are signed.

@@ -36,6 +36,7 @@ def job_page(
     job = service.summary(reference)
     report = service.report(job.id)
     matrix = Matrix.of(report.results, q, show, cause)
+    namesakes = JobFilter(name=job.name, submitter=job.submitter, before=job.id, limit=1)
     return browsers.show(
         request,
         "job",
@@ -43,7 +44,7 @@ def job_page(
         job=job,
         report=report,
         progress=None if report.state.is_finished else service.progress(job.id),
-        earlier=next(iter(service.jobs(JobFilter(name=job.name, before=job.id, limit=1))), None),
+        earlier=next(iter(service.jobs(namesakes)), None),
         matrix=matrix,
         rows=paged(matrix.rows, page),
         query={"q": q, "show": show, "cause": cause},

@@ -17,9 +17,10 @@ router = APIRouter()
 @router.get("/results/{result_id}")
 def result_page(request: Request, service: Caller, result_id: str) -> Response:
     records, open = service.store.records, service.store.artifacts.open
-    (job_id, result), work = records.result(result_id), records.work_behind(result_id)
+    (job_id, result), work = records.result(result_id), []
     evidence: dict[str, Any]
     try:
+        work = records.work_behind(result_id)
         evidence = {
             "excerpt": excerpt_of(result, work, open),
             "pictures": pictures_of(result, work, open),

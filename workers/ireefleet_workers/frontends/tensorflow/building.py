@@ -58,11 +58,10 @@ def _build(source: Source) -> Any:
 
 @contextmanager
 def _user_code(source: Source) -> Iterator[None]:
-    """Let the file import its neighbours, and forget them: the next job's may share their names."""
+    """Let the file import its neighbours. This process serves no other task."""
     folder = str(source.folder)
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
-    before = set(sys.modules)
     try:
         yield
     except RefusedError:
@@ -75,9 +74,6 @@ def _user_code(source: Source) -> Iterator[None]:
         )
         missing = isinstance(error, ModuleNotFoundError | FileNotFoundError)
         advice = "List it under `files`, or install it." if missing else "Correct that code."
+        if isinstance(error, PermissionError):
+            advice = "A server's nodes confine the code that they run: see docs/trust.md."
         raise RefusedError(f"{place}: {type(error).__name__}: {error}. {advice}") from None
-    finally:
-        sys.path.remove(folder)
-        for name in set(sys.modules) - before:
-            if folder in str(getattr(sys.modules[name], "__spec__", "")):
-                del sys.modules[name]

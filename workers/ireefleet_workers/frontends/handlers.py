@@ -3,14 +3,14 @@
 import importlib
 import os
 import socket
-import sys
-import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from ireefleet_jobs.comparison import Tolerance, bounds_for, compare_values
+from ireefleet_jobs.errors import InputError
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.signatures import Function
@@ -31,6 +31,12 @@ _UNSTEADY = (
 )
 
 
+_FRAMEWORKS = frozenset({
+    "iree", "tensorflow", "keras", "onnx", "onnxruntime", "torch", "ai_edge_litert",
+    "tosa_converter_for_tflite", "flatbuffers", "google",
+})  # fmt: skip
+
+
 class Host:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -38,7 +44,11 @@ class Host:
     @cached_property
     def frontend(self) -> Frontend:
         """Loaded by the first request, so that a broken framework is an answer, not a death."""
-        frontend: Frontend = importlib.import_module(f"{__package__}.{self._name}").FRONTEND
+        try:
+            frontend: Frontend = importlib.import_module(f"{__package__}.{self._name}").FRONTEND
+            frontend.preload()
+        except (ImportError, OSError) as error:
+            raise wire.BrokenInstallationError(f"{self._name} does not load: {error}") from None
         return frontend
 
     def save(self, request: wire.Header, _: list[bytearray]) -> Response:
@@ -121,14 +131,20 @@ def _source(request: wire.Header) -> Source:
     return source
 
 
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+def _is_refusal(error: BaseException) -> bool:
+    """Whether it came out of a framework or of IREE. Anything else is a bug of ours."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = [type(error).__module__, *(each.f_globals.get("__name__", "") for each in frames)]
+    packages = {name.partition(".")[0] for name in modules}
+    return isinstance(error, InputError) or not packages.isdisjoint(_FRAMEWORKS)
 
 
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    host = Host(sys.argv[2])
+def preload(name: str) -> None:
+    Host(name).frontend  # noqa: B018
+    mlir.FRONTEND.preload()
+
+
+def serve(channel: socket.socket, name: str) -> None:
+    host = Host(name)
     operations = ("save", "signatures", "convert", "describe", "run", "time")
-    wire.serve(socket.socket(fileno=int(sys.argv[1])), {op: getattr(host, op) for op in operations})
+    wire.serve(channel, {op: getattr(host, op) for op in operations}, _is_refusal)

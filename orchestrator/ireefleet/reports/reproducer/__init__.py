@@ -1,21 +1,29 @@
-"""A result as files and a script that repeat it with stock IREE tools alone."""
+"""A result as files and a script that repeat it with stock IREE tools alone.
 
-import json
+The script fails if and only if the result did. Where no stock command can show a failure, it says
+so and exits with 2.
+"""
+
 import shlex
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from typing import TypeVar
 
 from ireefleet.reports.files import Member, Reader
+from ireefleet.reports.reproducer.running import Running, script_named
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.errors import RequestError
+from ireefleet_jobs.faults import Fault as Fault
 from ireefleet_jobs.flags import name_of
 from ireefleet_jobs.job import Files, JobLimits
-from ireefleet_jobs.outcomes import is_failure
+from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.report import AttemptLog, Result
+from ireefleet_jobs.report import Output as Output
 from ireefleet_jobs.spellings import respelled
-from ireefleet_jobs.stock import StockCall, module_flags, parameter_files
+from ireefleet_jobs.stock import StockCall as StockCall
+from ireefleet_jobs.stock import module_flags as module_flags
+from ireefleet_jobs.stock import parameter_files
 from ireefleet_jobs.tasks import (
+    CompareRequest,
     CompileRequest,
     ImportRequest,
     Request,
@@ -23,9 +31,9 @@ from ireefleet_jobs.tasks import (
     Work,
 )
 from ireefleet_jobs.tensors.sources import Opener
-from ireefleet_jobs.tensors.types import raw_bytes
+from ireefleet_jobs.tensors.types import raw_bytes as raw_bytes
 from ireefleet_jobs.text import printable
-from ireefleet_jobs.toolchains import has_old_comparison
+from ireefleet_jobs.toolchains import has_old_comparison as has_old_comparison
 from ireefleet_jobs.value import Digest
 
 R = TypeVar("R", bound=Request)
@@ -47,26 +55,44 @@ class Reproducer:
             raise RequestError(
                 f"Nothing ran for this result, so there is nothing to repeat. {result.message}"
             )
+        if result.outcome in NO_VERDICT:
+            raise RequestError(
+                f"This result is {result.outcome}, which says nothing about its program, so there "
+                f"is nothing to repeat. See `ireefleet logs {result.id}`, or retry the job."
+            )
         self._is_ready_module = self._import.model.frontend == "vmfb"
+        self._compare = self._last(CompareRequest) if result.outcome == Outcome.DISAGREED else None
 
     def digests(self) -> set[Digest]:
-        return {*self._stored().values(), *(self._verify.own_inputs() if self._verify else ())}
+        requests = (each for each in (self._verify, self._compare) if each)
+        return {*self._stored().values(), *(d for each in requests for d in each.own_inputs())}
 
     def members(self, read: Reader, open: Opener) -> Iterator[Member]:
-        calls, commands = self._calls(open), self._build_commands()
-        if self._verify:
-            commands += self._run_commands(self._verify, calls)
-        elif self._result.step in ("reference", "verify") and is_failure(self._result.outcome):
-            commands += _cannot_show("The case was refused before it ran")
+        commands = self._build_commands()
+        running = self._verify and self._running(self._verify, open)
+        if running:
+            commands += self._run_commands(running)
+        if is_failure(self._result.outcome) and (what := self._not_shown()):
+            commands += [f"echo '{what}, which no stock command shows. See README.txt.'", "exit 2"]
         yield "repro.sh", [self._script(commands).encode()]
         yield "README.txt", [self._readme().encode()]
         yield from ((name, read(digest)) for name, digest in self._stored().items())
-        for call in calls:
-            yield from ((name, [bytes(raw_bytes(load()))]) for name, load in call.files.items())
-        if self._verify and len(calls) > 1:
-            yield "calls.py", [(resources.files(__package__) / "calls.py.txt").read_bytes()]
-            listed = [self._call_flags(self._verify, call) for call in calls]
-            yield "calls.json", [json.dumps(listed, indent=2).encode()]
+        yield from running.members() if running else ()
+        if self._result.outcome == Outcome.OUT_OF_MEMORY:
+            yield script_named("within_memory.py")
+
+    def _not_shown(self) -> str:
+        """The failure, if the commands before may all succeed although it is still there."""
+        match self._result.step:
+            case "import":
+                return "The import failed"
+            case "benchmark":
+                return "The case verified and then failed while it was timed"
+            case "reference":
+                return "The framework failed on this case"
+            case "verify" if not self._verify:
+                return "The case was refused before it ran"
+        return ""
 
     def _last(self, kind: type[R]) -> R | None:
         """Of the route whose outcome the result has: the first, unless a later one worked."""
@@ -89,14 +115,15 @@ class Reproducer:
         }
         return files | kept
 
-    def _calls(self, open: Opener) -> list[StockCall]:
-        if not self._verify:
-            return []
-        execution = self._verify.execution
-        return [
-            StockCall(open, call, built, f"call_{i + 1}_" * (len(execution.calls) > 1))
-            for i, (call, built) in enumerate(zip(execution.calls, execution.built, strict=True))
-        ]
+    def _running(self, verify: VerifyRequest, open: Opener) -> Running:
+        device = BACKENDS[(self._result.device_id or "/cpu").split("/")[1]].driver
+        if device.startswith("local-"):
+            device = verify.execution.driver or device
+        rules = self._compare or verify
+        ours = [output.artifact for output in self._result.outputs]
+        runs = self._compare.runs if self._compare else ()
+        others = [run for run in runs if [output.artifact for output in run] != ours]
+        return Running(verify, device, open, others, rules.tolerance, rules.conversions)
 
     def _build_commands(self) -> list[str]:
         assert self._import
@@ -116,33 +143,26 @@ class Reproducer:
         if self._import.model.frontend == "mlir":
             importer = "iree-compile {} --compile-to=input -o /dev/null"
         if not importer or self._import.model.name.endswith((".py", ".keras")):
-            return _cannot_show("The import failed")
+            return []
         return [importer.format(model)]
 
-    def _run_commands(self, verify: VerifyRequest, calls: Sequence[StockCall]) -> list[str]:
-        kind = (self._result.device_id or "/cpu").split("/")[1]
-        device = BACKENDS[kind].driver
-        device = verify.execution.driver or device if device.startswith("local-") else device
-        module = module_flags(verify.execution, device)
+    def _run_commands(self, running: Running) -> list[str]:
+        (program, *arguments), *others = running.commands()
         limit = self._limit(self._limits.run_timeout, "verify")
-        flags = [self._call_flags(verify, call) for call in calls]
-        if len(calls) > 1:  # The tool makes one call, and these share the module's state.
-            return [_wrapped(f"{limit}python3 calls.py", module)]
-        commands = [_wrapped(f"{limit}iree-run-module", [*module, *flags[0]])]
-        if self._result.timing:
-            commands.append(_wrapped("iree-benchmark-module", [*module, *calls[0].input_flags()]))
+        commands = [_wrapped(limit + program, arguments), *map(shlex.join, others)]
+        if self._result.timing and program == "iree-run-module":
+            flags = [*running.module_flags, *running.calls[0].input_flags(running.open)]
+            commands.append(_wrapped("iree-benchmark-module", flags))
         return commands
 
-    def _call_flags(self, verify: VerifyRequest, call: StockCall) -> list[str]:
-        tolerance = call.tolerance_flags(verify.tolerance, verify.conversions)
-        if has_old_comparison(self._result.toolchain or ""):
-            tolerance = [flag for flag in tolerance if "rtol" not in flag and "bf16" not in flag]
-        return [*call.input_flags(), *call.expectation_flags(), *tolerance]
-
     def _limit(self, seconds: float, step: str) -> str:
-        return f"timeout {seconds:g} " * (
-            (self._result.outcome, self._result.step) == ("timeout", step)
-        )
+        """What to put before the command of a step, if the result met a limit there."""
+        if self._result.step != step:
+            return ""
+        if self._result.outcome == Outcome.OUT_OF_MEMORY:
+            folder = ".." if step == "compile" else "."
+            return f"python3 {folder}/within_memory.py {self._limits.memory} "
+        return f"timeout {seconds:g} " if self._result.outcome == Outcome.TIMEOUT else ""
 
     def _compiler_flags(self, request: CompileRequest) -> Sequence[str]:
         """As they were spelled for its compiler, which may be an older one."""
@@ -167,10 +187,15 @@ class Reproducer:
         lines = [
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,
-            f"\nTo repeat it:\n  pip install {packages}\n  sh repro.sh\n",
+            f"\nTo repeat it:\n  pip install {packages} ml_dtypes\n  sh repro.sh\n",
             *(f"{name}: build {build}" for name, build in builds.items()),
             f"Architecture: {result.arch or '-'}\nDevice: {result.device_id or '-'}",
         ]
+        if self._compare:
+            lines.append(
+                "\nThe files other_*.bin hold what the other devices gave. The script fails while "
+                "this device differs from them, and cannot tell which side is right."
+            )
         if any(name.startswith("crash/") for name in result.files):
             lines.append(
                 "\nMLIR's own reproducer:\n  iree-opt --run-reproducer crash/reproducer.mlir"
@@ -178,10 +203,6 @@ class Reproducer:
         for log in (each for each in self._logs if each.log):
             lines.append(f"\n== What {log.step} printed on {log.node}\n$ {log.command}\n{log.log}")
         return printable("\n".join(lines)) + "\n"
-
-
-def _cannot_show(what: str) -> list[str]:
-    return [f"echo '{what}, which no stock command shows. See README.txt.'", "exit 2"]
 
 
 def _wrapped(program: str, arguments: Sequence[str]) -> str:

@@ -1,0 +1,187 @@
+"""The part of a reproducer that runs the module and judges it, by the rules that the result had."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from ireefleet.reports.files import Member
+from ireefleet_jobs.comparison import Tolerance, precision_of, stated_bounds
+from ireefleet_jobs.report import Output
+from ireefleet_jobs.run_flags import spell_thresholds
+from ireefleet_jobs.stock import StockCall, module_flags, parameter_files
+from ireefleet_jobs.tasks import VerifyRequest
+from ireefleet_jobs.tensors.sources import Ignored, Opener, Stored, Tensor
+from ireefleet_jobs.tensors.types import BY_HAL_CODE, DTYPES, DType, TensorType, raw_bytes
+
+
+def script_named(name: str) -> Member:
+    return name, [(resources.files(__package__) / f"{name}.txt").read_bytes()]
+
+
+@dataclass
+class Running:
+    verify: VerifyRequest
+    device: str
+    open: Opener
+    other_runs: Sequence[Sequence[Output]] = ()
+    """Of a result that disagreed: what the other devices gave. The two below then differ too."""
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    conversions: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        execution = self.verify.execution
+        is_several = len(execution.calls) > 1
+        self.calls = [
+            StockCall(call, built, f"call_{index + 1}_" * is_several)
+            for index, (call, built) in enumerate(
+                zip(execution.calls, execution.built, strict=True)
+            )
+        ]
+        self.module_flags = module_flags(execution, self.device)
+
+    def commands(self) -> list[list[str]]:
+        """The first of them runs the module."""
+        if not self._suits_the_tool:
+            return [["python3", "calls.py"]]
+        call = self.calls[0]
+        tool = ["iree-run-module", *self.module_flags, *call.input_flags(self.open)]
+        if not self._needs_judging:
+            return [tool]
+        if self._is_judged_by_the_tool:
+            return [[*tool, *self._expectation_flags()]]
+        outputs = [f"--output=@output_{index}.npy" for index in range(len(call.built.outputs))]
+        return [[*tool, *outputs], ["python3", "check.py"]]
+
+    def members(self) -> Iterator[Member]:
+        """Each tensor is made as it is sent, so that the server never holds a large one."""
+        for call in self.calls:
+            for name, (tensor, dtype) in call.input_files().items():
+                yield name, self._bytes_of(tensor, dtype)
+            for index, expected in enumerate(call.call.expect or ()):
+                if not isinstance(expected, Ignored):
+                    yield _expected_file(call, index), self._bytes_of(expected, expected.type.dtype)
+        for run in self._other_runs():
+            yield from ((name, self._bytes_of(each, each.type.dtype)) for name, each in run.items())
+        scripts = {command[1] for command in self.commands() if command[0] == "python3"}
+        if scripts:
+            yield from map(script_named, sorted({"check.py", *scripts}))
+            yield "calls.json", [json.dumps(self._plan(), indent=1).encode()]
+
+    @property
+    def _suits_the_tool(self) -> bool:
+        """It makes one call, reads plain numbers loosely, and writes only numpy's own types."""
+        call = self.calls[0]
+        arguments = (*call.built.inputs, *call.built.outputs)
+        return len(self.calls) == 1 and all(
+            each.type and not each.scalar and _is_plain(each.type.dtype) for each in arguments
+        )
+
+    @property
+    def _needs_judging(self) -> bool:
+        return bool(self.other_runs) or any(each.call.expect is not None for each in self.calls)
+
+    @property
+    def _is_judged_by_the_tool(self) -> bool:
+        """In a suite our rules are the tool's own, as long as it sees the types as we do."""
+        tolerance, call = self.tolerance, self.calls[0]
+        if tolerance.thresholds is None or (tolerance.rtol, tolerance.atol) != (None, None):
+            return False
+        expected, outputs = call.call.expect or (), call.built.outputs
+        return (
+            not self.other_runs
+            and len(expected) == len(outputs) > 0
+            and all(
+                isinstance(want, Ignored) or (got.type and got.type.dtype == want.type.dtype)
+                for want, got in zip(expected, outputs, strict=True)
+            )
+        )
+
+    def _expectation_flags(self) -> list[str]:
+        call, flags = self.calls[0], []
+        for index, expected in enumerate(call.call.expect or ()):
+            spelled = "(ignored)"
+            if not isinstance(expected, Ignored):
+                spelled = f"{str(expected.type).replace('ui', 'i')}=@{_expected_file(call, index)}"
+            flags.append(f"--expected_output={spelled}")
+        thresholds = dict(self.tolerance.thresholds or {})
+        for unknown_to_it in ("rtol", "bf16") if self.tolerance.is_old_tool else ():
+            thresholds.pop(unknown_to_it, None)
+        return flags + spell_thresholds(thresholds)
+
+    def _plan(self) -> dict[str, Any]:
+        execution = self.verify.execution
+        archives = zip(execution.parameters, parameter_files(execution), strict=True)
+        return {
+            "device": self.device,
+            "parameters": [[archive.scope, name] for archive, name in archives],
+            "calls": [self._plan_of(call) for call in self.calls],
+            "other_runs": [
+                [_described(name, each.type) for name, each in run.items()]
+                for run in self._other_runs()
+            ],
+            "nan_passes": self.tolerance.is_old_tool,
+            "rules": {dtype.numpy_name: self._rule_for(dtype) for dtype in DTYPES.values()},
+            "elements": {code: dtype.numpy_name for code, dtype in BY_HAL_CODE.items()},
+        }
+
+    def _plan_of(self, call: StockCall) -> dict[str, Any]:
+        inputs: list[dict[str, Any]] = []
+        for name, tensor, dtype, is_scalar in call.inputs():
+            if is_scalar:
+                value = tensor.load(self.open).astype(dtype.numpy)
+                inputs.append(
+                    {"number": int(value.astype("int64")) if dtype.is_exact else float(value)}
+                )
+            else:
+                inputs.append({"file": name, "shape": tensor.type.shape, "element": dtype.hal_code})
+        expected = call.call.expect and [
+            None
+            if isinstance(each, Ignored)
+            else _described(_expected_file(call, index), each.type)
+            for index, each in enumerate(call.call.expect)
+        ]
+        declared = [each.type and each.type.dtype.numpy_name for each in call.call.function.outputs]
+        return {
+            "function": call.built.name,
+            "inputs": inputs,
+            "declared": declared,
+            "expected": expected,
+        }
+
+    def _rule_for(self, dtype: DType) -> dict[str, Any]:
+        computed_in = self.conversions.get(dtype.name, dtype.name)
+        rtol, atol = stated_bounds(self.tolerance, precision_of(dtype, self.conversions))
+        return {"computed_in": DTYPES[computed_in].numpy_name, "rtol": rtol, "atol": atol}
+
+    def _other_runs(self) -> list[dict[str, Stored]]:
+        return [
+            {
+                f"other_{number}_output_{index}.bin": Stored(
+                    type=TensorType.parse(output.type), digest=output.artifact
+                )
+                for index, output in enumerate(run)
+            }
+            for number, run in enumerate(self.other_runs, start=1)
+        ]
+
+    def _bytes_of(self, tensor: Tensor, dtype: DType) -> Iterator[bytes]:
+        for chunk in tensor.chunks(self.open):
+            with np.errstate(over="ignore"):
+                converted = chunk.astype(dtype.numpy, copy=False)
+            yield bytes(raw_bytes(converted))
+
+
+def _is_plain(dtype: DType) -> bool:
+    return dtype.is_native and dtype.kind != "complex"
+
+
+def _expected_file(call: StockCall, index: int) -> str:
+    return f"{call.prefix}expected_{index}.bin"
+
+
+def _described(file: str, type: TensorType) -> dict[str, Any]:
+    return {"file": file, "dtype": type.dtype.numpy_name, "shape": type.shape}

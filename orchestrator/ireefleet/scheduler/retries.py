@@ -1,0 +1,97 @@
+"""Whether a failed attempt gets another, and where. It follows the table in `faults.py`."""
+
+import math
+from enum import StrEnum
+
+from ireefleet.scheduler.lifecycle import Task
+from ireefleet_jobs.answers import Answer
+from ireefleet_jobs.devices import Needs
+from ireefleet_jobs.faults import Failure, Fault, Retry
+from ireefleet_jobs.outcomes import INTERRUPTED, Outcome
+
+MOST_LOSSES = 5
+"""Of those that count. One counts if the task had its node to itself, in a calm fleet."""
+_ALONE_AFTER = 2
+"""Losses. One is routine where machines come and go, and not worth emptying a node for."""
+_MOST_ATTEMPTS = 100
+"""So that nothing goes round for ever, whoever's fault it seems to be."""
+_CALM_AFTER = 60.0
+
+
+class Next(StrEnum):
+    FINISH = "finish"
+    RETRY = "retry"
+    RETRY_ELSEWHERE = "retry, on another node if one fits"
+    RETRY_FRESH = "retry in a fresh child"
+    RETRY_ALONE = "retry with a node to itself"
+    CHECK_DEVICE = "check its device"
+
+
+class Calm:
+    """Whether the fleet has lately lost work that no task can have brought down.
+
+    While it has, one more loss is no evidence against the task that it struck.
+    """
+
+    def __init__(self) -> None:
+        self._disturbed_at = -math.inf
+
+    def disturb(self, now: float) -> None:
+        self._disturbed_at = now
+
+    def holds(self, now: float) -> bool:
+        return now - self._disturbed_at > _CALM_AFTER
+
+
+def after_attempt(task: Task, failure: Failure | None) -> Next:
+    """The whole retry policy. The attempt is already among the task's outcomes and losses."""
+    if failure is None or len(task.outcomes) >= _MOST_ATTEMPTS:
+        return Next.FINISH
+    match failure.policy.retry:
+        case Retry.FREE:
+            return Next.RETRY_ELSEWHERE
+        case Retry.COUNTED if task.counted_losses < MOST_LOSSES:
+            return Next.RETRY_ELSEWHERE
+        case Retry.ALONE if not task.was_refused_memory:
+            return Next.RETRY_ALONE
+    if failure.code in (Fault.TIME_LIMIT, Fault.MEMORY_LIMIT) and task.limits != task.granted:
+        return Next.RETRY  # A job with wider limits joined while it ran.
+    if failure.in_used_child and not task.first_failure:
+        return Next.RETRY_FRESH
+    if failure.policy.checks_the_device and task.device_id:
+        return Next.CHECK_DEVICE
+    return Next.FINISH
+
+
+def needs_of_next_attempt(task: Task) -> Needs:
+    needs = task.spec.needs
+    if task.first_failure:  # On the same device, or a faulty one would pass for flaky.
+        needs = needs.replace(device_id=task.device_id or "")
+    if task.was_refused_memory or task.outcomes.count(Outcome.LOST) >= _ALONE_AFTER:
+        needs = needs.replace(alone="node")
+    return needs
+
+
+def outcome_of(failure: Failure | None) -> str:
+    """What an attempt's row says."""
+    if failure is None:
+        return "done"
+    return INTERRUPTED if failure.policy.retry is Retry.FREE else failure.outcome.value
+
+
+def final_answer(task: Task, answer: Answer) -> Answer:
+    """The answer, with what its earlier attempts add to it."""
+    answer = answer.replace(warnings=(*answer.warnings, *task.warnings))
+    if task.first_failure and not answer.failure:
+        warning = (
+            f"Flaky: it gave {task.first_failure.outcome} in a process that had run other work, "
+            "then passed in a fresh one. `ireefleet logs` shows both attempts."
+        )
+        return answer.replace(warnings=(*answer.warnings, warning), is_flaky=True)
+    if answer.failure and answer.failure.policy.retry in (Retry.COUNTED, Retry.FREE):
+        alone = (
+            f", {task.counted_losses} of them with a node to itself" if task.counted_losses else ""
+        )
+        message = f"{answer.failure.message} It was tried {len(task.outcomes)} times{alone}."
+        return answer.replace(failure=answer.failure.replace(message=message))
+    return answer

@@ -1,0 +1,32 @@
+"""Why work is not running, in words: for each job, and for the fleet as a whole."""
+
+from collections.abc import Collection
+
+from ireefleet.scheduler.capacity import Capacity
+from ireefleet.scheduler.lifecycle import Claim
+
+STARTING = "The nodes are starting."
+
+
+def why_job_waits(
+    claim: Claim, lack: str, blocked: Collection[str], running: Collection[Claim], fleet: Capacity
+) -> str:
+    """`blocked` has the reasons of the orders that wait on their nodes, the job's own first."""
+    if lack:
+        return f"It waits for a device or a node. {lack}"
+    if blocked:
+        return f"It waits for a device. {next(iter(blocked))}"
+    if any(each.priority > claim.priority for each in running):
+        return "It waits behind jobs of higher priority."
+    if running:
+        return "It waits for its turn: the slots that fit it are busy."
+    if any(room.taken_devices or not room.slots for room in fleet.rooms.values()):
+        return "It waits for CPUs or GPUs that other users of Ray hold."
+    return ""
+
+
+def why_fleet_is_idle(fleet: Capacity) -> str:
+    """Empty while work can start. A fleet with no node can: its demand may bring one."""
+    if fleet.rooms and all(room.trouble for room in fleet.rooms.values()):
+        return "Every node is out of service."
+    return ""

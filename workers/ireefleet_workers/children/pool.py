@@ -1,0 +1,154 @@
+"""A node's warm children: which one may serve a task, starting them, and letting idle ones go."""
+
+import os
+import threading
+import time
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from ireefleet_jobs.value import digest_of
+from ireefleet_workers.children.protection import Protection
+from ireefleet_workers.children.warm import Child, ForkServer
+
+RUNNER = "runner"
+TENSORS = "tensors"
+"""Makes and judges tensors that are too large for the node's own process."""
+
+_MODULES = {RUNNER: "ireefleet_workers.runner.handlers", TENSORS: "ireefleet_workers.tensors"}
+_FRONTENDS = "ireefleet_workers.frontends.handlers"
+_CACHE_VARIABLES = (
+    *("XDG_CACHE_HOME", "MESA_SHADER_CACHE_DIR", "CUDA_CACHE_PATH"),
+    *("__GL_SHADER_DISK_CACHE_PATH", "AMD_COMGR_CACHE_DIR"),
+)
+_WARM_SERVERS = 8
+_MOST_USES = 500
+"""Runtimes and frameworks keep a little of everything they have seen."""
+_LONGEST_IDLE = 30.0
+
+
+class Kind(NamedTuple):
+    """A child serves only tasks of its own kind."""
+
+    name: str
+    """`RUNNER`, `TENSORS`, or a frontend's."""
+    job: str = ""
+    """Whatever one job's module or model leaves in a process must not reach another job."""
+    submitter: str = ""
+    python_path: str = ""
+    threads: int = 0
+    device: str = ""
+    """IREE's CUDA driver loads every module into the GPU that its process opened last."""
+    runs_source: bool = False
+    """The source is itself code, which can change anything in the process. It serves one task."""
+
+    @property
+    def is_restless(self) -> bool:
+        """It must be stopped between requests. With an open Vulkan device, IREE's threads wait on
+        semaphores, which lavapipe does by polling: two cores, for as long as the process lives."""
+        return self.device.startswith("vulkan")
+
+    @property
+    def serves(self) -> tuple[str, ...]:
+        """The module that answers its requests, with that module's arguments."""
+        return (_MODULES[self.name],) if self.name in _MODULES else (_FRONTENDS, self.name)
+
+
+class _Idle(NamedTuple):
+    kind: Kind
+    child: Child
+    since: float
+
+
+class Pool:
+    """Of the idle children, the longest idle goes when there are too many."""
+
+    def __init__(self, folder: Path | None = None, protection: Protection | None = None) -> None:
+        """`folder` is the node's. Without one, children can only be asked about devices."""
+        self._folder, self.protection = folder, protection or Protection()
+        self._servers: dict[tuple[tuple[str, ...], int], ForkServer] = {}
+        self._idle: list[_Idle] = []
+        self._most_idle = 8 + 2 * len(os.sched_getaffinity(0))
+        self._lock = threading.Lock()
+        self._server_for(Kind(RUNNER))
+
+    def take(self, kind: Kind, fresh: bool = False) -> Child:
+        while child := self._take_idle(kind):
+            if child.is_alive() and not fresh:
+                return child
+            child.discard()
+            if fresh:  # One goes for the one that comes, so the pool does not grow.
+                break
+        return self.start(kind)
+
+    def start(self, kind: Kind) -> Child:
+        settings: dict[str, object] = {"serves": kind.serves, "python_path": kind.python_path}
+        settings |= {"environment": {}, "confinement": None}
+        folder = self._folder and self._folder / "scratch" / uuid.uuid4().hex
+        if folder:
+            settings |= self._furnish(kind, folder)
+        child = self._server_for(kind).fork(settings)
+        child.folder, child.is_restless = folder, kind.is_restless
+        return child
+
+    def give_back(self, kind: Kind, child: Child) -> None:
+        surplus = [child]
+        if child.uses < _MOST_USES and child.status is None and not kind.runs_source:
+            with self._lock:
+                self._idle.append(_Idle(kind, child, time.monotonic()))
+                surplus = [self._idle.pop(0).child] if len(self._idle) > self._most_idle else []
+        for each in surplus:
+            each.discard()
+
+    def discard_idle(self, for_seconds: float = 0) -> None:
+        since = time.monotonic() - for_seconds
+        with self._lock:
+            stale = [each for each in self._idle if each.since <= since]
+            del self._idle[: len(stale)]
+        for each in stale:
+            each.child.discard()
+
+    def keep_discarding_idle(self) -> None:
+        """For ever, in a thread of its own. The job of a long idle child has most likely ended."""
+        while True:
+            time.sleep(_LONGEST_IDLE / 3)
+            self.discard_idle(_LONGEST_IDLE)
+
+    def close(self) -> None:
+        self.discard_idle()
+        for server in self._servers.values():
+            server.close()
+
+    def _furnish(self, kind: Kind, folder: Path) -> dict[str, object]:
+        """Make a child's folders, and give the settings that go with them."""
+        assert self._folder
+        for name in ("work", "tmp", "given"):
+            (folder / name).mkdir(parents=True)
+        own, environment = [folder / "work", folder / "tmp"], {"TMPDIR": str(folder / "tmp")}
+        readable = [folder / "given", *([Path(kind.python_path)] if kind.python_path else [])]
+        if kind.name == RUNNER and self.protection.is_on:
+            # Drivers keep compiled kernels there, so one submitter must not fill it for another.
+            cache = self._folder / "driver-caches" / digest_of(kind.submitter.encode())[-16:]
+            cache.mkdir(parents=True, exist_ok=True)
+            own.append(cache)
+            environment |= dict.fromkeys(_CACHE_VARIABLES, str(cache))
+        # That one runs only our own code, on files in the node's cache.
+        confinement = None if kind.name == TENSORS else self.protection.for_child(own, readable)
+        return {"environment": environment, "confinement": confinement and asdict(confinement)}
+
+    def _server_for(self, kind: Kind) -> ForkServer:
+        """Another toolchain may be a submitter's, so it is loaded only in the confined child."""
+        key = (() if kind.python_path else kind.serves, kind.threads)
+        with self._lock:
+            surplus = [] if key in self._servers else list(self._servers.values())[1:-_WARM_SERVERS]
+            if key not in self._servers:
+                self._servers[key] = ForkServer(*key)
+        for server in surplus:
+            server.rest()
+        return self._servers[key]
+
+    def _take_idle(self, kind: Kind) -> Child | None:
+        with self._lock:
+            fitting = (i for i in reversed(range(len(self._idle))) if self._idle[i].kind == kind)
+            return None if (index := next(fitting, None)) is None else self._idle.pop(index).child
