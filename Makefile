@@ -22,8 +22,8 @@ test-cluster: .venv/has-dev
 	unshare --map-root-user --net $(BIN)/pytest -m cluster
 
 FAULTS ?= 100
-chaos: .venv/has-dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/chaos.py --faults $(FAULTS)
+chaos: .venv/has-dev bytecode
+	PYTHONPATH=tests unshare --map-root-user --net $(BIN)/python benchmarks/chaos.py --faults $(FAULTS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

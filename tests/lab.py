@@ -27,16 +27,21 @@ def ip(*arguments):
 
 
 class Machine:
-    def __init__(self, lab, name, command, env):
+    """Its home is on a disk of its own, apart from its folder for temporary files."""
+
+    def __init__(self, lab, name, command, env, disk):
         self.name, self.folder, self.log = name, lab.folder, lab.folder / f"{name}.log"
         number = len(lab.machines) + 2
         self._cable = f"cable{number}"
         set_up = f"""
-            mount -t tmpfs own {lab.folder} && hostname {name} && echo && read plugged &&
+            mount -t tmpfs own {lab.folder} && mkdir {lab.folder}/home {lab.folder}/tmp &&
+            mount -t tmpfs -o size={disk} disk {lab.folder}/home &&
+            hostname {name} && echo && read plugged &&
             ip address add 10.77.0.{number}/24 dev eth0 && ip link set eth0 up &&
             ip link set lo up && ip route add default via 10.77.0.1 && exec "$@" >&2"""
         apart = ["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
-        private = dict.fromkeys(("HOME", "TMPDIR", "IREEFLEET_HOME"), str(lab.folder))
+        private = {"HOME": "", "TMPDIR": "/tmp", "IREEFLEET_HOME": "/home"}
+        private = {name: f"{lab.folder}{below}" for name, below in private.items()}
         with self.log.open("w") as log:
             self._process = subprocess.Popen(
                 ["unshare", *apart, "sh", "-c", set_up, "sh", *map(str, command)],
@@ -47,6 +52,7 @@ class Machine:
                 stderr=log,
             )
         self._process.stdout.readline()
+        self.pid = self._process.pid
         peer = ("peer", "name", "eth0", "netns", self._process.pid)
         ip("link", "add", self._cable, "master", "switch", "up", "type", "veth", *peer)
         with self._process.stdin as plugged:
@@ -66,6 +72,12 @@ class Machine:
 
     def path(self, name):
         return Path(f"/proc/{self._process.pid}/root{self.folder}/{name}")
+
+    def run(self, *command):
+        """Among its own mounts."""
+        subprocess.run(
+            ["nsenter", f"--target={self._process.pid}", "--mount", *command], check=True
+        )
 
     def plug(self, *, into):
         ip("link", "set", self._cable, "up" if into else "down")
@@ -90,6 +102,38 @@ def crash(machine):
     return lambda: None
 
 
+def stop(machine):
+    """With SIGTERM, as systemd would. The machine's service manager starts it again."""
+    for process in machine.processes(f"{IREEFLEET} node"):
+        if process.cmdline()[0] != "sh":
+            process.terminate()
+    return lambda: None
+
+
+def fill_the_disk(machine):
+    with suppress(OSError), machine.path("home/filler").open("wb", buffering=0) as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(machine.path("home")).free)
+    return lambda: machine.path("home/filler").unlink(missing_ok=True)
+
+
+def make_the_disk_read_only(machine):
+    """By a mount over it, since a remount is refused while any file is open for writing."""
+    home = f"{machine.folder}/home"
+    machine.run("mount", "--bind", "-o", "ro", home, home)
+    return lambda: machine.run("umount", "--lazy", home)
+
+
+def remove_tmpdir(machine):
+    moved = machine.path("tmp").rename(machine.path("tmp-gone"))
+
+    def mend():
+        shutil.rmtree(machine.path("tmp"), ignore_errors=True)  # Ray may have made a new one.
+        moved.rename(machine.path("tmp"))
+
+    return mend
+
+
+DISK_FAULTS = (fill_the_disk, make_the_disk_read_only, remove_tmpdir)
 FAULTS = (crash, freeze, cut_off)
 """Each strikes a machine, and gives what mends it."""
 
@@ -102,21 +146,25 @@ class Lab:
         ip("link", "set", "lo", "up")
         ip("link", "add", "switch", "up", "type", "bridge")
         ip("address", "add", "10.77.0.1/24", "dev", "switch")
-        self.folder = Path(tempfile.mkdtemp(prefix="lab", dir="/tmp"))  # Short, for Ray's sockets.
+        self.folder = Path(tempfile.mkdtemp(prefix="", dir="/tmp"))  # Short, for Ray's sockets.
         self.machines, self.server = {}, None
 
-    def machine(self, name, *command, **env):
-        self.machines[name] = Machine(self, name, command, env)
+    def machine(self, name, *command, disk="50%", **env):
+        self.machines[name] = Machine(self, name, command, env, disk)
         return self.machines[name]
 
     def head(self):
         return self.machine("head", IREEFLEET, "node", "--head")
 
-    def node(self, name, *options, **env):
-        return self.machine(name, IREEFLEET, "node", "--join", HEAD, "--slots=1", *options, **env)
+    def node(self, name, *options, slots=1, **env):
+        """It is started again after an orderly stop, as a service would be."""
+        command = [IREEFLEET, "node", "--join", HEAD, f"--slots={slots}", *options]
+        return self.machine(
+            name, "sh", "-c", 'while "$@"; do sleep 0.5; done', "sh", *command, **env
+        )
 
-    def serve(self):
-        self.server = Server(self.folder / "server", "--ray", HEAD, env=RAY_TOKEN).start()
+    def serve(self, *options):
+        self.server = Server(self.folder / "server", "--ray", HEAD, *options, env=RAY_TOKEN).start()
         return self.server.fleet()
 
     def health(self):

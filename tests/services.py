@@ -56,9 +56,13 @@ class Postgres:
 
     def __init__(self):
         self.folder, (self.port,) = tempfile.mkdtemp(prefix="postgres-", dir="/tmp"), free_ports(1)
-        self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
-        if self._user:
-            shutil.chown(self.folder, self._user)
+        self._user, self._prefix = None, []
+        if os.geteuid() == 0:  # It refuses to run as root.
+            try:
+                shutil.chown(self.folder, "postgres")
+                self._user = "postgres"
+            except OSError:  # Under `unshare --map-root-user`, there is no other user.
+                self._prefix = ["unshare", "--map-user=1", "--map-group=1"]
         self._call(
             "initdb",
             "--auth=trust",
@@ -90,7 +94,7 @@ class Postgres:
         return f"{server}/{name}"
 
     def _call(self, program, *arguments):
-        command = [self.BIN / program, "-D", self.folder, *arguments]
+        command = [*self._prefix, self.BIN / program, "-D", self.folder, *arguments]
         subprocess.run(command, user=self._user, cwd="/", check=True, stdout=subprocess.DEVNULL)
 
 

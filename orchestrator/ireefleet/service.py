@@ -96,7 +96,8 @@ class Service:
                 "The store lacks files of this job. Upload them, and submit it again."
             ) from None
         wheels = (digest for target in job.targets for digest in target.wheels.values())
-        origin = submission.origin or ("" if submission.spec.name else job.programs[0].path)
+        is_named = submission.spec.name or submission.spec.program[0].name
+        origin = submission.origin or ("" if is_named else job.programs[0].path)
         return self._queue(job, [*submission.files.values(), *wheels], key, origin)
 
     def rematch(self, wanted: Rematch, key: str | None) -> str:

@@ -59,7 +59,7 @@ def read_parts(sources: Sequence[Source], *, has_configs: bool) -> list[Part]:
 
 def _part_of(source: Source) -> Part:
     if isinstance(source, JobSpec):
-        is_named = source.name or not source.program
+        is_named = source.name or not source.program or source.program[0].name
         return Part(source, origin="" if is_named else _origin_of(source.program[0].source))
     spec = (file := JobFile.read(Path(source))).spec()
     if spec.name:

@@ -61,7 +61,9 @@ def test_a_job_outlives_its_scheduler_or_its_runner(cli, tmp_path, victim, first
     running = cli.start("run", "job.toml")
     job = wait_until_verifying(cli)
     target = process_named(cli, victim)
-    (eventually(target.children)[0] if "runner" in victim else target).kill()
+    if "runner" in victim:  # The one that spins, and not an idle one beside it.
+        (target,) = eventually(lambda: [c for c in target.children() if c.cpu_times().user > 0.3])
+    target.kill()
     assert cli.finish(running).returncode == 1
     assert [each["outcome"] for each in cli.json("logs", job, "verify")] == [
         first_attempt,

@@ -283,6 +283,9 @@ class Engine:
         if node and answer and self._node_health.take_in(book, node, task_id, answer.failure, now):
             self._board.start_over(book, self._health.take_witnesses(node))
         if checked_node:
+            if isinstance(event, Replied) and answer and answer.failure:
+                fields = {"node": node, "reason": answer.failure.message, "log": event.reply.log}
+                log.info("a check did not pass", extra=fields)
             if finding := self._health.check_ended(book, order_id, answer, now):
                 instructions.aborts += self._board.device_checked(book, finding)
         elif isinstance(event, Replied):

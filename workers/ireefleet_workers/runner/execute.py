@@ -1,5 +1,6 @@
 """Load a module on a device, call it, and bring the outputs back."""
 
+import mmap
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -37,7 +38,10 @@ class Loaded:
         self, request: Header, buffers: list[bytearray], *, streamed: bool = False
     ) -> None:
         instance, self.device = _instance(), _device(request["device"])
-        module = rt.VmModule.mmap(instance, request["module"])
+        with open(request["module"], "rb") as file:  # noqa: PTH123
+            # Not `VmModule.mmap`, which opens the file for writing too.
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        module = rt.VmModule.wrap_buffer(instance, mapped)
         parameters = rt.create_io_parameters_module(instance, *_providers(request["parameters"]))
         self.hal = rt.create_hal_module(instance, self.device)
         self.context = rt.VmContext(instance, [parameters, self.hal, module])
