@@ -56,9 +56,14 @@ def job_number(number):
     return JobSpec(name=f"chaos {number}", program=programs)
 
 
+def cause_of(result):
+    """Not a compiler's crash: by itself, the stock compiler dies at either of two places."""
+    return None if (result.outcome, result.step) == ("crash", "compile") else result.cause
+
+
 def verdicts(report):
     return [
-        ((r.program, r.case), (r.outcome, r.step, r.owner, r.cause, r.artifact, r.is_flaky))
+        ((r.program, r.case), (r.outcome, r.step, r.owner, cause_of(r), r.artifact, r.is_flaky))
         for r in report.results
     ]
 

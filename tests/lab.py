@@ -74,10 +74,10 @@ class Machine:
         return Path(f"/proc/{self._process.pid}/root{self.folder}/{name}")
 
     def run(self, *command):
-        """Among its own mounts."""
-        subprocess.run(
-            ["nsenter", f"--target={self._process.pid}", "--mount", *command], check=True
-        )
+        """Among its own mounts and processes."""
+        spaces = f"/proc/{self.pid}/ns"
+        inside = [f"--mount={spaces}/mnt", f"--pid={spaces}/pid_for_children"]
+        subprocess.run(["nsenter", *inside, *command], check=True)
 
     def plug(self, *, into):
         ip("link", "set", self._cable, "up" if into else "down")

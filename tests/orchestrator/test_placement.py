@@ -80,7 +80,10 @@ def test_what_other_users_of_ray_hold_is_left_to_them():
 
 def test_demand_names_gpus_and_labels_but_not_what_only_one_device_can_do():
     lab = ON_A_GPU.replace(on=(("pool", "lab"), ("vendor", "nvidia")))
-    demand = bundles_for({ANYWHERE: 2, lab: 1, ON_A_GPU.replace(device_id="gpu0"): 5})
+    unheard_of = ANYWHERE.replace(on=(("pool", "in(a, b) ü"),))
+    demand = bundles_for(
+        {ANYWHERE: 2, lab: 1, unheard_of: 3, ON_A_GPU.replace(device_id="gpu0"): 5}
+    )
     assert demand == (*[Bundle(False, ())] * 2, Bundle(True, (("pool", "lab"),)))
 
 

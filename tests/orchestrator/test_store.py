@@ -9,12 +9,15 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from support import adds, job_of
 
-from ireefleet import NotFoundError, RequestError, UnavailableError
+from ireefleet import ConflictError, NotFoundError, RequestError, UnavailableError
 from ireefleet.store import Store, garbage, schema
 from ireefleet.store.artifacts import INLINE_LIMIT, DamagedError
 from ireefleet.store.database import SupersededError
 from ireefleet.store.ledger import ledger
 from ireefleet_jobs.administration import JobFilter, Retention, User
+from ireefleet_jobs.answers import Answer
+from ireefleet_jobs.devices import Needs
+from ireefleet_jobs.tasks import Done, InstallRequest, TaskSpec
 from ireefleet_jobs.value import digest_of
 
 
@@ -102,6 +105,34 @@ def test_a_server_asks_for_the_lease_and_no_embedded_scheduler_gets_it_meanwhile
 def test_one_key_makes_one_job_for_each_submitter(submit):
     first, again, other = (submit(job_of(adds(1.0)), name, "key") for name in "aab")
     assert first == again != other
+
+
+def test_another_job_with_a_used_key_is_refused(store, submit):
+    first = submit(job_of(adds(1.0)), key="key")
+    for other in (job_of(adds(2.0)), job_of(adds(1.0), priority=1)):
+        with pytest.raises(ConflictError, match=first):
+            submit(other, key="key")
+    assert len(store.views.latest(JobFilter())) == 1
+
+
+def test_a_name_means_the_callers_own_job_first(store, submit):
+    own, others = (submit(job_of(adds(1.0), name="nightly"), user) for user in ("me", "other"))
+    assert [store.views.find("nightly", user) for user in ("me", "other", "third")] == [
+        own,
+        others,
+        others,
+    ]
+
+
+def test_a_task_cannot_be_finished_twice(store):
+    term = store.leases.acquire("a")
+    with ledger(store, term) as book:
+        (id,) = book.add_tasks(
+            {"key": TaskSpec(InstallRequest(software={}), Needs(), None, "")}
+        ).values()
+        book.attempts.finish_task(Done(id, Answer()), [], cache=False)
+    with pytest.raises(SupersededError), ledger(store, term) as book:
+        book.attempts.finish_task(Done(id, Answer(warnings=("again",))), [], cache=False)
 
 
 def test_jobs_are_filtered_and_paged(store, submit):

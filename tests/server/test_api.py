@@ -83,7 +83,8 @@ def test_the_servers_verdict_on_a_spec_is_the_same_error(remote):
         remote.submit(job_of(adds(1.0), target={"flags": ["--iree-opt-levl=O2"]}))
 
 
-def test_everything_but_the_health_check_needs_a_token(server):
+def test_everything_but_the_health_checks_needs_a_token(server):
+    eventually(lambda: server.http(None).get("/readyz").status_code == 200)
     routes = server.http().get("/api/v1/openapi.json").json()["paths"] | {
         "/api/v1/openapi.json": ["get"]
     }
@@ -91,7 +92,7 @@ def test_everything_but_the_health_check_needs_a_token(server):
         for path, methods in routes.items():
             for method in methods:
                 assert server.http(token).request(method, path).status_code == (
-                    200 if path == "/healthz" else 401
+                    200 if path in ("/healthz", "/readyz") else 401
                 )
 
 

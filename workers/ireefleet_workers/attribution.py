@@ -57,6 +57,9 @@ def as_seen_here(failure: Failure, attempt: Attempt) -> Failure:
     if os.strerror(errno.ENOSPC) in said and _free(attempt.scratch.parent) < _ROOMY:
         message = f"The disk of {attempt.scratch.parent} is too full for it. Free some space."
         return Failure.of(Fault.NODE_ERROR, message)
+    if attempt.has_lost_a_file():
+        message = f"Its files vanished from {attempt.scratch.parent} while it ran."
+        return Failure.of(Fault.NODE_ERROR, message)
     if failure.code in (Fault.REFUSED, Fault.CRASH) and _compiles(attempt):
         try:
             require_sound_compiler(attempt)

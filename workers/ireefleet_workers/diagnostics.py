@@ -16,8 +16,9 @@ _SIGNAL_FRAMES = re.compile(
 )
 
 
+_LACK_OF_MEMORY = r"bad[_ ]alloc|out of memory|OOM when|(can't|failed to|unable to) allocate"
 _SYSTEM_TROUBLE = re.compile(
-    "|".join([*map(os.strerror, SYSTEM_ERRORS), "bad_alloc", "out of memory"]), re.IGNORECASE
+    "|".join([*map(os.strerror, SYSTEM_ERRORS), _LACK_OF_MEMORY]), re.IGNORECASE
 )
 
 

@@ -138,7 +138,10 @@ class Driver:
                     self._emit(offer)
         if (demand := self.demand) != self._requested:  # Each request replaces the last.
             self._requested = demand
-            request_resources(
-                bundles=[{"CPU": 1} | ({"GPU": 1} if each.has_gpu else {}) for each in demand],
-                bundle_label_selectors=[dict(each.labels) for each in demand],
-            )
+            try:
+                request_resources(
+                    bundles=[{"CPU": 1} | ({"GPU": 1} if each.has_gpu else {}) for each in demand],
+                    bundle_label_selectors=[dict(each.labels) for each in demand],
+                )
+            except (TypeError, ValueError) as error:  # The labels are a job's.
+                log.warning("Ray refused the demand", extra={"reason": str(error)})

@@ -40,7 +40,7 @@ class Keeper:
     def __init__(self, ray_node: Mapping[str, Any], commons: Commons) -> None:
         self._ray_node, self._commons = ray_node, commons
         self._gone = threading.Event()
-        self._listed_as = ""
+        self._listed_as, self._has_served = "", False
         self.link: Link | None = None
         self.is_settled = False
         """It has joined, or is known to be unusable."""
@@ -71,7 +71,8 @@ class Keeper:
                 fault = f"Its agent does not start: {reason_of(error)}."
             failures += self._commons.names.get(name, self) is self
             pause = min(2.0 ** min(max(failures - 1, 1), 5), 30)
-            if fault and fault != self.fault and not self._gone.is_set():
+            # An agent does not start on a node that is dying either, which Ray soon tells.
+            if fault and fault != self.fault and not self._gone.wait(2 * self._has_served):
                 self._list_as_unusable(name, fault)
         self._unlist("Ray lost touch with it")
         for name in [name for name, keeper in self._commons.names.items() if keeper is self]:
@@ -99,7 +100,7 @@ class Keeper:
         self.is_settled, self.fault, self._listed_as = True, "", node.name
         if self._gone.is_set():
             self.node_died()
-        reason = link.serve()
+        reason, self._has_served = link.serve(), True
         self.link, self.is_settled = None, False
         del commons.links[node.name]
         if commons.is_private:

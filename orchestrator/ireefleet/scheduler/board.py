@@ -65,6 +65,7 @@ class Board:
             if key in known and (done := known[key].done):
                 self._listener(claim.job_id, key, done)
                 continue
+            self._capacity.fit(spec.needs)  # If that fails, it must be here, where it ends one job.
             id = new.get(key) or known[key].id
             if id not in self._tasks:
                 created_at = known[key].created_at if key in known else time.time()

@@ -73,7 +73,7 @@ class Capacity:
         """Those with something free, the one that has waited longest for work first."""
         self.unproven: set[str] = set()
         """Devices that take no work until they have passed a check."""
-        self.uncheckable: dict[str, str] = {}
+        self.uncheckable: dict[str, Failure] = {}
         """Those among them whose checks keep ending without a finding, with why."""
         self.pace = Pace()
         self._out_of_service: Mapping[str, str] = {}
@@ -155,9 +155,7 @@ class Capacity:
             return Failure.of(
                 Fault.NODES_GONE, f"Node {site.node.name} is out of service. {trouble}"
             )
-        if site.device and (why := self.uncheckable.get(site.device.id)):
-            return Failure.of(Fault.DEVICE_GONE, f"{site.device.id} takes no work. {why}")
-        return None
+        return self.uncheckable.get(site.device.id) if site.device else None
 
     def _reopen(self, room: Room) -> None:
         if room.is_open:

@@ -122,7 +122,7 @@ class Engine:
                 instructions.orders += self._board.start_attempts(book)
             if is_due:
                 instructions.demand = self._demand()
-            self._publish(book, explain=is_due)
+            self._publish(book, instructions, explain=is_due)
         return instructions
 
     @contextmanager
@@ -190,16 +190,19 @@ class Engine:
     def _stir(self, job_ids: Iterable[str]) -> None:
         self._stirred |= dict.fromkeys(job_ids)
 
-    def _publish(self, book: Ledger, *, explain: bool) -> None:
+    def _publish(self, book: Ledger, instructions: Instructions, *, explain: bool) -> None:
         """Write down which jobs run, and now and then why the others wait."""
         at_work = (task for id, task in self._board.running.items() if id not in self._blocked)
         running = {id: claim for task in at_work for id, claim in task.claims.items()}
-        for job_id in self._jobs if explain else running:
+        for job_id in list(self._jobs if explain else running):
             job = self._jobs[job_id]
             if job_id in running and not job.has_started:
                 job.has_started = True
                 book.mark_started(job_id)
-            why = "" if job_id in running else self._why_waiting(job, running.values())
+            why = ""
+            if job_id not in running:
+                with self._ending_on_error(book, [job_id], instructions):
+                    why = self._why_waiting(job, running.values())
             if why != job.waiting:
                 job.waiting = why
                 book.note_waiting(job_id, why)
@@ -279,9 +282,10 @@ class Engine:
             self._node_health.check_ended(book, order_id, answer, now)
             return
         task, checked_node = self._board.running.get(order_id), self._health.node_of_check(order_id)
-        node, task_id = (task.node, task.id) if task else (checked_node, None)
-        if node and answer and self._node_health.take_in(book, node, task_id, answer.failure, now):
-            self._board.start_over(book, self._health.take_witnesses(node))
+        node = task.node if task else checked_node
+        if node and answer:
+            for name in self._node_health.take_in(book, node, task, answer.failure, now):
+                self._board.start_over(book, self._health.take_witnesses(name))
         if checked_node:
             if isinstance(event, Replied) and answer and answer.failure:
                 fields = {"node": node, "reason": answer.failure.message, "log": event.reply.log}

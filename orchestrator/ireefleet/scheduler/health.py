@@ -10,7 +10,7 @@ from ireefleet.store.ledger import Ledger
 from ireefleet_jobs import health
 from ireefleet_jobs.answers import Answer, Checked
 from ireefleet_jobs.devices import Needs, Node
-from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.faults import Failure, Fault, Owner
 from ireefleet_jobs.job import JobLimits
 from ireefleet_jobs.orders import Order
 from ireefleet_jobs.tasks import CheckRequest
@@ -25,6 +25,7 @@ _PASSES_TO_RETURN = 3
 """In a row, each in a new process: a device that fails now and then is still faulty."""
 _FIRST_RECHECK, _LATEST_RECHECK = 10.0, 3600.0
 _LATEST_REPEAT = 30.0
+_IF_UNCHECKABLE = {Owner.NODE: Fault.NODES_GONE, Owner.IREEFLEET: Fault.INTERNAL}
 _SHORT_OF_MEMORY = (Fault.MEMORY_LIMIT, Fault.MEMORY_REFUSED)
 
 
@@ -181,7 +182,10 @@ class Health:
         if record.unfinished < _MOST_UNFINISHED:
             return None
         why = f"Its check could not finish: {failure.message}"
-        self._capacity.uncheckable[device_id] = why
+        code = _IF_UNCHECKABLE.get(failure.policy.owner, Fault.DEVICE_GONE)
+        self._capacity.uncheckable[device_id] = Failure.of(
+            code, f"{device_id} takes no work. {why}"
+        )
         ledger.devices.record_check(device_id, "", why)
         witnesses, self._due[device_id].witnesses = self._due[device_id].witnesses, []
         return Finding(device_id, "", witnesses, is_conclusive=False)

@@ -6,6 +6,7 @@ from itertools import count
 
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.health import CHECK_LIMITS
+from ireefleet.scheduler.lifecycle import Task
 from ireefleet.store.ledger import Ledger
 from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.faults import Failure, Fault, Owner
@@ -15,16 +16,27 @@ from ireefleet_jobs.tasks import CheckRequest
 log = logging.getLogger(__name__)
 
 _MOST_FAILING_TASKS = 3
-"""Different ones, with nothing that worked in between. One task may be its own cause."""
+"""Different ones, with nothing that worked in between."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
 @dataclass
 class _Record:
-    failing_tasks: set[int] = field(default_factory=set)
+    failing_tasks: dict[int, str] = field(default_factory=dict)
+    """The job of each."""
+    cleared_tasks: set[int] = field(default_factory=set)
+    """Those among them that then got through on another node."""
+    latest_message: str = ""
     pause: float = _FIRST_PAUSE
     """It grows until a task works there, so a node that only passes checks is mostly out."""
     check_at: float | None = None
+
+    @property
+    def is_the_nodes_fault(self) -> bool:
+        """One job's tasks may be their own cause, and must not take a node from the others."""
+        if len(set(self.failing_tasks.values())) > 1:
+            return len(self.failing_tasks) >= _MOST_FAILING_TASKS
+        return len(self.cleared_tasks) >= _MOST_FAILING_TASKS
 
 
 class NodeHealth:
@@ -39,25 +51,30 @@ class NodeHealth:
         self._running = {id: node for id, node in self._running.items() if node != name}
 
     def take_in(
-        self, ledger: Ledger, name: str, task_id: int | None, failure: Failure | None, now: float
-    ) -> bool:
-        """Hear how an order ended there. True if that takes the node out of service."""
+        self, ledger: Ledger, name: str, task: Task | None, failure: Failure | None, now: float
+    ) -> list[str]:
+        """Hear how a task, or with none a check, ended. Gives the nodes that leave service."""
         if self._capacity.rooms[name].trouble:
-            return False
-        if not failure or failure.policy.owner is not Owner.NODE:
-            if task_id is not None and (not failure or failure.is_programs):
-                self._records.pop(name, None)
-            return False
-        record, evidence = self._records.setdefault(name, _Record()), failure.message
-        if failure.code is not Fault.NODE_UNSOUND:
-            if task_id is not None:
-                record.failing_tasks.add(task_id)
-            if len(record.failing_tasks) < _MOST_FAILING_TASKS:
-                return False
-            evidence = f"{len(record.failing_tasks)} tasks in a row failed on it. {evidence}"
-        record.failing_tasks.clear()
-        self._keep_out(ledger, name, evidence, now)
-        return True
+            return []
+        if failure and failure.code is Fault.NODE_UNSOUND:
+            self._keep_out(ledger, name, failure.message, now)
+            return [name]
+        if task is None:
+            return []
+        if failure and failure.policy.owner is Owner.NODE:
+            record = self._records.setdefault(name, _Record())
+            record.failing_tasks[task.id] = next(iter(task.claims), "")
+            record.latest_message = failure.message
+        elif not failure or failure.is_programs:
+            self._records.pop(name, None)
+            for record in self._records.values():
+                if task.id in record.failing_tasks:
+                    record.cleared_tasks.add(task.id)
+        at_fault = {name: each for name, each in self._records.items() if each.is_the_nodes_fault}
+        for name, record in at_fault.items():
+            count = f"{len(record.failing_tasks)} tasks in a row failed on it."
+            self._keep_out(ledger, name, f"{count} {record.latest_message}", now)
+        return list(at_fault)
 
     def start_checks(self, now: float) -> list[tuple[str, Order]]:
         orders = []
@@ -90,7 +107,9 @@ class NodeHealth:
             self._set_trouble(ledger, name, "")
 
     def _keep_out(self, ledger: Ledger, name: str, evidence: str, now: float) -> None:
-        record = self._records[name]
+        record = self._records.setdefault(name, _Record())
+        record.failing_tasks.clear()
+        record.cleared_tasks.clear()
         record.check_at, record.pause = now + record.pause, min(2 * record.pause, _LONGEST_PAUSE)
         if evidence != self._capacity.rooms[name].trouble:
             log.warning("node out of service", extra={"node": name, "evidence": evidence})

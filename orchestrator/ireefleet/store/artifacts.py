@@ -69,9 +69,8 @@ class Artifacts:
     def hold(self, digests: Iterable[Digest], user: str) -> None:
         """Keep `gc` from these until the user submits a job with them, or for an hour."""
         until = time.time() + HOLD_SECONDS
-        if rows := [
-            {"digest": each, "holder": user, "until": until} for each in sorted(set(digests))
-        ]:
+        for batch in in_batches(sorted(set(digests))):
+            rows = [{"digest": each, "holder": user, "until": until} for each in batch]
             with self._database.writing() as connection:
                 self._database.lock_artifacts(connection)
                 connection.execute(self._database.insert_or_replace(artifact_holds), rows)

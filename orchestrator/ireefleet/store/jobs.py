@@ -130,7 +130,8 @@ class Jobs:
             self._require_files(connection, job_id, "Upload them, and submit it again.")
             own = sa.select(job_artifacts.c.digest).filter_by(job_id=job_id)
             holds = sa.delete(artifact_holds).filter_by(holder=submitter)
-            connection.execute(holds.where(artifact_holds.c.digest.in_(own)))
+            is_over = artifact_holds.c.digest.in_(own) | (artifact_holds.c.until < time.time())
+            connection.execute(holds.where(is_over))
         return job_id
 
     def definition(self, job_id: str) -> tuple[Job, list[Digest]]:

@@ -108,6 +108,8 @@ def serve(
 
 def _answer_for(error: BaseException, is_refusal: Callable[[BaseException], bool]) -> Header:
     kind: ErrorKind = "refusal" if isinstance(error, RefusedError) or is_refusal(error) else "bug"
+    if isinstance(error, ImportError):  # One in a user's own code comes as a refusal.
+        kind = "system"
     for each in _with_causes(error):
         if isinstance(each, MemoryError):
             kind, error = "memory", each

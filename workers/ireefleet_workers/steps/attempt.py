@@ -66,6 +66,7 @@ class Attempt:
     _children: dict[Kind, Child] = field(default_factory=dict)
     _folders: list[Path] = field(default_factory=list)
     """Its own, inside those of its children."""
+    _laid_out: list[Path] = field(default_factory=list)
     _files: list[Path] = field(default_factory=list)
     """Outside any folder of its own."""
 
@@ -90,7 +91,7 @@ class Attempt:
         for name, digest in files.items():
             try:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.blobs.path(digest), root / name)
+                self._laid_out.append(shutil.copyfile(self.blobs.path(digest), root / name))
             except OSError as error:
                 if error.errno not in _BAD_NAMES:
                     raise
@@ -238,6 +239,10 @@ class Attempt:
             raise TaskFailedError(_failure_of(reply, allowance.who))
         return reply, data
 
+    def has_lost_a_file(self) -> bool:
+        """Whether one that it laid out has gone, as when something tidies the disk."""
+        return not all(path.exists() for path in self._laid_out)
+
     def may_blame_a_used_child(self) -> bool:
         """A runner may be broken unseen. A framework that still answers is taken at its word."""
         return any(
@@ -257,6 +262,7 @@ class Attempt:
             if os.path.lexists(folder):
                 shutil.rmtree(folder, ignore_errors=True)
         self._folders.clear()
+        self._laid_out.clear()
         while self._children:
             kind, child = self._children.popitem()
             child.uses += not isinstance(self.order.request, CheckRequest)  # That leaves it sound.
