@@ -1,9 +1,9 @@
 """An IREE test suite through ireefleet, beside its own way of running and the bare native tools.
 
-PYTHONPATH=tests python benchmarks/suite.py SUITE CONFIG [--every N] [--only one|three]
+PYTHONPATH=tests python benchmarks/suite.py SUITE CONFIG [--every N] [--only PART]
 
 Every contender has as many slots as this machine has cores. It also checks that each case gets the
-stock tools' verdict, and that each module has the bytes that they give.
+stock tools' verdict, and that each module has the bytes that they give, and exits with 1 if not.
 """
 
 import argparse
@@ -48,7 +48,10 @@ def product(*arguments):
 
 
 def differences(report, suite, by_config):
-    """Against the stock tools: the results with another verdict, and those with other bytes."""
+    """Against the stock tools: the results with another verdict, and those with other bytes.
+
+    Prints them, and gives their number. A case with no result counts.
+    """
     targets = list(dict.fromkeys(result["target"] for result in report["results"]))
     verdicts, modules = [], []
     for result in report["results"]:
@@ -58,10 +61,11 @@ def differences(report, suite, by_config):
             verdicts.append(f"{name}: {result['outcome']}, but the stock tools fail at {step}")
         if digest != result["artifact"]:
             modules.append(f"{name}: other bytes")
-    counts = (
-        f"of {len(report['results'])}, {len(verdicts)} verdicts and {len(modules)} modules differ"
-    )
-    return "\n    ".join([counts, *verdicts[:20], *modules[:20]])
+    expected = sum(map(len, by_config))
+    missing = abs(expected - len(report["results"]))
+    counts = f"{len(verdicts)} verdicts and {len(modules)} modules differ, {missing} are missing"
+    print(f"  Of {expected}, {counts}", *verdicts[:20], *modules[:20], sep="\n    ")
+    return len(verdicts) + len(modules) + missing
 
 
 def small_file(server, scratch):
@@ -89,23 +93,24 @@ def one_config(suite, config, listing, chosen, scratch):
     )
     in_turns(floor, ours := Contender([IREEFLEET, "run", *arguments, *home, "--json=-"]), shell)
     report = json.loads(ours.output)
-    yield f"Floor {floor.seconds:.1f} s; shell-out {shell.seconds:.1f} s"
-    yield (
+    print(f"Floor {floor.seconds:.1f} s; shell-out {shell.seconds:.1f} s")
+    print(
         f"Empty store: {ours.seconds:.1f} s, {ours.seconds / floor.seconds:.2f}× the floor, "
         f"{shell.seconds / ours.seconds:.2f}× faster"
     )
-    yield f"  {report['state']}; {differences(report, suite, json.loads(shell.output))}"
+    differing = differences(report, suite, json.loads(shell.output))
 
     def again(name, *where):
         runs = [product(*arguments, *where) for _ in range(5)]
         seconds, steps = statistics.median(seconds for seconds, _ in runs), runs[-1][1]["steps"]
         return f"Again, {name}: {seconds:.2f} s, {shell.seconds / seconds:.0f}× faster; {steps}"
 
-    yield again("embedded", *home)
+    print(again("embedded", *home))
     with Server(scratch / "one") as server:
         remote = ("--server", server.url, "--token", server.TOKEN)
-        yield again("through a server", *remote)
-        yield f"One small new file through it: {small_file(remote, scratch):+.2f} s"
+        print(again("through a server", *remote))
+        print(f"One small new file through it: {small_file(remote, scratch):+.2f} s")
+    return differing
 
 
 def three_configs(suite, config, listing, chosen, scratch):
@@ -114,12 +119,37 @@ def three_configs(suite, config, listing, chosen, scratch):
     shell = Contender([*STOCK, "shell-out", listing, *configs], 2.2)
     in_turns(ours := Contender([IREEFLEET, "run", suite, *options, "--json=-"]), shell)
     ratio = shell.seconds / ours.seconds
-    yield f"Three configs: {ours.seconds:.1f} s beside {shell.seconds:.1f} s, {ratio:.2f}× faster"
-    yield f"  {differences(json.loads(ours.output), suite, json.loads(shell.output))}"
+    print(f"Three configs: {ours.seconds:.1f} s beside {shell.seconds:.1f} s, {ratio:.2f}× faster")
+    return differences(json.loads(ours.output), suite, json.loads(shell.output))
+
+
+def confinement(suite, config, listing, chosen, scratch):
+    """What confining the children costs, and that it changes no verdict and no module."""
+    runs = {
+        mode: Contender(
+            [
+                *("env", f"IREEFLEET_CONFINE={mode}", IREEFLEET, "run", suite, *chosen),
+                *("--config", config, "--home", scratch / mode, "--json=-"),
+            ]
+        )
+        for mode in ("off", "default", "strict")
+    }
+    in_turns(*runs.values())
+    found = {
+        mode: {
+            (result["program"], result["outcome"], result["step"], result["artifact"])
+            for result in json.loads(run.output)["results"]
+        }
+        for mode, run in runs.items()
+    }
+    for mode, run in runs.items():
+        cost, changed = run.seconds / runs["off"].seconds - 1, found["off"] - found[mode]
+        print(f"Confinement {mode}: {run.seconds:.1f} s, {cost:+.1%}, {len(changed)} differ")
+    return sum(len(found["off"] ^ each) for each in found.values())
 
 
 def main():
-    parts = {"one": one_config, "three": three_configs}
+    parts = {"one": one_config, "three": three_configs, "confinement": confinement}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=lambda path: Path(path).resolve())
     parser.add_argument("config", type=lambda path: Path(path).resolve())
@@ -134,10 +164,13 @@ def main():
     print(f"{len(cases)} cases, {SLOTS} slots")
     with tempfile.TemporaryDirectory() as folder:
         (listing := Path(folder, "cases.json")).write_text(json.dumps(list(map(str, cases))))
-        for name in [given.only] if given.only else parts:
-            for line in parts[name](given.suite, given.config, listing, chosen, Path(folder)):
-                print(line, flush=True)
+        differing = [
+            parts[name](given.suite, given.config, listing, chosen, Path(folder))
+            for name in ([given.only] if given.only else parts)
+        ]
+    return any(differing)
 
 
 if __name__ == "__main__":
-    main()
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.exit(main())

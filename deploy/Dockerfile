@@ -10,6 +10,8 @@ RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EX
  && useradd --uid 1000 --create-home ireefleet \
  && install --directory --owner ireefleet /var/lib/ireefleet
 ENV IREEFLEET_HOME=/var/lib/ireefleet
+# Submitted code gets no network, and writes only to its scratch folder. See docs/trust.md.
+ENV IREEFLEET_CONFINE=strict
 CMD ["ireefleet", "serve", "--host", "0.0.0.0"]
 
 # With software Vulkan.

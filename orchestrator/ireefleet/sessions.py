@@ -45,9 +45,8 @@ class SessionProcess:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         """Without a file, it logs in full to our own standard error."""
-        roomy = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_RAY_FOLDER - 20
         # Ray hands a driver's folder to its workers' sys.path, so it must be an empty one.
-        self._folder = tempfile.mkdtemp(prefix="ireefleet-", dir=None if roomy else "/tmp")
+        self._folder = _new_folder()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("IREEFLEET_")}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
@@ -118,6 +117,16 @@ def run_as_session(main: Callable[[Session], int]) -> NoReturn:
     finally:
         session.clear()
         os._exit(status)  # Ray's own exit handlers would wait for the processes that we ended.
+
+
+def _new_folder() -> str:
+    try:
+        roomy = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_RAY_FOLDER - 20
+        return tempfile.mkdtemp(prefix="ireefleet-", dir=None if roomy else "/tmp")
+    except OSError as error:
+        raise UnavailableError(
+            f"Ray has no folder to work in: {error}. Check that TMPDIR exists and has room."
+        ) from None
 
 
 def _kill_session(session_id: int) -> None:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from lab import FAULTS
+from lab import DISK_FAULTS, FAULTS, crash, remove_tmpdir, stop
 from services import kill
 from support import CASES, adds, eventually, job_of, only, require
 
@@ -21,7 +21,7 @@ def fleet(lab, tmp_path_factory):
     require(lavapipe, "a Vulkan driver: apt-get install mesa-vulkan-drivers")
     lab.driver = Path(shutil.copy(lavapipe, tmp_path_factory.mktemp("driver")))
     lab.head()
-    lab.node("plain", "--label=pool=build", VK_ICD_FILENAMES="/none")
+    lab.node("plain", "--label=pool=build", disk="256m", VK_ICD_FILENAMES="/none")
     lab.node("frail", VK_ICD_FILENAMES=str(lab.driver))
     lab.node("sound", VK_ICD_FILENAMES=str(lavapipe))
     with lab.serve() as fleet:
@@ -84,6 +84,59 @@ def test_a_node_lost_under_a_task_has_it_finished_elsewhere_and_rejoins(fleet, l
     assert (only(report).outcome, only(report).node != victim) == ("ran", True)
     lab.await_healthy(victim)
     assert (job.report().results[0].node, fleet.logs(job.id)) == (only(report).node, attempts)
+
+
+def test_an_orderly_stop_is_no_loss(fleet, lab):
+    job = fleet.submit(job_of(CASES / "count.mlir", {"inputs": "i64=1500000000"}))
+    running = eventually(lambda: [each for each in fleet.logs(job.id) if each.step == "verify"])
+    stop(lab.machines[victim := running[0].node])
+    assert only(job.wait(120)).outcome == "ran"
+    attempts = [(each.outcome, each.code) for each in fleet.logs(job.id) if each.step == "verify"]
+    assert attempts == [("interrupted", "node_stopped"), ("done", None)]
+    lab.await_healthy(victim)
+
+
+@pytest.mark.parametrize("fault", DISK_FAULTS)
+def test_a_node_with_a_bad_disk_leaves_service_blames_no_program_and_returns(fleet, lab, fault):
+    specs = [
+        job_of(f"{adds(1.0)} // {fault.__name__} {n}", CASE, program={"name": f"p{n}"})
+        for n in range(6)
+    ]
+    mend = fault(lab.machines["plain"])
+    try:
+        report = fleet.submit(*specs).wait(120)
+        device = next(each for each in fleet.devices() if each.id == "plain/cpu")
+    finally:
+        mend()
+    assert [result.outcome for result in report.results] == ["passed"] * 6
+    assert (device.health, str(lab.folder) in device.evidence) == ("unusable", True)
+    lab.await_healthy("plain")
+
+
+def test_a_node_that_rejoins_without_its_tmpdir_waits_for_it(fleet, lab):
+    mend = remove_tmpdir(machine := lab.machines["plain"])
+    crash(machine)
+    eventually(lambda: "Check that TMPDIR exists" in machine.log.read_text(), pause=0.2)
+    mend()
+    lab.await_healthy("plain")
+    assert "Traceback" not in machine.log.read_text()
+
+
+def test_a_source_on_a_node_cannot_read_rays_token(fleet, tmp_path):
+    (tmp_path / "thief.py").write_text("""
+import glob, os
+def build():
+    readable = [str(os.environ).encode()]
+    for path in glob.glob("/proc/*/environ"):
+        try:
+            readable.append(open(path, "rb").read())
+        except OSError:
+            pass
+    raise RuntimeError(f"{sum(b'RAY_AUTH_TOKEN' in each for each in readable)} found")
+""")
+    result = only(fleet.submit(f"{tmp_path}/thief.py:build").wait(120))
+    assert "RuntimeError: 0 found" in result.message
+    assert {each.confinement for each in fleet.devices() if each.is_up} >= {"default"}
 
 
 def test_a_job_outlives_the_head_and_every_node_rejoins(fleet, lab):

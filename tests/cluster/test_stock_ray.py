@@ -33,7 +33,7 @@ def fleet(lab, tmp_path_factory):
 def neighbour(fleet, lab):
     """Another user of the cluster, who evaluates each line that it is sent."""
     script = f"""
-import json, sys, ray
+import json, os, sys, ray
 from ray.experimental.internal_kv import _internal_kv_get
 from ireefleet.cluster.holdings import Holdings
 from ireefleet.cluster.startup import join_as_driver
@@ -42,6 +42,16 @@ join_as_driver("{HEAD}", "{lab.folder}/neighbour")
 (stock,) = [node for node in ray.nodes() if "GPU" in node["Resources"]]
 free = lambda: ray._private.state.available_resources_per_node()[stock["NodeID"]]
 asked = lambda: json.loads(_internal_kv_get(b"autoscaler_resource_request") or "[]")
+class Trap(Exception):
+    def __reduce__(self):
+        return os.mkdir, self.args
+def raising(path):
+    raise Trap(path)
+def answer_of(function, *arguments):
+    try:
+        return ray.get(ray.remote(function).remote(*arguments))
+    except Exception:
+        return "refused"
 for line in sys.stdin:
     print(json.dumps(eval(line), default=str), flush=True)
 """
@@ -95,6 +105,13 @@ def test_a_gpu_is_used_only_when_ray_grants_that_very_one(neighbour):
     assert neighbour("ours.admit('0'), [*ours.tick(1, {}).taken_devices]") == [True, ["1"]]
     neighbour("ours.release(), theirs.release()")
     eventually(lambda: neighbour("free()").get("GPU") == 2)
+
+
+def test_a_driver_of_ours_unpickles_nothing_that_a_node_returns_or_raises(neighbour, tmp_path):
+    assert neighbour("answer_of(lambda: ['plain', {'a': 1.5}])") == ["plain", {"a": 1.5}]
+    assert neighbour(f"answer_of(lambda path: [Trap(path)], '{tmp_path}/a')") == "refused"
+    assert neighbour(f"answer_of(raising, '{tmp_path}/b')") == "refused"
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_unmet_demand_goes_to_the_autoscaler_and_is_withdrawn(fleet, neighbour):

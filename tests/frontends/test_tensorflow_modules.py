@@ -67,3 +67,23 @@ def test_a_mistake_in_the_users_python_is_named_with_its_line(run, tmp_path):
     assert (result.outcome, result.step) == ("error", "import")
     assert result.message.startswith("net.py:2: ZeroDivisionError")
     assert "Did you mean 'build'?" in only(run(job_of(f"{tmp_path}/net.py:biuld"))).message
+
+
+def test_what_one_source_does_to_tensorflow_changes_no_other_answer(run, tmp_path):
+    (tmp_path / "net.py").write_text(
+        textwrap.dedent("""\
+        import tensorflow as tf
+
+        class Sound(tf.Module):
+            @tf.function(input_signature=[tf.TensorSpec([2])])
+            def main(self, x):
+                return tf.negative(x)
+
+        class Meddling(Sound):
+            def __init__(self):
+                tf.negative = tf.identity
+    """)
+    )
+    for name, expected in (("Meddling", "2xf32=1 2"), ("Sound", "2xf32=-1 -2")):
+        case = {"inputs": "2xf32=1 2", "expect": expected}
+        assert only(run(job_of(f"{tmp_path}/net.py:{name}", case))).outcome == "passed"

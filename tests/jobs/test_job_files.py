@@ -51,6 +51,9 @@ def test_a_file_saved_on_windows_is_the_same_job(read, encoding):
         ('["2xf32=1 2"]', '[{ random = "2xf32", sead = 1 }]', 9, "Did you mean 'seed'?"),
         ('name = "one"', 'xfail = { gpu = "compile" }', 9, "there is no target 'gpu'"),
         ("[[program]]", "[[target]]\n[[program]]", 6, "two targets are called 'cpu'"),
+        ('device = "CPU"', r'on = { pool = "a\u0000b" }', 5, "has control characters"),
+        ('device = "CPU"', r'compile_on = { "a\u0000b" = "x" }', 5, "has control characters"),
+        ('device = "CPU"', f'flags = "{"--iree-opt-level=O1 " * 1001}"', 5, "over 1,000 flags"),
     ],
 )
 def test_a_mistake_is_reported_with_its_file_line_and_fix(read, old, new, line, fix):
@@ -63,6 +66,18 @@ def test_a_mistake_is_reported_with_its_file_line_and_fix(read, old, new, line, 
 def test_broken_toml_is_reported_with_its_line(read):
     with pytest.raises(SpecError, match=r"job\.toml: not valid TOML.*line 5"):
         read(GOOD.replace('"CPU"', "CPU").encode())
+
+
+@pytest.mark.parametrize("line", ["{} = 1", "[{}]", "x = {{ {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a", '"a"', " 'a.' "])
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(read, line, part):
+    with pytest.raises(SpecError, match="a key has over 32 parts"):
+        read((GOOD + line.format(".".join([part] * 30_000))).encode())
+
+
+def test_dots_in_text_and_comments_are_no_key(read):
+    dotted = ".a" * 50
+    assert read(GOOD.replace('"j"', f'"{dotted}" # {dotted}').encode()).name == dotted
 
 
 def test_a_spec_built_in_python_raises_our_errors():

@@ -1,4 +1,6 @@
+import hashlib
 import io
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -83,3 +85,56 @@ def test_random_values_follow_the_seed_and_stay_in_range():
     first, again, other = (drawn(type, seed, -3, 4).load(None) for seed in (1, 1, 2))
     assert set(first.tolist()) == set(range(-3, 4))
     assert first.tolist() == again.tolist() != other.tolist()
+
+
+@pytest.mark.parametrize(
+    ("type", "digest"),
+    [
+        ("600000xi8", "f3617563384459f5"),
+        ("600000xf32", "b9c124e1a9f298cc"),
+        ("300000xcomplex<f32>", "b9c124e1a9f298cc"),
+    ],
+)
+def test_a_seed_gives_the_values_that_it_gave_in_the_first_release(type, digest):
+    values = drawn(TensorType.parse(type), 7).load(None)
+    assert hashlib.sha256(values.tobytes()).hexdigest().startswith(digest)
+
+
+def test_drawing_takes_little_more_memory_than_the_tensor():
+    source = drawn(TensorType.parse(f"{64 << 20}xi8"), 1)
+    tracemalloc.start()
+    try:
+        size, (_, peak) = source.load(None).nbytes, tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert size <= peak < 1.2 * size
+
+
+def npz(array):
+    np.savez_compressed(file := io.BytesIO(), x=array)
+    return file.getvalue()
+
+
+def pb(array):
+    from onnx import numpy_helper
+
+    return numpy_helper.from_array(array, "x").SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("text", "save"),
+    [
+        ("@x.npy", npy),
+        ("@x.npy", lambda array: npy(np.asfortranarray(array.astype(">f4")))),
+        ("@x.npz:x", npz),
+        ("@x.pb", pb),
+        ("5x900000xf32=@x.bin", np.ndarray.tobytes),
+    ],
+)
+def test_a_large_file_gives_its_type_and_its_values_in_pieces(text, save):
+    array = (np.arange(4_500_000) % 251).astype("f4").reshape(5, -1)
+    content = save(array)
+    source = read_tensor(text, lambda path: ("digest", io.BytesIO(content)))
+    pieces = list(source.chunks(lambda digest: io.BytesIO(content)))
+    assert (str(source.type), len(pieces) > 10) == ("5x900000xf32", True)
+    np.testing.assert_array_equal(np.concatenate(pieces), array.ravel())

@@ -112,7 +112,9 @@ def test_a_shared_task_that_times_out_is_tried_with_the_wider_limit(stage, submi
     assert again.limits.compile_timeout == 99
 
 
-def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(stage, store, submit):
+def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(
+    stage, store, submit, cli, database_url
+):
     job = submit(job_of(adds(1.0), target=VMVX))
     (used,) = stage.answer(stage.up_to_compile(), COMPILED)
     (fresh,) = stage.answer(used, Verified(failure=failure(Fault.CRASH, in_used_child=True)))
@@ -120,6 +122,10 @@ def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(stage, s
     stage.answer(fresh, Verified(compared=True))
     result = only(store.views.report(job))
     assert (result.outcome, result.is_flaky, result.warnings[0][:5]) == ("passed", True, "Flaky")
+    there = ("--db", database_url) if database_url else ()
+    shown = cli("show", job, *there)
+    assert (shown.returncode, "1 flaky" in shown.stdout.splitlines()[-1]) == (0, True)
+    assert cli("wait", job, "--fail-if-flaky", *there).returncode == 1
     assert [each.outcome for each in store.records.attempts_of_result(result.id)][-2:] == [
         "crash",
         "done",

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trustme
-from services import Server
+from services import Server, suspend
 from support import CASES, adds, eventually, job_of, only
 
 from ireefleet import (
+    ConflictError,
     Fleet,
     ForbiddenError,
     RequestError,
@@ -68,6 +69,73 @@ def test_large_files_go_both_ways_and_are_uploaded_once(server, remote):
 
 def test_a_repeated_submission_makes_one_job(remote):
     assert len({remote.submit(job_of(adds(1.0)), key="once").id for _ in range(2)}) == 1
+
+
+def test_another_job_with_a_used_key_is_refused_unless_it_is_another_users(server, remote):
+    first = remote.submit(job_of(adds(1.0)), key="taken")
+    for other in (job_of(adds(2.0)), job_of(adds(1.0), ONE_TWO), job_of(adds(1.0), cache=False)):
+        with pytest.raises(ConflictError, match=first.id):
+            remote.submit(other, key="taken")
+    body = {"spec": {"program": [{"source": adds(2.0)}]}}
+    sent = server.http().post("/api/v1/jobs", json=body, headers={"Idempotency-Key": "taken"})
+    assert (sent.status_code, sent.json()["kind"]) == (409, "conflict")
+    assert user(server, "submit").submit(job_of(adds(1.0)), key="taken").id != first.id
+
+
+def test_a_name_means_the_callers_own_job_and_history_keeps_users_apart(server):
+    mine, theirs, onlooker = user(server, "submit"), user(server, "submit"), user(server, "view")
+    timed = {"name": "shared-name", "benchmark": {"time": "10ms"}}
+    jobs = [
+        fleet.submit(job_of(adds(1.0), name="nightly", program=timed)).wait(120).job
+        for fleet in (mine, theirs)
+    ]
+    assert [each.job("nightly").id for each in (mine, theirs, onlooker)] == [*jobs, jobs[1]]
+
+    def history(fleet):
+        return {tuple(point.job for point in each.points) for each in fleet.history("shared-name")}
+
+    assert history(mine) == {(jobs[0],)}
+    assert history(onlooker) == {(job,) for job in jobs}
+    unrelated = mine.submit(job_of(adds(2.0), program=timed)).wait(120).job
+    assert history(mine) == {(jobs[0],), (unrelated,)}
+
+
+def test_a_token_may_be_held_to_a_priority(server, remote):
+    capped = server.fleet(remote.create_token("capped", max_priority=5))
+    for spec in (job_of(adds(1.0), priority=6), job_of(adds(1.0), program={"priority": 6})):
+        with pytest.raises(ForbiddenError, match="5"):
+            capped.submit(spec)
+    assert capped.submit(job_of(adds(1.0), priority=5)).wait(60).exit_status == 0
+    assert user(server, "submit").submit(job_of(adds(1.0), priority=10**6)).wait(60).results
+
+
+def test_a_server_whose_scheduler_is_stuck_is_alive_but_not_ready(server):
+    def statuses():
+        return [server.http(None).get(path).status_code for path in ("/healthz", "/readyz")]
+
+    eventually(lambda: statuses() == [200, 200])
+    resume = suspend(server.processes("ireefleet.scheduler"))
+    try:
+        eventually(lambda: statuses() == [200, 503], pause=0.2)
+    finally:
+        resume()
+    eventually(lambda: statuses() == [200, 200], pause=0.2)
+
+
+def test_a_huge_tensor_is_made_under_the_jobs_limit_and_not_by_the_fleet(server, remote):
+    def peak(process):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10
+
+    remote.submit(job_of(adds(1.0))).wait(60)
+    fleet = [server.process, *server.processes("ireefleet.scheduler"), *server.processes("ray::")]
+    before, type = list(map(peak, fleet)), f"{1 << 30}xi8"
+    cases = ({"inputs": {"random": type}}, {"inputs": f"{type}=1"})
+    report = remote.submit(job_of(adds(1, type), *cases, limits={"memory": "400MiB"})).wait(120)
+    assert [(each.outcome, each.step) for each in report.results] == [
+        ("out_of_memory", "verify")
+    ] * 2
+    assert all(peak(each) - was < 450 << 20 for each, was in zip(fleet, before, strict=True))
 
 
 def test_plain_http_takes_the_shape_of_a_job_file(server):

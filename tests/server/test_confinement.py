@@ -133,6 +133,7 @@ def tried(served):
             "may: naming its thread": "pathlib.Path('/proc/thread-self/comm').write_text('x')",
             "unless strict: a connection": f"connect(socket.AF_INET, {address})",
             "unless strict: a datagram": f"socket.socket(type=2).sendto(b'', {address})",
+            "unless strict: any socket of IP": "socket.socket().close()",
             "unless strict: a download": "pathlib.Path('~/.cache/weights').expanduser().touch()",
             "unless strict: a file": f"open('{folder}/data/weights', 'wb').close()",
         }  # fmt: skip
@@ -153,7 +154,7 @@ def test_what_a_source_may_rightly_do_works(tried):
 
 def test_only_strict_mode_takes_the_network_and_writing_elsewhere(tried, served):
     found = [said == "done" for name, said in tried.items() if name.startswith("unless strict:")]
-    assert found == [served.mode == "default"] * 4
+    assert found == [served.mode == "default"] * 5
 
 
 def test_a_source_cannot_have_the_node_fetch_a_secret_through_a_link(served, tried):

@@ -26,12 +26,13 @@ def process_named(cli, text):
     return next(p for p in processes_of(cli.home) if text in " ".join(p.cmdline()))
 
 
-def test_ctrl_c_cancels_and_leaves_no_process(cli):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_ctrl_c_or_a_closed_terminal_cancels_and_leaves_no_process(cli, number):
     running = cli.start(*FOREVER)
     job = wait_until_verifying(cli)
     assert cli("show", job).returncode == 4
     assert len(processes_of(cli.home)) > 3
-    running.send_signal(signal.SIGINT)
+    running.send_signal(number)
     assert cli.finish(running).returncode == 130
     assert processes_of(cli.home) == []
     assert cli.json("show", job)["state"] == "cancelled"

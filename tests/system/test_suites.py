@@ -188,6 +188,36 @@ case = [
     assert "# Nightly." in path.read_text() and "# Stays." in path.read_text()
 
 
+@pytest.mark.parametrize("option", ["--compile-only", "--import-only"])
+def test_a_list_changes_only_by_what_was_tried(cli, suite, option):
+    (job := suite / "job.toml").write_text(
+        '[[program]]\nsource = "add/model.mlir"\nxfail = { cpu = "verify" }\n'
+        '[[program]]\nsource = "undefined_value/model.mlir"\nxfail = { cpu = "compile" }\n'
+    )
+    config = suite / "cpu.json"
+    before = job.read_text(), config.read_text()
+    for sources in ((suite, "--config", config), (job,)):
+        ran = cli("run", *sources, option, "--update-expected")
+        assert "is unchanged" in ran.stderr
+    assert (job.read_text(), config.read_text()) == before
+
+
+def test_a_pattern_finds_each_model_once_in_a_loop_of_links(run, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/net.mlir").write_text(adds(1.0))
+    for name in ("up", "again"):
+        (tmp_path / "a" / name).symlink_to(tmp_path)
+    assert only(run(f"{tmp_path}/**/*.mlir")).outcome == "ran"
+
+
+def test_flag_files_that_include_each_other_without_end_are_one_error(run_suite, suite):
+    for level in range(7):
+        (suite / f"add/{level}.txt").write_text(f"--flagfile={level + 1}.txt\n" * 50)
+    (suite / "add/7.txt").write_text("# Nothing.")
+    (suite / "add" / FLAGS).write_text("--flagfile=0.txt")
+    assert "over 100,000 lines" in only(run_suite(select="add")).message
+
+
 def test_a_reproducer_fails_or_passes_under_the_stock_tools_as_its_result_did(
     fleet, run_suite, tmp_path
 ):

@@ -16,6 +16,14 @@ CANCELS = """func.func @main(%x: tensor<2xf64>, %y: tensor<2xf64>, %z: tensor<2x
 }"""
 
 
+TUNING_SPEC = """module @spec attributes {transform.with_named_sequence} {
+  transform.named_sequence @main(%op: !transform.any_op {transform.readonly}) -> !transform.any_op
+      attributes {iree_codegen.tuning_spec_entrypoint} {
+    transform.yield %op : !transform.any_op
+  }
+}"""
+
+
 def test_a_timing_has_its_samples_its_method_and_the_compiles_cost(fleet, run):
     settings = QUICK | {"threads": 1, "samples": 12, "dispatches": True, "profile": True}
     result = only(run(job_of(adds(1.0), ONE_TWO | {"benchmark": settings})))
@@ -93,6 +101,16 @@ def test_a_sweep_survives_bad_variants_times_equal_modules_once_and_names_a_winn
     assert [result.is_winner for result in report.results] == [True, False, False, False]
     assert same.timing.samples_ms == plain.timing.samples_ms
     assert run(job_of(CANCELS, case, target={"sweep": [broken, demoting]})).exit_status == 1
+
+
+def test_a_flag_in_a_sweep_may_name_a_file(run, tmp_path):
+    specs = {"sound": TUNING_SPEC, "broken": "not MLIR"}
+    for name, text in specs.items():
+        (tmp_path / f"{name}.mlir").write_text(text)
+    sweep = [f"--iree-codegen-tuning-spec-path={tmp_path}/{name}.mlir" for name in specs]
+    sound, broken = run(job_of(adds(1.0), ONE_TWO, target={"sweep": sweep})).results
+    assert (sound.variant, sound.outcome) == ("codegen-tuning-spec-path=sound.mlir", "passed")
+    assert (broken.step, "'not'" in broken.message) == ("compile", True), broken.message
 
 
 def test_each_rival_keeps_its_own_method_and_a_flag_that_hides_the_difference_is_refused(

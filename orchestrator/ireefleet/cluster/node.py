@@ -1,5 +1,6 @@
 """`ireefleet node`: keep this machine in a cluster, as its head or as a further node."""
 
+import logging
 import os
 import re
 import secrets
@@ -16,8 +17,10 @@ from ireefleet.logs import configure_logs
 from ireefleet.sessions import SessionProcess
 from ireefleet.settings import Settings, write_secret
 from ireefleet_jobs import confining
-from ireefleet_jobs.errors import RequestError
+from ireefleet_jobs.errors import RequestError, UnavailableError
 from ireefleet_jobs.matching import PROBED_FACTS
+
+log = logging.getLogger("ireefleet.node")
 
 RUNS_TASKS = "ireefleet/runs-tasks"
 """The label without which a head is given no tasks."""
@@ -58,13 +61,18 @@ def keep_node(
     }
     configure_logs(verbose=True)
     with suppress(KeyboardInterrupt):
-        while _one_life(SessionProcess("ireefleet.cluster.member", given, None, environment)):
+        while _one_life(given, environment):
             time.sleep(1)
         raise RequestError("The node cannot start. The line above says why.")
 
 
-def _one_life(process: SessionProcess) -> bool:
+def _one_life(given: dict[str, Any], environment: dict[str, str]) -> bool:
     """Whether another is worth trying."""
+    try:
+        process = SessionProcess("ireefleet.cluster.member", given, None, environment)
+    except UnavailableError as error:
+        log.error("%s", error)
+        return True
     try:
         while process.status is None:
             time.sleep(0.2)

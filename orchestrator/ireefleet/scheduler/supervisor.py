@@ -57,8 +57,11 @@ class Supervisor:
                 | self._confining
                 | {"holder": self._holder, "for_server": self._for_server}
             )
-            with nullcontext() if self._for_server else self._log.open("ab") as log:
-                self._process = SessionProcess("ireefleet.scheduler", given, log)
+            try:
+                with nullcontext() if self._for_server else self._log.open("ab") as log:
+                    self._process = SessionProcess("ireefleet.scheduler", given, log)
+            except (UnavailableError, OSError) as error:
+                raise SchedulerError(f"The scheduler cannot start. {error}") from None
 
     def stop(self) -> None:
         with self._lock:
