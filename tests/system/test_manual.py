@@ -9,6 +9,8 @@ import pytest
 from services import Server, free_ports
 from support import EXAMPLES, ROOT, eventually, processes_of
 
+from ireefleet_jobs.faults import POLICIES, Retry
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITHOUT_A_SERVER = ("README.md", "server.md")
 
@@ -52,3 +54,13 @@ def test_links_lead_to_files_and_headings_that_exist(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
             ], anchor
+
+
+def test_the_table_of_faults_is_the_one_that_the_fleet_follows():
+    text = (ROOT / "docs/faults.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| (\w+) \| `?([\w ]+)`? \| ([\w, ]+) \|", text, re.MULTILINE)
+    again = dict(zip(Retry, ("no", "once, alone", "may count", "free"), strict=True))
+    assert rows == [
+        (code, each.owner, each.outcome or "as first seen", again[each.retry])
+        for code, each in POLICIES.items()
+    ]

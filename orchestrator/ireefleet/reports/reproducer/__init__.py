@@ -12,15 +12,11 @@ from ireefleet.reports.files import Member, Reader
 from ireefleet.reports.reproducer.running import Running, script_named
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.faults import Fault as Fault
 from ireefleet_jobs.flags import name_of
 from ireefleet_jobs.job import Files, JobLimits
 from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.report import AttemptLog, Result
-from ireefleet_jobs.report import Output as Output
 from ireefleet_jobs.spellings import respelled
-from ireefleet_jobs.stock import StockCall as StockCall
-from ireefleet_jobs.stock import module_flags as module_flags
 from ireefleet_jobs.stock import parameter_files
 from ireefleet_jobs.tasks import (
     CompareRequest,
@@ -31,9 +27,7 @@ from ireefleet_jobs.tasks import (
     Work,
 )
 from ireefleet_jobs.tensors.sources import Opener
-from ireefleet_jobs.tensors.types import raw_bytes as raw_bytes
 from ireefleet_jobs.text import printable
-from ireefleet_jobs.toolchains import has_old_comparison as has_old_comparison
 from ireefleet_jobs.value import Digest
 
 R = TypeVar("R", bound=Request)

@@ -1,0 +1,26 @@
+"""A benchmark that also checks verdicts must be able to fail."""
+
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+STOCK = [{"/suite/a": [None, "sha256:1"], "/suite/b": ["compile", None]}]
+A = {"program": "a", "target": "t", "outcome": "passed", "step": "verify", "artifact": "sha256:1"}
+B = {"program": "b", "target": "t", "outcome": "error", "step": "compile", "artifact": None}
+
+
+@pytest.mark.parametrize(
+    ("results", "count"),
+    [
+        ([A, B], 0),
+        ([A | {"outcome": "mismatch"}, B], 1),
+        ([A | {"artifact": "sha256:2"}, B], 1),
+        ([A], 1),
+    ],
+)
+def test_the_suite_benchmark_counts_every_difference(monkeypatch, results, count):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from suite import differences
+
+    assert differences({"results": results}, Path("/suite"), STOCK) == count
