@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from stage import COMPILED, IMPORTED, VMVX, Stage, node
@@ -179,4 +179,5 @@ class Scheduling(RuleBasedStateMachine):
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=25, stateful_step_count=30)
+# Shrinking a failure would take minutes, and thirty steps are few enough to read.
+TestScheduling.settings = settings(max_examples=25, stateful_step_count=30, phases=[Phase.generate])
