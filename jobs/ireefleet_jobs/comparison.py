@@ -60,6 +60,8 @@ class Difference:
         verb = "differs" if self.count == 1 else "differ"
         rtol, atol = self.bounds.rtol, self.bounds.atol
         allowed = f"rtol {rtol:.3g}, atol {atol:.3g}" if rtol or atol else "must be equal"
+        if not self.index:
+            return f"got {self.got}, expected {self.want} ({allowed})"
         return (
             f"{self.count:,} of {self.total:,} elements {verb}; the worst is at "
             f"{list(self.index)}: got {self.got}, expected {self.want} ({allowed})"

@@ -253,8 +253,8 @@ class Service:
     def _require_priority(self, priority: int) -> None:
         if (cap := self.user.max_priority) is not None and priority > cap:
             raise ForbiddenError(
-                f"The job has priority {priority:,}, and this token may ask for {cap:,} at most. "
-                "Lower it with --priority, or ask an admin."
+                f"The job, or a program in it, has priority {priority:,}, and this token may ask "
+                f"for {cap:,} at most. Lower all of it with --priority, or ask an admin."
             )
 
     def _own_job(self, reference: str) -> JobSummary:

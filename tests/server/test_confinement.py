@@ -157,6 +157,18 @@ def test_only_strict_mode_takes_the_network_and_writing_elsewhere(tried, served)
     assert found == [served.mode == "default"] * 5
 
 
+def test_a_download_that_strict_mode_refuses_names_the_cause(served):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        (path := served.folder / "data/download.py").write_text(f"""
+import urllib.request
+def build():
+    urllib.request.urlopen("http://127.0.0.1:{closed.getsockname()[1]}")
+""")
+        result = only(served.server.fleet().submit(f"{path}:build").wait(120))
+    assert (result.code, "confine" in result.message) == ("refused", served.mode == "strict")
+
+
 def test_a_source_cannot_have_the_node_fetch_a_secret_through_a_link(served, tried):
     (path := served.folder / "data/linking.py").write_text(f"""
 import os, tensorflow as tf

@@ -125,6 +125,41 @@ def test_a_link_that_fails_once_without_a_reason_is_run_again(worker, tmp_path):
     assert compiling(worker, adds(1.0), flag).failure is None
 
 
+def chain_of_products(length):
+    """With several dispatches, the compiler's errors lie far apart in a very long log."""
+    type = "tensor<8x8xf32>"
+    steps = (
+        f"%c{n} = arith.constant dense<{n}.5> : {type}\n%v{n + 1} = linalg.matmul "
+        f"ins(%v{n}, %c{n} : {type}, {type}) outs(%c0 : {type}) -> {type}\n"
+        for n in range(length)
+    )
+    return (
+        f"func.func @main(%v0: {type}) -> {type} {{ {''.join(steps)} return %v{length} : {type} }}"
+    )
+
+
+@pytest.mark.parametrize(("times", "code"), [(1, None), (2, "node_error")])
+def test_a_compiler_that_loses_its_temporary_folder_blames_no_program(
+    worker, monkeypatch, times, code
+):
+    start, removals = attempt.start, iter(range(times))
+
+    def start_without_it(command, log, cwd, fds, stdout, environment, confinement):
+        if next(removals, None) is not None:
+            shutil.rmtree(environment["TMPDIR"])
+        return start(command, log, cwd, fds, stdout, environment, confinement)
+
+    monkeypatch.setattr(attempt, "start", start_without_it)
+    failure = compiling(worker, chain_of_products(5)).failure
+    assert (failure and failure.code) == code
+
+
+def test_a_linker_that_fails_amid_a_long_log_is_still_seen(worker, tmp_path):
+    for text, code in (("exit 1", "refused"), ("kill -KILL $$", "killed")):
+        flag = f"--iree-llvmcpu-embedded-linker-path={script(tmp_path / 'lld', text)}"
+        assert compiling(worker, chain_of_products(5), flag).failure.code == code
+
+
 def test_a_compiler_that_fails_on_everything_makes_its_node_unsound(worker, tmp_path, monkeypatch):
     script(tmp_path / COMPILER, "echo 'error while loading shared libraries' >&2; exit 127")
     broken = replace(installed_toolchain(), root=tmp_path)

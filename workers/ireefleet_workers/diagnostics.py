@@ -1,5 +1,6 @@
 """The part of a tool's output that tells a user what went wrong."""
 
+import errno
 import os
 import re
 
@@ -17,8 +18,9 @@ _SIGNAL_FRAMES = re.compile(
 
 
 _LACK_OF_MEMORY = r"bad[_ ]alloc|out of memory|OOM when|(can't|failed to|unable to) allocate"
+_OF_A_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM)
 _SYSTEM_TROUBLE = re.compile(
-    "|".join([*map(os.strerror, SYSTEM_ERRORS), _LACK_OF_MEMORY]), re.IGNORECASE
+    "|".join([*map(os.strerror, (*SYSTEM_ERRORS, *_OF_A_PATH)), _LACK_OF_MEMORY]), re.IGNORECASE
 )
 
 

@@ -59,7 +59,7 @@ def render_collected(collected: Collected) -> Rendered:
 
 def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
     if not attempts:
-        yield Text("No task has been attempted for that.")
+        yield Text("There are no logs of that: nothing was attempted, or `gc` has removed them.")
     for each in attempts:
         took = f" in {show_duration(each.seconds)}" if each.seconds else ""
         heading = (

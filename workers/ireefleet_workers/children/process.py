@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -25,6 +26,8 @@ _INHERITED_PREFIXES = (
 )
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 _KEPT_PER_END = 32 << 10
+_MOST_KEPT_ERRORS, _LONGEST_ERROR, _SCANNED_AT_ONCE = 50, 200, 1 << 20
+_ERROR = re.compile(rb"error: [^\n]{0,%d}" % _LONGEST_ERROR)
 
 
 class Log:
@@ -39,12 +42,13 @@ class Log:
         return os.fstat(self.fd).st_size
 
     def take(self) -> str:
-        """What was printed since the last call: the start and the end, if there is much."""
+        """What was printed since the last call. Of much, the ends and the errors between them."""
         size = self.size()
         if size <= 2 * _KEPT_PER_END:
             data = os.pread(self.fd, size, 0)
         else:
-            gap = f"\n[{size - 2 * _KEPT_PER_END:,} bytes left out]\n".encode()
+            left_out = f"\n[{size - 2 * _KEPT_PER_END:,} bytes left out]".encode()
+            gap = b"\n".join([left_out, *self._errors_between_the_ends(size), b""])
             ends = (os.pread(self.fd, _KEPT_PER_END, at) for at in (0, size - _KEPT_PER_END))
             data = gap.join(ends)
         if size:
@@ -53,6 +57,16 @@ class Log:
 
     def close(self) -> None:
         self._file.close()
+
+    def _errors_between_the_ends(self, size: int) -> list[bytes]:
+        """The compiler follows each with pages of IR, and a late one may show whose fault it is."""
+        found: dict[bytes, None] = {}
+        for start in range(_KEPT_PER_END, size - _KEPT_PER_END, _SCANNED_AT_ONCE):
+            piece = os.pread(self.fd, _SCANNED_AT_ONCE + _LONGEST_ERROR, start)
+            found |= dict.fromkeys(_ERROR.findall(piece))
+            if len(found) >= _MOST_KEPT_ERRORS:
+                break
+        return list(found)[:_MOST_KEPT_ERRORS]
 
 
 def child_environment() -> dict[str, str]:

@@ -67,6 +67,7 @@ class Attempt:
     _folders: list[Path] = field(default_factory=list)
     """Its own, inside those of its children."""
     _laid_out: list[Path] = field(default_factory=list)
+    """Files and temporary folders that its children rely on."""
     _files: list[Path] = field(default_factory=list)
     """Outside any folder of its own."""
 
@@ -177,6 +178,7 @@ class Attempt:
         """It may write in the scratch folder. A signal or a limit raises `TaskFailedError`."""
         self.command = self.command or shlex.join([Path(command[0]).name, *command[1:]])
         (temporary := self.scratch / "tmp").mkdir(parents=True, exist_ok=True)
+        self._laid_out.append(temporary)
         environment = {"TMPDIR": str(temporary), **(environment or {})}
         confinement = self.pool.protection.for_child([self.scratch], readable)
         log, began = Log(), time.monotonic()
@@ -213,7 +215,9 @@ class Attempt:
     def child(self, kind: Kind) -> Child:
         """The attempt has it until it is released."""
         if kind not in self._children:
-            self._children[kind] = self.pool.take(kind, self.order.fresh)
+            self._children[kind] = child = self.pool.take(kind, self.order.fresh)
+            assert child.folder
+            self._laid_out.append(child.folder / "tmp")
         return self._children[kind]
 
     def folder_of(self, child: Child) -> Path:

@@ -74,6 +74,13 @@ def _user_code(source: Source) -> Iterator[None]:
         )
         missing = isinstance(error, ModuleNotFoundError | FileNotFoundError)
         advice = "List it under `files`, or install it." if missing else "Correct that code."
-        if isinstance(error, PermissionError):
+        if _comes_from_a_refusal(error):
             advice = "A server's nodes confine the code that they run: see docs/trust.md."
         raise RefusedError(f"{place}: {type(error).__name__}: {error}. {advice}") from None
+
+
+def _comes_from_a_refusal(error: BaseException | None) -> bool:
+    """Libraries that download wrap the system's error in one of their own."""
+    return error is not None and (
+        isinstance(error, PermissionError) or _comes_from_a_refusal(error.__context__)
+    )
