@@ -38,6 +38,11 @@ def lose_the_node(stage, is_orderly=False):
     return stage.step(NodeLeft("n", "gone", is_orderly), NodeJoined(node()))
 
 
+def lose_the_scheduler(stage):
+    stage.restart()
+    return stage.step()
+
+
 def status(store, name):
     return next(e for e in store.devices.statuses(store.devices.live_nodes()) if e.node == name)
 
@@ -72,10 +77,15 @@ def test_only_the_task_that_keeps_killing_its_node_alone_is_lost(stage, store, s
     assert [each.outcome for each in others] == ["passed"] * 3
 
 
-def test_losses_count_only_while_the_fleet_is_not_losing_other_work(stage, store, submit):
-    submit(cases(1, name="innocent"))
+@pytest.mark.parametrize("innocents", [1, 3])
+@pytest.mark.parametrize("lose", [lose_the_node, lose_the_scheduler])
+def test_losses_count_only_while_the_fleet_is_not_losing_other_work(
+    stage, store, submit, lose, innocents
+):
+    submit(cases(innocents, name="innocent"))
     runs(stage)
-    stage.answer(*lose_the_node(stage), PASSED)
+    for order in lose(stage):
+        stage.answer(order, PASSED)
     job = submit(cases(1))
     stage.step()
     for _ in range(2 * MOST_LOSSES):
@@ -92,8 +102,9 @@ def test_the_next_scheduler_knows_which_losses_counted(stage, store, submit):
     runs(stage)
     for _ in range(MOST_LOSSES - 1):
         lose_the_node(stage)
-    stage.restart()
-    stage.fail(*stage.step(), Fault.KILLED)
+    (order,) = lose_the_scheduler(stage)
+    stage.wait(61)
+    stage.fail(order, Fault.KILLED)
     assert only(store.views.report(job)).code == "killed"
 
 

@@ -49,7 +49,7 @@ class Board:
         self._claimed: dict[str, set[Task]] = {}
         self._held: dict[int, Replied] = {}
         self._out_last_time: set[str] = set()
-        self._unserved, self._calm = Unserved(capacity), Calm()
+        self._unserved, self.calm = Unserved(capacity), Calm()
 
     def request(self, ledger: Ledger, claim: Claim, specs: dict[str, TaskSpec]) -> None:
         """Answer each from the store, join it to equal work in flight, or else queue it."""
@@ -128,8 +128,10 @@ class Board:
 
     def attempt_ended(self, ledger: Ledger, event: Replied, now: float) -> None:
         """An answer to an order that is no longer running changes nothing."""
-        task = self.running.get(event.order_id)
+        task, failure = self.running.get(event.order_id), event.reply.answer.failure
         was_alone = task is not None and self._capacity.tasks_on(task.node or "") == 1
+        if task and failure and failure.policy.retry is Retry.COUNTED:
+            self.calm.suspect([e for e in self.running.values() if e.node == task.node], now)
         self._attempt_ended(ledger, event, now, was_alone)
 
     def _attempt_ended(self, ledger: Ledger, event: Replied, now: float, was_alone: bool) -> None:
@@ -141,10 +143,9 @@ class Board:
         if (span := event.reply.span) and (not failure or failure.is_programs):
             self._capacity.pace.record(task.spec.request.step, task.needs, span[1] - span[0])
         is_loss = failure is not None and failure.policy.retry is Retry.COUNTED
-        counts = is_loss and was_alone and self._calm.holds(now)
-        if task.was_lost_alone and (not failure or failure.is_programs):
-            self._calm.disturb(now)  # It ran through this time, so something else had ended it.
-        task.was_lost_alone |= is_loss and was_alone
+        counts = is_loss and was_alone and self.calm.holds(now)
+        if not failure or failure.is_programs:
+            self.calm.clear(task, now)
         task.counted_losses += counts
         self._close_attempt(ledger, task, outcome_of(failure), event.reply, is_counted=counts)
 
@@ -217,8 +218,8 @@ class Board:
 
     def node_left(self, ledger: Ledger, name: str, failure: Failure, now: float) -> None:
         orders = [id for id, task in self.running.items() if task.node == name]
-        if not orders and failure.code is Fault.NODE_LOST and name in self._capacity.rooms:
-            self._calm.disturb(now)
+        if failure.code is Fault.NODE_LOST and name in self._capacity.rooms:
+            self.calm.suspect([self.running[id] for id in orders], now)
         for order_id in orders:
             self.fail(ledger, order_id, failure, now, was_alone=len(orders) == 1)
         self.start_over(ledger, self._health.node_left(name))

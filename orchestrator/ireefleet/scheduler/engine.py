@@ -82,7 +82,7 @@ class Engine:
         self._is_surveyed = False
         self._last_heartbeat = float("-inf")
         with ledger(store, term, STARTING) as book:
-            book.take_over()
+            self._follows_a_failure = book.take_over()
 
     @property
     def has_more_to_plan(self) -> bool:
@@ -97,6 +97,9 @@ class Engine:
     ) -> Instructions:
         """`draining` takes in what ends but starts nothing."""
         instructions = Instructions()
+        if self._follows_a_failure:  # What its predecessor knew of recent losses is gone too.
+            self._follows_a_failure = False
+            self._board.calm.disturb(now)
         rounds = open_jobs(self._store, for_server=self._for_server)
         ended = [id for id, job in self._jobs.items() if rounds.get(id) != job.round]
         new = self._open({id: n for id, n in rounds.items() if id in ended or id not in self._jobs})

@@ -50,7 +50,8 @@ class Task:
     """Of the attempts that have ended."""
     counted_losses: int = 0
     """Those of its losses that are held against it."""
-    was_lost_alone: bool = False
+    suspected_with: list[set[int]] = field(default_factory=list)
+    """For each loss on a node where it ran: the tasks from there that have yet to run through."""
     was_refused_memory: bool = False
     first_failure: Failure | None = None
     """Seen in a used child, and now to be tried in a fresh one on the same device."""

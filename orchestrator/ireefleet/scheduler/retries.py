@@ -1,6 +1,7 @@
 """Whether a failed attempt gets another, and where. It follows the table in `faults.py`."""
 
 import math
+from collections.abc import Collection
 from enum import StrEnum
 
 from ireefleet.scheduler.lifecycle import Task
@@ -38,6 +39,21 @@ class Calm:
 
     def disturb(self, now: float) -> None:
         self._disturbed_at = now
+
+    def suspect(self, tasks: Collection[Task], now: float) -> None:
+        """Something was lost on a node where these tasks ran, and any of them may be the cause."""
+        suspects = {task.id for task in tasks}
+        for task in tasks:
+            task.suspected_with.append(suspects)
+        if not suspects:
+            self.disturb(now)
+
+    def clear(self, task: Task, now: float) -> None:
+        """It ran through. Once all the suspects of a loss have, something else caused that."""
+        while task.suspected_with:
+            (suspects := task.suspected_with.pop()).discard(task.id)
+            if not suspects:
+                self.disturb(now)
 
     def holds(self, now: float) -> bool:
         return now - self._disturbed_at > _CALM_AFTER

@@ -123,18 +123,23 @@ class Ledger:
         self._flush_results()
         self.counters.flush()
 
-    def take_over(self) -> None:
-        """Close what earlier terms left running, and drop the tasks that no job waits for."""
+    def take_over(self) -> bool:
+        """Close what earlier terms left running, and drop the tasks that no job waits for.
+
+        Gives whether anything was running.
+        """
         running = sa.select(tasks.c.id).filter_by(state="running")
         self._execute(
             sa.update(attempts)
             .where(attempts.c.task_id.in_(running), attempts.c.outcome.is_(None))
             .values(outcome=INTERRUPTED, finished_at=time.time())
         )
-        self._execute(sa.update(tasks).filter_by(state="running").values(state="waiting"))
+        requeue = sa.update(tasks).filter_by(state="running").values(state="waiting")
+        was_at_work = self._execute(requeue).rowcount > 0
         wanted = sa.select(job_tasks.c.task_id).join(jobs).where(IS_OPEN)
         orphans = sa.update(tasks).where(_OPEN_TASK, tasks.c.id.not_in(wanted))
         self._execute(orphans.values(state="cancelled", shared_key=None))
+        return was_at_work
 
     def add_findings(self, job_id: str, findings: dict[str, list[Site]]) -> None:
         for key, sites in findings.items():
