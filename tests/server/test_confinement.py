@@ -94,6 +94,9 @@ def tried(served):
     server, folder = served.server, served.folder
     fleet, other = server.fleet(), server.fleet(server.fleet().create_token("other"))
     other.submit(job_of(adds(1.0) + " " * 300_000)).wait(120)
+    # Until then, the file that is found below could be a check's, which soon goes.
+    eventually(lambda: all(each.health == "healthy" for each in fleet.devices()), 120, pause=0.2)
+    eventually(lambda: not list(server.home.glob("node/scratch/*/given/*")))
     spinning = other.submit(
         job_of(CASES / "spin.mlir", {"inputs": "i32=0"}, limits={"run_timeout": 300})
     )

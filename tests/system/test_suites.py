@@ -191,7 +191,7 @@ case = [
 @pytest.mark.parametrize("option", ["--compile-only", "--import-only"])
 def test_a_list_changes_only_by_what_was_tried(cli, suite, option):
     (job := suite / "job.toml").write_text(
-        '[[program]]\nsource = "add/model.mlir"\nxfail = { cpu = "verify" }\n'
+        '[[program]]\nname = "add"\nsource = "add/model.mlir"\nxfail = { cpu = "verify" }\n'
         '[[program]]\nsource = "undefined_value/model.mlir"\nxfail = { cpu = "compile" }\n'
     )
     config = suite / "cpu.json"

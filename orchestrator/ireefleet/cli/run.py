@@ -48,7 +48,9 @@ def run(
     if update_expected:
         from ireefleet.suites.expectations import update_lists
 
-        for line in update_lists(sources, overrides.configs, report.results):
+        for line in update_lists(
+            sources, overrides.configs, report.results, import_only=overrides.import_only
+        ):
             print(printable(line), file=sys.stderr)
     raise typer.Exit(status_of(report, fail_if_flaky))
 

@@ -21,12 +21,20 @@ from ireefleet_jobs.text import counted, encoding_of
 
 
 def update_lists(
-    sources: Sequence[str], configs: Sequence[Path], results: Sequence[Result]
+    sources: Sequence[str],
+    configs: Sequence[Path],
+    results: Sequence[Result],
+    *,
+    import_only: bool = False,
 ) -> list[str]:
-    """Rewrite the configs, or with none the job files, and say what changed in each."""
+    """Rewrite the configs, or with none the job files, and say what changed in each.
+
+    What fails to import under `--import-only` may fail at a later step in a whole run, as MLIR
+    does, so then an entry for such a step stays.
+    """
     parts = read_parts(sources, has_configs=bool(configs))
     if not configs:
-        return [_update_job_file(part.file, results) for part in parts if part.file]
+        return [_update_job_file(part.file, results, import_only) for part in parts if part.file]
     programs = [(program, part.base) for part in parts for program in part.spec.program]
     return [_update_config(Config.read(path), programs, results) for path in configs]
 
@@ -72,7 +80,7 @@ def _update_config(
     return _save(config.path, text, tally)
 
 
-def _update_job_file(file: JobFile, results: Sequence[Result]) -> str:
+def _update_job_file(file: JobFile, results: Sequence[Result], import_only: bool) -> str:
     is_toml, spec, tally = file.path.suffix.lower() == ".toml", file.spec(), Counter[str]()
     document: Any = tomlkit.parse(file.text) if is_toml else json.loads(file.text)
     programs = dict(zip(map(default_name, spec.program), _listed(document["program"]), strict=True))
@@ -82,7 +90,7 @@ def _update_job_file(file: JobFile, results: Sequence[Result]) -> str:
             listings = list(_listings(programs[name], group)) if target in targets else []
             tried, changes = _furthest_step(group), []
             for table, step in listings:
-                if step or _was_tried(table, target, tried):
+                if (step and not import_only) or _was_tried(table, target, tried):
                     changes += _set_xfail(table, target, step, is_toml)
             tally.update(changes or {"unlisted": unexpected})
     text = (
