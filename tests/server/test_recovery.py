@@ -104,7 +104,7 @@ def test_a_full_disk_pauses_work_and_loses_nothing(tmp_path):
         filler = Path(f"/proc/{server.process.pid}/root{home}/filler")
         with pytest.raises(OSError, match="No space"):
             filler.write_bytes(bytes(50 << 20))
-        eventually(lambda: re.search("work is paused|node rests", server.log.read_text()))
+        eventually(lambda: re.search("work is paused|node out of service", server.log.read_text()))
         assert "is full" in job.progress().waiting
         filler.unlink()
         assert_whole(job.wait(120))
