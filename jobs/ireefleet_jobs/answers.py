@@ -1,6 +1,6 @@
 """What a node answers, for each step."""
 
-from ireefleet_jobs.devices import Code
+from ireefleet_jobs.devices import Code, KnownArch
 from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.job import Files, Model, Parameters
 from ireefleet_jobs.report import CompileCost, Output, Timing
@@ -39,6 +39,10 @@ class Imported(Answer):
 class Referenced(Answer):
     outputs: tuple[tuple[Stored, ...], ...] = ()
     """For each call."""
+
+
+class Probed(Answer):
+    known: KnownArch | None = None
 
 
 class Lowered(Answer):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from ireefleet_jobs import nvidia
 from ireefleet_jobs.devices import Code, Device
 from ireefleet_jobs.flags import value_of
 
@@ -32,8 +33,20 @@ class Backend:
         stated = value_of(flags, self.arch_flag) or arch
         return None if stated == "host" else stated
 
-    def arch_for(self, device: Device) -> str:
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+        """`is_host` says that the target asked for the device's own, and not for the default."""
         return self.baseline
+
+    def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
+        """The architectures that would serve for `arch`, best first, to ask a compiler about.
+
+        Empty where there is nothing to ask. `is_devices` says that a device gave the architecture.
+        """
+        return ()
+
+    def driver_flags(self, code: Code, device: Device) -> list[str]:
+        """What to add so that the device's driver can load code which would else be like this."""
+        return []
 
     def family(self, device: Device) -> str:
         """What `each-arch` tells devices apart by."""
@@ -81,7 +94,7 @@ class Cpu(Backend):
             return None
         return super().stated_arch(arch, flags) or triple or ("generic" if features else None)
 
-    def arch_for(self, device: Device) -> str:
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
         return device.arch
 
     def arch_flags(self, arch: str, device: Device | None, flags: Sequence[str]) -> list[str]:
@@ -123,26 +136,29 @@ class Cuda(Backend):
     fixed_flags = (_KEEP_F64,)
     arch_flag = "--iree-cuda-target"
     baseline = "sm_60"
-    usual_archs = r"sm_\d{2,3}|a100|rtx\d{4}(ti)?|pascal|volta|turing|ampere|ada"
+    usual_archs = r"sm_\d{2,3}[af]?|a100|rtx\d{4}(ti)?|pascal|volta|turing|ampere|ada"
 
-    # A module holds PTX, which any newer GPU can run. That serves those that IREE does not know,
-    # such as sm_90 and sm_100.
-    _KNOWN = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 120, 121)
+    FEATURES = "--iree-cuda-target-features"
 
-    def arch_for(self, device: Device) -> str:
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
         return device.arch
 
-    def arch_flags(self, arch: str, device: Device | None, flags: Sequence[str]) -> list[str]:
-        known = [level for level in self._KNOWN if level <= self._level(arch)]
-        return super().arch_flags(f"sm_{known[-1]}" if known else arch, device, flags)
+    def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
+        return nvidia.with_older(arch)
+
+    def driver_flags(self, code: Code, device: Device) -> list[str]:
+        newest = nvidia.newest_ptx(device)
+        return [f"{self.FEATURES}=+ptx{newest}"] if newest and newest < nvidia.ptx_of(code) else []
 
     def lacks(self, device: Device, code: Code) -> str:
-        return f"is {device.arch}" if self._level(device.arch) < self._level(code.arch) else ""
-
-    @staticmethod
-    def _level(arch: str) -> int:
-        match = re.fullmatch(r"sm_(\d+)", arch)
-        return int(match[1]) if match else 0
+        if not nvidia.runs_on(code.arch, device.arch):
+            return f"is {device.arch}"
+        if flags := self.driver_flags(code, device):
+            return (
+                f"has a driver for CUDA {device.facts['cuda_version']}, which does not load the "
+                f"module's {nvidia.show_ptx(nvidia.ptx_of(code))} (compile with {flags[0]})"
+            )
+        return ""
 
 
 class Vulkan(Backend):
@@ -151,7 +167,7 @@ class Vulkan(Backend):
     device_flags = ("--iree-hal-target-device=vulkan",)
     arch_flag = "--iree-vulkan-target"
     baseline = "vp_android_baseline_2022"
-    usual_archs = r"vp_\w+|[rc]dna\d|gfx\w{3,4}|sm_\d\d|valhall\d?|adreno|turing|ampere|ada"
+    usual_archs = r"vp_\w+|[rc]dna\d|gfx\w{3,4}|sm_\d{2,3}|valhall\d?|adreno|turing|ampere|ada"
 
     _VENDORS = (
         ("nvidia", r"sm_|pascal|volta|turing|ampere|ada|rtx"),
@@ -160,12 +176,23 @@ class Vulkan(Backend):
         ("qualcomm", r"adreno"),
     )
 
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+        return device.facts.get("vulkan_target", self.baseline) if is_host else self.baseline
+
+    def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
+        has_its_own = is_devices and arch != self.baseline
+        return (*nvidia.with_older(arch), self.baseline) if has_its_own else ()
+
     def family(self, device: Device) -> str:
-        return device.name  # All get the same code, which each driver compiles for itself.
+        return device.name  # Each driver compiles the code again, in a way of its own.
 
     def lacks(self, device: Device, code: Code) -> str:
         vendor = next((v for v, archs in self._VENDORS if re.match(archs, code.arch)), None)
-        return f"is no {vendor} GPU" if vendor and vendor != device.facts.get("vendor") else ""
+        if vendor and vendor != device.facts.get("vendor"):
+            return f"is no {vendor} GPU"
+        own = device.facts.get("vulkan_target", "")
+        needed, has = (re.fullmatch(r"(sm_|rdna)(\d+)", each) for each in (code.arch, own))
+        return f"is {own}" if needed and has and int(has[2]) < int(needed[2]) else ""
 
 
 class Rocm(Backend):
@@ -177,7 +204,7 @@ class Rocm(Backend):
     baseline = "gfx942"
     usual_archs = r"gfx\w{3,4}|[rc]dna\d|mi\d{3}x?"
 
-    def arch_for(self, device: Device) -> str:
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
         return device.arch
 
     def lacks(self, device: Device, code: Code) -> str:

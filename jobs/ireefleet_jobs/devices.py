@@ -10,6 +10,8 @@ from ireefleet_jobs.value import Value
 
 Pairs = tuple[tuple[str, str], ...]
 
+_MOST_TASKS_ON_A_GPU = 4
+
 
 class Device(Value):
     id: str
@@ -23,6 +25,11 @@ class Device(Value):
     """The hardware behind it, which a benchmark holds alone: `cpu` for all that the CPU runs."""
     facts: dict[str, str] = {}
     features: frozenset[str] = frozenset()
+
+    @property
+    def card(self) -> str:
+        """The GPU behind it, whichever API it is seen through. Empty if the CPU does the work."""
+        return "" if self.physical == "cpu" else self.physical
 
 
 class Node(Value):
@@ -43,6 +50,11 @@ class Node(Value):
     confinement: str = ""
     """How its children are confined, in words, with what its kernel cannot enforce."""
 
+    @property
+    def slots_per_gpu(self) -> int:
+        """Few, since each task takes memory there, and so that a GPU which hangs leaves slots."""
+        return max(1, min(_MOST_TASKS_ON_A_GPU, self.slots // 2))
+
 
 class Code(Value):
     """What a compiled module says it runs on. An empty field asks for nothing."""
@@ -55,6 +67,13 @@ class Code(Value):
     def __str__(self) -> str:
         detail = " ".join(word for word in (self.machine, self.arch) if word)
         return f"{self.kind} ({detail})" if detail else self.kind
+
+
+class KnownArch(Value):
+    """An architecture that a compiler knows, and the code that it makes for it."""
+
+    name: str
+    code: Code
 
 
 class Needs(Value):

@@ -53,7 +53,7 @@ class Fault(StrEnum):
 class Retry(Enum):
     NEVER = auto()
     ALONE = auto()
-    """Once more, with its node to itself."""
+    """Once more, with its GPU, or else its node, to itself."""
     COUNTED = auto()
     """Elsewhere first. The task may be the cause, so this can count against its tries."""
     FREE = auto()

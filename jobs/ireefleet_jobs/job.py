@@ -1,6 +1,7 @@
 """A job as the store keeps it: checked, with its defaults filled in and its files as digests."""
 
 from collections.abc import Iterator
+from enum import StrEnum
 from functools import cached_property
 
 from ireefleet_jobs.comparison import Tolerance
@@ -8,6 +9,7 @@ from ireefleet_jobs.flags import layer
 from ireefleet_jobs.frontends import SAVED_MODEL
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.spec import Benchmark
+from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tensors.sources import GivenTensors
 from ireefleet_jobs.value import Digest, Value
 
@@ -125,6 +127,10 @@ class JobProgram(Value):
     def first_benchmark(self) -> Benchmark | None:
         return next((each.benchmark for each in self.cases or (self,) if each.benchmark), None)
 
+    def aim_at(self, target: JobTarget) -> Aim:
+        flags = layer(target.flags, self.flags, as_given=target.stock)
+        return Aim.of(target.device, target.arch, flags, stock=target.stock)
+
     def ready_to_stream(self) -> "JobProgram":
         """With the flag that its benchmarks need, if any is streamed."""
         settings = (each.benchmark for each in self.cases or (self,))
@@ -140,6 +146,15 @@ class JobProgram(Value):
         return self.replace(benchmark=settings, cases=cases)
 
 
+class Bundling(StrEnum):
+    """The two halves of a job that a bundle carries. In neither has a device a say in the code."""
+
+    PREPARING = "preparing"
+    """On the fleet: import, compile and get the references."""
+    RUNNING = "running"
+    """On the bundle's machine, where those answers are cached and no framework is installed."""
+
+
 class Job(Value):
     name: str
     priority: int
@@ -148,6 +163,7 @@ class Job(Value):
     keep_outputs: bool
     targets: tuple[JobTarget, ...]
     programs: tuple[JobProgram, ...]
+    bundling: Bundling | None = None
 
     @cached_property
     def baselines(self) -> tuple[frozenset[str | None], dict[str, int]]:

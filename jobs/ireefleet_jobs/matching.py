@@ -7,9 +7,10 @@ from ireefleet_jobs.devices import Device, Needs, Node, Site, describe_devices
 from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.frontends import FRONTENDS, install_command
 
-PROBED_FACTS = frozenset(
-    {"node", "name", "arch", "family", "machine", "vendor", "driver", "memory", "software", "index"}
-)
+PROBED_FACTS = frozenset({
+    "node", "name", "arch", "family", "machine", "vendor", "driver", "memory", "software", "index",
+    "cuda_version", "pci_address", "vulkan_target",
+})  # fmt: skip
 """The keys of a selector that are not labels."""
 
 

@@ -16,7 +16,7 @@ class Order(Value):
     fresh: bool = False
     """Use a child that has run nothing else."""
     frees_memory: bool = False
-    """End the node's idle children first, which hold memory on it and on its devices."""
+    """First end the idle children that hold memory on its GPU, or with no GPU, on the node."""
     alone: str = ""
     """As in `Needs`."""
     job: str = ""

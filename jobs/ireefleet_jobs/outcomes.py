@@ -7,6 +7,8 @@ class Step(StrEnum):
     INSTALL = "install"
     IMPORT = "import"
     REFERENCE = "reference"
+    PROBE = "probe"
+    """Asks a compiler which of some architectures it knows."""
     LOWER = "lower"
     """The compiler's input phase, done once for several targets."""
     COMPILE = "compile"

@@ -250,6 +250,8 @@ class Submission(Value):
     files: dict[str, CheckedDigest] = {}
     origin: str = ""
     """The file or folder that the job is named after, where nobody stated a name."""
+    for_bundle: bool = False
+    """Do all that needs no device, so that a bundle can carry the job to one."""
 
 
 class Rematch(Spec):

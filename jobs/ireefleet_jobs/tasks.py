@@ -13,6 +13,7 @@ from ireefleet_jobs.answers import (
     Compiled,
     Imported,
     Lowered,
+    Probed,
     Raced,
     Referenced,
     Verified,
@@ -20,7 +21,7 @@ from ireefleet_jobs.answers import (
 from ireefleet_jobs.comparison import Tolerance
 from ireefleet_jobs.devices import Needs, Pairs
 from ireefleet_jobs.frontends import Route
-from ireefleet_jobs.job import Files, JobLimits, Model, Parameters
+from ireefleet_jobs.job import Files, Job, JobLimits, Model, Parameters
 from ireefleet_jobs.outcomes import Step
 from ireefleet_jobs.report import Output
 from ireefleet_jobs.signatures import Function
@@ -121,6 +122,16 @@ class ReferenceRequest(Request):
 
     def own_inputs(self) -> set[Digest]:
         return {*self.model.files.values(), *_stored_in(self.calls)}
+
+
+class ProbeRequest(Request):
+    """Find the first of these architectures that the compiler knows."""
+
+    step = Step.PROBE
+    answer_type = Probed
+
+    kind: str
+    candidates: tuple[str, ...]
 
 
 class CompilerRequest(Request):
@@ -234,6 +245,7 @@ REQUEST_TYPES: dict[Step, type[Request]] = {
         InstallRequest,
         ImportRequest,
         ReferenceRequest,
+        ProbeRequest,
         LowerRequest,
         CompileRequest,
         ReproduceRequest,
@@ -260,6 +272,8 @@ class TaskSpec:
     label: str
     memory: int = 256 << 20
     """A guess at what it will use, to keep a node from starting more than it can hold."""
+    device_memory: int = 0
+    """The least that it will use on a GPU."""
     instead: Needs | None = None
     """Give up at once when nothing meets `needs` but something meets these."""
     priority: int = 0
@@ -286,6 +300,37 @@ class Work:
 
     request: Request
     answer: Answer
+
+
+class StoredWork(Value):
+    """A `Work` as JSON text, in the build's own form."""
+
+    step: Step
+    request: str
+    answer: str
+
+    def parsed(self) -> Work:
+        kind = REQUEST_TYPES[self.step]
+        return Work(
+            kind.model_validate_json(self.request),
+            kind.answer_type.model_validate_json(self.answer),
+        )
+
+
+class JobRecord(Value):
+    """A job with its finished tasks. Only the same build of ireefleet can read the texts."""
+
+    build: str
+    job: str
+    tasks: list[StoredWork]
+
+    @property
+    def definition(self) -> Job:
+        return Job.model_validate_json(self.job)
+
+    @property
+    def works(self) -> list[Work]:
+        return [each.parsed() for each in self.tasks]
 
 
 def _stored_in(calls: tuple[BoundCall, ...]) -> Iterator[Digest]:

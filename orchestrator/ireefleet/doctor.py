@@ -4,11 +4,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Literal
 
 from ireefleet.fleet import Fleet
 from ireefleet.settings import Settings
-from ireefleet.store import Store
+from ireefleet.store import Store, network_disks
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.devices import describe_devices
 from ireefleet_jobs.errors import FleetError, UnavailableError
@@ -84,7 +85,12 @@ def _describe_server() -> str:
 def _describe_store(settings: Settings) -> str:
     store = Store.open(settings)
     store.close()
-    return f"{store.database.name}, {show_size(shutil.disk_usage(settings.home).free)} free"
+    described = f"{store.database.name}, {show_size(shutil.disk_usage(settings.home).free)} free"
+    if store.database.is_sqlite and (
+        mount := network_disks.network_mount(Path(str(store.database.name)))
+    ):
+        described += f". It is on {mount[0]}, so it serves one machine. {network_disks.ADVICE}"
+    return described
 
 
 def _run_trial_job() -> str:

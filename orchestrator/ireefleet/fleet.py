@@ -20,7 +20,7 @@ from ireefleet_jobs.devices import Node
 from ireefleet_jobs.errors import MissingFilesError, RequestError, WaitTimeoutError, at
 from ireefleet_jobs.health import DeviceStatus
 from ireefleet_jobs.history import Series
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
+from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary, Report
 from ireefleet_jobs.spec import Benchmark, Rematch
 from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 
@@ -75,17 +75,40 @@ class Fleet:
         and submitting another job with that key raises `ConflictError`.
         With `detach`, an embedded fleet only queues the job, and leaves it queued when it closes.
         """
-        self._require_open()
-        with tempfile.TemporaryDirectory(prefix="ireefleet-") as scratch:
-            packer = Packer(Path(scratch))
-            prepared = Preparation(sources, packer, adjust, configs, select)
-            try:
-                job_id = self._send(prepared, key)
-            except MissingFilesError:  # `gc` took one between the question and the submission.
-                job_id = self._send(prepared, key)
+        job_id = self._submit(sources, configs, select, adjust, key)
         if not detach:
             self._backend.keep_running(job_id)
         return JobHandle(self, job_id)
+
+    def bundle(
+        self,
+        path: str | os.PathLike[str],
+        *sources: Source,
+        configs: Sequence[str | os.PathLike[str]] = (),
+        select: str | None = None,
+        adjust: Adjust | None = None,
+        pythons: Sequence[str] = (),
+        only_compiled: bool = False,
+        wait: Callable[[JobHandle], Report] = JobHandle.wait,
+    ) -> Report:
+        """Write one file that runs a job on a machine which has only Python and a driver.
+
+        The fleet compiles the job and gets its references first, and this gives the report of
+        that. `pythons` are the versions to run on, by default all. With `only_compiled`, the
+        bundle skips what did not compile, and does not report it as failed. `wait` is how to
+        wait for the fleet. The other options are those of `submit`.
+        """
+        from ireefleet.bundle import making, packages
+
+        versions = sorted({*map(packages.python_version, pythons or packages.PYTHONS)})
+        with replacing(Path(path)) as file:
+            job_id = self._submit(sources, configs, select, adjust, for_bundle=True)
+            self._backend.keep_running(job_id)
+            report = wait(JobHandle(self, job_id))
+            making.write_job_bundle(
+                file, report, self._backend, versions, only_compiled=only_compiled
+            )
+        return report
 
     def compare(self, before: str, after: str, settings: Benchmark | None = None) -> JobHandle:
         """Queue a job that times two others in turns. Its results have a `comparison`."""
@@ -239,6 +262,26 @@ class Fleet:
 
     def tokens(self) -> list[User]:
         return self._backend.users()
+
+    def _submit(
+        self,
+        sources: Sequence[Source],
+        configs: Sequence[str | os.PathLike[str]],
+        select: str | None,
+        adjust: Adjust | None,
+        key: str | None = None,
+        *,
+        for_bundle: bool = False,
+    ) -> str:
+        self._require_open()
+        with tempfile.TemporaryDirectory(prefix="ireefleet-") as scratch:
+            prepared = Preparation(sources, Packer(Path(scratch)), adjust, configs, select)
+            if for_bundle:
+                prepared.submission = prepared.submission.replace(for_bundle=True)
+            try:
+                return self._send(prepared, key)
+            except MissingFilesError:  # `gc` took one between the question and the submission.
+                return self._send(prepared, key)
 
     def _send(self, prepared: Preparation, key: str | None) -> str:
         paths, with_flags = prepared.packer.paths, self._backend.is_embedded

@@ -38,10 +38,11 @@ from ireefleet_jobs.report import (
 from ireefleet_jobs.resolve import Resolver
 from ireefleet_jobs.rivalry import rematch
 from ireefleet_jobs.spec import Rematch, Submission
+from ireefleet_jobs.tasks import JobRecord
 from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.value import Digest
 from ireefleet_workers.blobs import lack_of_room
-from ireefleet_workers.software import installed_toolchain, known_flags
+from ireefleet_workers.software import installed_toolchain, known_flags, own_build
 
 W = TypeVar("W", JobSummary, Progress, Report)
 
@@ -150,6 +151,11 @@ class Service:
 
     def timeline(self, job_id: str) -> list[Span]:
         return self.store.records.timeline(self.find(job_id))
+
+    def job_record(self, job_id: str) -> JobRecord:
+        job_id = self._own_job(job_id).id
+        job, tasks = self.store.jobs.definition(job_id)[0], self.store.records.work_of_job(job_id)
+        return JobRecord(build=own_build(), job=job.model_dump_json(), tasks=tasks)
 
     def reproducer(self, result_id: str) -> Iterator[bytes]:
         """A zip."""

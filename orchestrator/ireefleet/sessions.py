@@ -26,6 +26,7 @@ import psutil
 
 from ireefleet.logs import configure_logs
 from ireefleet_jobs.errors import UnavailableError
+from ireefleet_workers.resources import LOCKS_VARIABLE, locks_folder
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ class SessionProcess:
         # Ray hands a driver's folder to its workers' sys.path, so it must be an empty one.
         self._folder = _new_folder()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("IREEFLEET_")}
+        if os.environ.get(LOCKS_VARIABLE):
+            inherited[LOCKS_VARIABLE] = _usable_locks_folder()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             cwd=self._folder,
@@ -117,6 +120,18 @@ def run_as_session(main: Callable[[Session], int]) -> NoReturn:
     finally:
         session.clear()
         os._exit(status)  # Ray's own exit handlers would wait for the processes that we ended.
+
+
+def _usable_locks_folder() -> str:
+    folder = Path(locks_folder()).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot write in {folder}: {error.strerror}. Set {LOCKS_VARIABLE} to another folder."
+        ) from None
+    return str(folder)
 
 
 def _new_folder() -> str:

@@ -1,10 +1,10 @@
 import pytest
 
-from ireefleet_jobs.devices import Code, Device, Needs, Node
+from ireefleet_jobs.devices import Code, Device, KnownArch, Needs, Node
 from ireefleet_jobs.flags import check_flag, layer, split_flags, value_of
 from ireefleet_jobs.matching import explain_lack, sites_for
 from ireefleet_jobs.targets import Aim
-from ireefleet_workers.probe import gpu_device
+from ireefleet_workers.gpus import gpu_device
 
 # A Zen 4 whose hypervisor hides AVX-512.
 CPU = Device(
@@ -19,9 +19,14 @@ CPU = Device(
 )
 
 
-def nvidia(capability):
-    listed = {"path": "GPU-ab-cd", "name": "GPU", "facts": {"gpu-compute-capability": capability}}
-    return gpu_device("n", "cuda", listed)
+def nvidia(capability, cuda="13.0"):
+    facts = {"gpu-compute-capability": capability, "driver-max-cuda-version": cuda}
+    return gpu_device("n", "cuda", {"path": "GPU-ab-cd", "name": "GPU", "facts": facts})
+
+
+def vulkan(name):
+    facts = {"vendor_id": "0x10de"}
+    return gpu_device("n", "vulkan", {"path": "GPU-ab", "name": name, "facts": facts})
 
 
 def nodes(*devices):
@@ -57,8 +62,40 @@ def test_flags_decide_the_device_and_the_architecture():
     assert value_of(aim.compiler_flags(None), "--iree-hal-target-device") is None
 
 
-def test_a_gpu_that_iree_does_not_know_gets_the_newest_ptx_below_it():
-    assert "--iree-cuda-target=sm_89" in Aim.of("cuda", None, []).compiler_flags(nvidia("9.0"))
+def test_the_compiler_is_asked_for_a_gpus_own_architecture_first_and_then_for_older_ones():
+    assert Aim.of("cuda", None, []).candidates(nvidia("9.0"))[:3] == ("sm_90", "sm_89", "sm_87")
+    assert Aim.of("cuda", "sm_90a", []).candidates(None)[:3] == ("sm_90a", "sm_90", "sm_89")
+    assert Aim.of("cuda", None, ["--iree-cuda-target=sm_90"]).candidates(None) == ("sm_90",)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "feature"),
+    [("11.8", "+ptx78"), ("12.2", "+ptx82"), ("12.6", "+ptx85"), ("12.8", None), ("13.0", None)],
+)
+def test_ptx_is_no_newer_than_the_driver_loads(cuda, feature):
+    known = KnownArch(name="sm_90", code=Code(kind="cuda", arch="sm_90", features=("ptx87",)))
+    flags = Aim.of("cuda", None, []).compiler_flags(gpu := nvidia("9.0", cuda), known)
+    assert value_of(flags, "--iree-cuda-target") == "sm_90"
+    assert value_of(flags, "--iree-cuda-target-features") == feature
+    assert bool(sites_for(Needs(code=known.code), nodes(gpu))) == (feature is None)
+
+
+@pytest.mark.parametrize(
+    ("arch", "fitting"),
+    [("sm_90", "9.0 10.0 10.3 12.0"), ("sm_90a", "9.0"), ("sm_100f", "10.0 10.3")],
+)
+def test_code_for_one_architecture_or_family_goes_to_no_later_gpu(arch, fitting):
+    needs, gpus = Needs(code=Code(kind="cuda", arch=arch)), ["8.9", "9.0", "10.0", "10.3", "12.0"]
+    assert [gpu for gpu in gpus if sites_for(needs, nodes(nvidia(gpu)))] == fitting.split()
+
+
+def test_vulkans_host_is_the_devices_own_target_which_goes_to_no_older_gpu():
+    ada, turing = vulkan("NVIDIA GeForce RTX 4090"), vulkan("Tesla T4")
+    candidates = Aim.of("vulkan", "host", []).candidates(ada)
+    assert (candidates[0], candidates[-1]) == ("sm_89", "vp_android_baseline_2022")
+    assert Aim.of("vulkan", None, []).arch_on(ada) == "vp_android_baseline_2022"
+    sites = sites_for(Needs(code=Code(kind="vulkan", arch="sm_89")), nodes(ada, turing))
+    assert [site.device for site in sites] == [ada]
 
 
 def test_ptx_goes_only_to_a_gpu_that_is_as_new():

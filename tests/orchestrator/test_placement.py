@@ -1,3 +1,4 @@
+from collections import Counter
 from itertools import count
 from types import SimpleNamespace
 
@@ -5,7 +6,7 @@ import pytest
 
 from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
-from ireefleet.scheduler.demand import Bundle, bundles_for
+from ireefleet.scheduler.demand import Shape, demand_of
 from ireefleet.scheduler.lifecycle import Claim, Task, TaskState
 from ireefleet.scheduler.placement import place
 from ireefleet_jobs.devices import Code, Device, Needs, Node
@@ -14,11 +15,12 @@ from ireefleet_jobs.tasks import TaskSpec
 
 IDS = count(1)
 ANYWHERE, ON_A_GPU = Needs(), Needs(code=Code(kind="cuda"))
+ON_VULKAN = Needs(code=Code(kind="vulkan"))
 GIB = 1 << 30
 
 
-def task(job="j", submitter="s", priority=0, needs=ANYWHERE, memory=1):
-    spec = TaskSpec(SimpleNamespace(step=Step.COMPILE), needs, None, job, memory)
+def task(job="j", submitter="s", priority=0, needs=ANYWHERE, memory=1, on_device=0):
+    spec = TaskSpec(SimpleNamespace(step=Step.COMPILE), needs, None, job, memory, on_device)
     limits = SimpleNamespace(memory=64 * GIB)
     return Task(next(IDS), "", spec, limits, {job: Claim(job, submitter, priority)})
 
@@ -26,7 +28,15 @@ def task(job="j", submitter="s", priority=0, needs=ANYWHERE, memory=1):
 def fleet_of(slots, *tasks, gpus=0):
     backlog, capacity = Backlog(), Capacity()
     devices = [
-        Device(id=f"gpu{n}", kind="cuda", name="", arch="sm_80", uri="", physical=f"gpu{n}")
+        Device(
+            id=f"gpu{n}",
+            kind="cuda",
+            name="",
+            arch="sm_80",
+            uri="",
+            physical=f"gpu{n}",
+            facts={"memory": str(80 * GIB)},
+        )
         for n in range(gpus)
     ]
     capacity.join(Node(name="n", slots=slots, memory=10 * GIB, devices=devices, software={}))
@@ -81,10 +91,81 @@ def test_what_other_users_of_ray_hold_is_left_to_them():
 def test_demand_names_gpus_and_labels_but_not_what_only_one_device_can_do():
     lab = ON_A_GPU.replace(on=(("pool", "lab"), ("vendor", "nvidia")))
     unheard_of = ANYWHERE.replace(on=(("pool", "in(a, b) ü"),))
-    demand = bundles_for(
-        {ANYWHERE: 2, lab: 1, unheard_of: 3, ON_A_GPU.replace(device_id="gpu0"): 5}
+    one_node = ANYWHERE.replace(on=(("node", "n"),))
+    waiting = {
+        ANYWHERE: 2,
+        lab: 1,
+        unheard_of: 3,
+        ON_A_GPU.replace(device_id="gpu0"): 5,
+        one_node: 1,
+    }
+    demand = demand_of(waiting, lambda needs: needs.code is None)
+    assert demand == {Shape(False, (), True): 2, Shape(True, (("pool", "lab"),), False): 1}
+
+
+def test_all_of_a_nodes_sixteen_gpus_get_work_at_once_or_in_turn():
+    at_once = place(*fleet_of(32, *(task(needs=ON_A_GPU) for _ in range(32)), gpus=16))
+    assert set(Counter(booking.physical for _, booking in at_once).values()) == {2}
+    backlog, capacity = fleet_of(1, *(task(needs=ON_A_GPU) for _ in range(16)), gpus=16)
+    in_turn = set()
+    while started := place(backlog, capacity):
+        ((_, booking),) = started
+        in_turn.add(booking.physical)
+        capacity.give_back(booking)
+        capacity.note_turn(booking)
+    assert len(in_turn) == 16
+
+
+def test_a_gpu_takes_few_of_its_nodes_slots_and_what_waits_for_it_holds_up_nothing():
+    on_the_gpu = (task("gpu", priority=1, needs=ON_A_GPU) for _ in range(32))
+    order = placed(*fleet_of(16, *on_the_gpu, *(task("cpu") for _ in range(32)), gpus=1))
+    assert order == ["gpu"] * 4 + ["cpu"] * 12
+
+
+def test_a_gpu_gets_no_more_than_its_memory_holds_but_an_idle_one_tries_anything():
+    sizes = [99 * GIB, 30 * GIB, 30 * GIB, 30 * GIB]
+    started = place(*fleet_of(16, *(task(needs=ON_A_GPU, on_device=n) for n in sizes), gpus=2))
+    assert [booking.physical for _, booking in started] == ["gpu0", "gpu1", "gpu1"]
+
+
+def vulkan_fleet(*tasks):
+    """Nine nodes with lavapipe, and then one that has a GPU too."""
+    backlog, capacity = Backlog(), Capacity()
+    for name in [*"012345678", "gpu"]:
+        soft = Device(id=f"{name}/soft", kind="vulkan", name="", arch="", uri="", physical="cpu")
+        devices = [soft.replace(facts={"software": "true"})]
+        devices += [soft.replace(id="gpu/hard", physical="card")] * (name == "gpu")
+        capacity.join(Node(name=name, slots=4, memory=GIB, devices=devices, software={}))
+    for needs in tasks:
+        backlog.add(task(needs=needs))
+    return backlog, capacity
+
+
+def devices_used(backlog, capacity):
+    return [booking.site.device.id for _, booking in place(backlog, capacity)]
+
+
+def test_vulkan_work_waits_for_a_gpu_that_is_in_service_however_busy():
+    assert devices_used(*vulkan_fleet(*[ON_VULKAN] * 10)) == ["gpu/hard"] * 2
+    backlog, capacity = vulkan_fleet(ON_VULKAN)
+    capacity.unproven.add("gpu/hard")
+    assert devices_used(backlog, capacity) == []
+    capacity.unproven.clear()
+    capacity.offer("gpu", 4, frozenset({"gpu/hard"}))
+    assert devices_used(backlog, capacity) == []
+    assert not capacity.serves(ON_VULKAN.replace(avoided_node="gpu"))
+
+
+def test_software_serves_when_it_is_asked_for_or_no_gpu_is_in_service():
+    asked = ON_VULKAN.replace(on=(("software", "true"),))
+    assert devices_used(*vulkan_fleet(asked)) == ["0/soft"]
+    backlog, capacity = vulkan_fleet(ON_VULKAN)
+    capacity.set_out_of_service({"gpu/hard": "quarantined"})
+    assert devices_used(backlog, capacity) == ["0/soft"]
+    assert (capacity.gpus_passed_over(ON_VULKAN), capacity.gpus_passed_over(asked)) == (
+        ["gpu/hard"],
+        [],
     )
-    assert demand == (*[Bundle(False, ())] * 2, Bundle(True, (("pool", "lab"),)))
 
 
 def test_a_move_that_the_lifecycle_does_not_list_raises_with_the_history():

@@ -12,13 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from standin import build_hip
 from support import require
 
-from ireefleet.bundle import write_bundle
+from ireefleet.bundle.device_check import write_device_check
 from ireefleet_jobs.devices import Needs, Node
 from ireefleet_jobs.matching import sites_for
 from ireefleet_jobs.targets import Aim
-from ireefleet_workers import probe
+from ireefleet_workers import gpus, probe
 from ireefleet_workers.children.pool import Pool
 from ireefleet_workers.children.watchdog import Watchdog
 from ireefleet_workers.known_good import cases
@@ -29,25 +30,63 @@ from ireefleet_workers.steps.check import SUITE
 
 def cuda(capability, uuid="0a-0b", index="0"):
     facts = {"gpu-compute-capability": capability, "index": index}
-    return probe.gpu_device("n", "cuda", {"path": f"GPU-{uuid}", "name": "GPU", "facts": facts})
+    return gpus.gpu_device("n", "cuda", {"path": f"GPU-{uuid}", "name": "GPU", "facts": facts})
 
 
-def vulkan_twin(uuid):
-    listed = {"path": f"GPU-{uuid}", "name": "GPU", "facts": {"vendor_id": "0x10de"}}
-    return probe.gpu_device("n", "vulkan", listed)
+def vulkan_twin(uuid, name="GPU", vendor="0x10de"):
+    listed = {"path": f"GPU-{uuid}", "name": name, "facts": {"vendor_id": vendor}}
+    return gpus.gpu_device("n", "vulkan", listed)
 
 
 def test_one_gpu_is_one_physical_device_and_hiding_it_from_cuda_hides_it_from_vulkan():
     found = [cuda("9.0", "0a-0b", "3"), vulkan_twin("0A0B"), vulkan_twin("ffff")]
-    seen, twin = probe.visible_devices(found, is_masked=True)
+    seen, twin = gpus.join_twins(found, {"CUDA_VISIBLE_DEVICES": "3"})
     assert (twin.kind, twin.physical, twin.facts["index"]) == ("vulkan", seen.physical, "3")
-    assert len(probe.visible_devices(found, is_masked=False)) == 3
+    assert twin.facts["vulkan_target"] == "sm_90"
+    assert len(gpus.join_twins(found, {})) == 3
+
+
+def test_amd_cards_with_one_uuid_stay_two_and_each_is_one_card_with_its_vulkan_twin(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("IREE_HIP_DYLIB_PATH", f"file:{build_hip(tmp_path)}")
+    cards = [device for device in probe.probe_this_machine().devices if device.kind == "rocm"]
+    assert [(each.id.partition("/")[2], each.uri, each.arch) for each in cards] == [
+        ("rocm/0000:03:00.0", "hip://0", "gfx1100"),
+        ("rocm/0000:c3:00.0", "hip://1", "gfx1100"),
+    ]
+    on_bus = [
+        vulkan_twin(f"00000000{bus}000000{16 * '0'}", vendor="0x1002") for bus in ("c3", "07")
+    ]
+    *_, twin = joined = gpus.join_twins([*cards, *on_bus], {"ROCR_VISIBLE_DEVICES": "0,1"})
+    assert (len(joined), twin.physical, twin.facts["index"]) == (3, cards[1].physical, "1")
+    assert twin.facts["vulkan_target"] == "rdna3"
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("NVIDIA GeForce RTX 4090", "sm_89"),
+        ("NVIDIA RTX 2000 Ada Generation", "sm_89"),
+        ("Quadro RTX 4000", "sm_75"),
+        ("NVIDIA RTX A6000", "sm_86"),
+        ("NVIDIA A100-SXM4-80GB", "sm_80"),
+        ("NVIDIA GeForce RTX 5080", "sm_120"),
+        ("AMD Radeon RX 7900 XTX (RADV NAVI31)", "rdna3"),
+        ("AMD Radeon Graphics (RADV GFX1201)", "rdna4"),
+        ("Mali-G710", "mali-g710"),
+        ("Intel(R) Arc(tm) A770 Graphics (DG2)", None),
+        ("AMD Radeon RX 580 Series (RADV POLARIS10)", None),
+    ],
+)
+def test_a_vulkan_device_has_its_own_target_where_iree_has_one(name, target):
+    assert vulkan_twin("0a", name).facts.get("vulkan_target") == target
 
 
 @pytest.fixture(scope="module")
 def for_an_h100(tmp_path_factory):
     path = tmp_path_factory.mktemp("cuda") / "suite.vmfb"
-    flags = Aim.of("cuda", None, ()).compiler_flags(cuda("9.0"))
+    flags = Aim.of("cuda", "sm_89", ()).compiler_flags(None)
     subprocess.run([installed_toolchain().compiler, SUITE, *flags, "-o", path], check=True)
     return path
 
@@ -94,7 +133,7 @@ def test_the_known_good_suite_finds_one_wrong_value():
 
 def test_the_bundle_checks_a_host_that_has_only_numpy_and_the_runtime(tmp_path):
     require(list(Path("/usr/share/vulkan/icd.d").glob("lvp*")), "mesa-vulkan-drivers")
-    write_bundle(bundle := tmp_path / "check.pyz")
+    write_device_check(bundle := tmp_path / "check.pyz")
     assert bundle.stat().st_size < 50e6
     venv.create(tmp_path / "bare", symlinks=True)
     command = [tmp_path / "bare/bin/python", "-I", bundle]

@@ -1,13 +1,13 @@
 """The worker as a Ray actor, one on each node."""
 
 import os
-import pickle
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,67 +17,46 @@ import ray
 
 from ireefleet_jobs import confining
 from ireefleet_jobs.confining import Confine
-from ireefleet_jobs.value import Digest
 from ireefleet_workers.children.process import kill_tree
 from ireefleet_workers.children.protection import Protection
-from ireefleet_workers.desk import Desk
+from ireefleet_workers.endpoint import Endpoint
 from ireefleet_workers.resources import collect_garbage_rarely
 from ireefleet_workers.worker import Worker
 
 _ORPHANED_AFTER = 60.0
 
 
-class Agent:
-    """It answers in plain lists, text and bytes, since the scheduler unpickles nothing."""
+@dataclass(frozen=True)
+class AgentSettings:
+    folder: str
+    """A relative one lies in the node's own home."""
+    confine: str
+    """The scheduler's choice, which the node's own replaces."""
+    private: Sequence[str]
+    """The places of the scheduler's store and keys, which children must not reach."""
+    name: str = ""
+    most_slots: int | None = None
 
-    def __init__(self, folder: str, confine: str, private: Sequence[str]) -> None:
-        """A relative folder lies in this node's own home.
 
-        `confine` is the scheduler's choice, which this node's own replaces. `private` are the
-        places of the scheduler's store and keys, which children must not reach if they are here.
-        """
+class Agent(Endpoint):
+    def __init__(self, settings: AgentSettings) -> None:
         home = os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
-        (root := Path(home).expanduser() / folder).mkdir(parents=True, exist_ok=True)
+        (root := Path(home).expanduser() / settings.folder).mkdir(parents=True, exist_ok=True)
         self._heard_at = time.monotonic()
         (mark := root / "agent").write_text(name := uuid.uuid4().hex)
         threading.Thread(target=self._exit_when_unwanted, args=(mark, name), daemon=True).start()
         tempfile.gettempdir()  # Fixed now, while it is where every other fleet has its locks.
-        mode = Confine.named(os.environ.get(confining.VARIABLE)) or Confine(confine)
+        mode = Confine.named(os.environ.get(confining.VARIABLE)) or Confine(settings.confine)
         of_ray = ray._private.worker._global_node.get_temp_dir_path()
-        self._worker = Worker(root, Protection(mode, [*private, home, str(root), of_ray]))
-        self._desk = Desk(self._worker)
-        threading.Thread(target=self._worker.pool.keep_discarding_idle, daemon=True).start()
+        protection = Protection(mode, [*settings.private, home, str(root), of_ray])
+        super().__init__(
+            Worker(root, protection, name=settings.name, most_slots=settings.most_slots)
+        )
         collect_garbage_rarely()
 
-    def describe(self) -> list[Any]:
-        return [self._worker.node.model_dump_json(), self._worker.blobs.digests()]
-
-    def take(self, orders: bytes, small: Mapping[Digest, bytes], aborts: Sequence[str]) -> None:
-        """Orders come pickled, since Ray's own pickler takes three times as long."""
-        self._desk.take(pickle.loads(orders), small)
-        self._desk.abort(aborts)
-
     def collect(self, patience: float) -> list[Any]:
-        """With the time on the clock that the replies' spans are in."""
         self._heard_at = time.monotonic()
-        return [self._desk.collect(patience), time.monotonic()]
-
-    def has(self, digest: Digest) -> bool:
-        return self._worker.blobs.has(digest)
-
-    def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> str | None:
-        """Gives the JSON of a failure, if there is one."""
-        try:
-            self._worker.receive(transfer, chunk, digest)
-        except OSError as error:
-            return self._worker.failure_of(error).model_dump_json()
-        return None
-
-    def read(self, digest: Digest, offset: int, size: int) -> bytes:
-        return self._worker.read(digest, offset, size)
-
-    def drop(self, order_id: str) -> None:
-        self._desk.drop(order_id)
+        return super().collect(patience)
 
     def _exit_when_unwanted(self, mark: Path, name: str) -> None:
         """Ray ends an agent with its driver, but not with one that is frozen or cut off."""
@@ -91,7 +70,7 @@ class Agent:
         os._exit(0)
 
 
-def start_agent(ray_node_id: str, folder: str, confine: str, private: Sequence[str]) -> Any:
+def start_agent(ray_node_id: str, settings: AgentSettings) -> Any:
     """An agent on one Ray node. Ray never restarts it or retries for it: the scheduler does."""
     pinned = {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray_node_id}}
-    return ray.remote(Agent).options(**pinned, max_concurrency=16).remote(folder, confine, private)
+    return ray.remote(Agent).options(**pinned, max_concurrency=16).remote(settings)

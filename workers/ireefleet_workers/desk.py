@@ -4,8 +4,8 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -31,8 +31,16 @@ class Desk:
         self._worker = worker
         self._attempts: dict[str, Attempt] = {}
         self._news = SimpleQueue[list[Any]]()
-        self._slots = ThreadPoolExecutor(worker.node.slots, "slot")
-        self._checks = ThreadPoolExecutor(4, "check")  # These must not wait for a long compile.
+        node = worker.node
+        self._slots = ThreadPoolExecutor(node.slots, "slot")
+        self._gpus = {
+            device.card: ThreadPoolExecutor(node.slots_per_gpu, "gpu")
+            for device in node.devices
+            if device.card
+        }
+        """Work for a GPU waits here for its turn, and only then for a slot."""
+        # A check must wait neither for a long compile nor for that of a GPU which hangs.
+        self._checks = ThreadPoolExecutor(len(node.devices) + 1, "check")
         self._lock = threading.Lock()
         self._queued = deque[tuple[float, str, Future[None]]]()
 
@@ -46,9 +54,13 @@ class Desk:
                     self._attempts[order.id] = self._worker.admit(
                         order, partial(self._block, order.id)
                     )
-            threads = self._checks if isinstance(order.request, CheckRequest) else self._slots
-            future = threads.submit(self._serve, self._attempts[order.id])
-            self._queued.append((time.monotonic(), order.id, future))
+            attempt = self._attempts[order.id]
+            if isinstance(order.request, CheckRequest):
+                self._queue(self._checks, self._serve, attempt)
+            elif attempt.card:
+                self._queue(self._gpus[attempt.card], self._serve_in_a_slot, attempt)
+            else:
+                self._queue(self._slots, self._serve, attempt)
 
     def abort(self, order_ids: Iterable[str]) -> None:
         for order_id in order_ids:
@@ -74,6 +86,17 @@ class Desk:
             # The slots have work meanwhile, and one answer and one commit then serve more of it.
             time.sleep(min(queued * _GATHERING_PER_ORDER, 0.1))
         return waiting + [self._news.get() for _ in range(self._news.qsize())]
+
+    def _queue(
+        self, threads: ThreadPoolExecutor, serve: Callable[[Attempt], None], attempt: Attempt
+    ) -> Future[None]:
+        future = threads.submit(serve, attempt)
+        self._queued.append((time.monotonic(), attempt.order.id, future))
+        return future
+
+    def _serve_in_a_slot(self, attempt: Attempt) -> None:
+        with suppress(CancelledError):  # It waited too long, and has been given back.
+            self._queue(self._slots, self._serve, attempt).result()
 
     def _block(self, order_id: str, reason: str) -> None:
         self._news.put(encode(Blocked(order_id, reason)))

@@ -3,15 +3,15 @@
 import fcntl
 import os
 import re
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ireefleet_jobs.faults import Fault
 from ireefleet_workers.children.watchdog import failed
+from ireefleet_workers.resources import locks_folder
 
 _QUIET_WAIT = 1.0
 
@@ -21,12 +21,12 @@ Announce = Callable[[str], None]
 
 @contextmanager
 def holding_for(
-    physical: str, alone: str, aborted: threading.Event, announce: Announce
+    devices: Sequence[str], alone: str, aborted: threading.Event, announce: Announce
 ) -> Iterator[None]:
-    """The device and then the CPU, which work on a GPU uses too. One order rules out deadlock."""
+    """The work's own device comes first, and the CPU last. One order rules out deadlock."""
     with ExitStack() as held:
-        for each in dict.fromkeys((physical, "cpu")):
-            is_alone = alone == "node" or (alone == "device" and each == physical)
+        for each in devices:
+            is_alone = alone == "node" or (alone == "device" and each == devices[0])
             held.enter_context(holding(each, alone=is_alone, aborted=aborted, announce=announce))
         yield
 
@@ -40,7 +40,7 @@ def holding(
     Everyone passes a turnstile first. A benchmark stands in it while the others finish, so a
     stream of short tasks cannot keep it out for ever.
     """
-    path = "{}/ireefleet-{}".format(tempfile.gettempdir(), re.sub(r"[^\w-]", "_", physical))
+    path = "{}/ireefleet-{}".format(locks_folder(), re.sub(r"[^\w-]", "_", physical))
     said = ""
 
     def say_why() -> None:

@@ -17,6 +17,9 @@ from ireefleet_jobs.signatures import (
 _EXPORT = re.compile(r"^  \[ *\d+\] ([^(\n]+)\((.*)\) -> \((.*)\)\n((?: {8}.*\n)*)", re.MULTILINE)
 _DEVICE_TARGET = b'#hal.device.target<"'
 
+EMPTY_PROGRAM = "func.func @f() { return }"
+"""Compiled as far as `preprocessing`, it shows what the compiler makes of a target's flags."""
+
 
 def functions_in(dump: str, declared: Sequence[Function] = ()) -> tuple[Function, ...]:
     """From `iree-dump-module`'s text. `declared` serves where the module records no types."""
@@ -48,7 +51,8 @@ def code_in(text: str) -> Iterator[Code]:
     for target in text.split('#hal.executable.target<"')[1:]:
         if backend := BY_COMPILER_NAME.get(target.partition('"')[0]):
             facts = dict(reversed(re.findall(r'(\w+) = "([^"]*)"', target)))
-            switches = {each[1:]: each[:1] for each in facts.get("cpu_features", "").split(",")}
+            features = facts.get("cpu_features") or facts.get("features", "")
+            switches = {each[1:]: each[:1] for each in features.split(",")}
             yield Code(
                 kind=backend.kind,
                 arch=facts.get("cpu") or facts.get("arch", ""),

@@ -2,26 +2,29 @@
 
 import gc
 import os
-from contextlib import suppress
+import tempfile
 from functools import cache
-from pathlib import Path
 
 import psutil
+
+from ireefleet_workers import cgroups
+
+LOCKS_VARIABLE = "IREEFLEET_LOCKS"
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # A container's quota, which is "max" when it has none.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, round(quota / period)))
-    return cores
+    return min(cores, max(1, round(cgroups.cpu_limit() or cores)))
 
 
 def usable_memory() -> int:
     memory: int = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
+    return min(memory, cgroups.memory_limit() or memory)
+
+
+def locks_folder() -> str:
+    """Where all the fleets of this machine lock its devices. Containers must share it."""
+    return os.environ.get(LOCKS_VARIABLE) or tempfile.gettempdir()
 
 
 @cache

@@ -21,6 +21,7 @@ from ireefleet_jobs.tasks import (
     ImportRequest,
     InstallRequest,
     LowerRequest,
+    ProbeRequest,
     ReferenceRequest,
     ReproduceRequest,
     Request,
@@ -34,6 +35,7 @@ from ireefleet_workers.children.pool import Pool
 from ireefleet_workers.children.protection import Protection
 from ireefleet_workers.children.watchdog import TaskFailedError, Watchdog, failed
 from ireefleet_workers.locks import holding_for
+from ireefleet_workers.prebuilt import Prebuilt
 from ireefleet_workers.probe import probe_node
 from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.benchmark import benchmark
@@ -41,6 +43,7 @@ from ireefleet_workers.steps.check import check_device
 from ireefleet_workers.steps.compare import compare_runs
 from ireefleet_workers.steps.compile import compile_module, lower_source, reproduce_crash
 from ireefleet_workers.steps.importing import import_model
+from ireefleet_workers.steps.probing import probe_compiler
 from ireefleet_workers.steps.reference import compute_reference
 from ireefleet_workers.steps.verify import verify
 
@@ -56,6 +59,7 @@ _STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
     InstallRequest: _install,
     ImportRequest: import_model,
     ReferenceRequest: compute_reference,
+    ProbeRequest: probe_compiler,
     LowerRequest: lower_source,
     CompileRequest: compile_module,
     ReproduceRequest: reproduce_crash,
@@ -69,14 +73,24 @@ _STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
 class Worker:
     """An order is admitted, given the artifacts it lacks, run, read from, and released."""
 
-    def __init__(self, folder: Path, protection: Protection | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        protection: Protection | None = None,
+        *,
+        name: str = "",
+        most_slots: int | None = None,
+        prebuilt: Prebuilt | None = None,
+    ) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are routine here.
         self._folder = folder = folder.resolve()
         self._scratch = folder / "scratch"
         shutil.rmtree(self._scratch, ignore_errors=True)
         self.blobs = BlobCache(folder / "blobs", CACHE_CAPACITY)
         self.pool, self._watchdog = Pool(folder, protection), Watchdog()
-        self.node = probe_node(self.pool, self._watchdog)
+        self._prebuilt = prebuilt
+        node = probe_node(self.pool, self._watchdog, name, prebuilt)
+        self.node = node.replace(slots=min(node.slots, most_slots or node.slots))
 
     def admit(self, order: Order, announce: Callable[[str], None] = lambda _: None) -> Attempt:
         return Attempt(
@@ -88,6 +102,7 @@ class Worker:
             watchdog=self._watchdog,
             aborted=threading.Event(),
             announce=announce,
+            prebuilt=self._prebuilt,
         )
 
     def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> None:
@@ -121,7 +136,7 @@ class Worker:
     def run(self, attempt: Attempt) -> Reply:
         start, request = time.monotonic(), attempt.order.request
         if attempt.order.frees_memory:
-            self.pool.discard_idle()
+            self.pool.discard_idle(attempt.card)
         answer = self._answer(attempt)
         if answer.failure and attribution.is_doubtful(answer.failure, attempt):
             attempt.release(after_failure=True, keeps_children=False)
@@ -147,11 +162,13 @@ class Worker:
 
     def _answer(self, attempt: Attempt) -> Answer:
         request = attempt.order.request
-        physical = attempt.device.physical if attempt.device else "cpu"
+        # Work on a GPU uses the CPU too. A check hardly does, and may hang again and again.
+        needs_cpu = not (attempt.card and isinstance(request, CheckRequest))
+        devices = [attempt.card] * bool(attempt.card) + ["cpu"] * needs_cpu
         try:
             if attempt.aborted.is_set():
                 raise failed(Fault.CANCELLED, "It was cancelled.")
-            with holding_for(physical, attempt.order.alone, attempt.aborted, attempt.announce):
+            with holding_for(devices, attempt.order.alone, attempt.aborted, attempt.announce):
                 return _STEPS[type(request)](request, attempt)
         except TaskFailedError as error:
             failure = error.failure

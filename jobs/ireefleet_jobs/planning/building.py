@@ -6,12 +6,13 @@ from itertools import islice
 from typing import Any
 
 from ireefleet_jobs.answers import Compiled, Imported, Lowered
-from ireefleet_jobs.devices import Device, Needs
+from ireefleet_jobs.devices import Device
 from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.flags import input_phase_flags, type_conversions
 from ireefleet_jobs.frontends import Route
 from ireefleet_jobs.job import Model
 from ireefleet_jobs.outcomes import Outcome, Step
+from ireefleet_jobs.planning.architecture import settle_architecture
 from ireefleet_jobs.planning.flow import Flow, Note
 from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.verdicts import Draft
@@ -82,7 +83,10 @@ def import_stock(pair: Pair, draft: Draft) -> Flow[Build]:
 
 
 def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Flow[Build]:
-    imported, flags = build.imported, aim.compiler_flags(device)
+    architecture = yield from settle_architecture(pair, build.draft, aim, device)
+    if failure := architecture.failure:
+        return replace(build, draft=architecture.draft, compiled=Compiled(failure=failure))
+    imported, flags = build.imported, architecture.flags
     call: dict[str, Any] = {
         "software": pair.compiler,
         "source": imported.name,
@@ -91,10 +95,8 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
     }
 
     def task_for(request: Request, label: str) -> TaskSpec:
-        needs = Needs(software=tuple(pair.compiler.items()), on=call["on"])
-        return replace(
-            pair.task(request, label, needs), memory=_COMPILER_BYTES + 12 * imported.size
-        )
+        task = pair.task(request, label, pair.compiler_needs)
+        return replace(task, memory=_COMPILER_BYTES + 12 * imported.size)
 
     lowered: Lowered | None = None
     if (early := _shared_input_flags(pair, imported, flags)) is not None:
@@ -110,7 +112,7 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
         else None,  # Else let it say how it fails.
     )
     done: Done[Compiled] = yield task_for(request, build.draft.label)
-    draft = build.draft.after(done).noting(arch=aim.arch_on(device), compile=done.answer.cost)
+    draft = architecture.draft.after(done).noting(compile=done.answer.cost)
     if done.answer.failure and done.answer.failure.outcome is Outcome.CRASH:
         again = yield task_for(ReproduceRequest(**call, flags=flags), build.draft.label)
         draft = draft.keeping(again.answer.files)
@@ -126,8 +128,7 @@ def compile_for(pair: Pair, build: Build, aim: Aim, device: Device | None) -> Fl
         )
     if not done.answer.failure:
         draft = draft.noting(*_demotion_warnings(conversions), artifact=done.answer.digest)
-    elif done.answer.failure.is_programs and aim.has_unusual_arch:
-        doubt = f"Is '{aim.arch}' an architecture that IREE knows, like {aim.backend.baseline}?"
+    elif done.answer.failure.is_programs and (doubt := architecture.doubt):
         failure = done.answer.failure.replace(message=f"{doubt}\n{done.answer.failure.message}")
         done = replace(done, answer=done.answer.replace(failure=failure))
     functions = build.functions or done.answer.functions

@@ -1,11 +1,13 @@
 """One case on one module: check its calls, get the reference, verify, and time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ireefleet_jobs.answers import Referenced, Verified
+from ireefleet_jobs.answers import Compiled, Referenced, Verified
 from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.errors import InputError
 from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.job import Bundling
 from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.building import Build
 from ireefleet_jobs.planning.cases import bind_case
@@ -15,7 +17,7 @@ from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.timing import time_case
 from ireefleet_jobs.planning.verdicts import Draft
 from ireefleet_jobs.tasks import BoundCall, Done, Execution, ReferenceRequest, VerifyRequest
-from ireefleet_jobs.tensors.sources import Drawn
+from ireefleet_jobs.tensors.sources import Drawn, Ignored
 
 
 def ask_reference(
@@ -49,6 +51,9 @@ def check_case(
             for call, outputs in zip(calls, referenced.answer.outputs, strict=True)
         )
 
+    if pair.job.bundling is Bundling.PREPARING:
+        return draft.verdict(Step.COMPILE, Outcome.COMPILED)
+
     execution = Execution(
         module=build.compiled.digest,
         parameters=(*pair.program.parameters, *build.imported.parameters),
@@ -67,6 +72,7 @@ def check_case(
         random_reference=uses_reference and is_random,
     )
     task = pair.task(request, draft.label, needs, instead)
+    task = replace(task, device_memory=_least_memory(build.compiled, calls))
     verified: Done[Verified] = yield task
     draft = draft.after(verified).noting(outputs=list(verified.answer.outputs))
     if failure := verified.answer.failure:
@@ -85,3 +91,10 @@ def check_case(
     if failure := timed.answer.failure:
         return draft.failed(Step.BENCHMARK, failure)
     return draft.verdict(Step.BENCHMARK, outcome, message)
+
+
+def _least_memory(module: Compiled, calls: Sequence[BoundCall]) -> int:
+    """Its weights, inputs and outputs. What it needs in between shows only when it runs."""
+    tensors = (each for call in calls for each in (*call.inputs, *(call.expect or ())))
+    weights = (module.cost and module.cost.size) or 0
+    return weights + sum(each.type.byte_size for each in tensors if not isinstance(each, Ignored))

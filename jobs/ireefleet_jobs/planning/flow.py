@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from ireefleet_jobs.devices import Device, Needs, Pairs, Site
 from ireefleet_jobs.faults import Failure
+from ireefleet_jobs.nvidia import driver_age
 from ireefleet_jobs.report import Result
 from ireefleet_jobs.tasks import TaskSpec
 
@@ -34,11 +35,12 @@ class Found:
 
     @cached_property
     def devices(self) -> list[Device]:
-        """Hardware before software, and then the most common architecture first."""
+        """Hardware before software, then the most common architecture, then the oldest driver."""
         devices = [site.device for site in self.sites if site.device]
         counts = Counter((each.arch, each.features) for each in devices)
         return sorted(
-            devices, key=lambda d: ("software" in d.facts, -counts[d.arch, d.features], d.id)
+            devices,
+            key=lambda d: ("software" in d.facts, -counts[d.arch, d.features], driver_age(d), d.id),
         )
 
     def usual_software(self, wanted: str) -> dict[str, str]:

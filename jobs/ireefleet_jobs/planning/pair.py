@@ -1,9 +1,8 @@
 """What every flow of one program on one target shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.flags import layer
 from ireefleet_jobs.frontends import FRONTENDS, Frontend
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.outcomes import Step
@@ -35,9 +34,15 @@ class Pair:
         """Any build of the toolchain will do: that for another CPU has another fingerprint."""
         return dict.fromkeys(self.toolchain, "")
 
+    @property
+    def compiler_needs(self) -> Needs:
+        on = tuple(self.target.compile_on.items())
+        return Needs(software=tuple(self.compiler.items()), on=on)
+
     def aim_at(self, target: JobTarget) -> Aim:
-        flags = layer(target.flags, self.program.flags, as_given=target.stock)
-        return Aim.of(target.device, target.arch, flags, stock=target.stock)
+        aim = self.program.aim_at(target)
+        is_for_no_device = self.job.bundling and not aim.arch
+        return replace(aim, arch=aim.backend.baseline) if is_for_no_device else aim
 
     def task(
         self, request: Request, label: str, needs: Needs | None = None, instead: Needs | None = None

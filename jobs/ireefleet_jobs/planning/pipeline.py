@@ -6,6 +6,7 @@ from ireefleet_jobs.answers import Compiled
 from ireefleet_jobs.devices import Code, Device, Needs
 from ireefleet_jobs.errors import InputError
 from ireefleet_jobs.faults import Failure, Fault
+from ireefleet_jobs.job import Bundling
 from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.planning.building import (
     Build,
@@ -117,6 +118,9 @@ class Pipeline:
             yield draft.verdict(Step.IMPORT, Outcome.IMPORTED)
         elif not self.target.run:
             yield build.draft.verdict(Step.COMPILE, Outcome.COMPILED)
+        elif self.job.bundling is Bundling.PREPARING:
+            drafts = build.draft.per_result(self.job, build.functions)
+            yield Fork([self._run_case(build, each, self._any_device) for each in drafts])
         else:
             yield from self._run_cases(build, self._needs_of(build.compiled), chosen)
 

@@ -80,7 +80,7 @@ def _race(heat: Sequence[_Contender], entries: tuple[Entry, ...]) -> Flow[Done[R
     # With the framework beside it, where that node has it.
     both = alone.replace(software=(*alone.software, *pair.framework.items()), alone="node")
     has_one_model = pair.frontend.extra and all(c.pair.program is pair.program for c in heat)
-    beside = has_one_model and (yield Find(both, timeout=0)).sites
+    beside = has_one_model and not pair.job.bundling and (yield Find(both, timeout=0)).sites
     request = BenchmarkRequest(
         software=pair.runtime,
         position=first.draft.position + "+" * first.draft.moves,

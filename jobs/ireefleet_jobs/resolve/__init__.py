@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ireefleet_jobs.errors import SpecError, at
 from ireefleet_jobs.flags import name_of
 from ireefleet_jobs.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.resolve.bundles import for_bundle
 from ireefleet_jobs.resolve.context import Context
 from ireefleet_jobs.resolve.names import require_baselines, require_unique
 from ireefleet_jobs.resolve.programs import resolve_program
@@ -40,7 +41,7 @@ class Resolver(Context):
         if any(t.variant for t in targets) and spec.has_baselines:
             raise SpecError("a job may have `sweep` or `against`, but not both. Split it.")
         _require_rival_flags_to_count(targets, programs)
-        return Job(
+        job = Job(
             name=spec.name or programs[0].name,
             priority=spec.priority,
             cache=spec.cache,
@@ -49,6 +50,7 @@ class Resolver(Context):
             targets=tuple(targets),
             programs=tuple(programs),
         ).timing_rivals()
+        return for_bundle(job, self.toolchain) if self.submission.for_bundle else job
 
 
 def _require_rival_flags_to_count(

@@ -18,6 +18,7 @@ from ireefleet_jobs.report import (
     Span,
 )
 from ireefleet_jobs.spec import Rematch, Submission
+from ireefleet_jobs.tasks import JobRecord
 from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.value import Digest
 
@@ -43,6 +44,7 @@ class Backend(Protocol):
     def logs(self, reference: str) -> list[AttemptLog]: ...
 
     def timeline(self, job_id: str) -> list[Span]: ...
+    def job_record(self, job_id: str) -> JobRecord: ...
     def reproducer(self, result_id: str) -> Iterator[bytes]: ...
 
     def await_end(self, job_id: str, seconds: float) -> JobState:

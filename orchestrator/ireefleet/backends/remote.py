@@ -25,6 +25,7 @@ from ireefleet_jobs.report import (
     Span,
 )
 from ireefleet_jobs.spec import Rematch, Submission
+from ireefleet_jobs.tasks import JobRecord
 from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.value import Digest, Value
 
@@ -102,6 +103,9 @@ class Remote:
 
     def timeline(self, job_id: str) -> list[Span]:
         return [Span.model_validate(each) for each in self._call("GET", f"jobs/{job_id}/timeline")]
+
+    def job_record(self, job_id: str) -> JobRecord:
+        return JobRecord.model_validate(self._call("GET", f"jobs/{job_id}/record"))
 
     def reproducer(self, result_id: str) -> Iterator[bytes]:
         with self._connection.stream(

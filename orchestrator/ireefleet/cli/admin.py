@@ -8,6 +8,7 @@ import typer
 from ireefleet.cli.options import (
     ConfineMode,
     Json,
+    RayPorts,
     RayTokenFile,
     move_secrets_off_the_command_line,
     open_fleet,
@@ -31,24 +32,28 @@ def serve(
     ray: Annotated[
         str | None, typer.Option(metavar="HOST[:PORT]", help="Run tasks on this head's cluster.")
     ] = None,
+    ports: RayPorts = None,
     ray_token_file: RayTokenFile = None,
     confine: ConfineMode = None,
 ) -> None:
     """Run the queue and its API until stopped."""
     move_secrets_off_the_command_line()
     from ireefleet.cluster.access import choose_ray_token, head_address
+    from ireefleet.cluster.ports import port_range
     from ireefleet.server import serving
     from ireefleet_jobs.errors import RequestError, at
     from ireefleet_jobs.units import parse_size
 
     if tls_key and not tls_cert:
         raise RequestError("--tls-key needs --tls-cert. Give both.")
+    if ports and not ray:
+        raise RequestError("--ray-ports goes with --ray. Without it, Ray listens on loopback only.")
     with at("--max-upload"):
         listening = serving.Listening(host, port, tls_cert, tls_key, parse_size(max_upload))
     settings, address = settings_with(confine), ray and head_address(ray)
     if address:
         choose_ray_token(settings, ray_token_file)
-    serving.serve(settings, listening, address)
+    serving.serve(settings, listening, address, port_range(ports, port) if ports else None)
 
 
 def gc(

@@ -1,5 +1,6 @@
 """Commands that read what the fleet has done."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +16,18 @@ from ireefleet.cli.report_options import (
 
 
 @with_options(destinations_from_options, "to")
-def show(job: JobReference, to: Destinations, fail_if_flaky: FailIfFlaky = False) -> None:
-    """Print a job's results so far."""
-    from ireefleet.cli.output import emit_report, prepare_outputs
+def show(
+    job: Annotated[
+        str, typer.Argument(help="A job's id, the start of one, a job's name, or a report's file.")
+    ],
+    to: Destinations,
+    fail_if_flaky: FailIfFlaky = False,
+) -> None:
+    """Print a job's results so far, or those in a report that a bundle wrote."""
+    from ireefleet.cli.output import emit_report, emit_report_file, prepare_outputs
 
+    if job.lower().endswith(".json") and os.path.lexists(job):
+        raise typer.Exit(status_of(emit_report_file(Path(job), to), fail_if_flaky))
     with open_fleet() as fleet:
         report = fleet.job(job).report()
         prepare_outputs(to)

@@ -1,13 +1,14 @@
 """Commands about the hardware and the installation."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ireefleet.cli.bundling import bundle
 from ireefleet.cli.options import (
     ConfineMode,
     Json,
+    RayPorts,
     RayTokenFile,
     move_secrets_off_the_command_line,
     open_fleet,
@@ -67,13 +68,7 @@ def check(
     raise typer.Exit(not found or any(each.health not in ("healthy", "drained") for each in found))
 
 
-@devices.command()
-def bundle(file: Annotated[Path, typer.Argument()] = Path("check-devices.pyz")) -> None:
-    """Write one file that checks a machine which has only numpy and IREE's runtime."""
-    from ireefleet.bundle import write_bundle
-
-    write_bundle(file)
-    print(f"Copy it to the machine, and run: python3 {file.name}")
+devices.command()(with_fleet_options(bundle))
 
 
 def node(
@@ -84,12 +79,17 @@ def node(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For `on`. Repeatable.")
     ] = None,
     slots: Annotated[
-        int | None, typer.Option(min=0, help="Tasks at once. Default: the cores; on a head, none.")
+        str | None,
+        typer.Option(
+            metavar="N|SHARE",
+            help="Tasks at once, such as 8 or 50%. Default: the cores; on a head, none.",
+        ),
     ] = None,
     host: Annotated[
         str | None, typer.Option(metavar="IP", help="This machine's address in the cluster.")
     ] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="A head's [6379].")] = None,
+    ports: RayPorts = None,
     ray_token_file: RayTokenFile = None,
     confine: ConfineMode = None,
 ) -> None:
@@ -108,6 +108,7 @@ def node(
         name=name,
         labels=label or (),
         slots=slots,
+        ports=ports,
         token_file=ray_token_file,
     )
 

@@ -28,6 +28,14 @@ RayTokenFile = Annotated[
 ]
 
 
+RayPorts = Annotated[
+    str | None,
+    typer.Option(
+        "--ray-ports",
+        metavar="FIRST-LAST",
+        help="The ports that Ray may listen on here, for a firewall. Default: any.",
+    ),
+]
 ConfineMode = Annotated[
     str | None,
     typer.Option(

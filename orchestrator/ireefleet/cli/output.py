@@ -1,22 +1,25 @@
 """Where a command's output goes: the terminal, JSON files and folders of modules."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import pydantic_core
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from ireefleet.bundle.contents import BundleReport
 from ireefleet.cli.report_options import Destinations
 from ireefleet.fleet import Fleet
 from ireefleet.handle import JobHandle
 from ireefleet.reports.files import products
 from ireefleet.reports.formats import FORMATS
+from ireefleet.reports.listings import render_devices
+from ireefleet.reports.printing import print_all
 from ireefleet.reports.terminal import render_report
 from ireefleet.saving import writing
 from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.report import NO_SCHEDULER, Progress, Report
+from ireefleet_jobs.report import NO_SCHEDULER, Progress, Report, Span
 from ireefleet_jobs.text import printable
 
 _PLAIN_PROGRESS_EVERY = 10.0
@@ -34,11 +37,7 @@ def emit(
     if json_path:
         write(json_path, pydantic_core.to_json(data, indent=2) + b"\n")
     stream = sys.stderr if is_aside or json_path == _STANDARD_OUTPUT else sys.stdout
-    console = Console(file=stream, highlight=False, width=None if stream.isatty() else 10_000)
-    with console.capture() as captured:
-        for renderable in renderables:
-            console.print(renderable, soft_wrap=isinstance(renderable, Text))
-    stream.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    print_all(renderables, stream)
 
 
 def write(path: Path, content: bytes) -> None:
@@ -47,14 +46,42 @@ def write(path: Path, content: bytes) -> None:
 
 
 def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
-    for format, path in to.files.items():
-        write(path, FORMATS[format].write(report, JobHandle(fleet, report.job).timeline))
-    emit(render_report(report), report, to.json, is_aside=_STANDARD_OUTPUT in to.files.values())
+    _emit_in_all_forms(report, render_report(report), JobHandle(fleet, report.job).timeline, to)
     for name, digest in products(report).items() if to.out else ():
         assert to.out
         with writing(path := to.out / name):
             path.parent.mkdir(parents=True, exist_ok=True)
             fleet.download(digest, path)
+
+
+def emit_report_file(path: Path, to: Destinations) -> Report:
+    """One that a bundle or `--json` wrote."""
+    if to.out:
+        raise RequestError(f"{path} is only a report, and holds no modules. Drop --out.")
+    try:
+        report = BundleReport.model_validate_json(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise RequestError(
+            f"{path} is not a whole report in UTF-8. Give one as a bundle or --json wrote it."
+        ) from None
+    prepare_outputs(to)
+    devices = [*render_devices(report.devices), Text()] if report.devices else []
+    rendered = [*devices, *render_report(report, has_a_store=False)]
+    _emit_in_all_forms(report, rendered, lambda: report.timeline, to)
+    return report
+
+
+def _emit_in_all_forms(
+    report: Report,
+    rendered: Iterable[RenderableType],
+    timeline: Callable[[], Sequence[Span]],
+    to: Destinations,
+) -> None:
+    for format, path in to.files.items():
+        write(path, FORMATS[format].write(report, timeline))
+    emit(rendered, report, to.json, is_aside=_STANDARD_OUTPUT in to.files.values())
 
 
 def prepare_outputs(to: Destinations) -> None:

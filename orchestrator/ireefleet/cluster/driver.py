@@ -4,18 +4,17 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ireefleet.cluster.access import explain_refusal, why_unreachable
 from ireefleet.cluster.events import Event, Offered, Surveyed, Unreachable
+from ireefleet.cluster.executor import Executor
 from ireefleet.cluster.startup import join_as_driver, require_ray_alive, start_embedded_ray
-from ireefleet.scheduler.demand import Bundle
 from ireefleet.store.artifacts import Artifacts
 from ireefleet_jobs.errors import UnavailableError
-from ireefleet_jobs.orders import Order
 
 if TYPE_CHECKING:
     from ireefleet.cluster.keeper import Commons, Keeper
@@ -34,9 +33,11 @@ class Venue:
     confine: str
     private: Sequence[str]
     """What the nodes' children must not reach."""
+    ports: range | None = None
+    """For the driver's own node in a cluster. None leaves them to Ray."""
 
 
-class Driver:
+class Driver(Executor):
     """Works in threads of its own, so the scheduler answers cancellations while Ray starts."""
 
     def __init__(
@@ -46,35 +47,18 @@ class Driver:
         emit: Callable[[Event], None],
         still_leads: Callable[[], bool],
     ) -> None:
+        super().__init__()
         self._venue, self._emit = venue, emit
-        self._commons: Commons | None = None
         self._keepers: dict[str, Keeper] = {}
         self._offers: dict[str, tuple[object, Offered]] = {}
-        self.demand: Sequence[Bundle] = ()
-        self._requested: Sequence[Bundle] | None = None
         threading.Thread(target=self._keep, args=(artifacts, still_leads), daemon=True).start()
-
-    def carry_out(self, orders: Iterable[tuple[str, Order]], aborts: Sequence[str]) -> None:
-        """An order for a node that has just left is dropped: its departure ends the attempt."""
-        links = self._commons.links if self._commons else {}
-        for link in list(links.values()) if aborts else ():
-            for order_id in aborts:
-                link.abort(order_id)
-        for node, order in orders:
-            if found := links.get(node):
-                found.send(order)
-
-    def abort_all(self) -> None:
-        for link in list(self._commons.links.values()) if self._commons else ():
-            link.abort_all()
 
     def _keep(self, artifacts: Artifacts, still_leads: Callable[[], bool]) -> None:
         try:
             self._connect()
             from ireefleet.cluster.keeper import Commons
 
-            self._commons = Commons(artifacts, self._emit, still_leads, self._venue)
-            self._watch(self._commons)
+            self._watch(Commons(artifacts, self._emit, still_leads, self._venue, self.links))
         except Exception as error:
             said = str(error).strip().rpartition("\n")[2]
             log.error("Ray failed: %s", said, exc_info=not isinstance(error, UnavailableError))
@@ -88,13 +72,16 @@ class Driver:
             self._emit(Unreachable(reason))
             time.sleep(1)
         try:
-            join_as_driver(address, self._venue.ray_folder)
+            join_as_driver(address, self._venue.ray_folder, self._venue.ports)
         except Exception as error:
             self._emit(Unreachable(reason := explain_refusal(address, error)))
             time.sleep(10)  # Jobs say why they wait meanwhile.
             raise UnavailableError(reason) from None
 
     def _watch(self, commons: "Commons") -> None:
+        from ireefleet.cluster.autoscaling import PendingGroups
+
+        pending = PendingGroups()
         self._follow_nodes(commons)
         if not commons.is_private:
             deadline = time.monotonic() + _LONGEST_SURVEY
@@ -106,6 +93,8 @@ class Driver:
         while True:
             if not commons.is_private:
                 self._share_with_ray()
+                known = [keeper.ray_node for keeper in self._keepers.values() if keeper.is_settled]
+                pending.tick(self.demand, known)
             elif fault := next(iter(self._keepers.values())).fault:
                 raise UnavailableError(fault)
             time.sleep(1)
@@ -127,21 +116,11 @@ class Driver:
 
     def _share_with_ray(self) -> None:
         from ray._private.state import available_resources_per_node
-        from ray.autoscaler.sdk import request_resources
 
         available: dict[str, Any] = available_resources_per_node()
         for node_id, keeper in self._keepers.items():
             if (link := keeper.link) and link.holdings:
-                offer = link.holdings.tick(link.load, available.get(node_id, {}))
+                offer = link.holdings.tick(link.busy_devices, available.get(node_id, {}))
                 if self._offers.get(node_id) != (link, offer):
                     self._offers[node_id] = (link, offer)
                     self._emit(offer)
-        if (demand := self.demand) != self._requested:  # Each request replaces the last.
-            self._requested = demand
-            try:
-                request_resources(
-                    bundles=[{"CPU": 1} | ({"GPU": 1} if each.has_gpu else {}) for each in demand],
-                    bundle_label_selectors=[dict(each.labels) for each in demand],
-                )
-            except (TypeError, ValueError) as error:  # The labels are a job's.
-                log.warning("Ray refused the demand", extra={"reason": str(error)})

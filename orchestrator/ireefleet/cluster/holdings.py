@@ -4,11 +4,13 @@ An agent itself takes none, since it outlives its tasks. CPUs follow the load a 
 costs tasks no time. A GPU is held before anything is sent to it.
 """
 
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -17,27 +19,81 @@ from ireefleet.cluster.events import Offered
 from ireefleet_jobs.devices import Node
 
 _KEPT_TICKS = 5
+_KEPT_SECONDS = 6.0
+"""For a GPU: a little longer than its idle runners live."""
 _ASK_AGAIN_AFTER = 10.0
+_GRANT_PATIENCE = 20.0
+
+
+@dataclass
+class _HeldGpu:
+    holder: Any
+    used_at: float = field(default_factory=time.monotonic)
 
 
 class Holdings:
     def __init__(self, ray_node: Mapping[str, Any], node: Node) -> None:
-        self._node, self._selector = node, {"ray.io/node-id": ray_node["NodeID"]}
+        self._node, self._id = node, ray_node["NodeID"]
+        self._selector = {"ray.io/node-id": self._id}
         self._slots = min(node.slots, int(ray_node["Resources"].get("CPU", 0)))
         self._indices = {d.id: d.facts["index"] for d in node.devices if "index" in d.facts}
+        """Ray's name for the GPU behind each device."""
         if not ray_node["Resources"].get("GPU"):
             self._indices = {}
         self._loads = deque[int](maxlen=_KEPT_TICKS)
         self._cpus: list[tuple[Any, int]] = []
-        self._gpus: dict[str, Any] = {}
+        self._gpus: dict[str, _HeldGpu] = {}
         self._refused_at: dict[str, float] = {}
-        self._lock = threading.Lock()
+        self._is_released = False
+        self._lock, self._gpu_lock = threading.Lock(), threading.Lock()
 
-    def tick(self, load: int, available: Mapping[str, float]) -> Offered:
+    def tick(self, busy_devices: Collection[str | None], available: Mapping[str, float]) -> Offered:
         """Hold as much as the latest seconds needed, and say what the scheduler may use."""
+        for device_id in busy_devices:
+            self.holds(device_id)
+        self._give_back_gpus(idle_for=_KEPT_SECONDS)
+        slots = self._hold_cpus(len(busy_devices), int(available.get("CPU", 0)))
+        taken = (
+            device_id
+            for device_id, index in self._indices.items()
+            if index not in self._gpus and (available.get("GPU", 0) < 1 or self._is_refused(index))
+        )
+        return Offered(self._node.name, slots, frozenset(taken))
+
+    def holds(self, device_id: str | None) -> bool:
+        """Whether work may go to this device at once. Asking keeps a GPU held a while longer."""
+        if (index := self._indices.get(device_id or "")) is None:
+            return True
+        with self._gpu_lock:
+            if held := self._gpus.get(index):
+                held.used_at = time.monotonic()
+        return held is not None
+
+    def acquire(self, device_id: str | None) -> bool:
+        """Ray chooses which GPU it grants, so this may take several, and seconds. Those that
+        were not asked for go back if no work comes for them."""
+        while not self.holds(device_id):
+            index = self._indices[device_id or ""]
+            if self._is_refused(index):
+                return False
+            if not self._take_a_gpu():
+                self._refused_at[index] = time.monotonic()
+        return True
+
+    def release(self) -> None:
+        self._is_released = True
+        self._loads.clear()
+        self._hold_cpus(0, 0)
+        self._give_back_gpus(idle_for=-math.inf)
+
+    def _is_refused(self, index: str) -> bool:
+        return time.monotonic() - self._refused_at.get(index, -math.inf) < _ASK_AGAIN_AFTER
+
+    def _hold_cpus(self, load: int, free: int) -> int:
+        """Gives the slots that Ray's other users leave."""
         with self._lock:
             self._loads.append(load)
-            wanted, free = min(self._slots, max(self._loads)), int(available.get("CPU", 0))
+            wanted = min(self._slots, max(self._loads))
             while self._cpus and not self._is_granted(self._cpus[-1][0]):
                 ray.util.remove_placement_group(self._cpus.pop()[0])
             slots = min(self._slots, self._held + free)
@@ -48,33 +104,7 @@ class Holdings:
                     [{"CPU": more}], bundle_label_selector=[self._selector]
                 )
                 self._cpus.append((group, more))
-            while self._gpus and not any(self._loads):
-                ray.kill(self._gpus.popitem()[1])
-            since = time.monotonic() - _ASK_AGAIN_AFTER
-            taken = (d for d, i in self._indices.items() if self._refused_at.get(i, since) > since)
-            return Offered(self._node.name, slots, frozenset(taken))
-
-    def admit(self, device_id: str | None) -> bool:
-        """Whether work may go to this device. Ray chooses the GPU, so it may take several asks."""
-        if (index := self._indices.get(device_id or "")) is None:
-            return True
-        others = []
-        while index not in self._gpus and (granted := self._take_a_gpu()):
-            if granted[0] == index:
-                self._gpus[index] = granted[1]
-            else:
-                others.append(granted[1])
-        for holder in others:
-            ray.kill(holder)
-        with self._lock:
-            self._loads.append(1)
-            if index not in self._gpus:
-                self._refused_at[index] = time.monotonic()
-            return index in self._gpus
-
-    def release(self) -> None:
-        self._loads.clear()
-        self.tick(0, {})
+            return slots
 
     @property
     def _held(self) -> int:
@@ -84,14 +114,34 @@ class Holdings:
     def _is_granted(group: Any) -> bool:
         return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
-    def _take_a_gpu(self) -> tuple[str, Any] | None:
+    def _give_back_gpus(self, idle_for: float) -> None:
+        with self._gpu_lock:
+            since = time.monotonic() - idle_for
+            idle = [index for index, held in self._gpus.items() if held.used_at < since]
+            holders = [self._gpus.pop(index).holder for index in idle]
+        for holder in holders:
+            ray.kill(holder)
+
+    def _take_a_gpu(self) -> bool:
+        """Ray would queue an actor that does not fit, so this first looks whether one does."""
+
         class Holder:  # Defined here so that it travels by value, and imports nothing of ours.
             def index(self) -> str:
                 return str(ray.get_gpu_ids()[0])
 
+        free = ray._private.state.available_resources_per_node().get(self._id, {})
+        if free.get("GPU", 0) < 1:
+            return False
         options = {"num_cpus": 0, "num_gpus": 1, "label_selector": self._selector}
         holder = ray.remote(Holder).options(**options).remote()
         with suppress(ray.exceptions.RayError):
-            return ray.get(holder.index.remote(), timeout=5), holder
+            index = ray.get(holder.index.remote(), timeout=_GRANT_PATIENCE)
+            with self._gpu_lock:
+                if not self._is_released:
+                    # Or a slow search would give back the first ones, and be granted them again.
+                    for held in self._gpus.values():
+                        held.used_at = time.monotonic()
+                    self._gpus[index] = _HeldGpu(holder)
+                    return True
         ray.kill(holder)
-        return None
+        return False

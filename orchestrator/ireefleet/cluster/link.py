@@ -10,13 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any
-
-import ray
+from typing import TYPE_CHECKING
 
 from ireefleet.cluster import events
 from ireefleet.cluster.events import Event, InputDamaged, Replied, Returned
-from ireefleet.cluster.holdings import Holdings
+from ireefleet.cluster.handles import AgentError, AgentHandle, AgentLostError, reason_of
 from ireefleet.cluster.transfers import TransferError, Transfers
 from ireefleet.store.artifacts import Artifacts, DamagedError, Staged
 from ireefleet_jobs.devices import Node
@@ -25,17 +23,21 @@ from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.orders import Order, Reply
 from ireefleet_workers.news import Blocked, Finished, Lacking, News, Unstarted, decode
 
+if TYPE_CHECKING:
+    from ireefleet.cluster.holdings import Holdings
+
 _SILENCE = 15.0
 """An agent answers every second, so this finds a frozen one however Ray is set up."""
-_DORMANT_AFTER = 300.0
-"""To Ray's autoscaler, a node with an agent is not idle."""
 _MOST_KNOWN = 200_000
 _COURIERS = ThreadPoolExecutor(1024, "courier")
 
 
 class Link:
     def __init__(
-        self, start_agent: Callable[[], Any], artifacts: Artifacts, emit: Callable[[Event], None]
+        self,
+        start_agent: Callable[[], AgentHandle],
+        artifacts: Artifacts,
+        emit: Callable[[Event], None],
     ) -> None:
         self._start_agent, self._artifacts, self._emit = start_agent, artifacts, emit
         self._open: dict[str, Order] = {}
@@ -45,19 +47,34 @@ class Link:
         self._clock_offset = math.inf
         self.holdings: Holdings | None = None
         """Set on a cluster that others may use too."""
+        self.dormant_after = math.inf
+        """The idle seconds after which the agent leaves, until there is work again."""
+        self._booking = ThreadPoolExecutor(1, "booking")
+        self._unbooked: dict[str, bool] = {}
+        """The orders that wait for Ray to grant their GPU, and whether each is still wanted."""
+        self._booked = threading.Lock()
         self.node = self._wake()
 
     @property
-    def load(self) -> int:
-        return len(self._open)
+    def busy_devices(self) -> list[str | None]:
+        """One for each order that is open."""
+        return [order.device_id for order in list(self._open.values())]
 
     def send(self, order: Order) -> None:
+        """Booking a GPU takes a while, for which no other order waits."""
         self._open[order.id] = order
-        self._outbox.put(order)
+        if self.holdings and not self.holdings.holds(order.device_id):
+            self._unbooked[order.id] = True
+            self._booking.submit(self._book, order, self.holdings)
+        else:
+            self._outbox.put(order)
 
     def abort(self, order_id: str) -> None:
-        if order_id in self._open:
-            self._outbox.put(order_id)
+        with self._booked:
+            if order_id in self._unbooked:
+                self._unbooked[order_id] = False
+            elif order_id in self._open:
+                self._outbox.put(order_id)
 
     def abort_all(self) -> None:
         for order_id in list(self._open):
@@ -65,7 +82,7 @@ class Link:
 
     def break_off(self, reason: str) -> None:
         self._fault = self._fault or reason
-        ray.kill(self._agent)
+        self._agent.kill()
 
     def serve(self) -> str:
         """Until the agent is lost. Gives the reason."""
@@ -76,7 +93,7 @@ class Link:
                 time.sleep(0.05)
                 continue
             try:
-                batch, clock = ray.get(self._agent.collect.remote(1.0), timeout=_SILENCE)
+                batch, clock = self._agent.call("collect", 1.0, timeout=_SILENCE)
                 # The quickest answer shows the clocks' offset best. The drift lets it follow them.
                 self._clock_offset = min(self._clock_offset + 1e-5, time.time() - clock)
                 for encoded in batch:
@@ -86,19 +103,19 @@ class Link:
                 self.break_off(reason_of(error))
             busy_at = time.monotonic() if self._open else busy_at
             with self._waking:
-                if self.holdings and not self._open and time.monotonic() - busy_at > _DORMANT_AFTER:
+                if not self._open and time.monotonic() - busy_at > self.dormant_after:
                     self._is_dormant = True
-                    ray.kill(self._agent)
+                    self._agent.kill()
         self._outbox.put(None)
         return self._fault
 
     def _wake(self) -> Node:
         self._agent = self._start_agent()
         try:
-            described, digests = ray.get(self._agent.describe.remote(), timeout=120)
+            described, digests = self._agent.call("describe", timeout=120)
             node = Node.model_validate_json(described)
         except Exception:
-            ray.kill(self._agent)
+            self._agent.kill()
             raise
         self._known = set(digests)
         """Artifacts that the node is thought to have. It says so itself if that is wrong."""
@@ -116,21 +133,24 @@ class Link:
                 with self._waking:
                     if self._is_dormant and self._wake() != self.node:
                         raise RuntimeError("its devices or its software changed")
-                orders = [each for each in batch if isinstance(each, Order) and self._may_go(each)]
+                orders = [each for each in batch if isinstance(each, Order)]
                 aborts = [each for each in batch if isinstance(each, str)]
-                ray.get(
-                    self._agent.take.remote(
-                        pickle.dumps(orders), self._small_inputs(orders), aborts
-                    )
-                )
+                self._agent.call("take", pickle.dumps(orders), self._small_inputs(orders), aborts)
             except Exception as error:
                 self.break_off(reason_of(error))
 
-    def _may_go(self, order: Order) -> bool:
-        if self.holdings and not self.holdings.admit(order.device_id):
-            self._end(Returned(order.id))
-            return False
-        return True
+    def _book(self, order: Order, holdings: "Holdings") -> None:
+        try:
+            is_wanted = self._unbooked[order.id] and not self._fault
+            is_granted = is_wanted and holdings.acquire(order.device_id)
+        except Exception as error:
+            self.break_off(reason_of(error))
+            return
+        with self._booked:
+            if self._unbooked.pop(order.id) and is_granted:
+                self._outbox.put(order)
+            else:
+                self._end(Returned(order.id))
 
     def _small_inputs(self, orders: list[Order]) -> dict[str, bytes]:
         unknown = {digest for order in orders for digest in order.request.inputs()} - self._known
@@ -177,12 +197,12 @@ class Link:
             self._end(Replied(order.id, news.reply, self._made(news)))
         except DamagedError:
             self._end(InputDamaged(order.id, digest))
-        except ray.exceptions.RayActorError as error:
+        except AgentLostError as error:
             self.break_off(reason_of(error))
         except Exception as error:
             answer = order.request.answer_type(failure=self._failure(error))
             self._end(Replied(order.id, Reply(answer=answer, log=traceback.format_exc()), []))
-        self._agent.drop.remote(order.id)
+        self._agent.tell("drop", order.id)
 
     def _end(self, event: Replied | Returned | InputDamaged) -> None:
         self._open.pop(event.order_id, None)
@@ -193,15 +213,7 @@ class Link:
             return Failure.of(Fault.STORE_AWAY, str(error))
         if isinstance(error, TransferError):
             return error.failure
-        if isinstance(error, ray.exceptions.RayError):
+        if isinstance(error, AgentError):
             message = f"A file could not be moved to or from {self.node.name}: {reason_of(error)}."
             return Failure.of(Fault.NODE_ERROR, message)
         return Failure.internal(repr(error))
-
-
-def reason_of(error: Exception) -> str:
-    if isinstance(error, ray.exceptions.GetTimeoutError):
-        return "its agent stopped answering"
-    if isinstance(error, ray.exceptions.RayActorError):
-        return "its agent died"
-    return str(error).strip().partition("\n")[0].rstrip(".")

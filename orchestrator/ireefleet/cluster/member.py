@@ -25,7 +25,8 @@ def live(session: Session) -> int:
             return 0
     detect_faults_quickly()
     try:
-        node = start_node(session.folder, **session.given)
+        ports = session.given.pop("ports")
+        node = start_node(session.folder, ports=ports and range(*ports), **session.given)
     except Exception as error:
         log.error("%s", explain_refusal(join, error) if join else f"Ray does not start: {error}")
         return REFUSED if not join or is_token_refused(error) else 1

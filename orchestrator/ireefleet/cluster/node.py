@@ -13,12 +13,14 @@ from typing import Any
 
 from ireefleet.cluster.access import HEAD_PORT, choose_ray_token, head_address
 from ireefleet.cluster.member import REFUSED
+from ireefleet.cluster.ports import port_range
 from ireefleet.logs import configure_logs
 from ireefleet.sessions import SessionProcess
 from ireefleet.settings import Settings, write_secret
 from ireefleet_jobs import confining
 from ireefleet_jobs.errors import RequestError, UnavailableError
 from ireefleet_jobs.matching import PROBED_FACTS
+from ireefleet_workers.resources import usable_cores
 
 log = logging.getLogger("ireefleet.node")
 
@@ -35,13 +37,17 @@ def keep_node(
     port: int | None,
     name: str | None,
     labels: Sequence[str],
-    slots: int | None,
+    slots: str | None,
+    ports: str | None,
     token_file: Path | None,
 ) -> None:
     """Until SIGTERM or Ctrl-C."""
     if name and not re.fullmatch(_WORD, name, re.ASCII):
         raise RequestError("--name takes up to 63 letters, digits, dots, dashes and underscores.")
-    given: dict[str, Any] = {"host": host, "labels": _labels(labels), "num_cpus": slots}
+    cpus = _slots(slots or ("100%" if join else "0"))
+    given: dict[str, Any] = {"host": host, "labels": _labels(labels), "num_cpus": cpus}
+    fixed = port_range(ports, None if join else port or HEAD_PORT) if ports else None
+    given["ports"] = fixed and (fixed.start, fixed.stop)
     given["join"] = join and head_address(join)
     try:
         settings.home.mkdir(parents=True, exist_ok=True)
@@ -52,8 +58,8 @@ def keep_node(
         raise RequestError(f"Cannot start: {error}. Check --home, --host and --port.") from None
     choose_ray_token(settings, token_file)
     if not join:
-        given |= {"gcs_server_port": port or HEAD_PORT, "num_cpus": slots or 0}
-        given["labels"] |= {RUNS_TASKS: "true"} if slots else {}
+        given["gcs_server_port"] = port or HEAD_PORT
+        given["labels"] |= {RUNS_TASKS: "true"} if cpus else {}
     environment = {
         "IREEFLEET_HOME": str(settings.home),
         "IREEFLEET_NODE_NAME": name or os.environ.get("IREEFLEET_NODE_NAME", ""),
@@ -79,6 +85,13 @@ def _one_life(given: dict[str, Any], environment: dict[str, str]) -> bool:
     finally:
         process.end(5)
     return process.status != REFUSED
+
+
+def _slots(text: str) -> int:
+    if not (match := re.fullmatch(r"\s*(\d{1,6})\s*(%?)\s*", text, re.ASCII)):
+        raise RequestError(f"--slots {text}: give a number, or a share of the cores such as 50%.")
+    number = int(match[1])
+    return max(1, usable_cores() * number // 100) if match[2] and number else number
 
 
 def _labels(texts: Sequence[str]) -> dict[str, str]:

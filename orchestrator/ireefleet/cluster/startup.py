@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from ireefleet.cluster.ports import ray_parameters
 from ireefleet_jobs.errors import UnavailableError
 
 _ENVIRONMENT = {
@@ -21,6 +22,9 @@ _ENVIRONMENT = {
     # Workers and their children would run at nice 15, which spoils timing.
     "RAY_worker_niceness": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # On a machine that is short of memory, whoever uses it, Ray would kill the agent with all its
+    # tasks. The watchdog holds each task to its own limit.
+    "RAY_memory_monitor_refresh_ms": "0",
 }
 _QUICK_DETECTION = {
     # By default, a frozen node is noticed after 64 s, and a lost head after 60 s.
@@ -57,27 +61,39 @@ def start_embedded_ray(folder: Path) -> None:
     refuse_pickles(ray)
 
 
-def start_node(folder: Path, *, join: str | None, host: str | None, **parameters: Any) -> Any:
+def start_node(
+    folder: Path,
+    *,
+    join: str | None,
+    host: str | None,
+    ports: range | None = None,
+    **parameters: Any,
+) -> Any:
     """Start a head, or with `join` a further node, and give Ray's handle of its processes."""
     private = _import_ray()._private
     address = join and private.services.canonicalize_bootstrap_address(join)
     ip = host or private.services.get_node_ip_address(address)
-    ray_parameters = private.parameter.RayParams(
+    if ports:
+        # Ray would start an idle worker for each core, and each takes a port.
+        os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+        parameters["no_monitor"] = True  # It only serves an autoscaler, from a port of its own.
+    chosen = private.parameter.RayParams(
         gcs_address=address,
         node_ip_address=ip,
         temp_dir=str(folder),
         object_store_memory=_OBJECT_STORE,
         include_dashboard=False,
         include_log_monitor=False,
+        **ray_parameters(ports),
         **parameters,
     )
-    return private.node.Node(ray_parameters, head=not join, shutdown_at_exit=False)
+    return private.node.Node(chosen, head=not join, shutdown_at_exit=False)
 
 
-def join_as_driver(address: str, folder: Path) -> None:
+def join_as_driver(address: str, folder: Path, ports: range | None = None) -> None:
     """A driver needs a node on its own machine, so it brings one that has nothing to offer."""
     detect_faults_quickly()
-    node = start_node(folder, join=address, host=None, num_cpus=0, num_gpus=0)
+    node = start_node(folder, join=address, host=None, ports=ports, num_cpus=0, num_gpus=0)
     (ray := _import_ray()).init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
     refuse_pickles(ray)
 
@@ -152,6 +168,10 @@ def _do_without_agents(ray: Any) -> None:
 def _import_ray() -> Any:
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(_ENVIRONMENT)
+    if (visible := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        # Ray refuses that mask alone, as Slurm sets it. HIP counts from 0 among what it leaves.
+        places = range(len(visible.split(",")) if visible else 0)
+        os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, places)))
     import ray
     from ray._private.node import Node
 

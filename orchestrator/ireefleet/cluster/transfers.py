@@ -5,11 +5,9 @@ import os
 import threading
 from collections.abc import Iterator
 from itertools import chain, pairwise
-from typing import Any
 from weakref import WeakValueDictionary
 
-import ray
-
+from ireefleet.cluster.handles import AgentHandle
 from ireefleet.store.artifacts import CHUNK, Artifacts, Staged
 from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.value import Digest
@@ -27,7 +25,7 @@ class TransferError(Exception):
 
 
 class Transfers:
-    def __init__(self, agent: Any, artifacts: Artifacts, node: str) -> None:
+    def __init__(self, agent: AgentHandle, artifacts: Artifacts, node: str) -> None:
         self._agent, self._artifacts, self._node = agent, artifacts, node
         self._lock = threading.Lock()
         self._turns = WeakValueDictionary[Digest, threading.Semaphore]()
@@ -37,14 +35,14 @@ class Transfers:
         with self._lock:
             turn = self._turns.setdefault(digest, threading.Semaphore())
         with turn:
-            if ray.get(self._agent.has.remote(digest)):
+            if self._agent.call("has", digest):
                 return
             with _AT_ONCE:
                 transfer, size = os.urandom(8).hex(), 0
                 for chunk, following in pairwise(chain(self._artifacts.chunks(digest), [None])):
                     assert chunk is not None
                     last = digest if following is None else None
-                    if failure := ray.get(self._agent.receive.remote(transfer, chunk, last)):
+                    if failure := self._agent.call("receive", transfer, chunk, last):
                         raise TransferError(Failure.model_validate_json(failure))
                     size += len(chunk)
         log.info("artifact sent", extra={"node": self._node, "digest": digest, "size": size})
@@ -52,7 +50,7 @@ class Transfers:
     def fetch(self, digest: Digest, size: int) -> Staged:
         def chunks() -> Iterator[bytes]:
             for offset in range(0, size, CHUNK):
-                yield ray.get(self._agent.read.remote(digest, offset, CHUNK))
+                yield self._agent.call("read", digest, offset, CHUNK)
 
         with _AT_ONCE:
             if (staged := self._artifacts.stage(chunks())).digest != digest:

@@ -40,7 +40,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
     return made
 
 
-def render_report(report: Report) -> Iterator[RenderableType]:
+def render_report(report: Report, *, has_a_store: bool = True) -> Iterator[RenderableType]:
+    """Without a store, it names no command that would need one."""
     results = shown = report.results
     if len(results) > _MOST_ROWS:
         shown = sorted((r for r in results if is_news(r) or r.timing), key=urgency)
@@ -62,7 +63,7 @@ def render_report(report: Report) -> Iterator[RenderableType]:
         yield table(headings, (_row(result, is_spread) for result in shown[:_MOST_ROWS]))
     if len(shown) > _MOST_ROWS:
         yield Text(f"and {len(shown) - _MOST_ROWS:,} more; --csv or --html lists them all", "dim")
-    yield from _notes(shown)
+    yield from _notes(shown, has_a_store)
     yield from _warnings(results)
     yield from _timing_notes(results)
     yield from _routes(shown[:_MOST_ROWS])
@@ -118,7 +119,7 @@ def _indented(text: str, style: str = "") -> Text:
     return Text("\n".join(f"  {line}" for line in printable(text).splitlines()), style)
 
 
-def _notes(results: Sequence[Result]) -> Iterator[Text]:
+def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Text]:
     """What went wrong, once for all the results that share it, and outputs that were kept."""
     groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
@@ -142,7 +143,7 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
         )
         if first.message:
             yield _indented(first.message)
-        if first.step == "import" and first.files and not first.as_expected:
+        if has_a_store and first.step == "import" and first.files and not first.as_expected:
             name, digest = next(iter(first.files.items()))
             yield _indented(f"For {name}: ireefleet fetch {digest}", "dim")
         for output in first.outputs:
@@ -150,10 +151,15 @@ def _notes(results: Sequence[Result]) -> Iterator[Text]:
             yield _indented(f"{output.name} was {output.type}{kept}")
         if first.outcome in ("mismatch", "disagreed"):
             yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
-        elif not first.as_expected and first.owner and first.outcome != "unplaceable":
-            yield _indented(f"For the command and its output: ireefleet logs {first.id}", "dim")
-        if not first.as_expected and is_failure(first.outcome) and first.step != "install":
-            yield _indented(f"For a script that repeats it: ireefleet repro {first.id}", "dim")
+        if has_a_store and not first.as_expected:
+            yield from _next_commands(first)
+
+
+def _next_commands(result: Result) -> Iterator[Text]:
+    if result.owner and result.outcome not in ("mismatch", "disagreed", "unplaceable"):
+        yield _indented(f"For the command and its output: ireefleet logs {result.id}", "dim")
+    if is_failure(result.outcome) and result.step != "install":
+        yield _indented(f"For a script that repeats it: ireefleet repro {result.id}", "dim")
 
 
 def _is_merely_cancelled(result: Result) -> bool:

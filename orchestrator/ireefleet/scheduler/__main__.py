@@ -2,9 +2,10 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from ireefleet.cluster.driver import Venue
+from ireefleet.cluster.driver import Driver, Venue
 from ireefleet.scheduler.leader import Leader
 from ireefleet.scheduler.supervisor import AGAIN
 from ireefleet.scheduler.vigil import Vigil
@@ -39,11 +40,13 @@ def main(session: Session) -> int:
     # Two fleets may use one cluster, and each one's agents want a folder to themselves.
     folder = f"fleets/{store.records.fleet_id()}" if given["ray"] else str(settings.node_folder)
     private = [str(settings.home), *store.local_paths(), *given["keys"]]
-    venue = Venue(given["ray"], session.folder, folder, given["confine"], private)
+    ports = given["ports"] and range(*given["ports"])
+    venue = Venue(given["ray"], session.folder, folder, given["confine"], private, ports)
+    start_driver = partial(Driver, venue, store.artifacts)
     try:
         if term := _stand_by(store, session):
             Leader(
-                store, settings, term, venue, session.leaving, for_server=given["for_server"]
+                store, settings, term, start_driver, session.leaving, for_server=given["for_server"]
             ).run()
     except SupersededError:
         log.warning("another scheduler has taken over")

@@ -16,6 +16,7 @@ _RANKS = {
     Step.REFERENCE: 1,
     Step.REPRODUCE: 1,
     Step.COMPILE: 2,
+    Step.PROBE: 2,
     Step.LOWER: 3,
     Step.IMPORT: 4,
     Step.INSTALL: 4,

@@ -137,6 +137,8 @@ class Board:
     def _attempt_ended(self, ledger: Ledger, event: Replied, now: float, was_alone: bool) -> None:
         if (task := self._vacate(event.order_id)) is None:
             return
+        assert task.booking
+        self._capacity.note_turn(task.booking)
         failure = event.reply.answer.failure
         if failure and failure.code is Fault.STORE_AWAY:
             raise UnavailableError(failure.message)
@@ -231,7 +233,9 @@ class Board:
             task = self.running[order_id]
             if task.booking and task.booking.slots < 1:
                 self._capacity.give_back(task.booking)
-                task.booking = replace(task.booking, slots=1, memory=task.memory)
+                task.booking = replace(
+                    task.booking, slots=1, memory=task.memory, device_memory=task.spec.device_memory
+                )
                 self._capacity.book(task.booking)
         self._out_last_time = set(self.running)
 
@@ -304,6 +308,14 @@ class Board:
 
     def _finish(self, ledger: Ledger, task: Task, answer: Answer, made: Iterable[Staged]) -> None:
         request, failure = task.spec.request, answer.failure
+        device = task.booking and task.booking.site.device
+        if (
+            device
+            and "software" in device.facts
+            and (gpus := self._capacity.gpus_passed_over(task.needs))
+        ):
+            warning = f"It ran in software, on {device.id}, since {gpus[0]} is out of service."
+            answer = answer.replace(warnings=(*answer.warnings, warning))
         done = Done(task.id, answer, task.node, task.device_id or task.needs.device_id or None)
         is_cached = request.cacheable and (failure is None or failure.policy.is_cached)
         ledger.attempts.finish_task(done, made, cache=is_cached)

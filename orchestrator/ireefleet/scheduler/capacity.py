@@ -1,8 +1,9 @@
 """The nodes, and what is booked on each. No Ray, no SQL, no clock."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 
 from ireefleet.scheduler.pace import Pace
 from ireefleet_jobs.devices import Needs, Node, Site
@@ -18,10 +19,23 @@ class Booking:
     slots: float
     memory: int
     is_exclusive: bool
+    device_memory: int = 0
 
     @property
     def physical(self) -> str:
         return self.site.device.physical if self.site.device else "cpu"
+
+
+@dataclass
+class DeviceUsage:
+    """Of one physical device, whichever API its tasks use."""
+
+    tasks: int = 0
+    slots: float = 0
+    memory: int = 0
+    is_exclusive: bool = False
+    last_turn: int = 0
+    """When it last finished a task, by a count that all devices share."""
 
 
 @dataclass(eq=False)
@@ -37,8 +51,7 @@ class Room:
     tasks: int = 0
     used: float = 0
     memory_used: int = 0
-    users: Counter[str] = field(default_factory=Counter)
-    exclusive: set[str] = field(default_factory=set)
+    usage: defaultdict[str, DeviceUsage] = field(default_factory=lambda: defaultdict(DeviceUsage))
 
     @property
     def memory(self) -> int:
@@ -49,12 +62,23 @@ class Room:
         return self.used < self.slots and not self.trouble
 
     def holds(self, booking: Booking) -> bool:
-        physical = booking.physical
+        usage = self.usage[booking.physical]
         return (
             self.used + booking.slots <= self.slots
             and self.memory_used + booking.memory <= self.memory
-            and physical not in self.exclusive
-            and not (booking.is_exclusive and self.users[physical])
+            and not usage.is_exclusive
+            and not (booking.is_exclusive and usage.tasks)
+        )
+
+    def gpu_holds(self, booking: Booking) -> bool:
+        """An idle GPU takes any task, since only running it can show that it does not fit."""
+        device, usage = booking.site.device, self.usage[booking.physical]
+        if not (device and device.card and usage.tasks):
+            return True
+        memory = _USABLE_MEMORY * float(device.facts.get("memory", "inf"))
+        return (
+            usage.slots + booking.slots <= self.node.slots_per_gpu
+            and usage.memory + booking.device_memory <= memory
         )
 
 
@@ -78,6 +102,7 @@ class Capacity:
         self.pace = Pace()
         self._out_of_service: Mapping[str, str] = {}
         self._fits: dict[Needs, Fit] = {}
+        self._turns = count(1)
 
     @property
     def nodes(self) -> Collection[Node]:
@@ -101,6 +126,7 @@ class Capacity:
     def set_trouble(self, name: str, trouble: str) -> None:
         """With none, the node is back in service. Plans count on it all the while."""
         self.rooms[name].trouble = trouble
+        self._fits.clear()
         self._reopen(self.rooms[name])
 
     def tasks_on(self, name: str) -> int:
@@ -111,6 +137,15 @@ class Capacity:
         return any(
             not self._trouble_at(site) for sites in self.fit(needs).sites.values() for site in sites
         )
+
+    def has_the_like_of(self, needs: Needs) -> bool:
+        """Whether some site would fit, in service or not."""
+        return bool(self.fit(needs).sites or self._sites_in_any_state(needs))
+
+    def gpus_passed_over(self, needs: Needs) -> list[str]:
+        """Those that would fit if they were in service."""
+        sites = self._sites_in_any_state(needs) if self._has_sites_out_of_service else ()
+        return [site.device.id for site in sites if site.device and site.device.card]
 
     def trouble_with(self, needs: Needs) -> Failure | None:
         """What is wrong with the first site that fits and is out of service."""
@@ -127,7 +162,7 @@ class Capacity:
     def fit(self, needs: Needs) -> Fit:
         if (fit := self._fits.get(needs)) is None:
             sites: dict[str, list[Site]] = {}
-            for site in sites_for(needs, self.nodes):
+            for site in self._without_software(sites_for(needs, self.nodes), needs):
                 sites.setdefault(site.node.name, []).append(site)
             most = max((self.rooms[name].memory for name in sites), default=0)
             fit = self._fits[needs] = Fit(sites, most)
@@ -140,14 +175,37 @@ class Capacity:
     def give_back(self, booking: Booking) -> None:
         self._enter(booking, -1)
 
+    def note_turn(self, booking: Booking) -> None:
+        """Its task has run, so among idle GPUs, the others come first."""
+        self.rooms[booking.site.node.name].usage[booking.physical].last_turn = next(self._turns)
+
+    def _without_software(self, sites: list[Site], needs: Needs) -> list[Site]:
+        """Work waits for a GPU that fits and is in service, however busy, or wherever it is."""
+        hardware = [site for site in sites if not _is_software(site)]
+        if len(hardware) == len(sites):
+            return sites
+        anywhere = sites_for(needs.replace(avoided_node=""), self.nodes)
+        gpus = (site for site in anywhere if not _is_software(site))
+        return hardware if any(not self.rooms[site.node.name].trouble for site in gpus) else sites
+
+    @property
+    def _has_sites_out_of_service(self) -> bool:
+        return bool(self._out_of_service) or any(room.trouble for room in self.rooms.values())
+
+    def _sites_in_any_state(self, needs: Needs) -> list[Site]:
+        nodes = (node.replace(out_of_service={}) for node in self.nodes)
+        return sites_for(needs.replace(avoided_node=""), nodes)
+
     def _enter(self, booking: Booking, sign: int) -> None:
         room = self.rooms[booking.site.node.name]
         room.tasks += sign
         room.used += sign * booking.slots
         room.memory_used += sign * booking.memory
-        room.users[booking.physical] += sign
-        if booking.is_exclusive:
-            room.exclusive ^= {booking.physical}
+        usage = room.usage[booking.physical]
+        usage.tasks += sign
+        usage.slots += sign * booking.slots
+        usage.memory += sign * booking.device_memory
+        usage.is_exclusive ^= booking.is_exclusive
         self._reopen(room)
 
     def _trouble_at(self, site: Site) -> Failure | None:
@@ -166,3 +224,7 @@ class Capacity:
     def _as_in_service(self, node: Node) -> Node:
         ids = [device.id for device in node.devices if device.id in self._out_of_service]
         return node.replace(out_of_service={id: self._out_of_service[id] for id in ids})
+
+
+def _is_software(site: Site) -> bool:
+    return site.device is not None and "software" in site.device.facts

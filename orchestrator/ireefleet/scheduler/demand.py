@@ -1,35 +1,41 @@
-"""The work in hand as the resources that it could use, for Ray's autoscaler."""
+"""The work that waits, as the resources that it could use, for Ray's autoscaler."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.devices import Needs, Pairs
 from ireefleet_jobs.matching import PROBED_FACTS
 
-_MOST_OF_A_KIND = 1000
 _WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _LABEL = re.compile(rf"([a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_WORD}=({_WORD})?", re.ASCII)
 """Ray refuses a request that has any other, or reads it as an operator."""
 
 
-@dataclass(frozen=True, order=True)
-class Bundle:
+@dataclass(frozen=True)
+class Shape:
     """One CPU, and maybe one GPU, on a node with these labels."""
 
     has_gpu: bool
     labels: Pairs
+    fits_a_node: bool
+    """Whether some node of the fleet has what the work needs, which Ray cannot be told."""
 
 
-def bundles_for(counts: Mapping[Needs, int]) -> tuple[Bundle, ...]:
-    """Work that no new node would help is left out: it is bound to one device, or to a label that
-    no node can have."""
-    wanted = Counter[Bundle]()
-    for needs, count in counts.items():
+Demand = Mapping[Shape, int]
+
+
+def demand_of(waiting: Mapping[Needs, int], fits_a_node: Callable[[Needs], bool]) -> Demand:
+    """Work that no new node would help is left out: it is bound to one device or one node, or to
+    a label that no node can have."""
+    wanted = Counter[Shape]()
+    for needs, count in waiting.items():
         labels = tuple(sorted(each for each in needs.on if each[0] not in PROBED_FACTS))
-        if not needs.device_id and all(_LABEL.fullmatch(f"{k}={v}") for k, v in labels):
+        is_bound = needs.device_id or "node" in dict(needs.on)
+        if not is_bound and all(_LABEL.fullmatch(f"{k}={v}") for k, v in labels):
             is_gpu = needs.code is not None and BACKENDS[needs.code.kind].is_gpu
-            wanted[Bundle(is_gpu and ("software", "true") not in needs.on, labels)] += count
-    return tuple(b for b in sorted(wanted) for _ in range(min(wanted[b], _MOST_OF_A_KIND)))
+            has_gpu = is_gpu and ("software", "true") not in needs.on
+            wanted[Shape(has_gpu, labels, fits_a_node(needs))] += count
+    return wanted

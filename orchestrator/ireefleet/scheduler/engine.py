@@ -21,7 +21,7 @@ from ireefleet.cluster.events import (
 from ireefleet.scheduler.audits import Audit, Audited
 from ireefleet.scheduler.board import Board
 from ireefleet.scheduler.capacity import Capacity
-from ireefleet.scheduler.demand import Bundle, bundles_for
+from ireefleet.scheduler.demand import Demand, demand_of
 from ireefleet.scheduler.health import Health
 from ireefleet.scheduler.lifecycle import Claim
 from ireefleet.scheduler.node_health import NodeHealth
@@ -50,7 +50,7 @@ class Instructions:
     orders: list[tuple[str, Order]] = field(default_factory=list)
     aborts: list[str] = field(default_factory=list)
     audits: list[Audit] = field(default_factory=list)
-    demand: tuple[Bundle, ...] | None = None
+    demand: Demand | None = None
 
 
 @dataclass
@@ -166,14 +166,11 @@ class Engine:
                 book.note_waiting(job.claim.job_id, job.waiting)
                 instructions.audits.append(audit)
 
-    def _demand(self) -> tuple[Bundle, ...]:
-        """All that runs or waits, while something waits: the autoscaler is told a total."""
+    def _demand(self) -> Demand:
         counts = Counter(self._board.backlog.counts)
         for job in self._jobs.values():
             counts.update(job.plan.sought)
-        if counts:
-            counts.update(task.needs for task in self._board.running.values())
-        return bundles_for(counts)
+        return demand_of(counts, self._capacity.has_the_like_of)
 
     def _open(self, rounds: dict[str, int]) -> dict[str, _OpenJob]:
         """Before the pass's transaction, since a large job takes seconds to read."""

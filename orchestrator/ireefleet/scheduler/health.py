@@ -9,7 +9,7 @@ from ireefleet.scheduler.capacity import Capacity
 from ireefleet.store.ledger import Ledger
 from ireefleet_jobs import health
 from ireefleet_jobs.answers import Answer, Checked
-from ireefleet_jobs.devices import Needs, Node
+from ireefleet_jobs.devices import Device, Needs, Node
 from ireefleet_jobs.faults import Failure, Fault, Owner
 from ireefleet_jobs.job import JobLimits
 from ireefleet_jobs.orders import Order
@@ -25,6 +25,9 @@ _PASSES_TO_RETURN = 3
 """In a row, each in a new process: a device that fails now and then is still faulty."""
 _FIRST_RECHECK, _LATEST_RECHECK = 10.0, 3600.0
 _LATEST_REPEAT = 30.0
+_LONGEST_LAG = 3.0
+"""A node's GPUs enter service together, or the first to pass would get all of a short job. They
+wait this long for the next one to pass, and no longer, since it may hang."""
 _IF_UNCHECKABLE = {Owner.NODE: Fault.NODES_GONE, Owner.IREEFLEET: Fault.INTERNAL}
 _SHORT_OF_MEMORY = (Fault.MEMORY_LIMIT, Fault.MEMORY_REFUSED)
 
@@ -43,6 +46,7 @@ class _Check:
     witnesses: list[int] = field(default_factory=list)
     not_before: float = 0
     is_fresh: bool = False
+    frees_memory: bool = False
 
 
 @dataclass
@@ -50,6 +54,9 @@ class _Record:
     """What the checks of one device have shown since its node joined."""
 
     node: str
+    device: Device
+    is_new: bool = True
+    """No check of it has ended yet."""
     faults: int = 0
     passes: int = 0
     unfinished: int = 0
@@ -68,6 +75,8 @@ class Health:
         self._quarantined: set[str] = set()
         self._due: dict[str, _Check] = {}
         self._running: dict[str, tuple[str, _Check]] = {}
+        self._entering: dict[str, float] = {}
+        """The GPUs that have passed their first check and wait for the others, with when."""
 
     @property
     def is_rechecking(self) -> bool:
@@ -77,7 +86,7 @@ class Health:
 
     def node_joined(self, node: Node) -> None:
         for device in node.devices:
-            self._records[device.id] = _Record(node.name)
+            self._records[device.id] = _Record(node.name, device)
             self._capacity.unproven.add(device.id)
             if self._is_eager or device.kind == "cpu":
                 self.suspect(device.id)
@@ -89,6 +98,7 @@ class Health:
         for device in gone:
             del self._records[device]
             self._due.pop(device, None)
+            self._entering.pop(device, None)
             self._capacity.uncheckable.pop(device, None)
         self._capacity.unproven -= gone
         return witnesses
@@ -105,6 +115,7 @@ class Health:
     def suspect(self, device_id: str, *witnesses: int) -> None:
         """A check that is running began too early to count, so this asks for another."""
         self._due.setdefault(device_id, _Check()).witnesses += witnesses
+        self._entering.pop(device_id, None)
         self._capacity.unproven.add(device_id)
 
     def refresh(self, ledger: Ledger) -> None:
@@ -118,7 +129,9 @@ class Health:
             self.suspect(device_id)
 
     def start_checks(self, wanted: Iterable[Needs], now: float) -> list[tuple[str, Order]]:
-        if not self._is_eager and (dormant := self._idle(self._capacity.unproven)):
+        self._let_gpus_enter(now)
+        unchecked = self._capacity.unproven - self._entering.keys()
+        if not self._is_eager and (dormant := self._idle(unchecked)):
             sites = (
                 s for n in wanted for each in self._capacity.fit(n).sites.values() for s in each
             )
@@ -136,6 +149,7 @@ class Health:
                     limits=CHECK_LIMITS.replace(run_timeout=seconds),
                     device_id=device_id,
                     fresh=check.is_fresh,
+                    frees_memory=check.frees_memory,
                 )
                 self._running[order.id] = (device_id, self._due.pop(device_id))
                 orders.append((record.node, order))
@@ -152,6 +166,7 @@ class Health:
         """None where the check, or its lack of an answer, says nothing about the device yet."""
         device_id, check = self._running.pop(order_id)
         record, failure = self._records[device_id], answer.failure if answer else None
+        was_new, record.is_new = record.is_new, False
         if answer is None or (failure and failure.in_used_child):
             self._repeat(device_id, check, now + 2 * (answer is None))
             return None
@@ -164,7 +179,26 @@ class Health:
         if failure:
             return self._failed(ledger, device_id, check, failure, now)
         assert isinstance(answer, Checked)
-        return self._passed(ledger, device_id, check, answer)
+        finding = self._passed(ledger, device_id, check, answer)
+        if device_id not in self._due and was_new and record.device.card:
+            self._entering[device_id] = now
+        elif device_id not in self._due:
+            self._capacity.unproven.discard(device_id)
+        return finding
+
+    def _let_gpus_enter(self, now: float) -> None:
+        if not self._entering:
+            return
+        checked = (self._records[device_id] for device_id, _ in self._running.values())
+        awaited = {(r.node, r.device.kind) for r in checked if r.is_new and r.device.card}
+        groups = {
+            id: (self._records[id].node, self._records[id].device.kind) for id in self._entering
+        }
+        latest = {groups[id]: at for id, at in self._entering.items()}
+        for device_id, group in groups.items():
+            if group not in awaited or now - latest[group] > _LONGEST_LAG:
+                del self._entering[device_id]
+                self._capacity.unproven.discard(device_id)
 
     @staticmethod
     def _shows_a_fault(failure: Failure, record: _Record) -> bool:
@@ -177,11 +211,17 @@ class Health:
     ) -> Finding | None:
         """It is repeated, less and less often. After a few, tasks stop waiting for it."""
         record = self._records[device_id]
-        record.unfinished += 1
+        usage = self._capacity.rooms[record.node].usage[record.device.physical]
+        is_short = failure.code in _SHORT_OF_MEMORY
+        is_full_of_our_work = is_short and bool(record.device.card and usage.tasks)
+        record.unfinished += not is_full_of_our_work
         self._repeat(device_id, check, now + _doubled(0.5, record.unfinished, _LATEST_REPEAT))
+        self._due[device_id].frees_memory = is_short
         if record.unfinished < _MOST_UNFINISHED:
             return None
         why = f"Its check could not finish: {failure.message}"
+        if failure.code is Fault.MEMORY_REFUSED and record.device.card:
+            why = f"It is busy: other programs leave it no room for its check. {failure.message}"
         code = _IF_UNCHECKABLE.get(failure.policy.owner, Fault.DEVICE_GONE)
         self._capacity.uncheckable[device_id] = Failure.of(
             code, f"{device_id} takes no work. {why}"
@@ -199,6 +239,10 @@ class Health:
         log.warning("device quarantined", extra={"device": device_id, "evidence": fault})
         ledger.devices.record_check(device_id, fault, "")
         self._read_service(ledger)
+        if record.device.card and record.faults == 1:  # The same card, seen through another API.
+            for twin in self._devices_of(record.node) - self._quarantined:
+                if self._records[twin].device.card == record.device.card:
+                    self.suspect(twin)
         later = self._due.pop(device_id, _Check())
         pause = _doubled(_FIRST_RECHECK, record.faults - 1, _LATEST_RECHECK)
         self._repeat(device_id, _Check(), now + pause)
@@ -217,8 +261,6 @@ class Health:
         ledger.devices.record_check(device_id, "", answer.not_run)
         if not check.witnesses:
             self._read_service(ledger)
-        if device_id not in self._due:
-            self._capacity.unproven.discard(device_id)
         return Finding(device_id, "", check.witnesses)
 
     def _repeat(self, device_id: str, check: _Check, not_before: float) -> None:

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from ireefleet.cluster.driver import Driver, Venue
 from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Offered, Surveyed
+from ireefleet.cluster.executor import Executor, StartExecutor
 from ireefleet.scheduler.audits import Audited, Auditor
 from ireefleet.scheduler.engine import Engine
 from ireefleet.settings import Settings
@@ -30,16 +30,16 @@ class Leader:
         store: Store,
         settings: Settings,
         term: int,
-        venue: Venue,
+        start_executor: StartExecutor,
         leaving: threading.Event,
         *,
         for_server: bool,
     ) -> None:
         self._store, self._settings, self._term = store, settings, term
-        self._venue, self._leaving, self._for_server = venue, leaving, for_server
+        self._start_executor, self._leaving, self._for_server = start_executor, leaving, for_server
         self._events = SimpleQueue[Event | Audited]()
         self._auditor = Auditor(store.artifacts, self._events.put)
-        self._driver: Driver | None = None
+        self._executor: Executor | None = None
         self._membership: dict[tuple[type, str], Event] = {}
         """What a new engine must hear: the latest of each kind, about each node."""
 
@@ -53,8 +53,8 @@ class Leader:
                 return
             except UnavailableError as error:
                 # The engine's memory is ahead of what was committed, so it goes, and its work too.
-                if self._driver:
-                    self._driver.abort_all()
+                if self._executor:
+                    self._executor.abort_all()
                 pause = 0.5 if time.monotonic() - started > 60 else min(2 * pause, 8)
                 if not self._sit_out(str(error), pause):
                     return
@@ -71,10 +71,8 @@ class Leader:
                 if self._store.leases.state().is_wanted:
                     self._leaving.set()
             draining = self._leaving.is_set()
-            if not (draining or self._driver) and (self._for_server or self._has_work()):
-                self._driver = Driver(
-                    self._venue, self._store.artifacts, self._events.put, self._still_leads
-                )
+            if not (draining or self._executor) and (self._for_server or self._has_work()):
+                self._executor = self._start_executor(self._events.put, self._still_leads)
             instructions = engine.step(events, now, draining=draining)
             if draining:
                 deadline = min(
@@ -82,10 +80,10 @@ class Leader:
                 )
             for audit in instructions.audits:
                 self._auditor.start(audit)
-            if self._driver:
-                self._driver.carry_out(instructions.orders, instructions.aborts)
+            if self._executor:
+                self._executor.carry_out(instructions.orders, instructions.aborts)
                 if instructions.demand is not None:
-                    self._driver.demand = instructions.demand
+                    self._executor.demand = instructions.demand
             events = self._take_events(0 if engine.has_more_to_plan else _POLL)
         with ledger(self._store, self._term, "The scheduler is leaving.") as book:
             book.take_over()

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 from ireefleet.scheduler.backlog import Backlog
@@ -9,7 +10,7 @@ from ireefleet.scheduler.capacity import Booking, Capacity, Room
 from ireefleet.scheduler.lifecycle import Task
 
 _CHOICES = 8
-"""The best of a few is nearly as good as the best of all, whatever the fleet's size."""
+"""Nodes. The best of a few is nearly as good as the best of all, whatever the fleet's size."""
 
 
 def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
@@ -35,7 +36,7 @@ def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
         if not room.holds(booking):
             if booking.is_exclusive and booking.slots < room.slots:
                 reserved.add(f"{room.node.name}/{booking.physical}")
-            elif booking.physical not in room.exclusive:
+            elif not room.usage[booking.physical].is_exclusive:
                 reserved.add(room.node.name)
             continue
         capacity.book(booking)
@@ -47,27 +48,35 @@ def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
 
 
 def _choices(task: Task, capacity: Capacity, reserved: set[str]) -> Iterator[tuple[Room, Booking]]:
+    """The best site of each node, from the one that has waited longest for work."""
     fit = capacity.fit(task.needs)
     memory = min(task.memory, fit.most_memory)  # It is a guess, so the largest node may try.
     share = 1 if task.needs.alone else capacity.pace.share(task.spec.request.step, task.needs)
-    for name in capacity.open if len(capacity.open) <= len(fit.sites) else fit.sites:
-        room = capacity.open.get(name)
-        if room is None or name in reserved or room.memory < memory:
+    for name, room in capacity.open.items() if fit.sites else ():
+        if name not in fit.sites or name in reserved or room.memory < memory:
             continue
-        for site in fit.sites.get(name, ()):
+        bookings = []
+        for site in fit.sites[name]:
             device, alone = site.device, task.needs.alone
-            physical = device.physical if device else "cpu"
             if device and (device.id in capacity.unproven or device.id in room.taken_devices):
                 continue
-            if f"{name}/{physical}" not in reserved:
-                takes_node = alone == "node" or (alone and physical == "cpu")
-                slots = room.slots if takes_node else share
-                yield room, Booking(site, slots, int(memory * share), bool(alone))
+            takes_node = alone == "node" or (alone and not (device and device.card))
+            slots = room.slots if takes_node else share
+            on_device = int(task.spec.device_memory * share)
+            booking = Booking(site, slots, int(memory * share), bool(alone), on_device)
+            # A task that waits only for a full GPU reserves nothing: that GPU may hang.
+            if f"{name}/{booking.physical}" not in reserved and (alone or room.gpu_holds(booking)):
+                bookings.append(booking)
+        if bookings:
+            yield room, min(bookings, key=partial(_burden, room))
 
 
 def _burden(room: Room, booking: Booking) -> tuple[float, ...]:
-    """What fits, on hardware rather than in software, on the least busy device and node."""
-    device = booking.site.device
-    is_software = device is not None and "software" in device.facts
-    on_gpu = room.users[booking.physical] if booking.physical != "cpu" else 0
-    return not room.holds(booking), is_software, on_gpu, room.used / room.slots
+    """What fits, on the least busy GPU and node, and then on the GPU that has been idle longest."""
+    usage, is_gpu = room.usage[booking.physical], booking.physical != "cpu"
+    return (
+        not room.holds(booking),
+        usage.tasks * is_gpu,
+        room.used / room.slots,
+        usage.last_turn * is_gpu,
+    )

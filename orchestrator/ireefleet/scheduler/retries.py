@@ -24,7 +24,7 @@ class Next(StrEnum):
     RETRY = "retry"
     RETRY_ELSEWHERE = "retry, on another node if one fits"
     RETRY_FRESH = "retry in a fresh child"
-    RETRY_ALONE = "retry with a node to itself"
+    RETRY_ALONE = "retry with a GPU, or else a node, to itself"
     CHECK_DEVICE = "check its device"
 
 
@@ -83,7 +83,9 @@ def needs_of_next_attempt(task: Task) -> Needs:
     needs = task.spec.needs
     if task.first_failure:  # On the same device, or a faulty one would pass for flaky.
         needs = needs.replace(device_id=task.device_id or "")
-    if task.was_refused_memory or task.outcomes.count(Outcome.LOST) >= _ALONE_AFTER:
+    if task.was_refused_memory and not needs.alone:  # On a CPU, that is the whole node.
+        needs = needs.replace(alone="device")
+    if task.outcomes.count(Outcome.LOST) >= _ALONE_AFTER:
         needs = needs.replace(alone="node")
     return needs
 

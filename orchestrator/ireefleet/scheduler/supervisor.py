@@ -26,13 +26,15 @@ class Supervisor:
         *,
         for_server: bool,
         ray: str | None = None,
+        ray_ports: range | None = None,
         keys: Sequence[str] = (),
     ) -> None:
         """`ray` is the address of a cluster to use, in place of a private Ray. `keys` are files
         outside the home that children must not read."""
         self._for_server, self._release_lease = for_server, release_lease
         confine = settings.confine or (Confine.DEFAULT if for_server else Confine.OFF)
-        self._given = {"home": str(settings.home), "db": settings.db, "ray": ray}
+        ports = ray_ports and (ray_ports.start, ray_ports.stop)
+        self._given = {"home": str(settings.home), "db": settings.db, "ray": ray, "ports": ports}
         self._confining = {"confine": confine, "keys": keys}
         self._log = settings.home / "scheduler.log"
         self._lock = threading.Lock()

@@ -30,6 +30,7 @@ from ireefleet_jobs.report import (
     Span,
 )
 from ireefleet_jobs.spec import Rematch, Submission
+from ireefleet_jobs.tasks import JobRecord
 from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.value import DIGEST_PATTERN, CheckedDigest, Value
 
@@ -156,6 +157,12 @@ def read_progress(job: str, service: Caller) -> Progress:
 def read_timeline(job: str, service: Caller) -> list[Span]:
     """When and where each of the job's attempts ran."""
     return service.timeline(job)
+
+
+@router.get("/jobs/{job}/record")
+def read_job_record(job: str, service: Caller) -> JobRecord:
+    """Your own job with its finished tasks, from which a client of this build makes a bundle."""
+    return service.job_record(job)
 
 
 @router.get(

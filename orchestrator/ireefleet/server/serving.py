@@ -34,7 +34,9 @@ class Listening:
     max_upload: int
 
 
-def serve(settings: Settings, listening: Listening, ray: str | None) -> None:
+def serve(
+    settings: Settings, listening: Listening, ray: str | None, ray_ports: range | None = None
+) -> None:
     """Until SIGTERM or Ctrl-C, which drain the scheduler."""
     configure_logs(verbose=True)
     settings = replace(settings, db=pinned_url(settings))
@@ -57,7 +59,9 @@ def serve(settings: Settings, listening: Listening, ray: str | None) -> None:
     _ensure_admin_token(store, settings.admin_token_file)
 
     keys = [str(each.absolute()) for each in (listening.tls_cert, listening.tls_key) if each]
-    supervisor = Supervisor(settings, store.leases.release, for_server=True, ray=ray, keys=keys)
+    supervisor = Supervisor(
+        settings, store.leases.release, for_server=True, ray=ray, ray_ports=ray_ports, keys=keys
+    )
     stopping = threading.Event()
     keeper = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
     keeper.start()

@@ -14,6 +14,7 @@ from sqlalchemy.dialects import sqlite
 
 from ireefleet.settings import Settings
 from ireefleet.store import reserve
+from ireefleet.store.network_disks import keep_to_this_machine
 from ireefleet.store.schema import REVISION
 from ireefleet_jobs.errors import RequestError, UnavailableError
 
@@ -29,6 +30,13 @@ _PRAGMAS = (
     *("busy_timeout = 60000", "foreign_keys = ON", "synchronous = FULL"),
     "secure_delete = FAST",  # Some builds overwrite what is deleted, which a full disk cannot take.
 )
+# Nothing is kept in a session, which a pooler such as PgBouncer changes between transactions.
+_POSTGRESQL_OPTIONS = {
+    "pool_pre_ping": True,
+    "connect_args": {"connect_timeout": 5, "prepare_threshold": None},
+}
+_END_IF_FROZEN = f"SET LOCAL idle_in_transaction_session_timeout = {round(1000 * LEASE_SECONDS)}"
+"""A process that freezes in a transaction would hold the lease's row against its successor."""
 _MIGRATION_LOCK, _ARTIFACT_LOCK = 0x1EEF1EE7, 0x1EEF1EE8
 
 
@@ -40,16 +48,10 @@ class Database:
     def __init__(self, url: sa.URL) -> None:
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = url.database if self.is_sqlite else url.set(query={}).render_as_string()
-        options = (
-            {}
-            if self.is_sqlite
-            else {"pool_pre_ping": True, "connect_args": {"connect_timeout": 5}}
-        )
+        options = {} if self.is_sqlite else _POSTGRESQL_OPTIONS
         self.engine = sa.create_engine(url, max_overflow=-1, hide_parameters=True, **options)
         if self.is_sqlite:
             sa.event.listen(self.engine, "connect", _configure_sqlite)
-        else:
-            sa.event.listen(self.engine, "connect", _configure_postgresql)
 
     @staticmethod
     def open(settings: Settings) -> "Database":
@@ -58,6 +60,7 @@ class Database:
             settings.home.mkdir(parents=True, exist_ok=True)
             database = Database(url)
             if database.is_sqlite:
+                keep_to_this_machine(Path(str(url.database)))
                 reserve.adjust(Path(str(url.database)))
             if database._revision() != REVISION:
                 database._migrate()
@@ -82,8 +85,8 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         with self._translating_errors(), self.engine.begin() as connection:
-            if self.is_sqlite:  # A reader that turns writer fails at once; a writer waits its turn.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            # In SQLite, a reader that turns writer fails at once; a writer waits its turn.
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _END_IF_FROZEN)
             yield connection
 
     @contextmanager
@@ -237,12 +240,6 @@ def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     with closing(connection.cursor()) as cursor:
         for pragma in _PRAGMAS:
             cursor.execute(f"PRAGMA {pragma}")
-
-
-def _configure_postgresql(connection: Any, _: Any) -> None:
-    # A process that freezes in a transaction would hold the lease's row against its successor.
-    connection.execute(f"SET idle_in_transaction_session_timeout = {round(1000 * LEASE_SECONDS)}")
-    connection.commit()
 
 
 def _enable_write_ahead_log(engine: sa.Engine) -> None:

@@ -22,7 +22,7 @@ from ireefleet_jobs.errors import NotFoundError
 from ireefleet_jobs.faults import POLICIES, Fault, Owner
 from ireefleet_jobs.outcomes import Outcome, Step
 from ireefleet_jobs.report import ArtifactRecord, AttemptLog, Result, Span
-from ireefleet_jobs.tasks import REQUEST_TYPES, CompileRequest, Work
+from ireefleet_jobs.tasks import CompileRequest, StoredWork, Work
 from ireefleet_jobs.text import printable
 
 _JITTER = 0.002
@@ -102,14 +102,13 @@ class Records:
             rows = {row.id: row for row in connection.execute(query)}
         if rows.keys() != set(ids):
             raise NotFoundError("`gc` has removed the work behind this result. Run its job again.")
-        kinds = [(REQUEST_TYPES[Step(rows[id].step)], rows[id]) for id in ids]
-        return [
-            Work(
-                kind.model_validate_json(row.request),
-                kind.answer_type.model_validate_json(row.answer),
-            )
-            for kind, row in kinds
-        ]
+        return [StoredWork.model_validate(rows[id]._asdict()).parsed() for id in ids]
+
+    def work_of_job(self, job_id: str) -> list[StoredWork]:
+        query = sa.select(*tasks.c["step", "request", "answer"]).join_from(job_tasks, tasks)
+        query = query.where(job_tasks.c.job_id == job_id, tasks.c.state == "done")
+        with self._database.reading() as connection:
+            return [StoredWork.model_validate(row._asdict()) for row in connection.execute(query)]
 
     def module(self, digest: str) -> ArtifactRecord:
         """The first compile that gave the module with this digest."""

@@ -1,6 +1,7 @@
 """Where the bytes of large artifacts lie: a folder, or an S3 bucket."""
 
 import io
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from ireefleet_jobs.errors import RequestError, UnavailableError
+
+_SMALLEST_PART, _MOST_PARTS = 5 << 20, 10_000
+"""What S3 allows of an upload in parts."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,8 @@ class Bucket(Shelf):
 
     def put(self, name: str, path: Path) -> None:
         with self._translating_errors(self._errors):
-            self._store.put(name, path)
+            part = max(_SMALLEST_PART, math.ceil(path.stat().st_size / _MOST_PARTS))
+            self._store.put(name, path, chunk_size=part)
 
     def open(self, name: str) -> IO[bytes]:
         return io.BufferedReader(_RangeReader(self, self.entry(name)), 1 << 16)

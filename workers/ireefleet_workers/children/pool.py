@@ -4,13 +4,14 @@ import os
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 from ireefleet_jobs.value import digest_of
 from ireefleet_workers.children.protection import Protection
-from ireefleet_workers.children.warm import Child, ForkServer
+from ireefleet_workers.children.warm import Child, ForkServer, dies_within
 
 RUNNER = "runner"
 TENSORS = "tensors"
@@ -26,6 +27,9 @@ _WARM_SERVERS = 8
 _MOST_USES = 500
 """Runtimes and frameworks keep a little of everything they have seen."""
 _LONGEST_IDLE = 30.0
+_LONGEST_IDLE_ON_A_GPU = 5.0
+"""An open GPU costs hundreds of megabytes there, and after this long it goes back to Ray."""
+_MOST_IDLE_ON_A_GPU = 4
 
 
 class Kind(NamedTuple):
@@ -40,6 +44,8 @@ class Kind(NamedTuple):
     threads: int = 0
     device: str = ""
     """IREE's CUDA driver loads every module into the GPU that its process opened last."""
+    card: str = ""
+    """The GPU behind that device, if it is one."""
     runs_source: bool = False
     """The source is itself code, which can change anything in the process. It serves one task."""
 
@@ -62,7 +68,7 @@ class _Idle(NamedTuple):
 
 
 class Pool:
-    """Of the idle children, the longest idle goes when there are too many."""
+    """Of the idle children, the longest idle goes when a GPU or the CPU has too many."""
 
     def __init__(self, folder: Path | None = None, protection: Protection | None = None) -> None:
         """`folder` is the node's. Without one, children can only be asked about devices."""
@@ -70,6 +76,8 @@ class Pool:
         self._servers: dict[tuple[tuple[str, ...], int], ForkServer] = {}
         self._idle: list[_Idle] = []
         self._most_idle = 8 + 2 * len(os.sched_getaffinity(0))
+        self._stuck: dict[int, str] = {}
+        """The runners that outlived SIGKILL, with the GPU of each."""
         self._lock = threading.Lock()
         self._server_for(Kind(RUNNER))
 
@@ -89,7 +97,8 @@ class Pool:
         if folder:
             settings |= self._furnish(kind, folder)
         child = self._server_for(kind).fork(settings)
-        child.folder, child.is_restless = folder, kind.is_restless
+        child.folder, child.is_restless, pid = folder, kind.is_restless, child.pid
+        child.on_stuck = lambda: self._stuck.update({pid: kind.card})
         return child
 
     def give_back(self, kind: Kind, child: Child) -> None:
@@ -97,28 +106,47 @@ class Pool:
         if child.uses < _MOST_USES and child.status is None and not kind.runs_source:
             with self._lock:
                 self._idle.append(_Idle(kind, child, time.monotonic()))
-                surplus = [self._idle.pop(0).child] if len(self._idle) > self._most_idle else []
+                alike = [each for each in self._idle if each.kind.card == kind.card]
+                most = _MOST_IDLE_ON_A_GPU if kind.card else self._most_idle
+                surplus = [each.child for each in alike[:-most]]
+                self._idle = [each for each in self._idle if each.child not in surplus]
         for each in surplus:
             each.discard()
 
-    def discard_idle(self, for_seconds: float = 0) -> None:
-        since = time.monotonic() - for_seconds
-        with self._lock:
-            stale = [each for each in self._idle if each.since <= since]
-            del self._idle[: len(stale)]
-        for each in stale:
-            each.child.discard()
+    def stuck_on(self, card: str) -> int | None:
+        """A runner that was killed, but is still caught in that GPU's driver."""
+        for pid in [pid for pid, each in list(self._stuck.items()) if card and each == card]:
+            if not dies_within(pid, 0):
+                return pid
+            self._stuck.pop(pid, None)
+        return None
+
+    def discard_idle(self, card: str = "") -> None:
+        """Those that hold memory on this GPU, or with none, all."""
+        self._discard(lambda idle: card in ("", idle.kind.card))
 
     def keep_discarding_idle(self) -> None:
         """For ever, in a thread of its own. The job of a long idle child has most likely ended."""
+
+        def is_stale(idle: _Idle) -> bool:
+            longest = _LONGEST_IDLE_ON_A_GPU if idle.kind.card else _LONGEST_IDLE
+            return time.monotonic() - idle.since > longest
+
         while True:
-            time.sleep(_LONGEST_IDLE / 3)
-            self.discard_idle(_LONGEST_IDLE)
+            time.sleep(1)
+            self._discard(is_stale)
 
     def close(self) -> None:
         self.discard_idle()
         for server in self._servers.values():
             server.close()
+
+    def _discard(self, is_unwanted: Callable[[_Idle], bool]) -> None:
+        with self._lock:
+            unwanted = [each for each in self._idle if is_unwanted(each)]
+            self._idle = [each for each in self._idle if each not in unwanted]
+        for each in unwanted:
+            each.child.discard()
 
     def _furnish(self, kind: Kind, folder: Path) -> dict[str, object]:
         """Make a child's folders, and give the settings that go with them."""

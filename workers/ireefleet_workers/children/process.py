@@ -19,10 +19,14 @@ from ireefleet_jobs.text import printable
 from ireefleet_workers.children.confinement import Confinement
 
 # A list of what may pass, since no list of secrets could be complete.
-_INHERITED_NAMES = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH")
+_INHERITED_NAMES = (
+    *("PATH", "HOME", "USER", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH"),
+    *("IREE_HIP_DYLIB_PATH", "ROCM_PATH", "GPU_DEVICE_ORDINAL"),
+)
 _INHERITED_PREFIXES = (
     *("LC_", "PYTHON", "XDG_", "OPENBLAS_", "SSL_CERT_"),
-    *("VK_", "MESA_", "LP_", "CUDA_", "NVIDIA_", "HIP_", "ROCR_", "HSA_", "TF_ENABLE_"),
+    *("VK_", "MESA_", "LP_", "RADV_", "CUDA_", "NVIDIA_", "__EGL_", "HIP_", "ROCR_", "HSA_"),
+    "TF_ENABLE_",
 )
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 _KEPT_PER_END = 32 << 10

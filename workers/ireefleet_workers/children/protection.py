@@ -16,6 +16,7 @@ import ireefleet_jobs
 import ireefleet_workers
 from ireefleet_jobs.confining import Confine
 from ireefleet_workers.children.confinement import Confinement, shortfall
+from ireefleet_workers.resources import locks_folder
 
 _SECRETS = (
     *("~/.ray", "~/.ssh", "~/.aws", "~/.kube", "~/.docker", "~/.pgpass", "~/.postgresql"),
@@ -110,7 +111,7 @@ def _dot_files() -> list[str]:
 def _of_other_fleets() -> list[str]:
     """The devices' locks, and the folders of every Ray that ireefleet has started here."""
     found = []
-    for folder in {os.path.realpath(tempfile.gettempdir()), "/tmp"}:
+    for folder in {*map(os.path.realpath, (tempfile.gettempdir(), locks_folder())), "/tmp"}:
         with suppress(OSError):
             found += [f"{folder}/{n}" for n in os.listdir(folder) if n.startswith("ireefleet-")]
     return found

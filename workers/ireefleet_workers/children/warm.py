@@ -33,10 +33,12 @@ class Child:
     pid: int
     channel: socket.socket
     log: Log
-    reap: Callable[[], int]
+    reap: Callable[[], int | None]
+    """Gives its exit status, or None if it does not die."""
     folder: Path | None = None
     """Its own. It may write in `work` and `tmp`, and read in `given`."""
     is_restless: bool = False
+    on_stuck: Callable[[], None] = lambda: None
     uses: int = 0
     status: int | None = None
 
@@ -75,7 +77,9 @@ class Child:
             kill_tree(self.pid)
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)  # What it started and then orphaned.
-            self.status = self.reap()
+            if (status := self.reap()) is None:
+                self.on_stuck()
+            self.status = -signal.SIGKILL if status is None else status
             self.channel.close()
         return self.status
 
@@ -146,12 +150,14 @@ class ForkServer:
         self._process.kill()
         self._process.wait()
 
-    def _reap(self, control: socket.socket, pid: int) -> int:
+    def _reap(self, control: socket.socket, pid: int) -> int | None:
         """One that does not die is abandoned, or the server would wait for it and fork no other."""
-        has_died = _dies_soon(pid)
+        has_died = dies_within(pid, _DYING_PATIENCE)
         with self._lock:
             self._alive -= 1
-            status = self._exchange(control, str(pid).encode()) if has_died else None
+            if not has_died:
+                return None
+            status = self._exchange(control, str(pid).encode())
         return -signal.SIGKILL if status is None else status
 
     @staticmethod
@@ -163,13 +169,13 @@ class ForkServer:
             return None
 
 
-def _dies_soon(pid: int) -> bool:
+def dies_within(pid: int, seconds: float) -> bool:
     try:
         handle = os.pidfd_open(pid)
     except OSError:  # It is gone already, or the kernel is too old to tell.
         return True
     try:
         (poll := select.poll()).register(handle, select.POLLIN)
-        return bool(poll.poll(1000 * _DYING_PATIENCE))
+        return bool(poll.poll(1000 * seconds))
     finally:
         os.close(handle)

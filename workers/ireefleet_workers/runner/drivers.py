@@ -1,5 +1,6 @@
 """List the devices of one of IREE's drivers."""
 
+import ctypes
 import os
 import re
 
@@ -26,8 +27,20 @@ def list_devices(request: Header, _: list[bytearray]) -> tuple[Header, list[Buff
             facts["index"] = mask[index].strip() if index < len(mask) and mask[0] else str(index)
         if name == "cuda":
             facts |= _nvml_facts(device["path"])
+        if name == "hip":
+            facts["pci_address"] = _hip_pci_address(facts.get("amdhip64_dylib_path"), index)
         devices.append({"path": device["path"], "name": device["name"], "facts": facts})
     return {"devices": devices}, []
+
+
+def _hip_pci_address(library: str | None, index: int) -> str:
+    """IREE does not tell it, so this asks the library that IREE has loaded."""
+    address = ctypes.create_string_buffer(32)
+    try:
+        ctypes.CDLL(library or "libamdhip64.so").hipDeviceGetPCIBusId(address, len(address), index)
+    except (OSError, AttributeError):
+        return ""
+    return address.value.decode().lower()
 
 
 def _nvml_facts(uuid: str) -> dict[str, str]:

@@ -16,6 +16,13 @@ from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
 
 def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
     """Make each call once, in order, on one fresh instance of the module."""
+    reply = _run(request, buffers)
+    # HIP's allocator keeps each freed buffer for a request of that very size, until it is trimmed.
+    _device(request["device"]).allocator.trim()
+    return reply
+
+
+def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
     loaded, outputs = Loaded(request, buffers), list[list[Header]]()
     reader = OutputReader(loaded.device)
     for call in loaded.calls:

@@ -8,7 +8,12 @@ from iree._runtime_libs import _runtime as rt
 
 from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
 
-_STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+# Without HOST_CACHED, CUDA and HIP give write-combined memory, which the host reads very slowly.
+_STAGING_MEMORY = (
+    int(rt.MemoryType.HOST_LOCAL)
+    | int(rt.MemoryType.DEVICE_VISIBLE)
+    | int(rt.MemoryType.HOST_CACHED)
+)
 _STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED)
 
 

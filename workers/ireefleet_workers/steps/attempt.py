@@ -31,6 +31,7 @@ from ireefleet_workers.children.process import Log, start
 from ireefleet_workers.children.warm import Child, Response
 from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog, failed
 from ireefleet_workers.diagnostics import framework_problem
+from ireefleet_workers.prebuilt import Prebuilt
 from ireefleet_workers.resources import default_threads
 from ireefleet_workers.runner.wire import Header, Payload
 from ireefleet_workers.software import Installation, installed_toolchain
@@ -58,6 +59,7 @@ class Attempt:
     aborted: threading.Event
     announce: Callable[[str], None]
     """Tells the scheduler what the attempt waits for."""
+    prebuilt: Prebuilt | None = None
     command: str = ""
     log: str = ""
     made: dict[Digest, int] = field(default_factory=dict)
@@ -200,8 +202,16 @@ class Attempt:
     def kind(self, name: str, python_path: str) -> Kind:
         return Kind(name, self.order.job, self.order.submitter, python_path)
 
+    @property
+    def card(self) -> str:
+        return self.device.card if self.device else ""
+
+    def runner_kind(self, device: str, toolchain: Toolchain | None) -> Kind:
+        python_path = self.provide(toolchain).python_path if toolchain else ""
+        return self.kind(RUNNER, python_path)._replace(device=device, card=self.card)
+
     def runner(self, device: str) -> Child:
-        return self.child(self.kind(RUNNER, self.toolchain.python_path)._replace(device=device))
+        return self.child(self.runner_kind(device, self.order.request.toolchain))
 
     def frontend(self, model: Model, threads: int | None = None) -> Child:
         # Only importers load the compiler: a framework's child serves every toolchain.
@@ -249,6 +259,8 @@ class Attempt:
 
     def may_blame_a_used_child(self) -> bool:
         """A runner may be broken unseen. A framework that still answers is taken at its word."""
+        if self.pool.stuck_on(self.card):  # A fresh one would be caught there too.
+            return False
         return any(
             child.uses and (kind.name == RUNNER or child.status is not None)
             for kind, child in self._children.items()

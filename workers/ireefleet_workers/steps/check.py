@@ -1,11 +1,13 @@
 """Run the known-good suite on a device."""
 
 import os
+import threading
 import uuid
 from importlib import resources
 from pathlib import Path
 
 from ireefleet_jobs.answers import Checked
+from ireefleet_jobs.devices import Device
 from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import CheckRequest
@@ -15,21 +17,27 @@ from ireefleet_workers.known_good.cases import fault_in, request_for
 from ireefleet_workers.software import installed_toolchain
 from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.compile import require_success
+from ireefleet_workers.steps.probing import first_known
 from ireefleet_workers.steps.running import ask_runner
 
 SUITE = resources.files("ireefleet_workers.known_good") / "suite.mlir"
 
 
 _COMPILER_PATIENCE = 120
+_COMPILING: dict[tuple[str, ...], threading.Lock] = {}
+"""By flags, so that a node's GPUs, which are checked together, share one compile."""
 
 
 def check_device(request: CheckRequest, attempt: Attempt) -> Checked:
     assert attempt.device
-    if request.of_the_node:
+    if pid := attempt.pool.stuck_on(attempt.card):
+        problem = f"Process {pid} is stuck in its driver, and cannot be ended. Reset the GPU."
+        raise failed(Fault.REFUSED, problem)
+    if request.of_the_node and not attempt.prebuilt:
         require_sound_compiler(attempt)
-    flags = Aim.of(attempt.device.kind, None, ()).compiler_flags(attempt.device)
     try:
-        module = _module(attempt, flags)
+        if not (module := _suite_for(attempt.device, attempt)):
+            return Checked(not_run="The bundle has no known-good suite for it.")
     except TaskFailedError as error:
         if error.failure.code is Fault.TIME_LIMIT:  # The machine is busy. The device is untried.
             raise failed(Fault.NODE_ERROR, error.failure.message) from None
@@ -69,6 +77,21 @@ def _compile(attempt: Attempt, flags: tuple[str, ...]) -> Path:
     return folder / "suite.vmfb"
 
 
+def _suite_for(device: Device, attempt: Attempt) -> Digest | None:
+    if attempt.prebuilt:
+        path = attempt.prebuilt.suite_for(device)
+        return _hold(attempt.as_file(path.read_bytes()), attempt) if path else None
+    aim = Aim.of(device.kind, None, ())
+    flags = aim.compiler_flags(device, first_known(device.kind, aim.candidates(device), attempt))
+    with _COMPILING.setdefault(flags, threading.Lock()):
+        return _module(attempt, flags)
+
+
+def _hold(path: Path, attempt: Attempt) -> Digest:
+    attempt.held.append(digest := attempt.blobs.adopt(path))
+    return digest
+
+
 def _module(attempt: Attempt, flags: tuple[str, ...]) -> Digest:
     """Compiled here and kept, so that a check needs nothing from another node."""
     toolchain, source = installed_toolchain(), SUITE.read_text()
@@ -76,7 +99,7 @@ def _module(attempt: Attempt, flags: tuple[str, ...]) -> Digest:
     note = attempt.scratch.parent.with_name("known-good") / key
     if note.exists() and attempt.hold(digest := note.read_text()):
         return digest
-    attempt.held.append(digest := attempt.blobs.adopt(_compile(attempt, flags)))
+    digest = _hold(_compile(attempt, flags), attempt)
     note.parent.mkdir(exist_ok=True)
     (attempt.scratch / "note").write_text(digest)
     (attempt.scratch / "note").replace(note)

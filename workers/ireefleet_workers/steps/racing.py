@@ -13,7 +13,6 @@ from ireefleet_jobs.faults import Failure
 from ireefleet_jobs.spec import Benchmark
 from ireefleet_jobs.statistics import paired_ratio
 from ireefleet_jobs.tasks import Entry
-from ireefleet_workers.children.pool import RUNNER
 from ireefleet_workers.children.warm import Child
 from ireefleet_workers.children.watchdog import TaskFailedError
 from ireefleet_workers.resources import default_threads
@@ -97,8 +96,8 @@ class Race:
         settings, attempt, start = self._settings, self._attempt, time.monotonic()
         for lane in self._running:
             execution = lane.entry.execution
-            kind = attempt.kind(RUNNER, attempt.provide(lane.entry.toolchain).python_path)
-            lane.child = attempt.pool.start(kind._replace(device=device_uri(execution, attempt)))
+            kind = attempt.runner_kind(device_uri(execution, attempt), lane.entry.toolchain)
+            lane.child = attempt.pool.start(kind)
             request = run_request(execution, lane.calls, lane.child, attempt)
             options = {
                 "op": "prepare",

@@ -1,5 +1,6 @@
 """Hand an execution to a runner: its inputs, its files, and what its failures mean."""
 
+import re
 from collections.abc import Sequence
 
 from ireefleet_jobs.faults import Fault
@@ -19,6 +20,8 @@ _ADVICE = {
     "parameter": 'Give the weights with `parameters = { SCOPE = "FILE" }`.',
     "version mismatch": "Compile it again with this release of IREE.",
 }
+_NO_ROOM = re.compile(r"RESOURCE_EXHAUSTED|CUDA_ERROR_DEVICE_UNAVAILABLE")
+"""The code of IREE's status, and CUDA's for a GPU in exclusive mode that another process has."""
 _CRASH_ADVICE = "Check the inputs for indices out of range and for dynamic sizes that disagree."
 
 
@@ -103,8 +106,7 @@ def ask_runner(
     if refusal := reply.get("error"):
         advice = next((text for sign, text in _ADVICE.items() if sign in refusal), "")
         message = f"The runtime refused it: {runtime_problem(refusal)}. {advice}".strip()
-        is_exhausted = "RESOURCE_EXHAUSTED" in refusal  # The code of IREE's status.
-        raise failed(Fault.MEMORY_REFUSED if is_exhausted else Fault.REFUSED, message)
+        raise failed(Fault.MEMORY_REFUSED if _NO_ROOM.search(refusal) else Fault.REFUSED, message)
     return reply, data
 
 

@@ -1,15 +1,13 @@
 """One file that checks the devices of a machine which has only numpy and IREE's runtime."""
 
 import json
-import subprocess
 import zipfile
 from importlib import resources
 from pathlib import Path
 
+from ireefleet.bundle.known_good import compile_suite
 from ireefleet.saving import replacing
-from ireefleet_jobs.targets import Aim
 from ireefleet_workers.software import installed_toolchain
-from ireefleet_workers.steps.check import SUITE
 
 _ROCM = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1201")
 _TARGETS: dict[str, dict[str, tuple[str, str | None]]] = {
@@ -21,7 +19,7 @@ _TARGETS: dict[str, dict[str, tuple[str, str | None]]] = {
 _MAIN = "from ireefleet_workers.known_good.bare import main\n\nmain()\n"
 
 
-def write_bundle(path: Path) -> None:
+def write_device_check(path: Path) -> None:
     """A zip that Python runs: the runner, and the known-good suite compiled for every driver."""
     workers = resources.files("ireefleet_workers")
     with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle:
@@ -39,15 +37,6 @@ def write_bundle(path: Path) -> None:
         }
         for driver, names in modules.items():
             for key, name in names.items():
-                bundle.writestr(name, _compile(*_TARGETS[driver][key]))
+                bundle.writestr(name, compile_suite(*_TARGETS[driver][key]))
         manifest = {"toolchain": installed_toolchain().version, "modules": modules}
         bundle.writestr("manifest.json", json.dumps(manifest))
-
-
-def _compile(kind: str, arch: str | None) -> bytes:
-    command = [
-        str(installed_toolchain().compiler),
-        "-",
-        *Aim.of(kind, arch, ()).compiler_flags(None),
-    ]
-    return subprocess.run(command, input=SUITE.read_bytes(), capture_output=True, check=True).stdout

@@ -1,0 +1,143 @@
+"""The program of a bundle that carries a job: the fleet's own scheduler, store and worker, in one
+process. All that needs a compiler or a framework is already in the store's cache."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from rich.text import Text
+
+from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, BundleReport, Manifest, skipping
+from ireefleet.cluster.in_process import InProcessExecutor
+from ireefleet.reports.formats import FORMATS
+from ireefleet.reports.listings import render_devices
+from ireefleet.reports.printing import print_all
+from ireefleet.reports.terminal import render_report
+from ireefleet.saving import writing
+from ireefleet.scheduler.leader import Leader
+from ireefleet.settings import Settings
+from ireefleet.store import Store
+from ireefleet_jobs.errors import FleetError, RequestError, SchedulerError, at
+from ireefleet_jobs.job import Job
+from ireefleet_jobs.text import printable
+from ireefleet_jobs.units import parse_duration
+from ireefleet_workers.endpoint import Endpoint
+from ireefleet_workers.prebuilt import Prebuilt
+from ireefleet_workers.software import RUNTIME
+from ireefleet_workers.worker import Worker
+
+_PROGRESS_EVERY = 10.0
+
+
+def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
+    options = _parser(program).parse_args(arguments)
+    with at("--time-limit"):
+        seconds = parse_duration(options.time_limit) if options.time_limit else math.inf
+    deadline, stopping = time.monotonic() + seconds, threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stopping.set())
+    manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    job = _only_on(manifest.job, options.target)
+    for path in filter(None, (options.json, options.html)):
+        with writing(path):  # Now, and not after the machine's minutes are spent.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.open("a").close()
+
+    prebuilt = Prebuilt(
+        software=manifest.software,
+        known_good={path.name: path for path in (folder / KNOWN_GOOD).iterdir()},
+        cpu_features=manifest.cpu_features,
+        cpu_info=folder / "site" / RUNTIME / "iree-cpuinfo",
+    )
+    worker = Worker(Settings(folder / HOME).node_folder, prebuilt=prebuilt)
+    with closing(worker.pool):
+        report = _run(job, worker, Settings(folder / HOME), stopping, deadline)
+
+    with writing(options.json):
+        options.json.write_text(report.model_dump_json(indent=2), encoding="utf-8")
+    if options.html:
+        with writing(options.html):
+            options.html.write_bytes(FORMATS["html"].write(report, lambda: report.timeline))
+    shown = [*render_devices(report.devices, [worker.node]), Text()]
+    shown += render_report(report, has_a_store=False)
+    print_all([*shown, Text(printable(f"The report is in {options.json}."))], sys.stdout)
+    return report.exit_status
+
+
+def _parser(program: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=Path(program).name, description="Run this bundle's job on this machine's devices."
+    )
+    add = parser.add_argument
+    add("--json", type=Path, default=Path("report.json"), metavar="FILE", help="[report.json]")
+    add("--html", type=Path, metavar="FILE", help="Also write a page.")
+    add("--target", action="append", metavar="NAME", help="Only this target or kind. Repeatable.")
+    add("--time-limit", metavar="DURATION", help="Then cancel the rest, and write the report.")
+    return parser
+
+
+def _only_on(job: Job, wanted: Sequence[str] | None) -> Job:
+    names = {target.name for target in job.targets}
+    chosen = set[str]()
+    for text in wanted or names:
+        fitting = {t.name for t in job.targets if text.replace(":", "-") in (t.name, t.device)}
+        if not fitting and text not in names:
+            raise RequestError(f"It has no target {text!r}. It has {', '.join(sorted(names))}.")
+        chosen |= {text} if text in names else fitting
+    return skipping(job, {(p.name, name) for p in job.programs for name in names - chosen})
+
+
+def _run(
+    job: Job, worker: Worker, settings: Settings, stopping: threading.Event, deadline: float
+) -> BundleReport:
+    store, leaving = Store.open(settings), threading.Event()
+    job_id = store.jobs.submit(job, (), "bundle")
+    term = store.leases.acquire("bundle")
+    assert term
+    leader = Leader(
+        store,
+        settings,
+        term,
+        lambda emit, _: InProcessExecutor(Endpoint(worker), store.artifacts, emit),
+        leaving,
+        for_server=False,
+    )
+    (scheduler := threading.Thread(target=leader.run, daemon=True)).start()
+    next_progress = time.monotonic() + _PROGRESS_EVERY
+    while not store.views.state(job_id).is_finished:
+        if stopping.wait(0.1) or time.monotonic() > deadline:
+            store.jobs.cancel(job_id)
+        elif not scheduler.is_alive():
+            raise SchedulerError("The scheduler has failed. Please report the lines above.")
+        elif time.monotonic() > next_progress:
+            next_progress += _PROGRESS_EVERY
+            progress = store.views.progress(job_id)
+            done, total = progress.tasks.get("verify", (0, 0))
+            waiting = progress.waiting or store.leases.state().pause
+            print(printable(f"verify {done}/{total}  {waiting}"), file=sys.stderr)
+    report = BundleReport(
+        **dict(store.views.report(job_id)),
+        devices=store.devices.statuses([worker.node]),
+        timeline=store.records.timeline(job_id),
+        attempts=[each for each in store.records.attempts_of_job(job_id) if each.outcome != "done"],
+    )
+    leaving.set()
+    scheduler.join(5)
+    return report
+
+
+if __name__ == "__main__":
+    try:
+        status = main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    except FleetError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        status = 2 if isinstance(error, RequestError) else 3
+    sys.stdout.flush()
+    os._exit(status)  # A thread may still wait for a GPU that hangs.

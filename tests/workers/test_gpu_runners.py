@@ -1,0 +1,71 @@
+"""A node's runners on stand-in GPUs: how many stay, and what one that cannot be killed costs."""
+
+import os
+import signal
+from contextlib import closing
+
+import pytest
+from standin import Gpus
+
+from ireefleet.scheduler.health import CHECK_LIMITS
+from ireefleet_jobs.faults import Fault
+from ireefleet_jobs.orders import Order
+from ireefleet_jobs.tasks import CheckRequest
+from ireefleet_workers.children import pool, warm, watchdog
+from ireefleet_workers.children.pool import RUNNER, Kind, Pool
+from ireefleet_workers.worker import Worker
+
+
+def test_each_gpu_keeps_few_idle_runners_and_gives_up_only_its_own():
+    with closing(Pool()) as children:
+        kinds = [Kind(RUNNER, job=str(n), card="a") for n in range(pool._MOST_IDLE_ON_A_GPU + 2)]
+        kinds = [Kind(RUNNER, card="b"), Kind(RUNNER), *kinds]
+        started = [children.start(kind) for kind in kinds]
+        for kind, child in zip(kinds, started, strict=True):
+            children.give_back(kind, child)
+        assert [child.status is None for child in started] == [
+            True,
+            True,
+            False,
+            False,
+            *[True] * 4,
+        ]
+        children.discard_idle("a")
+        assert [child.status is None for child in started] == [True, True, *[False] * 6]
+
+
+def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_path, monkeypatch):
+    """Leaving out the kill stands in for a process that is caught in a driver."""
+    gpus = Gpus(tmp_path / "gpus", 2)
+    for name, value in gpus.environment.items():
+        monkeypatch.setenv(name, value)
+    worker = Worker(tmp_path / "node")
+    hung, sound = (device for device in worker.node.devices if device.kind == "cuda")
+
+    def check(device, seconds=60):
+        limits = CHECK_LIMITS.replace(run_timeout=seconds)
+        order = Order(
+            id="check", request=CheckRequest(software={}), limits=limits, device_id=device.id
+        )
+        return worker.run(worker.admit(order)).answer.failure
+
+    with closing(worker.pool):
+        assert check(hung) is None
+        gpus.strike(0, "hung")
+        with pytest.MonkeyPatch.context() as unkillable:
+            for module in (warm, watchdog):
+                unkillable.setattr(module, "kill_tree", lambda pid: None)
+            unkillable.setattr(os, "killpg", lambda *_: None)
+            unkillable.setattr(warm, "_DYING_PATIENCE", 0.1)
+            assert check(hung, seconds=1).code is Fault.TIME_LIMIT
+        gpus.mend(0)
+        failure = check(hung)
+        assert (failure.policy.checks_the_device, "stuck in its driver" in failure.message) == (
+            True,
+            True,
+        )
+        assert check(sound) is None
+
+        os.kill(pid := worker.pool.stuck_on(hung.card), signal.SIGKILL)
+        assert warm.dies_within(pid, 30)
+        assert check(hung) is None

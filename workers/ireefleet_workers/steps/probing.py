@@ -1,0 +1,34 @@
+"""Ask a compiler which architectures it knows. That differs between releases and builds."""
+
+import uuid
+from collections.abc import Sequence
+
+from ireefleet_jobs.answers import Probed
+from ireefleet_jobs.backends import BACKENDS
+from ireefleet_jobs.devices import KnownArch
+from ireefleet_jobs.faults import Fault
+from ireefleet_jobs.tasks import ProbeRequest
+from ireefleet_workers.children.watchdog import failed
+from ireefleet_workers.diagnostics import compiler_problem
+from ireefleet_workers.modules import EMPTY_PROGRAM, code_in
+from ireefleet_workers.steps.attempt import Attempt
+
+
+def probe_compiler(request: ProbeRequest, attempt: Attempt) -> Probed:
+    return Probed(known=first_known(request.kind, request.candidates, attempt))
+
+
+def first_known(kind: str, candidates: Sequence[str], attempt: Attempt) -> KnownArch | None:
+    backend, toolchain = BACKENDS[kind], attempt.toolchain
+    for name in candidates:
+        (folder := attempt.scratch / uuid.uuid4().hex).mkdir(parents=True)
+        (folder / "empty.mlir").write_text(EMPTY_PROGRAM)
+        flags = [*backend.device_flags, f"{backend.arch_flag}={name}", "--compile-to=preprocessing"]
+        command = [str(toolchain.compiler), "empty.mlir", *flags]
+        ended = attempt.run_tool("The compiler", command, folder, readable=[toolchain.root])
+        # Of an unknown one, CUDA's backend leaves the target blank, and Vulkan's complains.
+        if code := next((each for each in code_in(ended.output) if each.arch), None):
+            return KnownArch(name=name, code=code)
+        if ended.status and name not in ended.output:
+            raise failed(Fault.REFUSED, compiler_problem(ended.output) or "The compiler failed.")
+    return None
