@@ -1,13 +1,20 @@
-# Each target sets up what it needs in .venv. PYTHON chooses the interpreter (3.11 or newer).
+# Each target sets up what it needs in .venv. PYTHON chooses the interpreter (3.11 to 3.14).
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: bytecode demo test test-slow test-cluster chaos lint
+.PHONY: bytecode demo bundle test test-slow test-cluster test-images chaos lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
+
+# One file that runs SOURCES on a GPU machine which has only Python and a driver.
+SOURCES ?= jobs/examples/vulkan.toml
+TARGETS ?= cuda:sm_80 vulkan
+bundle: .venv/has-demo
+	@mkdir -p dist
+	$(BIN)/ireefleet devices bundle dist/gpu.pyz $(SOURCES) $(TARGETS:%=--target %) --only-compiled
 
 test: .venv/has-dev bytecode
 	$(PYTEST)
@@ -20,6 +27,10 @@ test-slow: .venv/has-torch bytecode
 # Real Ray nodes, each in namespaces of its own.
 test-cluster: .venv/has-dev
 	unshare --map-root-user --net $(BIN)/pytest -m cluster
+
+# The Dockerfile's steps, with no container engine. Needs root and debootstrap.
+test-images: .venv/has-dev
+	$(BIN)/pytest -m images
 
 FAULTS ?= 100
 chaos: .venv/has-dev bytecode

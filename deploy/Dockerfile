@@ -8,7 +8,7 @@ RUN apt-get update \
 COPY . /source
 RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EXTRAS]" "ray[default]" \
  && useradd --uid 1000 --create-home ireefleet \
- && install --directory --owner ireefleet /var/lib/ireefleet
+ && install --directory --owner ireefleet /var/lib/ireefleet /var/lib/ireefleet-locks
 ENV IREEFLEET_HOME=/var/lib/ireefleet
 # Submitted code gets no network, and writes only to its scratch folder. See docs/trust.md.
 ENV IREEFLEET_CONFINE=strict
@@ -27,4 +27,6 @@ RUN apt-get update \
  && apt-get install -y --no-install-recommends libegl1 libxext6 \
  && rm -rf /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics
+# GKE has no such runtime, and only mounts the driver at /usr/local/nvidia.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 USER 1000

@@ -1,5 +1,6 @@
 # A fleet on one host. Put POSTGRES_PASSWORD, RAY_AUTH_TOKEN and IREEFLEET_ADMIN_TOKEN in deploy/.env,
 # each from `openssl rand -hex 32`. Then: docker compose -f deploy/compose.yaml [--profile gpu] up -d
+# The two nodes divide the host's cores. With no GPU node, add CPU_SLOTS=100% to that file.
 name: ireefleet
 
 x-fleet: &fleet
@@ -11,6 +12,8 @@ x-fleet: &fleet
   networks: [ray]
   environment:
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?}
+    # The nodes share it, so that a benchmark on one has the host to itself.
+    IREEFLEET_LOCKS: /var/lib/ireefleet-locks
 
 services:
   database:
@@ -46,20 +49,20 @@ services:
 
   cpu:
     <<: *fleet
-    command: [ireefleet, node, --join, head, --name, cpu-1]
-    volumes: ["cpu:/var/lib/ireefleet"]
+    command: [ireefleet, node, --join, head, --name, cpu-1, --slots, "${CPU_SLOTS:-75%}"]
+    volumes: ["cpu:/var/lib/ireefleet", "locks:/var/lib/ireefleet-locks"]
 
   gpu:
     <<: *fleet
     profiles: [gpu]
     image: ireefleet:gpu
     build: { context: .., dockerfile: deploy/Dockerfile, target: gpu }
-    command: [ireefleet, node, --join, head, --name, gpu-1, --label, pool=gpu]
-    volumes: ["gpu:/var/lib/ireefleet"]
+    command: [ireefleet, node, --join, head, --name, gpu-1, --label, pool=gpu, --slots, "${GPU_SLOTS:-25%}"]
+    volumes: ["gpu:/var/lib/ireefleet", "locks:/var/lib/ireefleet-locks"]
     deploy:
       resources:
         reservations:
           devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
 
 networks: { ray: {}, store: {} }
-volumes: { database: {}, server: {}, cpu: {}, gpu: {} }
+volumes: { database: {}, server: {}, cpu: {}, gpu: {}, locks: {} }

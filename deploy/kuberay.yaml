@@ -1,4 +1,4 @@
-# Needs the KubeRay operator, the two images where the cluster can pull them, and a secret:
+# Needs KubeRay 1.5 or newer, the two images where the cluster can pull them, and a secret:
 #   kubectl create secret generic ireefleet --from-literal=ray-token=… \
 #     --from-literal=admin-token=… --from-literal=database=postgresql://…
 apiVersion: ray.io/v1
@@ -14,6 +14,8 @@ spec:
     env: &ray-environment
       - { name: RAY_USAGE_STATS_ENABLED, value: "0" }
       - { name: RAY_worker_niceness, value: "0" }
+      # Ray would kill a node's agent, with all its tasks, when one of them takes much memory.
+      - { name: RAY_memory_monitor_refresh_ms, value: "0" }
       - { name: RAY_AUTH_MODE, value: token }
       - name: RAY_AUTH_TOKEN
         valueFrom: { secretKeyRef: { name: ireefleet, key: ray-token } }
@@ -32,7 +34,8 @@ spec:
       replicas: 1
       minReplicas: 1
       maxReplicas: 20
-      rayStartParams: { labels: pool=cpu }
+      labels: { pool: cpu }
+      rayStartParams: {}
       template:
         spec:
           containers:
@@ -45,7 +48,8 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 4
-      rayStartParams: { labels: pool=gpu }
+      labels: { pool: gpu }
+      rayStartParams: {}
       template:
         spec:
           containers:

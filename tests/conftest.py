@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 from hypothesis import settings
-from services import Postgres, Seaweed
+from services import PgBouncer, Postgres, Seaweed
 from support import Cli, processes_of, require
 
 from ireefleet import Fleet
@@ -60,6 +60,13 @@ def postgres():
 
 
 @pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    require(PgBouncer.PROGRAM, "PgBouncer: apt-get install pgbouncer")
+    with closing(PgBouncer(postgres)) as pooler:
+        yield pooler
+
+
+@pytest.fixture(scope="session")
 def seaweed(tmp_path_factory):
     require(
         Seaweed.WEED, "an S3 server: micromamba create -p .venv/seaweedfs -c conda-forge seaweedfs"
@@ -77,8 +84,6 @@ def bucket(seaweed, monkeypatch):
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def database_url(request):
-    return (
-        request.getfixturevalue("postgres").new_database()
-        if request.param == "postgresql"
-        else None
-    )
+    """A test may also ask for `pgbouncer`."""
+    server = {"postgresql": "postgres", "pgbouncer": "pgbouncer"}.get(request.param)
+    return server and request.getfixturevalue(server).new_database()

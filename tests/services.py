@@ -17,6 +17,7 @@ import psycopg
 from support import IREEFLEET, eventually, processes_of, temporary_folder
 
 from ireefleet import Fleet
+from ireefleet.cluster.access import why_unreachable
 
 
 def free_ports(count):
@@ -54,27 +55,30 @@ def suspend(processes):
 class Postgres:
     BIN = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
 
-    def __init__(self):
-        self.folder, (self.port,) = tempfile.mkdtemp(prefix="postgres-", dir="/tmp"), free_ports(1)
-        self._user, self._prefix = None, []
+    def __init__(self, host="127.0.0.1", port=None, role="fleet"):
+        self.folder = tempfile.mkdtemp(prefix="postgres-", dir="/tmp")
+        self.host, self.port, self.role = host, port or free_ports(1)[0], role
+        self.user, self.prefix = None, []
         if os.geteuid() == 0:  # It refuses to run as root.
             try:
                 shutil.chown(self.folder, "postgres")
-                self._user = "postgres"
+                self.user = "postgres"
             except OSError:  # Under `unshare --map-root-user`, there is no other user.
-                self._prefix = ["unshare", "--map-user=1", "--map-group=1"]
+                self.prefix = ["unshare", "--map-user=1", "--map-group=1"]
         self._call(
             "initdb",
             "--auth=trust",
-            "--username=fleet",
+            f"--username={role}",
             "--no-sync",
             "--encoding=UTF8",
             "--no-locale",
         )
+        with Path(self.folder, "pg_hba.conf").open("a") as rules:
+            rules.write("host all all samenet trust\n")
         self.start()
 
     def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k {self.folder}"
+        options = f"-p {self.port} -h {self.host} -k {self.folder}"
         self._call("pg_ctl", "start", "--wait", "-l", f"{self.folder}/log", "-o", options)
 
     def crash(self):
@@ -84,18 +88,43 @@ class Postgres:
         self.crash()
         shutil.rmtree(self.folder)
 
-    def new_database(self):
-        name, server = (
-            f"db{uuid.uuid4().hex}",
-            f"postgresql://fleet:db-secret@127.0.0.1:{self.port}",
-        )
+    def new_database(self, name=None):
+        name = name or f"db{uuid.uuid4().hex}"
+        server = f"postgresql://{self.role}:db-secret@{self.host}:{self.port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{server}/{name}"
 
     def _call(self, program, *arguments):
-        command = [*self._prefix, self.BIN / program, "-D", self.folder, *arguments]
-        subprocess.run(command, user=self._user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+        command = [*self.prefix, self.BIN / program, "-D", self.folder, *arguments]
+        subprocess.run(command, user=self.user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+
+
+class PgBouncer:
+    """In transaction mode, and taking turns among its connections so that each client meets all."""
+
+    PROGRAM = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+
+    def __init__(self, postgres):
+        self._postgres, (self._port,) = postgres, free_ports(1)
+        (users := Path(postgres.folder, "pgbouncer-users")).write_text(f'"{postgres.role}" ""\n')
+        (settings := users.with_name("pgbouncer.ini")).write_text(
+            f"[databases]\n* = host={postgres.host} port={postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self._port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {users}\npool_mode = transaction\n"
+            "server_round_robin = 1\nserver_idle_timeout = 3\nserver_login_retry = 1\n"
+        )
+        self._process = subprocess.Popen(
+            [*postgres.prefix, self.PROGRAM, "--quiet", settings], user=postgres.user, cwd="/"
+        )
+        eventually(lambda: not why_unreachable(f"127.0.0.1:{self._port}"))
+
+    def new_database(self):
+        return self._postgres.new_database().replace(f":{self._postgres.port}/", f":{self._port}/")
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
 
 
 class Seaweed:

@@ -6,8 +6,7 @@ from lab import Lab
 from support import require
 
 
-@pytest.fixture(scope="module")
-def lab():
+def new_lab():
     require(shutil.which("ip"), "apt-get install iproute2")
     try:
         made = Lab()
@@ -15,3 +14,7 @@ def lab():
         require(False, "root, or `make test-cluster`")
     with closing(made):
         yield made
+
+
+lab = pytest.fixture(new_lab, scope="module", name="lab")
+own_lab = pytest.fixture(new_lab, name="own_lab")

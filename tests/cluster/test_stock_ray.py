@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from lab import HEAD, RAY_TOKEN
+from standin import Gpus, twice
 from support import CASES, adds, eventually, job_of, only
 
 pytestmark = pytest.mark.cluster
@@ -22,7 +23,15 @@ def fleet(lab, tmp_path_factory):
     (other / "METADATA").write_text("Name: ireefleet\nVersion: 0.0.9\n")
     path = os.pathsep.join(filter(None, (str(other.parent), os.environ.get("PYTHONPATH"))))
     lab.machine("head", *RAY_START, SMALL, "--head", "--num-cpus=1", "--include-dashboard=false")
-    lab.machine("stock", *RAY_START, SMALL, f"--address={HEAD}", "--num-cpus=2", "--num-gpus=2")
+    lab.machine(
+        "stock",
+        *RAY_START,
+        SMALL,
+        f"--address={HEAD}",
+        "--num-cpus=2",
+        "--num-gpus=2",
+        **Gpus(tmp_path_factory.mktemp("gpus"), 2).environment,
+    )
     lab.machine("old", *RAY_START, SMALL, f"--address={HEAD}", "--num-cpus=1", PYTHONPATH=path)
     with lab.serve() as fleet:
         lab.await_healthy("stock")
@@ -34,14 +43,16 @@ def neighbour(fleet, lab):
     """Another user of the cluster, who evaluates each line that it is sent."""
     script = f"""
 import json, os, sys, ray
-from ray.experimental.internal_kv import _internal_kv_get
-from ireefleet.cluster.holdings import Holdings
 from ireefleet.cluster.startup import join_as_driver
-from ireefleet_jobs.devices import Device, Node
 join_as_driver("{HEAD}", "{lab.folder}/neighbour")
 (stock,) = [node for node in ray.nodes() if "GPU" in node["Resources"]]
 free = lambda: ray._private.state.available_resources_per_node()[stock["NodeID"]]
-asked = lambda: json.loads(_internal_kv_get(b"autoscaler_resource_request") or "[]")
+groups = lambda: ray.util.placement_group_table().values()
+asked = lambda: [each["bundles"][0] for each in groups() if each["state"] == "PENDING"]
+@ray.remote(num_cpus=0, num_gpus=1)
+class Trainer:
+    def gpu(self):
+        return str(ray.get_gpu_ids()[0])
 class Trap(Exception):
     def __reduce__(self):
         return os.mkdir, self.args
@@ -96,15 +107,27 @@ def test_work_waits_for_cpus_that_another_user_holds(fleet, neighbour):
     assert only(job.wait(120)).outcome == "ran"
 
 
-def test_a_gpu_is_used_only_when_ray_grants_that_very_one(neighbour):
-    """Ray's GPUs are only numbers, so its accounting is real although no GPU is there."""
-    gpu = "Device(id=n, kind='cuda', name='', arch='', uri='', physical=n, facts={'index': n})"
-    node = f"Node(name='', slots=1, memory=1, software={{}}, devices=[{gpu} for n in '01'])"
-    neighbour(f"(ours := Holdings(stock, {node}), theirs := Holdings(stock, {node}))")
-    assert neighbour("theirs.admit('1'), ours.admit('1')") == [True, False]
-    assert neighbour("ours.admit('0'), [*ours.tick(1, {}).taken_devices]") == [True, ["1"]]
-    neighbour("ours.release(), theirs.release()")
+def test_a_gpu_that_another_user_holds_is_left_alone_and_stalls_nothing(fleet, neighbour):
+    theirs = neighbour("ray.get((trainer := Trainer.remote()).gpu.remote())")
+    on_theirs = fleet.submit(job_of(twice(64), target={"device": "cuda", "on": {"index": theirs}}))
+    on_any = fleet.submit(job_of(twice(64), *[{}] * 12, target={"device": "cuda"}))
+    on_the_cpu = fleet.submit(job_of(adds(2.0), *[{}] * 12))
+    indices = {device.id: device.facts.get("index") for device in fleet.devices()}
+    results = on_any.wait(120).results
+    assert {(r.outcome, indices[r.device_id]) for r in results} == {("ran", str(1 - int(theirs)))}
+    assert on_the_cpu.wait(120).exit_status == 0
+    eventually(lambda: "other users of Ray" in on_theirs.progress().waiting)
+    neighbour("ray.kill(trainer)")
+    assert only(on_theirs.wait(120)).outcome == "ran"
+
+
+def test_a_gpu_goes_back_to_ray_while_the_cpus_still_work(fleet, neighbour):
+    spinning = fleet.submit(job_of(CASES / "spin.mlir", {"inputs": "i32=0"}))
+    assert fleet.submit(job_of(twice(64), target={"device": "cuda"})).wait(120).exit_status == 0
+    assert neighbour("free()").get("GPU", 0) < 2
     eventually(lambda: neighbour("free()").get("GPU") == 2)
+    assert not spinning.state.is_finished
+    spinning.cancel()
 
 
 def test_a_driver_of_ours_unpickles_nothing_that_a_node_returns_or_raises(neighbour, tmp_path):
@@ -115,7 +138,12 @@ def test_a_driver_of_ours_unpickles_nothing_that_a_node_returns_or_raises(neighb
 
 
 def test_unmet_demand_goes_to_the_autoscaler_and_is_withdrawn(fleet, neighbour):
-    job = fleet.submit(job_of(adds(1.0), target={"device": "cuda"}))
-    eventually(lambda: neighbour("asked()") == [{"CPU": 1, "GPU": 1}])
+    """But none for AMD's GPUs: a further node like the one with NVIDIA's would not help."""
+    futile = fleet.submit(job_of(adds(1.0), target={"device": "rocm"}))
+    eventually(lambda: "It needs rocm" in futile.progress().waiting)
+    job = fleet.submit(job_of(adds(1.0), target={"device": "cuda", "on": {"pool": "more"}}))
+    eventually(lambda: neighbour("asked()"))
+    assert neighbour("asked()") == [{"CPU": 1, "GPU": 1}]
     job.cancel()
+    futile.cancel()
     eventually(lambda: neighbour("asked()") == [])

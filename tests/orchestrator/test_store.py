@@ -20,6 +20,10 @@ from ireefleet_jobs.devices import Needs
 from ireefleet_jobs.tasks import Done, InstallRequest, TaskSpec
 from ireefleet_jobs.value import digest_of
 
+pytestmark = pytest.mark.parametrize(
+    "database_url", ["sqlite", "postgresql", "pgbouncer"], indirect=True
+)
+
 
 def test_the_migrations_make_exactly_the_schema(store):
     with store.database.reading() as connection:

@@ -66,8 +66,11 @@ def test_an_embedded_scheduler_yields_to_a_server(tmp_path):
             assert_whole(own.wait(120))
 
 
-def test_a_standby_takes_over_and_the_frozen_leader_that_wakes_writes_nothing(tmp_path, postgres):
-    db = ("--db", postgres.new_database())
+@pytest.mark.parametrize("database_url", ["postgresql", "pgbouncer"], indirect=True)
+def test_a_standby_takes_over_and_the_frozen_leader_that_wakes_writes_nothing(
+    tmp_path, database_url
+):
+    db = ("--db", database_url)
     with Server(tmp_path / "a", *db) as leader:
         eventually(leader.fleet().nodes)
         with Server(tmp_path / "b", *db) as standby:

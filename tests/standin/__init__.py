@@ -61,7 +61,7 @@ class Gpus:
         }
 
     def strike(self, index, fault):
-        """With `hung`, `wrong` (numbers), `lost` (off the bus) or `exclusive` (to one process)."""
+        """`hung`, `slow`, `wrong` (numbers), `lost` (off the bus) or `exclusive` (one process)."""
         (self._state / f"{index}.{fault}").touch()
 
     def fill(self, index):
@@ -70,7 +70,7 @@ class Gpus:
             file.truncate(self._size)
 
     def mend(self, index):
-        for fault in ("hung", "wrong", "lost", "exclusive", "1"):
+        for fault in ("hung", "slow", "wrong", "lost", "exclusive", "1"):
             (self._state / f"{index}.{fault}").unlink(missing_ok=True)
 
     def forget_launches(self):

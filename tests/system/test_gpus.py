@@ -8,7 +8,7 @@ from services import Server
 from standin import MANY, Gpus, twice
 from support import adds, eventually, job_of, only, temporary_folder
 
-from ireefleet import Report
+from ireefleet import Fleet, Report
 from ireefleet_workers import locks
 
 CUDA = {"device": "cuda"}
@@ -29,8 +29,9 @@ def health(devices):
     return {int(d.facts["index"]): d.health for d in devices if d.kind == "cuda"}
 
 
-def verify_attempts(attempts):
-    return [each["outcome"] for each in attempts if each["step"] == "verify"]
+def verify_attempts(cli, reference):
+    with Fleet(home=cli.home) as fleet:
+        return [each.outcome for each in fleet.logs(reference) if each.step == "verify"]
 
 
 @pytest.mark.parametrize("count", [pytest.param(4, marks=pytest.mark.slow), 16])
@@ -39,7 +40,7 @@ def test_every_case_passes_at_the_first_try_and_every_gpu_is_used(cli, tmp_path,
     assert [(r.outcome, r.arch, r.warnings) for r in report.results] == [
         ("passed", "sm_89", [])
     ] * 24
-    assert verify_attempts(cli.json("logs", report.job)) == ["done"] * 24
+    assert verify_attempts(cli, report.job) == ["done"] * 24
     assert gpus.used() == set(range(count))
     assert set(gpus.fates()) == {"ran"}
 
@@ -71,8 +72,8 @@ def test_a_case_that_fits_only_alone_is_tried_alone(cli, tmp_path, shortage):
     (tmp_path / "job.json").write_text(json.dumps({"target": [CUDA], "program": programs}))
     fits, too_large = run(cli, gpus, "job.json").results
     assert (fits.outcome, fits.warnings, too_large.code) == ("passed", [], "memory_refused")
-    assert verify_attempts(cli.json("logs", fits.id)) == ["out_of_memory", "done"]
-    assert verify_attempts(cli.json("logs", too_large.id))[:2] == ["out_of_memory"] * 2
+    assert verify_attempts(cli, fits.id) == ["out_of_memory", "done"]
+    assert verify_attempts(cli, too_large.id)[:2] == ["out_of_memory"] * 2
     assert "quarantined" not in cli("devices", env=gpus.environment).stdout
 
 

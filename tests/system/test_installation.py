@@ -9,6 +9,8 @@ import venv
 import pytest
 from support import CASES, ROOT
 
+from ireefleet.bundle.packages import PYTHONS
+
 
 def call(*command, cwd):
     subprocess.run(list(map(str, command)), cwd=cwd, check=True, capture_output=True)
@@ -46,3 +48,17 @@ def test_an_installed_copy_runs_beside_a_users_own_jobs_and_workers(cli, tmp_pat
     ran = cli("run", CASES / "double.mlir", *case, program=environment / "bin/ireefleet")
     assert ran.returncode == 0, ran.stderr
     assert "1 passed" in ran.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", PYTHONS)
+def test_what_make_installs_resolves_on_each_python(python):
+    """With uv, since pip reads the markers of requirements for its own Python alone."""
+    extras = [f"--extra={name}" for name in ("tf", "onnx", "tflite", "postgres", "s3", "dev")]
+    options = ("--native-tls", "--only-binary=:all:", "--constraint=constraints.txt", "--no-cache")
+    command = [sys.executable, "-m", "uv", "pip", "compile", f"--python-version={python}"]
+    resolved = subprocess.run(
+        [*command, *options, *extras, "pyproject.toml"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert resolved.returncode == 0, resolved.stderr
+    assert "\ntensorflow==" in resolved.stdout

@@ -6,9 +6,10 @@ from ireefleet_jobs.job import Bundling, Job
 
 def for_bundle(job: Job, own_toolchain: str) -> Job:
     """The job's first half, under a name that keeps it out of the whole job's trends."""
-    for _, program, target in job.pairs():
-        if job.for_program(program).import_only or not target.run:
-            raise SpecError(f"{program.name} on {target.name} runs nothing, so it needs no bundle.")
+    pairs = [(program, target) for _, program, target in job.pairs()]
+    if not any(target.run and not job.for_program(p).import_only for p, target in pairs):
+        raise SpecError("it runs nothing, so it needs no bundle. Use `ireefleet run`.")
+    for program, target in pairs:
         if program.aim_at(target).is_host:
             raise SpecError(
                 f"{target.name} is built for `host`, but a bundle is compiled before its device is "

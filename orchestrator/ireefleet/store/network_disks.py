@@ -44,10 +44,7 @@ def keep_to_this_machine(database: Path) -> None:
     kind, options = mount
     (folder := Path(f"{database}.machines")).mkdir(exist_ok=True)
     own = folder / socket.gethostname()
-    if is_first := not own.exists():
-        log.warning(
-            "%s is on %s, so only one machine may use it at a time. %s", database, kind, ADVICE
-        )
+    is_first = not own.exists()
     # Ours comes first, so that of two machines which start at once, at least one sees the other.
     fcntl.flock(held := os.open(own, os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
     are_locks_shared = not (options & _LOCAL_LOCKS or kind.startswith("fuse"))
@@ -61,6 +58,11 @@ def keep_to_this_machine(database: Path) -> None:
                 f"The store {database} is on {kind}, and {other.name} uses it. SQLite would be "
                 f"corrupted by two machines at once.{way_out} {ADVICE}"
             )
+
+    if is_first:
+        log.warning(
+            "%s is on %s, so only one machine may use it at a time. %s", database, kind, ADVICE
+        )
 
 
 def _is_locked(path: Path) -> bool:
