@@ -37,7 +37,9 @@ def fleet(lab, gpus, tmp_path_factory):
         "max_workers": sum(MOST.values()),
         "idle_timeout_minutes": 0.1,
         "provider": {
-            "type": "fake_multinode",
+            # Under its own name it needs a file of defaults, which Ray's wheel lacks.
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             **dict.fromkeys(("use_node_id_as_ip", "disable_node_updaters"), True),
             **dict.fromkeys(("disable_launch_config_check", "launch_multiple"), True),
             "head_node_id": HEAD_ID,
@@ -48,7 +50,10 @@ def fleet(lab, gpus, tmp_path_factory):
             "gpu": group("gpu", GPU=1),
         },
         "head_node_type": "ray.head.default",
-        "auth": {},
+        "upscaling_speed": 10,
+        "cluster_synced_files": [],
+        **{key: {} for key in ("auth", "file_mounts")},
+        **{f"{key}_commands": [] for key in ("setup", "head_setup", "worker_setup")},
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "sitecustomize.py").write_text(ONLY_GPU_NODES_SEE_THE_GPU)
@@ -60,7 +65,9 @@ def fleet(lab, gpus, tmp_path_factory):
         **gpus.environment,
         PYTHONPATH=str(folder),
         AUTOSCALER_UPDATE_INTERVAL_S="1",
+        RAY_worker_niceness="0",
         RAY_FAKE_CLUSTER="1",
+        RAY_NODE_TYPE_NAME="ray.head.default",
         RAY_enable_autoscaler_v2="1",
         RAY_CLOUD_INSTANCE_ID=HEAD_ID,
         RAY_OVERRIDE_NODE_ID_FOR_TESTING=HEAD_ID,
@@ -78,7 +85,7 @@ def test_a_long_queue_grows_both_groups_to_their_maximum_and_the_nodes_go_away(f
     """The label keeps the CPU's work from being what grows the group of GPUs."""
     assert pools(fleet) == {"cpu": 0, "gpu": 0}
     gpus.strike(0, "slow")
-    counting = [{"inputs": ["i64=30000000"]}] * 1000
+    counting = [{"inputs": ["i64=20000000"]}] * 1000
     jobs = [
         fleet.submit(job_of(twice(64), *[{}] * 50, target={"device": "cuda"})),
         fleet.submit(job_of(CASES / "count.mlir", *counting, target={"on": {"pool": "cpu"}})),

@@ -26,19 +26,19 @@ RayNode = Mapping[str, Any]
 
 class PendingGroups:
     def __init__(self) -> None:
-        self._recent = deque[Demand]([{}], maxlen=_STEADY_TICKS)
+        self._recent = deque[dict[Shape, int]]([{}], maxlen=_STEADY_TICKS)
         self._groups: dict[Shape, list[Any]] = {}
         self._known: set[str] = set()
 
     def tick(self, demand: Demand, known: Sequence[RayNode]) -> None:
         """`known` are the nodes that the scheduler has heard of. Until it has heard of a new one,
         groups may lie there, which keeps the autoscaler from adding another for the same work."""
-        if (ids := {node["NodeID"] for node in known}) - self._known:
-            self._recent.append({})
-            for shape in list(self._groups):
-                self._resize(shape, 0, known)
-        self._known = ids
-        self._recent.append(demand)
+        new = [node for node in known if node["NodeID"] not in self._known]
+        self._known = {node["NodeID"] for node in known}
+        # A new node may be all that was needed, so the wait for its shapes starts again.
+        self._recent.append(
+            {shape: n for shape, n in demand.items() if not any(_has(node, shape) for node in new)}
+        )
         for shape in {*self._groups, *demand}:
             steady = min(each.get(shape, 0) for each in self._recent)
             # A node like those that are here and cannot do the work would be of no use either.
