@@ -41,6 +41,7 @@ class Hosts:
         if has_a_gpu:  # Its folder is where the image's LD_LIBRARY_PATH says that GKE mounts it.
             assert environment["LD_LIBRARY_PATH"].startswith("/usr/local/nvidia/lib64")
             environment = environment | Gpus(self.folder / "gpu", 1).environment
+        environment["GRPC_DNS_RESOLVER"] = "native"  # Its own waits for DNS, and there is none.
         script = " && ".join([*steps, 'exec "$@"'])
         command = [BIN / Path(command[0]).name, *command[1:]]
         self._lab.machine(name, "sh", "-c", script, "sh", *command, **environment)
@@ -48,7 +49,7 @@ class Hosts:
     def fleet(self, url, nodes, verify=False):
         eventually(lambda: answers(f"{url}/healthz", verify=verify), 120, pause=0.5)
         fleet = Fleet(url, token=TOKEN)
-        eventually(lambda: len([n for n in fleet.nodes() if n.slots]) == nodes, 120, pause=0.5)
+        eventually(lambda: len([n for n in fleet.nodes() if n.slots]) == nodes, 60, pause=0.5)
         assert {node.confinement.split(".")[0] for node in fleet.nodes()} == {"strict"}
         return fleet
 
