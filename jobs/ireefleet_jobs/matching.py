@@ -6,6 +6,7 @@ from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.devices import Device, Needs, Node, Site, describe_devices
 from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.frontends import FRONTENDS, install_command
+from ireefleet_jobs.text import shorten
 
 PROBED_FACTS = frozenset({
     "node", "name", "arch", "family", "machine", "vendor", "driver", "memory", "software", "index",
@@ -63,7 +64,11 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
     lack = "; ".join(objections[:3]) or f"the fleet has only {have_only}"
     if any(device.id in node.out_of_service for node, device in candidates):
         return f"It needs {needs.code}, but {lack}. See `ireefleet devices`."
-    return f"It needs {needs.code}, but {lack}. Add such a device, or pass --compile-only."
+    said = f"It needs {needs.code}, but {lack}. Add such a device, or pass --compile-only."
+    notes = ((n, note) for n in nodes for note in n.notes if note.startswith(f"{needs.code.kind}:"))
+    if not candidates and (noted := next(notes, None)):
+        return f"{said}\n{noted[0].name} has no {shorten(noted[1], 300)}"
+    return said
 
 
 def _has(node: Node, name: str, fingerprint: str) -> bool:

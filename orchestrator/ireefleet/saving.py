@@ -1,5 +1,6 @@
 """Writing users' files, so that one which appears is whole."""
 
+import sys
 import tempfile
 import uuid
 import zipfile
@@ -9,6 +10,13 @@ from pathlib import Path
 from typing import IO
 
 from ireefleet_jobs.errors import RequestError
+
+STANDARD_OUTPUT = Path("-")
+
+
+def write(path: Path, content: bytes) -> None:
+    with writing(path):
+        sys.stdout.buffer.write(content) if path == STANDARD_OUTPUT else path.write_bytes(content)
 
 
 @contextmanager

@@ -49,8 +49,7 @@ class SessionProcess:
         # Ray hands a driver's folder to its workers' sys.path, so it must be an empty one.
         self._folder = _new_folder()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("IREEFLEET_")}
-        if os.environ.get(LOCKS_VARIABLE):
-            inherited[LOCKS_VARIABLE] = _usable_locks_folder()
+        inherited |= locks_setting()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             cwd=self._folder,
@@ -122,16 +121,17 @@ def run_as_session(main: Callable[[Session], int]) -> NoReturn:
         os._exit(status)  # Ray's own exit handlers would wait for the processes that we ended.
 
 
-def _usable_locks_folder() -> str:
+def locks_setting() -> dict[str, str]:
+    """The variable, if it is set. Its folder is never made: a mistyped one would share no lock."""
+    if not os.environ.get(LOCKS_VARIABLE):
+        return {}
     folder = Path(locks_folder()).expanduser().absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise UnavailableError(
-            f"Cannot write in {folder}: {error.strerror}. Set {LOCKS_VARIABLE} to another folder."
-        ) from None
-    return str(folder)
+            f"{LOCKS_VARIABLE} names {folder}, which is no folder that this user can write in. "
+            "Make it one, or name another."
+        )
+    return {LOCKS_VARIABLE: str(folder)}
 
 
 def _new_folder() -> str:

@@ -108,3 +108,20 @@ def test_a_task_that_lacks_memory_waits_for_its_gpu_alone_and_not_for_the_node(s
     assert stage.fail(refused, Fault.MEMORY_REFUSED) == []
     (again,) = stage.answer(beside_it, PASSED)
     assert (again.device_id, again.frees_memory) == ("a", True)
+
+
+def test_a_job_names_the_gpu_that_it_waits_for_and_cancelling_it_leaves_a_result_there(
+    store, submit
+):
+    stage = staged(store, gpu("a"), gpu("b"), gpu("c", "cuda"))
+    stage.check_failures["b"] = Failure.of(Fault.NODE_ERROR, "No answer.")
+    job = submit(job_of(adds(1.0), target=VULKAN | {"spread": "each-device"}))
+    (order,) = stage.answer(stage.up_to_compile(), COMPILED)
+    stage.answer(order, PASSED)
+    assert store.views.report(job).waiting == "It waits for b to pass its check."
+    store.jobs.cancel(job)
+    results = store.views.report(job).results
+    assert [(r.case, r.device_id, r.outcome) for r in results] == [
+        ("main", "a", "passed"),
+        ("main", "b", "cancelled"),
+    ]

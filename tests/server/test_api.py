@@ -6,9 +6,11 @@ import stat
 import subprocess
 import sys
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import trustme
 from services import Server, suspend
@@ -183,13 +185,20 @@ def test_roles_and_ownership_are_enforced(server, remote):
         owner.jobs()
 
 
+def load_of(process, seconds):
+    """An idle runner may be let go at any moment."""
+    with suppress(psutil.NoSuchProcess):
+        return process.cpu_percent(seconds)
+    return 0
+
+
 def test_cancelling_kills_the_running_child_and_a_retry_starts_it_again(server, remote):
     job = remote.submit(FOREVER)
     for _ in range(2):
         eventually(lambda: any(task.startswith("verify") for task in job.progress().running))
         eventually(lambda: all(device.health == "healthy" for device in remote.devices()))
         spinning = eventually(
-            lambda: [each for each in server.runners() if each.cpu_percent(0.2) > 30]
+            lambda: [each for each in server.runners() if load_of(each, 0.2) > 30]
         )[0]
         job.cancel()
         eventually(lambda: not spinning.is_running(), seconds=20)  # noqa: B023
@@ -201,7 +210,7 @@ def test_cancelling_kills_the_running_child_and_a_retry_starts_it_again(server, 
 def test_no_runner_uses_a_core_once_its_work_is_done(server, remote, vulkan):
     assert only(remote.submit(job_of(adds(1.0), target={"device": "vulkan"})).wait()).node
     assert server.runners()
-    eventually(lambda: not any(each.cpu_percent(0.3) for each in server.runners()), seconds=30)
+    eventually(lambda: not any(load_of(each, 0.3) for each in server.runners()), seconds=30)
 
 
 def test_limits_are_refused_by_name(server, remote):

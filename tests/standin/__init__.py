@@ -3,7 +3,7 @@
 `cuda.c` offers H100s on host memory. A launch fails if its module, stream or memory is not of the
 thread's current context, as NVIDIA's manuals say. It runs no PTX: it computes the known-good
 suite's kernels by name, and x + x in f32 for functions whose names start with `twice`. It has no
-graphs, NVML or asynchrony, and says nothing of speed. `hip.c` only lists two cards.
+graphs, NVML or asynchrony, and says nothing of speed. `hip.c` offers two cards that run nothing.
 """
 
 import re
@@ -33,10 +33,10 @@ def _build(library, *sources):
 
 
 def build_hip(folder):
-    """IREE wants all of HIP's functions to be there, so the others are made from its own list."""
+    """IREE wants all of HIP's functions to be there, so the others are made to do nothing."""
     (runtime,) = installed_toolchain().tool("").glob("_runtime.*.so")
     names = set(re.findall(rb"(?<=\0)hip(?!Error|Success)[A-Z]\w+(?=\0)", runtime.read_bytes()))
-    stubs = (f"__attribute__((weak)) int {name.decode()}() {{ return 801; }}\n" for name in names)
+    stubs = (f"__attribute__((weak)) int {name.decode()}() {{ return 0; }}\n" for name in names)
     (folder / "rest.c").write_text("".join(stubs))
     return _build(folder / "libamdhip64.so", FOLDER / "hip.c", folder / "rest.c")
 

@@ -2,14 +2,16 @@
 
 import json
 import shutil
+import signal
 import subprocess
+import sys
 import venv
 import zipfile
 
 import pytest
 from services import Server
 from standin import MANY, Gpus, twice
-from support import CASES, EXAMPLES, Cli, adds, job_of, require
+from support import CASES, EXAMPLES, Cli, adds, eventually, job_of, require
 
 from ireefleet import Report, RequestError
 from ireefleet.bundle.packages import THIS_PYTHON
@@ -85,6 +87,8 @@ def test_it_quarantines_a_gpu_that_gives_wrong_numbers(many, bare, tmp_path):
 def test_a_target_with_no_device_is_no_success(many, bare):
     assert bare(many, "--target=cuda").returncode == 3
     assert {r.outcome for r in report_beside(many).results} == {"unplaceable", "skipped"}
+    assert "libcuda.so" in report_beside(many).results[0].message
+    assert bare(many, "--json", many.name).returncode == 2
     refused = bare(many, "--target=rocm")
     assert (refused.returncode, "It has cuda-sm_90, vulkan" in refused.stderr) == (2, True)
 
@@ -93,6 +97,25 @@ def test_when_its_time_is_up_it_still_writes_what_it_has(many, bare, tmp_path):
     (gpus := Gpus(tmp_path / "gpus", 1)).strike(0, "hung")
     assert bare(many, "--target=cuda", "--time-limit=3s", env=gpus.environment).returncode == 1
     assert {r.outcome for r in report_beside(many).results} == {"cancelled", "skipped"}
+
+
+@pytest.mark.parametrize("moment", ["unpacking", "running"])
+def test_ctrl_c_at_any_moment_leaves_nothing_behind_and_blames_nothing(many, tmp_path, moment):
+    (gpus := Gpus(tmp_path / "gpus", 1)).strike(0, "hung")
+    (temporary := tmp_path / "tmp").mkdir()
+    process = subprocess.Popen(
+        [sys.executable, many, "--target=cuda", "--json=-"],
+        env=gpus.environment | {"TMPDIR": str(temporary)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    eventually(lambda: gpus.fates() if moment == "running" else list(temporary.glob("*/site")))
+    process.send_signal(signal.SIGINT)
+    stdout, stderr = process.communicate(timeout=60)
+    assert (process.returncode, list(temporary.glob("bundle-*"))) == (130, [])
+    assert "error" not in stderr.lower().partition("device")[0]
+    assert moment == "unpacking" or Report.model_validate_json(stdout).state == "cancelled"
 
 
 def test_another_python_is_told_which_one_it_needs(many, bare, tmp_path):

@@ -75,3 +75,10 @@ def test_devices_and_doctor_describe_this_machine(cli):
     assert examined.returncode == 0
     assert re.search(r"vulkan +missing .*mesa-vulkan-drivers", examined.stdout)
     assert re.search(r"a trial job +ok", examined.stdout)
+
+
+@pytest.mark.parametrize("command", [["node", "--join=127.0.0.1:1"], ["serve", "--port=0"]])
+def test_a_folder_for_locks_that_is_not_there_is_refused_and_not_made(cli, tmp_path, command):
+    refused = cli(*command, env={"IREEFLEET_LOCKS": "typo", "RAY_AUTH_TOKEN": "secret"})
+    assert (refused.returncode, "no folder that" in refused.stderr) == (3, True)
+    assert not (tmp_path / "typo").exists()

@@ -165,9 +165,11 @@ def test_an_architecture_that_iree_lacks_is_stepped_down_but_a_users_flag_is_not
         {"name": "suffix", "arch": "sm_90a"},
         {"name": "known", "arch": "sm_86"},
         {"name": "flag", "flags": ["--iree-cuda-target=sm_90"]},
+        {"name": "typo", "arch": "h100"},
     ]
     job = job_of(adds(1.0), target=[CUDA | each | {"run": False} for each in targets])
-    suffix, known, flag = run(job).results
+    suffix, known, flag, typo = run(job).results
+    assert typo.message.startswith("Is 'h100' an architecture that IREE knows")
     assert (suffix.outcome, suffix.arch) == ("compiled", "sm_89")
     assert "does not know sm_90a, so it was built for sm_89" in suffix.warnings[0]
     assert (known.outcome, known.arch, known.warnings) == ("compiled", "sm_86", [])

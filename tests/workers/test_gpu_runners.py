@@ -2,17 +2,21 @@
 
 import os
 import signal
+import subprocess
+import threading
 from contextlib import closing
 
 import pytest
-from standin import Gpus
+from standin import Gpus, build_hip
 
 from ireefleet.scheduler.health import CHECK_LIMITS
 from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.orders import Order
+from ireefleet_jobs.targets import Aim
 from ireefleet_jobs.tasks import CheckRequest
 from ireefleet_workers.children import pool, warm, watchdog
 from ireefleet_workers.children.pool import RUNNER, Kind, Pool
+from ireefleet_workers.software import installed_toolchain
 from ireefleet_workers.worker import Worker
 
 
@@ -69,3 +73,25 @@ def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_
         os.kill(pid := worker.pool.stuck_on(hung.card), signal.SIGKILL)
         assert warm.dies_within(pid, 30)
         assert check(hung) is None
+
+
+def test_a_warm_hip_runner_keeps_no_memory_on_its_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("IREE_HIP_DYLIB_PATH", f"file:{build_hip(tmp_path)}")
+    source = "func.func @same(%x: tensor<?xf32>) -> tensor<?xf32> { return %x : tensor<?xf32> }"
+    flags = Aim.of("rocm", "gfx1100", ()).compiler_flags(None)
+    command = [installed_toolchain().compiler, "-", *flags, "-o", module := tmp_path / "same.vmfb"]
+    subprocess.run(command, input=source, text=True, check=True)
+    allowance = watchdog.Allowance("It", 60, "", 8 << 30, threading.Event())
+    with closing(Pool()) as children:
+        runner = children.start(Kind(RUNNER))
+        for size in (10, 100, 1000):
+            calls = [{"function": "same", "inputs": [{"shape": [size], "element": 0x21000020}]}]
+            request = {"op": "run", "device": "hip://1", "module": str(module), "parameters": []}
+            data = os.urandom(4 * size)
+            _, outputs = runner.ask(
+                request | {"calls": calls}, [data], allowance, watchdog.Watchdog()
+            )
+            said = runner.log.take().split()
+            assert (outputs, said[-2:]) == ([data], ["allocated", "freed"])
+        assert "write-combined" not in said  # Only IREE's buffer for uploads is, which it keeps.
+        runner.discard()

@@ -11,10 +11,7 @@ from ireefleet_workers.runner.wire import Header
 
 _VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x13b5": "arm", "0x5143": "qualcomm"}
 _VENDORS |= {"0x8086": "intel", "cuda": "nvidia", "rocm": "amd"}
-_MASKS = {
-    "nvidia": ("CUDA_VISIBLE_DEVICES",),
-    "amd": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-}
+MASKS = {"cuda": ("CUDA_VISIBLE_DEVICES",), "rocm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")}
 _TARGETS_BY_NAME = (
     (r"RTX 50\d\d\b(?<!5000)|RTX PRO .*Blackwell", "sm_120"),
     (r"\b(G?H[12]00|H20|H800)\b", "sm_90"),
@@ -79,8 +76,8 @@ def gpu_device(node: str, kind: str, listed: Header) -> Device:
 
 def join_twins(devices: Sequence[Device], environment: Mapping[str, str]) -> list[Device]:
     """Vulkan heeds no `…_VISIBLE_DEVICES` and knows no index, so it follows CUDA or HIP."""
-    twins = {device.card: device for device in devices if device.kind in ("cuda", "rocm")}
-    masked = {vendor for vendor, names in _MASKS.items() if environment.keys() & names}
+    twins = {device.card: device for device in devices if device.kind in MASKS}
+    masked = {_VENDORS[kind] for kind, names in MASKS.items() if environment.keys() & names}
     joined = []
     for device in devices:
         if device.kind == "vulkan" and (twin := twins.get(device.card)):

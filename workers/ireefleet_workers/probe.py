@@ -16,7 +16,7 @@ from ireefleet_workers.children.pool import RUNNER, Kind, Pool
 from ireefleet_workers.children.process import child_environment
 from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog
 from ireefleet_workers.diagnostics import runtime_problem
-from ireefleet_workers.gpus import gpu_devices, join_twins
+from ireefleet_workers.gpus import MASKS, gpu_devices, join_twins
 from ireefleet_workers.modules import EMPTY_PROGRAM, code_in
 from ireefleet_workers.prebuilt import Prebuilt
 from ireefleet_workers.resources import usable_cores, usable_memory
@@ -41,7 +41,10 @@ def probe_node(
         devices = _cpu_devices(name, prebuilt)
     for kind, listing in listings.items():
         if isinstance(listed := listing.result(), str):
-            notes.append(f"{kind}: {listed}")
+            masks = "".join(
+                f"{m}={os.environ[m]!r} is set. " for m in MASKS.get(kind, ()) if m in os.environ
+            )
+            notes.append(f"{kind}: {masks}{listed}")
         else:
             devices += gpu_devices(name, kind, listed)
     return Node(

@@ -1,13 +1,15 @@
 """Results in the making: what a flow has learned on its way to one, and what was expected."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ireefleet_jobs.answers import Answer
 from ireefleet_jobs.causes import cause_of
+from ireefleet_jobs.devices import Code, Needs, Site
 from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.job import Files, Job, JobCase, JobProgram, JobTarget
+from ireefleet_jobs.matching import sites_for
 from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.planning.cases import cases_of
 from ireefleet_jobs.planning.flow import Verdict
@@ -160,3 +162,32 @@ def closing_verdicts(job: Job, failure: Failure) -> Iterator[Verdict]:
         step = Step.IMPORT if own.import_only else Step.VERIFY if target.run else Step.COMPILE
         for draft in Draft.of(indices, program, target).per_result(own, ()):
             yield draft.failed(step, failure)
+
+
+def closing_verdicts_elsewhere(
+    job: Job, decided: Mapping[str, Result], found: Sequence[Site], failure: Failure
+) -> Iterator[Verdict]:
+    """For a case that is spread over devices and has results on some: those on the others.
+
+    `decided` are the job's results by position, and `found` the sites that it has spread over.
+    """
+    nodes = {site.node.name: site.node for site in found}.values()
+    ids = {site.device.id for site in found if site.device}
+    one_of_each = {
+        position.partition("|")[0]: r for position, r in decided.items() if position[-1:] != "|"
+    }
+    for case, result in one_of_each.items():
+        indices = tuple(map(int, case.split(".")))
+        program, target = job.programs[indices[0]], job.targets[indices[1]]
+        aim = program.aim_at(target)
+        code = Code(kind=aim.backend.kind, arch=aim.arch or "")
+        sites = sites_for(Needs(code=code, on=tuple(target.on.items())), nodes)
+        draft = Draft.of((indices[0], indices[1]), program, target).but(case_index=indices[2])
+        for device in (site.device for site in sites if site.device and site.device.id in ids):
+            is_by_device = target.spread == "each-device"
+            there = draft.but(site=device.id if is_by_device else aim.backend.family(device))
+            if there.position not in decided:
+                verdict = there.noting(device_id=device.id if is_by_device else None).failed(
+                    Step.VERIFY, failure
+                )
+                yield replace(verdict, result=verdict.result.replace(case=result.case))

@@ -1,9 +1,7 @@
-"""What a bundle holds besides its code, and the report that it writes."""
+"""What a bundle holds besides its code."""
 
-from ireefleet_jobs.health import DeviceStatus
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.outcomes import Step
-from ireefleet_jobs.report import AttemptLog, Report, Span
 from ireefleet_jobs.value import Value
 
 HOME, KNOWN_GOOD, MANIFEST = "home", "known-good", "job.json"
@@ -14,15 +12,6 @@ class Manifest(Value):
     job: Job
     software: dict[str, str]
     cpu_features: frozenset[str]
-
-
-class BundleReport(Report):
-    """A job's report, with what one would else ask its store for, which is gone by then."""
-
-    devices: list[DeviceStatus] = []
-    timeline: list[Span] = []
-    attempts: list[AttemptLog] = []
-    """Those that did not end well."""
 
 
 def skipping(job: Job, pairs: set[tuple[str, str]]) -> Job:

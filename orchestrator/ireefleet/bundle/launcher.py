@@ -17,10 +17,13 @@ from pathlib import Path
 INDEX = "index.json"
 """Names the member that holds each file. Pythons share most files, which are stored once."""
 ANY_PYTHON = "any"
-_CANNOT_RUN = 3
+_CANNOT_RUN, _INTERRUPTED = 3, 130
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> int:
+    for number in _SIGNALS:
+        signal.signal(number, signal.default_int_handler)
     try:
         with zipfile.ZipFile(sys.argv[0]) as bundle:
             index = json.loads(bundle.read(INDEX).decode())
@@ -37,6 +40,8 @@ def main() -> int:
                     for name, member in files.items():
                         _unpack(bundle, member, Path(folder, name))
                 return _run(Path(folder))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     except (zipfile.BadZipFile, KeyError, EOFError) as error:
         return _refuse("It is damaged (" + str(error) + "). Copy it again.")
     except OSError as error:
@@ -53,13 +58,21 @@ def _unpack(bundle: zipfile.ZipFile, member: str, path: Path) -> None:
 def _run(folder: Path) -> int:
     if os.statvfs(str(folder)).f_flag & os.ST_NOEXEC:
         raise OSError(str(folder.parent) + " is mounted noexec")
+    if os.pathsep in str(folder):
+        raise OSError("Python cannot import from a path with a colon, like " + str(folder.parent))
     environment = dict(os.environ, PYTHONPATH=str(folder / "site"), PYTHONNOUSERSITE="1")
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     command = [sys.executable, "-P", "-m", "ireefleet.bundle.running", str(folder), *sys.argv]
-    process = subprocess.Popen(command, env=environment)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: process.terminate())
-    status = process.wait()
+    # In a session of its own, so that Ctrl-C reaches no runner and is taken for no crash.
+    process = subprocess.Popen(command, env=environment, start_new_session=True)
+    try:
+        status = process.wait()
+    except KeyboardInterrupt:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        process.terminate()
+        process.wait()
+        raise
     return status if status >= 0 else _refuse("Its program died by signal " + str(-status) + ".")
 
 

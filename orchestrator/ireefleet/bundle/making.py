@@ -35,6 +35,10 @@ _BUNDLED = "bundled"
 """The fingerprint of all software in a bundle, whichever of the fleet's nodes did the work."""
 
 
+class NothingCompiledError(RequestError):
+    """The job has nothing to run, so there is no bundle to write."""
+
+
 def write_job_bundle(
     file: IO[bytes],
     prepared: Report,
@@ -87,7 +91,7 @@ def _require_verdicts(prepared: Report) -> None:
             f"No bundle was written, since {lacking.label} is {lacking.outcome}: {lacking.message}"
         )
     if not any(result.outcome == Outcome.COMPILED for result in prepared.results):
-        raise RequestError(
+        raise NothingCompiledError(
             f"No bundle was written, since nothing compiled. See `ireefleet show {prepared.job}`."
         )
 

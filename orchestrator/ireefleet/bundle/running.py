@@ -12,15 +12,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from rich.text import Text
-
-from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, BundleReport, Manifest, skipping
+from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
+from ireefleet.bundle.report import BundleReport
 from ireefleet.cluster.in_process import InProcessExecutor
 from ireefleet.reports.formats import FORMATS
-from ireefleet.reports.listings import render_devices
 from ireefleet.reports.printing import print_all
-from ireefleet.reports.terminal import render_report
-from ireefleet.saving import writing
+from ireefleet.saving import STANDARD_OUTPUT, write, writing
 from ireefleet.scheduler.leader import Leader
 from ireefleet.settings import Settings
 from ireefleet.store import Store
@@ -41,11 +38,12 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
     with at("--time-limit"):
         seconds = parse_duration(options.time_limit) if options.time_limit else math.inf
     deadline, stopping = time.monotonic() + seconds, threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: stopping.set())
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # The launcher passes on any as this.
     manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     job = _only_on(manifest.job, options.target)
-    for path in filter(None, (options.json, options.html)):
+    for path in {options.json, options.html} - {None, STANDARD_OUTPUT}:
+        if path.resolve() == Path(program).resolve():
+            raise RequestError(f"{path} is the bundle itself. Give the report another name.")
         with writing(path):  # Now, and not after the machine's minutes are spent.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.open("a").close()
@@ -60,14 +58,15 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
     with closing(worker.pool):
         report = _run(job, worker, Settings(folder / HOME), stopping, deadline)
 
-    with writing(options.json):
-        options.json.write_text(report.model_dump_json(indent=2), encoding="utf-8")
+    write(options.json, report.model_dump_json(indent=2).encode())
     if options.html:
-        with writing(options.html):
-            options.html.write_bytes(FORMATS["html"].write(report, lambda: report.timeline))
-    shown = [*render_devices(report.devices, [worker.node]), Text()]
-    shown += render_report(report, has_a_store=False)
-    print_all([*shown, Text(printable(f"The report is in {options.json}."))], sys.stdout)
+        write(options.html, FORMATS["html"].write(report, lambda: report.timeline))
+    print_all(
+        report.rendered(),
+        sys.stderr if STANDARD_OUTPUT in (options.json, options.html) else sys.stdout,
+    )
+    if options.json != STANDARD_OUTPUT:
+        print(printable(f"The report is in {options.json}."), file=sys.stderr)
     return report.exit_status
 
 
@@ -110,9 +109,10 @@ def _run(
         for_server=False,
     )
     (scheduler := threading.Thread(target=leader.run, daemon=True)).start()
-    next_progress = time.monotonic() + _PROGRESS_EVERY
+    next_progress, last_wait = time.monotonic() + _PROGRESS_EVERY, ""
     while not store.views.state(job_id).is_finished:
         if stopping.wait(0.1) or time.monotonic() > deadline:
+            last_wait = store.views.progress(job_id).waiting
             store.jobs.cancel(job_id)
         elif not scheduler.is_alive():
             raise SchedulerError("The scheduler has failed. Please report the lines above.")
@@ -123,7 +123,8 @@ def _run(
             waiting = progress.waiting or store.leases.state().pause
             print(printable(f"verify {done}/{total}  {waiting}"), file=sys.stderr)
     report = BundleReport(
-        **dict(store.views.report(job_id)),
+        **dict(store.views.report(job_id).replace(waiting=last_wait)),
+        nodes=[worker.node],
         devices=store.devices.statuses([worker.node]),
         timeline=store.records.timeline(job_id),
         attempts=[each for each in store.records.attempts_of_job(job_id) if each.outcome != "done"],

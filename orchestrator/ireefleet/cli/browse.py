@@ -124,8 +124,8 @@ def trace(
     ] = None,
 ) -> None:
     """Write a job's timeline on each node, for ui.perfetto.dev."""
-    from ireefleet.cli.output import write
     from ireefleet.reports.trace import trace_json
+    from ireefleet.saving import write
 
     with open_fleet() as fleet:
         handle = fleet.job(job)

@@ -72,19 +72,24 @@ def _bundle_job(
 ) -> None:
     import sys
 
+    from ireefleet.bundle.making import NothingCompiledError
     from ireefleet.cli.run import follow
     from ireefleet_jobs.text import counted, printable
     from ireefleet_jobs.units import show_size
 
     with open_fleet() as fleet, overrides.applied_to(sources) as options:
-        report = fleet.bundle(
-            file,
-            *sources,
-            **options,
-            pythons=pythons,
-            only_compiled=only_compiled,
-            wait=lambda job: follow(fleet, job, to, owns_job=True),
-        )
+        try:
+            report = fleet.bundle(
+                file,
+                *sources,
+                **options,
+                pythons=pythons,
+                only_compiled=only_compiled,
+                wait=lambda job: follow(fleet, job, to, owns_job=True),
+            )
+        except NothingCompiledError as error:
+            print(error, file=sys.stderr)
+            raise typer.Exit(1) from None
     cases = counted(sum(result.outcome == "compiled" for result in report.results), "run")
     said = f"{file} ({show_size(file.stat().st_size)}) carries {cases}."
     print(

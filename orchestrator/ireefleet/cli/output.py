@@ -8,22 +8,20 @@ import pydantic_core
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from ireefleet.bundle.contents import BundleReport
+from ireefleet.bundle.report import BundleReport
 from ireefleet.cli.report_options import Destinations
 from ireefleet.fleet import Fleet
 from ireefleet.handle import JobHandle
 from ireefleet.reports.files import products
 from ireefleet.reports.formats import FORMATS
-from ireefleet.reports.listings import render_devices
 from ireefleet.reports.printing import print_all
 from ireefleet.reports.terminal import render_report
-from ireefleet.saving import writing
+from ireefleet.saving import STANDARD_OUTPUT, write, writing
 from ireefleet_jobs.errors import RequestError
 from ireefleet_jobs.report import NO_SCHEDULER, Progress, Report, Span
 from ireefleet_jobs.text import printable
 
 _PLAIN_PROGRESS_EVERY = 10.0
-_STANDARD_OUTPUT = Path("-")
 
 
 def emit(
@@ -36,13 +34,8 @@ def emit(
     """Print for people, and write `data` as JSON where that is asked for."""
     if json_path:
         write(json_path, pydantic_core.to_json(data, indent=2) + b"\n")
-    stream = sys.stderr if is_aside or json_path == _STANDARD_OUTPUT else sys.stdout
+    stream = sys.stderr if is_aside or json_path == STANDARD_OUTPUT else sys.stdout
     print_all(renderables, stream)
-
-
-def write(path: Path, content: bytes) -> None:
-    with writing(path):
-        sys.stdout.buffer.write(content) if path == _STANDARD_OUTPUT else path.write_bytes(content)
 
 
 def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
@@ -67,9 +60,7 @@ def emit_report_file(path: Path, to: Destinations) -> Report:
             f"{path} is not a whole report in UTF-8. Give one as a bundle or --json wrote it."
         ) from None
     prepare_outputs(to)
-    devices = [*render_devices(report.devices), Text()] if report.devices else []
-    rendered = [*devices, *render_report(report, has_a_store=False)]
-    _emit_in_all_forms(report, rendered, lambda: report.timeline, to)
+    _emit_in_all_forms(report, report.rendered(), lambda: report.timeline, to)
     return report
 
 
@@ -81,7 +72,7 @@ def _emit_in_all_forms(
 ) -> None:
     for format, path in to.files.items():
         write(path, FORMATS[format].write(report, timeline))
-    emit(rendered, report, to.json, is_aside=_STANDARD_OUTPUT in to.files.values())
+    emit(rendered, report, to.json, is_aside=STANDARD_OUTPUT in to.files.values())
 
 
 def prepare_outputs(to: Destinations) -> None:

@@ -15,7 +15,7 @@ from ireefleet.cluster.access import HEAD_PORT, choose_ray_token, head_address
 from ireefleet.cluster.member import REFUSED
 from ireefleet.cluster.ports import port_range
 from ireefleet.logs import configure_logs
-from ireefleet.sessions import SessionProcess
+from ireefleet.sessions import SessionProcess, locks_setting
 from ireefleet.settings import Settings, write_secret
 from ireefleet_jobs import confining
 from ireefleet_jobs.errors import RequestError, UnavailableError
@@ -64,6 +64,7 @@ def keep_node(
         "IREEFLEET_HOME": str(settings.home),
         "IREEFLEET_NODE_NAME": name or os.environ.get("IREEFLEET_NODE_NAME", ""),
         confining.VARIABLE: settings.confine or "",
+        **locks_setting(),
     }
     configure_logs(verbose=True)
     with suppress(KeyboardInterrupt):

@@ -20,18 +20,18 @@ def port_range(text: str, head_port: int | None = None) -> range:
     ports = range(int(match[1]), int(match[2]) + 1) if match else range(0)
     if len(ports) < _FEWEST or ports[0] < 1024 or ports[-1] > 65535:
         raise RequestError(
-            f"{text!r} is not a range of {_FEWEST} or more ports between 1024 and 65535. "
-            "Write it like 20000-20099."
+            f"--ray-ports {text!r} is not a range of {_FEWEST} or more ports between 1024 and "
+            "65535. Write it like 20000-20099."
         )
     if head_port in ports:
-        raise RequestError(f"The range {text} holds port {head_port}. Choose one without it.")
+        raise RequestError(f"--ray-ports {text} holds port {head_port}. Choose one without it.")
     for port in ports[: len(_SERVICES)]:
         try:
             socket.create_server(("", port)).close()
         except OSError as error:
             raise RequestError(
-                f"Port {port} cannot be used: {error.strerror}. Give each node and server of one "
-                "machine a range of its own."
+                f"Port {port} of --ray-ports cannot be used: {error.strerror}. Give each node and "
+                "server of one machine a range of its own."
             ) from None
     return ports
 

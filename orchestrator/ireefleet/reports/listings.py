@@ -74,7 +74,9 @@ def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
             yield Text(printable(text))
 
 
-def render_devices(devices: Sequence[DeviceStatus], nodes: Sequence[Node] = ()) -> Rendered:
+def render_devices(
+    devices: Sequence[DeviceStatus], nodes: Sequence[Node] = (), *, has_a_store: bool = True
+) -> Rendered:
     if not devices:
         yield Text("The fleet has no devices yet. Add a machine with: ireefleet node --join HEAD")
     rows = (
@@ -92,7 +94,7 @@ def render_devices(devices: Sequence[DeviceStatus], nodes: Sequence[Node] = ()) 
     for device in devices:
         if device.evidence:
             yield Text(printable(f"\n{device.id} is {device.health}. {device.evidence}"))
-        if device.health is Health.QUARANTINED:
+        if device.health is Health.QUARANTINED and has_a_store:
             advice = f"It is checked again by itself. Or: ireefleet devices restore {device.id}"
             yield Text(printable(f"  {advice}"), "dim")
     for node in (node for node in nodes if not node.unusable):

@@ -110,8 +110,8 @@ def _groups(report: Report) -> Table:
 
 
 def _names(results: Sequence[Result]) -> str:
-    more = len(results) - _MOST_NAMED
-    named = ", ".join(result.label for result in results[:_MOST_NAMED])
+    labels = list(dict.fromkeys(result.label for result in results))
+    more, named = len(labels) - _MOST_NAMED, ", ".join(labels[:_MOST_NAMED])
     return named + (f" and {more} more" if more > 0 else "")
 
 

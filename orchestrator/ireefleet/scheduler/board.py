@@ -257,6 +257,20 @@ class Board:
         """Why one of a job's tasks can run nowhere, if one cannot."""
         return self._unserved.lack(self._claimed.get(job_id, ()))
 
+    def awaited_check(self, job_id: str) -> str:
+        """A device that one of a job's tasks waits for, since all that fit are being checked."""
+        unproven, tasks = self._capacity.unproven, self._claimed.get(job_id, ())
+        for needs in self.backlog.all_needs() if unproven else ():
+            sites = [site for each in self._capacity.fit(needs).sites.values() for site in each]
+            ids = [site.device.id for site in sites if site.device]
+            if ids and unproven.issuperset(ids) and any(task.needs == needs for task in tasks):
+                return ids[0]
+        return (
+            next((task.device_id or "" for task in tasks if task.id in self._held), "")
+            if self._held
+            else ""
+        )
+
     def _order_id(self, task: Task) -> str:
         return f"{self._term}-{task.id}-{task.attempt}"
 

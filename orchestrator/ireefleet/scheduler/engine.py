@@ -219,7 +219,8 @@ class Engine:
             why for id, why in self._blocked.items() if id in orders and job_id in orders[id].claims
         ]
         blocked = own if own or running else self._blocked.values()
-        return why_job_waits(job.claim, lack, blocked, running, self._capacity)
+        unchecked = self._board.awaited_check(job_id)
+        return why_job_waits(job.claim, lack, unchecked, blocked, running, self._capacity)
 
     def _why_idle(self) -> str:
         return why_fleet_is_idle(self._capacity) if self._is_surveyed else self._why_unsurveyed

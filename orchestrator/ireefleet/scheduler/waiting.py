@@ -9,13 +9,21 @@ STARTING = "The nodes are starting."
 
 
 def why_job_waits(
-    claim: Claim, lack: str, blocked: Collection[str], running: Collection[Claim], fleet: Capacity
+    claim: Claim,
+    lack: str,
+    unchecked: str,
+    blocked: Collection[str],
+    running: Collection[Claim],
+    fleet: Capacity,
 ) -> str:
     """`blocked` has the reasons of the orders that wait on their nodes, the job's own first."""
     if lack:
         return f"It waits for a device or a node. {lack}"
     if blocked:
         return f"It waits for a device. {next(iter(blocked))}"
+    is_rays = any(unchecked in room.taken_devices for room in fleet.rooms.values())
+    if unchecked and not is_rays:
+        return f"It waits for {unchecked} to pass its check."
     if any(each.priority > claim.priority for each in running):
         return "It waits behind jobs of higher priority."
     if running:

@@ -15,6 +15,7 @@ from ireefleet.logs import configure_logs
 from ireefleet.scheduler.supervisor import Supervisor
 from ireefleet.server.app import create_app
 from ireefleet.server.gate import ADMIN
+from ireefleet.sessions import locks_setting
 from ireefleet.settings import Settings, write_secret
 from ireefleet.store import Store
 from ireefleet.store.database import pinned_url
@@ -40,6 +41,7 @@ def serve(
     """Until SIGTERM or Ctrl-C, which drain the scheduler."""
     configure_logs(verbose=True)
     settings = replace(settings, db=pinned_url(settings))
+    locks_setting()  # Refused now, and not again and again by the scheduler.
     store = Store.open(settings)
     require_usable(store.database, store.artifacts.shelf)
     app = create_app(store, settings, os.environ.get("IREEFLEET_ADMIN_TOKEN"), listening.max_upload)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from ireefleet.store.database import Database, in_batches
 from ireefleet.store.results import add_bare_result, add_results
@@ -16,6 +17,7 @@ from ireefleet.store.schema import (
     artifacts,
     job_artifacts,
     job_definitions,
+    job_findings,
     job_notes,
     job_tasks,
     jobs,
@@ -23,21 +25,29 @@ from ireefleet.store.schema import (
     results,
     tasks,
 )
+from ireefleet_jobs.devices import Site
 from ireefleet_jobs.errors import ConflictError, MissingFilesError, RequestError
 from ireefleet_jobs.faults import Failure, Fault
 from ireefleet_jobs.job import Job
 from ireefleet_jobs.planning.flow import Note, Verdict
-from ireefleet_jobs.planning.verdicts import closing_verdicts
-from ireefleet_jobs.report import JobState
+from ireefleet_jobs.planning.verdicts import closing_verdicts, closing_verdicts_elsewhere
+from ireefleet_jobs.report import JobState, Result
 from ireefleet_jobs.text import printable, shorten
 from ireefleet_jobs.value import Digest
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
+SITES = TypeAdapter(list[Site])
 
 
 def read_definition(connection: sa.Connection, job_id: str) -> Job:
     query = sa.select(job_definitions.c.body).filter_by(job_id=job_id)
     return Job.model_validate_json(connection.execute(query).scalar_one())
+
+
+def read_findings(connection: sa.Connection, job_id: str) -> dict[str, list[Site]]:
+    """The sites that its plans have spread targets over."""
+    found = connection.execute(sa.select(job_findings).filter_by(job_id=job_id))
+    return {each.key: SITES.validate_json(each.sites) for each in found}
 
 
 def case_of(position: str) -> str:
@@ -220,10 +230,15 @@ class Jobs:
 
     def _give_the_rest(self, connection: sa.Connection, job_id: str, failure: Failure) -> None:
         """Give the failure to every case that has no result yet."""
-        decided = decided_cases(connection, job_id)
-        verdicts = closing_verdicts(read_definition(connection, job_id), failure)
-        noted = _with_notes(verdicts, open_notes(connection, job_id))
-        undecided = (each for each in noted if case_of(each.position) not in decided)
+        job, decided = read_definition(connection, job_id), decided_cases(connection, job_id)
+        noted = _with_notes(closing_verdicts(job, failure), open_notes(connection, job_id))
+        undecided = [each for each in noted if case_of(each.position) not in decided]
+        if sites := [site for each in read_findings(connection, job_id).values() for site in each]:
+            rows = connection.execute(
+                sa.select(*results.c["position", "body"]).filter_by(job_id=job_id)
+            )
+            so_far = {position: Result.model_validate_json(body) for position, body in rows}
+            undecided += closing_verdicts_elsewhere(job, so_far, sites, failure)
         add_results(self._database, connection, ((job_id, each) for each in undecided))
 
     def _require_files(self, connection: sa.Connection, job_id: str, advice: str) -> None:

@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import sqlalchemy as sa
-from pydantic import TypeAdapter
 
 from ireefleet.store import Store
 from ireefleet.store.attempts import AttemptBook, EndedAttempt
 from ireefleet.store.counters import Counters
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceBook
-from ireefleet.store.jobs import IS_OPEN, read_definition
+from ireefleet.store.jobs import IS_OPEN, SITES, read_definition, read_findings
 from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     attempts,
@@ -50,7 +49,6 @@ _LOCK_OPEN_JOBS = (
 )
 _HAS_UNEXPECTED = sa.exists().where(results.c.job_id == jobs.c.id, ~results.c.as_expected)
 _FINAL_STATE = sa.case((_HAS_UNEXPECTED, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
-_SITES = TypeAdapter(list[Site])
 _OPEN_TASK = tasks.c.state.in_(["waiting", "running"])
 
 
@@ -77,9 +75,7 @@ def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Site]]
         submitter = connection.execute(
             sa.select(jobs.c.submitter).filter_by(id=job_id)
         ).scalar_one()
-        found = connection.execute(sa.select(job_findings).filter_by(job_id=job_id))
-        findings = {each.key: _SITES.validate_json(each.sites) for each in found}
-    return job, submitter, findings
+        return job, submitter, read_findings(connection, job_id)
 
 
 @contextmanager
@@ -143,7 +139,7 @@ class Ledger:
 
     def add_findings(self, job_id: str, findings: dict[str, list[Site]]) -> None:
         for key, sites in findings.items():
-            row = {"job_id": job_id, "key": key, "sites": _SITES.dump_json(sites).decode()}
+            row = {"job_id": job_id, "key": key, "sites": SITES.dump_json(sites).decode()}
             self._execute(self._store.database.insert_new(job_findings), row)
 
     def add_notes(self, job_id: str, notes: Iterable[Note]) -> None:

@@ -8,7 +8,7 @@ from ireefleet_jobs.backends import BACKENDS
 from ireefleet_jobs.devices import KnownArch
 from ireefleet_jobs.faults import Fault
 from ireefleet_jobs.tasks import ProbeRequest
-from ireefleet_workers.children.watchdog import failed
+from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.diagnostics import compiler_problem
 from ireefleet_workers.modules import EMPTY_PROGRAM, code_in
 from ireefleet_workers.steps.attempt import Attempt
@@ -25,8 +25,13 @@ def first_known(kind: str, candidates: Sequence[str], attempt: Attempt) -> Known
         (folder / "empty.mlir").write_text(EMPTY_PROGRAM)
         flags = [*backend.device_flags, f"{backend.arch_flag}={name}", "--compile-to=preprocessing"]
         command = [str(toolchain.compiler), "empty.mlir", *flags]
-        ended = attempt.run_tool("The compiler", command, folder, readable=[toolchain.root])
-        # Of an unknown one, CUDA's backend leaves the target blank, and Vulkan's complains.
+        # Of an unknown one, IREE leaves the target blank, complains, or crashes.
+        try:
+            ended = attempt.run_tool("The compiler", command, folder, readable=[toolchain.root])
+        except TaskFailedError as error:
+            if error.failure.code is not Fault.CRASH:
+                raise
+            continue
         if code := next((each for each in code_in(ended.output) if each.arch), None):
             return KnownArch(name=name, code=code)
         if ended.status and name not in ended.output:

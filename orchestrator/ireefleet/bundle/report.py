@@ -1,0 +1,28 @@
+"""The report that a bundle writes."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from ireefleet.reports.listings import render_devices
+from ireefleet.reports.terminal import render_report
+from ireefleet_jobs.devices import Node
+from ireefleet_jobs.health import DeviceStatus
+from ireefleet_jobs.report import AttemptLog, Report, Span
+
+
+class BundleReport(Report):
+    """A job's report, with what one would else ask its store for, which is gone by then."""
+
+    nodes: list[Node] = []
+    devices: list[DeviceStatus] = []
+    timeline: list[Span] = []
+    attempts: list[AttemptLog] = []
+    """Those that did not end well."""
+
+    def rendered(self) -> Iterator[RenderableType]:
+        if self.devices:
+            yield from render_devices(self.devices, self.nodes, has_a_store=False)
+            yield Text()
+        yield from render_report(self, has_a_store=False)
