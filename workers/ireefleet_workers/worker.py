@@ -162,9 +162,10 @@ class Worker:
 
     def _answer(self, attempt: Attempt) -> Answer:
         request = attempt.order.request
+        devices = [attempt.card or "cpu"]
         # Work on a GPU uses the CPU too. A check hardly does, and may hang again and again.
-        needs_cpu = not (attempt.card and isinstance(request, CheckRequest))
-        devices = [attempt.card] * bool(attempt.card) + ["cpu"] * needs_cpu
+        if attempt.card and not isinstance(request, CheckRequest):
+            devices.append("cpu")
         try:
             if attempt.aborted.is_set():
                 raise failed(Fault.CANCELLED, "It was cancelled.")

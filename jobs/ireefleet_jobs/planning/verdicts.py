@@ -171,23 +171,32 @@ def closing_verdicts_elsewhere(
 
     `decided` are the job's results by position, and `found` the sites that it has spread over.
     """
-    nodes = {site.node.name: site.node for site in found}.values()
-    ids = {site.device.id for site in found if site.device}
-    one_of_each = {
-        position.partition("|")[0]: r for position, r in decided.items() if position[-1:] != "|"
+    spread = {
+        position.partition("|")[0]: decided[position]
+        for position in decided
+        if not position.endswith("|")
     }
-    for case, result in one_of_each.items():
-        indices = tuple(map(int, case.split(".")))
-        program, target = job.programs[indices[0]], job.targets[indices[1]]
-        aim = program.aim_at(target)
-        code = Code(kind=aim.backend.kind, arch=aim.arch or "")
-        sites = sites_for(Needs(code=code, on=tuple(target.on.items())), nodes)
-        draft = Draft.of((indices[0], indices[1]), program, target).but(case_index=indices[2])
-        for device in (site.device for site in sites if site.device and site.device.id in ids):
-            is_by_device = target.spread == "each-device"
-            there = draft.but(site=device.id if is_by_device else aim.backend.family(device))
+    for case, result in spread.items():
+        program_index, target_index, case_index = map(int, case.split("."))
+        program, target = job.programs[program_index], job.targets[target_index]
+        draft = Draft.of((program_index, target_index), program, target).but(case_index=case_index)
+        for there in _on_each_site(draft, found):
             if there.position not in decided:
-                verdict = there.noting(device_id=device.id if is_by_device else None).failed(
-                    Step.VERIFY, failure
-                )
+                verdict = there.failed(Step.VERIFY, failure)
                 yield replace(verdict, result=verdict.result.replace(case=result.case))
+
+
+def _on_each_site(draft: Draft, found: Sequence[Site]) -> Iterator[Draft]:
+    target, aim = draft.target, draft.program.aim_at(draft.target)
+    needs = Needs(
+        code=Code(kind=aim.backend.kind, arch=aim.arch or ""), on=tuple(target.on.items())
+    )
+    for site in found:
+        if not (device := site.device) or not sites_for(
+            needs.replace(device_id=device.id), [site.node]
+        ):
+            continue
+        if target.spread == "each-device":
+            yield draft.but(site=device.id).noting(device_id=device.id)
+        else:
+            yield draft.but(site=aim.backend.family(device))

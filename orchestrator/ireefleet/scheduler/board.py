@@ -259,17 +259,13 @@ class Board:
 
     def awaited_check(self, job_id: str) -> str:
         """A device that one of a job's tasks waits for, since all that fit are being checked."""
-        unproven, tasks = self._capacity.unproven, self._claimed.get(job_id, ())
-        for needs in self.backlog.all_needs() if unproven else ():
-            sites = [site for each in self._capacity.fit(needs).sites.values() for site in each]
-            ids = [site.device.id for site in sites if site.device]
-            if ids and unproven.issuperset(ids) and any(task.needs == needs for task in tasks):
-                return ids[0]
-        return (
-            next((task.device_id or "" for task in tasks if task.id in self._held), "")
-            if self._held
-            else ""
-        )
+        tasks = self._claimed.get(job_id, set())
+        for needs in self.backlog.all_needs():
+            device_id = self._capacity.first_if_all_unproven(needs)
+            if device_id and any(task.needs == needs for task in tasks):
+                return device_id
+        held = (self._tasks[task_id] for task_id in self._held)
+        return next((task.device_id or "" for task in held if task in tasks), "")
 
     def _order_id(self, task: Task) -> str:
         return f"{self._term}-{task.id}-{task.attempt}"
@@ -320,15 +316,20 @@ class Board:
         ledger.attempts.move_task(task.id, task.state.value)
         self.backlog.add(task)
 
+    def _warning_of_software(self, task: Task) -> str:
+        device = task.booking and task.booking.site.device
+        if not device or "software" not in device.facts:
+            return ""
+        gpus = self._capacity.gpus_passed_over(task.needs)
+        return (
+            f"It ran in software, on {device.id}, since {gpus[0]} is out of service."
+            if gpus
+            else ""
+        )
+
     def _finish(self, ledger: Ledger, task: Task, answer: Answer, made: Iterable[Staged]) -> None:
         request, failure = task.spec.request, answer.failure
-        device = task.booking and task.booking.site.device
-        if (
-            device
-            and "software" in device.facts
-            and (gpus := self._capacity.gpus_passed_over(task.needs))
-        ):
-            warning = f"It ran in software, on {device.id}, since {gpus[0]} is out of service."
+        if warning := self._warning_of_software(task):
             answer = answer.replace(warnings=(*answer.warnings, warning))
         done = Done(task.id, answer, task.node, task.device_id or task.needs.device_id or None)
         is_cached = request.cacheable and (failure is None or failure.policy.is_cached)

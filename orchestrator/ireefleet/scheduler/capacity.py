@@ -138,6 +138,15 @@ class Capacity:
             not self._trouble_at(site) for sites in self.fit(needs).sites.values() for site in sites
         )
 
+    def first_if_all_unproven(self, needs: Needs) -> str:
+        """The first device that fits, if none of them has passed its check."""
+        ids = []
+        for site in (site for sites in self.fit(needs).sites.values() for site in sites):
+            if not site.device or site.device.id not in self.unproven:
+                return ""
+            ids.append(site.device.id)
+        return ids[0] if ids else ""
+
     def has_the_like_of(self, needs: Needs) -> bool:
         """Whether some site would fit, in service or not."""
         return bool(self.fit(needs).sites or self._sites_in_any_state(needs))

@@ -16,13 +16,14 @@ def why_job_waits(
     running: Collection[Claim],
     fleet: Capacity,
 ) -> str:
-    """`blocked` has the reasons of the orders that wait on their nodes, the job's own first."""
+    """`unchecked` is a device whose check it waits for. `blocked` has the reasons of the orders
+    that wait on their nodes, the job's own first."""
     if lack:
         return f"It waits for a device or a node. {lack}"
     if blocked:
         return f"It waits for a device. {next(iter(blocked))}"
-    is_rays = any(unchecked in room.taken_devices for room in fleet.rooms.values())
-    if unchecked and not is_rays:
+    # A GPU that another user of Ray holds is not checked meanwhile, and that is the reason to give.
+    if unchecked and not any(unchecked in room.taken_devices for room in fleet.rooms.values()):
         return f"It waits for {unchecked} to pass its check."
     if any(each.priority > claim.priority for each in running):
         return "It waits behind jobs of higher priority."
