@@ -95,3 +95,13 @@ def test_a_warm_hip_runner_keeps_no_memory_on_its_card(tmp_path, monkeypatch):
             assert (outputs, said[-2:]) == ([data], ["allocated", "freed"])
         assert "write-combined" not in said  # Only IREE's buffer for uploads is, which it keeps.
         runner.discard()
+
+
+def test_runners_work_on_a_python_that_lacks_newer_calls_as_condas_does(monkeypatch):
+    for name in ("memfd_create", "pidfd_open"):
+        monkeypatch.delattr(os, name, raising=False)
+    with closing(Pool()) as children:
+        runner = children.start(Kind(RUNNER))
+        assert not warm.dies_within(runner.pid, 0)
+        assert runner.end() == -signal.SIGKILL
+        runner.discard()

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -140,5 +141,9 @@ if __name__ == "__main__":
     except FleetError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         status = 2 if isinstance(error, RequestError) else 3
+    except Exception:  # Python would exit with 1, which is a verdict on the job.
+        traceback.print_exc()
+        print("error: ireefleet itself failed. Please report the lines above.", file=sys.stderr)
+        status = 3
     sys.stdout.flush()
     os._exit(status)  # A thread may still wait for a GPU that hangs.

@@ -16,6 +16,7 @@ from typing import IO
 import psutil
 
 from ireefleet_jobs.text import printable
+from ireefleet_workers.children import linux
 from ireefleet_workers.children.confinement import Confinement
 
 # A list of what may pass, since no list of secrets could be complete.
@@ -38,7 +39,7 @@ class Log:
     """A child's standard output and error. It is in memory, so it can tell of a broken disk."""
 
     def __init__(self) -> None:
-        self._file = os.fdopen(os.memfd_create("log"), "rb", buffering=0)
+        self._file = os.fdopen(linux.memfd_create("log"), "rb", buffering=0)
         self.fd = self._file.fileno()
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
 

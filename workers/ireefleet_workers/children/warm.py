@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ireefleet_jobs.faults import Fault
+from ireefleet_workers.children import linux
 from ireefleet_workers.children.fork_server import NOT_STARTED
 from ireefleet_workers.children.process import Log, kill_tree, start_python
 from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog, failed
@@ -171,7 +172,7 @@ class ForkServer:
 
 def dies_within(pid: int, seconds: float) -> bool:
     try:
-        handle = os.pidfd_open(pid)
+        handle = linux.pidfd_open(pid)
     except OSError:  # It is gone already, or the kernel is too old to tell.
         return True
     try:
