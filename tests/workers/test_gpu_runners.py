@@ -77,22 +77,25 @@ def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_
 
 def test_a_warm_hip_runner_keeps_no_memory_on_its_card(tmp_path, monkeypatch):
     monkeypatch.setenv("IREE_HIP_DYLIB_PATH", f"file:{build_hip(tmp_path)}")
-    source = "func.func @same(%x: tensor<?xf32>) -> tensor<?xf32> { return %x : tensor<?xf32> }"
+    source = """func.func @doubled(%x: tensor<?xf32>) -> tensor<?xf32> {
+      %0 = tensor.concat dim(0) %x, %x : (tensor<?xf32>, tensor<?xf32>) -> tensor<?xf32>
+      return %0 : tensor<?xf32>
+    }"""  # It allocates its output, and needs no kernel.
     flags = Aim.of("rocm", "gfx1100", ()).compiler_flags(None)
-    command = [installed_toolchain().compiler, "-", *flags, "-o", module := tmp_path / "same.vmfb"]
+    command = [installed_toolchain().compiler, "-", *flags, "-o", module := tmp_path / "m.vmfb"]
     subprocess.run(command, input=source, text=True, check=True)
     allowance = watchdog.Allowance("It", 60, "", 8 << 30, threading.Event())
     with closing(Pool()) as children:
         runner = children.start(Kind(RUNNER))
         for size in (10, 100, 1000):
-            calls = [{"function": "same", "inputs": [{"shape": [size], "element": 0x21000020}]}]
+            calls = [{"function": "doubled", "inputs": [{"shape": [size], "element": 0x21000020}]}]
             request = {"op": "run", "device": "hip://1", "module": str(module), "parameters": []}
             data = os.urandom(4 * size)
             _, outputs = runner.ask(
                 request | {"calls": calls}, [data], allowance, watchdog.Watchdog()
             )
             said = runner.log.take().split()
-            assert (outputs, said[-2:]) == ([data], ["allocated", "freed"])
+            assert (outputs, said.count("allocated"), said.count("freed")) == ([data * 2], 2, 2)
         assert "write-combined" not in said  # Only IREE's buffer for uploads is, which it keeps.
         runner.discard()
 
