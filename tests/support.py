@@ -25,6 +25,11 @@ def require(is_present, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
+NEEDS_TFLITE = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="TFLite needs Python 3.13 or older"
+)
+
+
 def eventually(condition, seconds=60, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

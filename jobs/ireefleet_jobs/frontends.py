@@ -71,7 +71,8 @@ def split_source(source: str) -> tuple[str, str]:
 
 
 def install_command(frontend: str) -> str:
-    return f"pip install 'ireefleet[{FRONTENDS[frontend].extra}]'"
+    command = f"pip install 'ireefleet[{FRONTENDS[frontend].extra}]'"
+    return f"{command} (on Python 3.13 or older)" if frontend == "tflite" else command
 
 
 def frontend_of(name: str) -> Frontend:

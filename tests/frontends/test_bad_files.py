@@ -2,12 +2,20 @@ import io
 import zipfile
 
 import pytest
-from support import CASES, only
+from support import CASES, NEEDS_TFLITE, only
 
 from ireefleet import SpecError
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
-NAMES = ["m.onnx", "m.tflite", "m.pt2", "m.keras", "m.mlir", "m.vmfb", "m/saved_model.pb"]
+NAMES = [
+    "m.onnx",
+    pytest.param("m.tflite", marks=NEEDS_TFLITE),
+    "m.pt2",
+    "m.keras",
+    "m.mlir",
+    "m.vmfb",
+    "m/saved_model.pb",
+]
 
 
 def archive(member):
@@ -44,7 +52,12 @@ def test_empty_files_pointers_and_web_pages_are_named_as_such(complaint, name):
     ("name", "content", "cause"),
     [
         ("m.onnx", b"\x1c\0\0\0TFL3\0\0", "is a TFLite model, not a .onnx file"),
-        ("m.tflite", b"\x08\x08\x12\x07pytorch", "is an ONNX model, not a .tflite file"),
+        pytest.param(
+            "m.tflite",
+            b"\x08\x08\x12\x07pytorch",
+            "is an ONNX model, not a .tflite file",
+            marks=NEEDS_TFLITE,
+        ),
         ("m.onnx", (CASES / "spin.mlir").read_bytes(), "is text, not a .onnx file"),
         ("m.keras", b"\x89HDF\r\n", "is an HDF5 file"),
         ("m.pt2", archive("model/data.pkl"), "Write it with torch.export.save"),
@@ -59,5 +72,6 @@ def test_mislabelled_and_truncated_files_are_named_as_such(complaint, name, cont
     assert cause in complaint(name, content)
 
 
+@NEEDS_TFLITE
 def test_a_truncated_tflite_model_is_named_as_such(complaint, export, tmp_path):
     assert "truncated" in complaint("m.tflite", export.cnn(tmp_path).read_bytes()[:3000])

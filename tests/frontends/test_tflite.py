@@ -2,7 +2,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import job_of, only
+from support import NEEDS_TFLITE, job_of, only
+
+pytestmark = NEEDS_TFLITE
 
 
 def quantized(path, shape, *layers, calibrated=True, ends=tf.float32):

@@ -55,7 +55,8 @@ def test_an_installed_copy_runs_beside_a_users_own_jobs_and_workers(cli, tmp_pat
 def test_what_make_installs_resolves_on_each_python(python):
     """With uv, since pip reads the markers of requirements for its own Python alone."""
     extras = [f"--extra={name}" for name in ("tf", "onnx", "tflite", "postgres", "s3", "dev")]
-    options = ("--native-tls", "--only-binary=:all:", "--constraint=constraints.txt", "--no-cache")
+    options = ["--only-binary=:all:", "--constraint=constraints.txt", "--no-cache"]
+    options += ["--system-certs", "--no-python-downloads"]
     command = [sys.executable, "-m", "uv", "pip", "compile", f"--python-version={python}"]
     resolved = subprocess.run(
         [*command, *options, *extras, "pyproject.toml"], cwd=ROOT, capture_output=True, text=True
