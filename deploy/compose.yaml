@@ -12,6 +12,11 @@ x-fleet: &fleet
   networks: [ray]
   environment:
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?}
+
+x-node: &node
+  <<: *fleet
+  environment:
+    RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?}
     # The nodes share it, so that a benchmark on one has the host to itself.
     IREEFLEET_LOCKS: /var/lib/ireefleet-locks
 
@@ -48,12 +53,12 @@ services:
     volumes: ["server:/var/lib/ireefleet"]
 
   cpu:
-    <<: *fleet
+    <<: *node
     command: [ireefleet, node, --join, head, --name, cpu-1, --slots, "${CPU_SLOTS:-75%}"]
     volumes: ["cpu:/var/lib/ireefleet", "locks:/var/lib/ireefleet-locks"]
 
   gpu:
-    <<: *fleet
+    <<: *node
     profiles: [gpu]
     image: ireefleet:gpu
     build: { context: .., dockerfile: deploy/Dockerfile, target: gpu }
