@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: bytecode demo bundle test test-slow test-cluster test-images chaos lint
+.PHONY: bytecode demo bundle test test-ray test-slow test-cluster test-images chaos lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
@@ -18,6 +18,10 @@ bundle: .venv/has-demo
 
 test: .venv/has-dev bytecode
 	$(PYTEST)
+
+# The end-to-end tests again, on the other executor.
+test-ray: .venv/has-dev bytecode
+	$(PYTEST) -m "end_to_end and not slow" --executor=ray
 
 # Large models, other releases of IREE, outages, the manual's commands, and PyTorch, which is
 # several GB unless pip finds a CPU build.

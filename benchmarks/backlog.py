@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from services import Postgres, Server, kill, suspend
 from support import CASES, adds, eventually, job_of
 
-from ireefleet.settings import Settings
+from ireefleet.base.settings import Settings
 from ireefleet.store import Store
 from ireefleet.store.schema import attempts, tasks
 

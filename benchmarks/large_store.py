@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from services import Postgres, Server
 from support import IREEFLEET, adds, job_of
 
-from ireefleet.settings import Settings
+from ireefleet.base.settings import Settings
 from ireefleet.store import Store, schema
 
 CASE = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}

@@ -13,25 +13,25 @@ from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.lifecycle import Claim, Task
 from ireefleet.scheduler.placement import place
-from ireefleet_jobs.devices import Code, Device, Needs, Node
-from ireefleet_jobs.outcomes import Step
-from ireefleet_jobs.tasks import TaskSpec
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs, Node
+from ireefleet_jobs.protocol.tasks import TaskSpec
 
 GIB = 1 << 30
 PASS = 0.03
 """Simulated seconds between passes, for which a slot that has come free stands idle."""
 LIMITS = SimpleNamespace(memory=64 * GIB)
-AVX512 = Code(kind="cpu", machine="x86_64", features=("avx512f",))
+AVX512 = CodeTarget(kind="cpu", machine="x86_64", features=("avx512f",))
 # Weight, step, needs, mean seconds, memory.
 MIX = (
     (50, Step.COMPILE, Needs(), 8, GIB // 2),
     (1, Step.COMPILE, Needs(), 60, 12 * GIB),
     (10, Step.IMPORT, Needs(software=(("onnx", ""),)), 5, GIB),
-    (15, Step.VERIFY, Needs(code=Code(kind="cpu", machine="x86_64")), 2, GIB // 4),
+    (15, Step.VERIFY, Needs(code=CodeTarget(kind="cpu", machine="x86_64")), 2, GIB // 4),
     (8, Step.VERIFY, Needs(code=AVX512), 2, GIB // 4),
-    (4, Step.VERIFY, Needs(code=Code(kind="cpu", machine="aarch64")), 2, GIB // 4),
-    (8, Step.VERIFY, Needs(code=Code(kind="cuda", arch="sm_80")), 2, GIB // 4),
-    (1, Step.BENCHMARK, Needs(code=Code(kind="cuda", arch="sm_80"), alone="device"), 3, GIB),
+    (4, Step.VERIFY, Needs(code=CodeTarget(kind="cpu", machine="aarch64")), 2, GIB // 4),
+    (8, Step.VERIFY, Needs(code=CodeTarget(kind="cuda", arch="sm_80")), 2, GIB // 4),
+    (1, Step.BENCHMARK, Needs(code=CodeTarget(kind="cuda", arch="sm_80"), alone="device"), 3, GIB),
     (0.1, Step.BENCHMARK, Needs(code=AVX512, alone="device"), 3, GIB),
 )
 
@@ -58,7 +58,7 @@ def simulate(node_count, waiting, seconds=60):
     backlog, capacity, running = Backlog(), Capacity(), []
     for number in range(node_count):
         capacity.join(node(number, chance))
-    slots, means = sum(room.slots for room in capacity.rooms.values()), {}
+    slots, means = sum(node_usage.slots for node_usage in capacity.usage_by_node.values()), {}
 
     def refill():
         for _ in range(waiting - backlog.counts.total()):

@@ -16,7 +16,7 @@ from pathlib import Path
 from support import job_of, matmul, only
 
 from ireefleet import Fleet, JobSpec
-from ireefleet_workers.software import installed_toolchain
+from ireefleet_workers.base.software import installed_toolchain
 
 ROWS = 1280
 # Bursts of work and rest, since a steady load would slow both sides alike.

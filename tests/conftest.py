@@ -15,6 +15,20 @@ for name in [name for name in os.environ if name.startswith("IREEFLEET_")]:
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--executor", help="For the fleets and commands that tests start.")
+
+
+def pytest_configure(config):
+    if chosen := config.getoption("executor"):
+        os.environ["IREEFLEET_EXECUTOR"] = chosen
+
+
+@pytest.fixture(scope="session")
+def executor():
+    return os.environ.get("IREEFLEET_EXECUTOR", "local")
+
+
 @pytest.fixture(scope="session")
 def fleet_home(tmp_path_factory):
     return tmp_path_factory.mktemp("home")
@@ -22,7 +36,7 @@ def fleet_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fleet(fleet_home):
-    """One embedded fleet, with real Ray, for every test that does not break it."""
+    """One embedded fleet for every test that does not break it."""
     with pytest.MonkeyPatch.context() as patch, Fleet(home=fleet_home) as shared:
         patch.setenv("A_SECRET_TOKEN", "hunter2")
         yield shared

@@ -17,7 +17,7 @@ import psycopg
 from support import IREEFLEET, eventually, processes_of, temporary_folder
 
 from ireefleet import Fleet
-from ireefleet.cluster.access import why_unreachable
+from ireefleet.executors.ray.access import why_unreachable
 
 
 def free_ports(count):

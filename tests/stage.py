@@ -1,13 +1,13 @@
 """The scheduler on a real store, with the test playing the cluster and the clock."""
 
-from ireefleet.cluster.events import NodeJoined, Replied, Surveyed
+from ireefleet.executors.events import NodeJoined, NodesProbed, OrderReplied
 from ireefleet.scheduler import audits
 from ireefleet.scheduler.engine import Engine
-from ireefleet_jobs.answers import Checked, Compiled, Imported
-from ireefleet_jobs.devices import Device, Node
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.orders import Reply
-from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.devices.inventory import Device, Node
+from ireefleet_jobs.protocol.answers import Checked, Compiled, Imported
+from ireefleet_jobs.protocol.orders import Reply
+from ireefleet_jobs.tensors.signatures import Function
 
 MAIN = (Function(name="main", inputs=(), outputs=()),)
 IMPORTED = Imported(name="module.mlir", digest="sha256:1", functions=MAIN)
@@ -34,7 +34,7 @@ class Stage:
     def restart(self, *nodes):
         self.store.leases.release("test")
         self.engine = Engine(self.store, self.store.leases.acquire("test"))
-        self.events = [*map(NodeJoined, nodes or [node()]), Surveyed()]
+        self.events = [*map(NodeJoined, nodes or [node()]), NodesProbed()]
 
     def step(self, *events):
         self.now += 1
@@ -55,7 +55,7 @@ class Stage:
         failure = self.check_failures.get(order.device_id)
         if order.device_id in self.faulty:
             failure = Failure.of(Fault.WRONG_OUTPUT, "matmul gave wrong values.")
-        return Replied(order.id, Reply(answer=Checked(failure=failure)), [])
+        return OrderReplied(order.id, Reply(answer=Checked(failure=failure)), [])
 
     def wait(self, seconds):
         return [order for _ in range(seconds) for order in self.step()]
@@ -64,7 +64,7 @@ class Stage:
         return self.answer(order, order.request.answer_type(failure=Failure.of(code, message)))
 
     def answer(self, order, answer):
-        return self.step(Replied(order.id, Reply(answer=answer), []))
+        return self.step(OrderReplied(order.id, Reply(answer=answer), []))
 
     def up_to_compile(self):
         (importing,) = self.step()

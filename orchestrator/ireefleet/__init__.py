@@ -4,12 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ireefleet.fleet import Fleet
-    from ireefleet.handle import JobHandle
-    from ireefleet_jobs.administration import Collected, Role, User
-    from ireefleet_jobs.bisection import Bisection, Trial
-    from ireefleet_jobs.devices import Device, Node
-    from ireefleet_jobs.errors import (
+    from ireefleet.client.fleet import Fleet
+    from ireefleet.client.handle import JobHandle
+    from ireefleet_jobs.base.errors import (
         ConflictError,
         FleetError,
         ForbiddenError,
@@ -20,11 +17,14 @@ if TYPE_CHECKING:
         UnavailableError,
         WaitTimeoutError,
     )
-    from ireefleet_jobs.faults import Fault, Owner
-    from ireefleet_jobs.health import DeviceStatus, Health
-    from ireefleet_jobs.history import Point, Series
-    from ireefleet_jobs.outcomes import Outcome, Step
-    from ireefleet_jobs.report import (
+    from ireefleet_jobs.base.faults import Fault, Owner
+    from ireefleet_jobs.base.outcomes import Outcome, Step
+    from ireefleet_jobs.devices.health import DeviceStatus, Health
+    from ireefleet_jobs.devices.inventory import Device, Node
+    from ireefleet_jobs.iree.toolchains import RegisteredToolchain
+    from ireefleet_jobs.results.administration import Collected, Role, User
+    from ireefleet_jobs.results.bisection import Bisection, Trial
+    from ireefleet_jobs.results.report import (
         ArtifactRecord,
         AttemptLog,
         Comparison,
@@ -41,8 +41,17 @@ if TYPE_CHECKING:
         Timing,
         Trend,
     )
-    from ireefleet_jobs.spec import Benchmark, Call, Case, JobSpec, Limits, Program, Random, Target
-    from ireefleet_jobs.toolchains import RegisteredToolchain
+    from ireefleet_jobs.spec.job_spec import (
+        Benchmark,
+        Call,
+        Case,
+        JobSpec,
+        Limits,
+        Program,
+        Random,
+        Target,
+    )
+    from ireefleet_jobs.timing.history import Point, Series
 
 __all__ = [  # noqa: RUF022
     "Fleet", "JobHandle",
@@ -59,14 +68,15 @@ __all__ = [  # noqa: RUF022
 ]  # fmt: skip
 
 _HOMES = (
-    *("errors", "outcomes", "faults", "devices", "health"),
-    *("spec", "report", "administration", "history"),
+    *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
+    *("iree.toolchains", "spec.job_spec", "results.report", "results.administration"),
+    *("results.bisection", "timing.history"),
 )
 
 
 def __getattr__(name: str) -> object:
     """Load the interface on first use, so that `ireefleet --help` need not."""
-    homes = (*(f"ireefleet_jobs.{each}" for each in _HOMES), "ireefleet.fleet")
+    homes = (*(f"ireefleet_jobs.{each}" for each in _HOMES), "ireefleet.client.fleet")
     for home in homes if name in __all__ else ():
         if hasattr(module := import_module(home), name):
             return getattr(module, name)

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from ireefleet.fleet import Fleet
-from ireefleet.settings import Settings
+from ireefleet.base.settings import Settings
+from ireefleet.client.fleet import Fleet
 from ireefleet.store import Store, network_disks
-from ireefleet_jobs.backends import BACKENDS
-from ireefleet_jobs.devices import describe_devices
-from ireefleet_jobs.errors import FleetError, UnavailableError
-from ireefleet_jobs.frontends import FRONTENDS, install_command
-from ireefleet_jobs.spec import Case, JobSpec, Program
-from ireefleet_jobs.units import show_size
-from ireefleet_jobs.value import Value
+from ireefleet_jobs.base.errors import FleetError, UnavailableError
+from ireefleet_jobs.base.units import show_size
+from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.devices.inventory import describe_devices
+from ireefleet_jobs.iree.backends import BACKENDS
+from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
+from ireefleet_jobs.spec.job_spec import Case, JobSpec, Program
+from ireefleet_workers.base.software import installed_frontends, installed_toolchain
 from ireefleet_workers.children.confinement import shortfall
-from ireefleet_workers.probe import probe_this_machine
-from ireefleet_workers.software import installed_frontends, installed_toolchain
+from ireefleet_workers.machine.probe import probe_this_machine
 
 _DRIVER_ADVICE = {
     "vulkan": "Install a Vulkan driver; with no GPU, Debian's mesa-vulkan-drivers will do.",
@@ -34,14 +34,14 @@ func.func @double(%x: tensor<2xf32>) -> tensor<2xf32> {
 }"""
 
 
-class Finding(Value):
+class Diagnosis(Value):
     subject: str
     status: Literal["ok", "missing", "broken"]
     """What is missing limits what can be done; what is broken stops everything."""
     detail: str
 
 
-def examine(settings: Settings) -> Iterator[Finding]:
+def examine(settings: Settings) -> Iterator[Diagnosis]:
     if os.environ.get("IREEFLEET_SERVER"):
         yield _check("server", _describe_server)
     yield _check("store", lambda: _describe_store(settings))
@@ -49,31 +49,31 @@ def examine(settings: Settings) -> Iterator[Finding]:
     if toolchain.status == "broken":
         return
     if lack := shortfall():
-        yield Finding(subject="confinement", status="missing", detail=lack)
+        yield Diagnosis(subject="confinement", status="missing", detail=lack)
     else:
         detail = "Landlock can confine the code that `serve` and `node` run"
-        yield Finding(subject="confinement", status="ok", detail=detail)
+        yield Diagnosis(subject="confinement", status="ok", detail=detail)
     present = installed_frontends()
     for name in (name for name, frontend in FRONTENDS.items() if frontend.extra):
         if name in present:
-            yield Finding(subject=name, status="ok", detail="installed")
+            yield Diagnosis(subject=name, status="ok", detail="installed")
         else:
-            yield Finding(subject=name, status="missing", detail=install_command(name))
+            yield Diagnosis(subject=name, status="missing", detail=install_command(name))
     devices = probe_this_machine().devices
     for kind in BACKENDS:
         if names := [device.name for device in devices if device.kind == kind]:
-            yield Finding(subject=kind, status="ok", detail=", ".join(names))
+            yield Diagnosis(subject=kind, status="ok", detail=", ".join(names))
         else:
             detail = f"Compiles, but cannot run. {_DRIVER_ADVICE[kind]}"
-            yield Finding(subject=kind, status="missing", detail=detail)
+            yield Diagnosis(subject=kind, status="missing", detail=detail)
     yield _check("a trial job", _run_trial_job)
 
 
-def _check(subject: str, describe: Callable[[], str]) -> Finding:
+def _check(subject: str, describe: Callable[[], str]) -> Diagnosis:
     try:
-        return Finding(subject=subject, status="ok", detail=describe())
+        return Diagnosis(subject=subject, status="ok", detail=describe())
     except FleetError as error:
-        return Finding(subject=subject, status="broken", detail=str(error))
+        return Diagnosis(subject=subject, status="broken", detail=str(error))
 
 
 def _describe_server() -> str:
@@ -103,4 +103,4 @@ def _run_trial_job() -> str:
         (result,) = job.wait(timeout=120).results
     if not result.as_expected:
         raise UnavailableError(f"{result.outcome} at {result.step}: {result.message}")
-    return "compiled through Ray, and passed on the CPU"
+    return "compiled, and passed on the CPU"

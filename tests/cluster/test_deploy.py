@@ -16,7 +16,7 @@ from standin import MANY, Gpus
 from support import IREEFLEET, adds, eventually, job_of, only
 
 from ireefleet import Fleet
-from ireefleet_workers.resources import usable_cores
+from ireefleet_workers.base.resources import usable_cores
 
 pytestmark = pytest.mark.cluster
 

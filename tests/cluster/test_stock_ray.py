@@ -43,7 +43,7 @@ def neighbour(fleet, lab):
     """Another user of the cluster, who evaluates each line that it is sent."""
     script = f"""
 import json, os, sys, ray
-from ireefleet.cluster.startup import join_as_driver
+from ireefleet.executors.ray.startup import join_as_driver
 join_as_driver("{HEAD}", "{lab.folder}/neighbour")
 (stock,) = [node for node in ray.nodes() if "GPU" in node["Resources"]]
 free = lambda: ray._private.state.available_resources_per_node()[stock["NodeID"]]

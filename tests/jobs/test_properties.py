@@ -10,20 +10,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ireefleet import JobSpec, SpecError
-from ireefleet.suites.list_editing import edit_list
-from ireefleet_jobs.answers import Lowered
-from ireefleet_jobs.causes import normalised
-from ireefleet_jobs.comparison import Bounds, compare_values
-from ireefleet_jobs.flags import layer, name_of, split_flags, value_of
-from ireefleet_jobs.run_flags import RunFlags, spell_thresholds
-from ireefleet_jobs.selection import parse_selection
-from ireefleet_jobs.signatures import parse_arguments
-from ireefleet_jobs.spec import Case, Program, Target
-from ireefleet_jobs.tasks import CompileRequest, key_of
+from ireefleet.submission.suites.list_editing import edit_list
+from ireefleet_jobs.base.text import decode_text
+from ireefleet_jobs.base.units import parse_duration, parse_size
+from ireefleet_jobs.iree.flags import layer, name_of, split_flags, value_of
+from ireefleet_jobs.iree.run_flags import RunFlags, spell_thresholds
+from ireefleet_jobs.protocol.answers import Lowered
+from ireefleet_jobs.protocol.tasks import CompileRequest, key_of
+from ireefleet_jobs.results.causes import normalised
+from ireefleet_jobs.spec.job_spec import Case, Program, Target
+from ireefleet_jobs.spec.selection import parse_selection
+from ireefleet_jobs.tensors.comparison import Bounds, compare_values
+from ireefleet_jobs.tensors.signatures import parse_arguments
 from ireefleet_jobs.tensors.spelling import read_tensor
 from ireefleet_jobs.tensors.types import DTYPES, TensorType
-from ireefleet_jobs.text import decode_text
-from ireefleet_jobs.units import parse_duration, parse_size
 
 
 def soup(*pieces):

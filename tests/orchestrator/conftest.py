@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from ireefleet.packing import Packer
-from ireefleet.settings import Settings
-from ireefleet.sources import Preparation
+from ireefleet.base.settings import Settings
 from ireefleet.store import Store
-from ireefleet_jobs.resolve import Resolver
+from ireefleet.submission.packing import FilePacker
+from ireefleet.submission.sources import PreparedSubmission
+from ireefleet_jobs.resolve.resolver import Resolver
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def store(settings):
 @pytest.fixture
 def submit(store, tmp_path):
     def submit(spec, submitter="someone", key=None, **options):
-        packer = Packer(tmp_path)
-        job = Resolver(Preparation([spec], packer).submission, packer.open, "1", 0).job()
+        packer = FilePacker(tmp_path)
+        job = Resolver(PreparedSubmission([spec], packer).submission, packer.open, "1", 0).job()
         store.artifacts.commit(
             store.artifacts.stage([Path(path).read_bytes()]) for path in packer.paths.values()
         )

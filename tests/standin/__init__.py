@@ -14,7 +14,7 @@ from pathlib import Path
 
 from support import require
 
-from ireefleet_workers.software import installed_toolchain
+from ireefleet_workers.base.software import installed_toolchain
 
 FOLDER = Path(__file__).parent
 MANY = FOLDER / "many.toml"

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from support import adds, job_of, only
 
-from ireefleet_workers.software import installed_toolchain
+from ireefleet_workers.base.software import installed_toolchain
+
+pytestmark = pytest.mark.end_to_end
 
 SPEC = "module attributes {transform.with_named_sequence} {}\n"
 JOB = """[[target]]

@@ -3,6 +3,8 @@ from support import adds, job_of
 
 from ireefleet import NotFoundError
 
+pytestmark = pytest.mark.end_to_end
+
 CPU_AND_VMVX = [{"device": "cpu"}, {"device": "vmvx"}]
 ADD_THEN_SUBTRACT = """func.func @main(%x: tensor<2xf64>, %y: tensor<2xf64>, %z: tensor<2xf64>)
     -> tensor<2xf64> {

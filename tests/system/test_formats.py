@@ -14,10 +14,10 @@ from support import CASES, EXAMPLES, ROOT, job_of, only
 
 import ireefleet
 from ireefleet import Fleet, Report
-from ireefleet.settings import Settings
+from ireefleet.base.settings import Settings
 from ireefleet.store import Store, statistics
 from ireefleet.store.database import database_url as url_of
-from ireefleet_jobs.json_schema import job_schema
+from ireefleet_jobs.spec.json_schema import job_schema
 
 FIRST = ROOT / "tests/formats/1"
 CACHED_FAILURE = ROOT / "tests/formats/1-cached-failure/store.sql"
@@ -124,7 +124,7 @@ def test_every_public_name_of_the_first_release_is_there():
 def test_the_published_schema_is_current_and_takes_the_examples_but_no_typo():
     schema = json.loads((ROOT / "docs/job.schema.json").read_text())
     assert schema == job_schema(), (
-        "Run: python -m ireefleet_jobs.json_schema > docs/job.schema.json"
+        "Run: python -m ireefleet_jobs.spec.json_schema > docs/job.schema.json"
     )
     for path in (*EXAMPLES.rglob("*.toml"), *CASES.glob("*.toml"), FIRST / "job.toml"):
         jsonschema.validate(tomllib.loads(path.read_text()), schema)

@@ -9,7 +9,7 @@ from standin import MANY, Gpus, twice
 from support import adds, eventually, job_of, only, temporary_folder
 
 from ireefleet import Fleet, Report
-from ireefleet_workers import locks
+from ireefleet_workers.machine import locks
 
 CUDA = {"device": "cuda"}
 

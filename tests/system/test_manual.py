@@ -9,7 +9,7 @@ import pytest
 from services import Server, free_ports
 from support import EXAMPLES, ROOT, eventually, processes_of
 
-from ireefleet_jobs.faults import POLICIES, Retry
+from ireefleet_jobs.base.faults import POLICIES, Retry
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITHOUT_A_SERVER = ("README.md", "server.md")

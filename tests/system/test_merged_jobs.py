@@ -4,7 +4,9 @@ import pytest
 from support import adds, job_of
 
 from ireefleet import JobSpec
-from ireefleet_jobs.spec import SETTINGS_OF_A_JOB_OR_PROGRAM
+from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM
+
+pytestmark = pytest.mark.end_to_end
 
 RIGHT = {"inputs": "2xf32=1", "expect": "2xf32=2"}
 WRONG = RIGHT | {"expect": "2xf32=0"}

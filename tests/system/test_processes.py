@@ -11,6 +11,8 @@ from support import CASES, adds, eventually, processes_of, require
 
 from ireefleet import Fleet
 
+pytestmark = pytest.mark.end_to_end
+
 FOREVER = ("run", CASES / "spin.mlir", "--input", "i32=0")
 
 
@@ -23,7 +25,7 @@ def wait_until_verifying(cli):
 
 
 def process_named(cli, text):
-    return next(p for p in processes_of(cli.home) if text in " ".join(p.cmdline()))
+    return next(p for p in processes_of(cli.home) if text in " ".join([p.name(), *p.cmdline()]))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
@@ -53,9 +55,13 @@ def test_a_killed_run_leaves_no_process_and_its_job_can_still_finish(cli, tmp_pa
 
 @pytest.mark.parametrize(
     ("victim", "first_attempt"),
-    [("ireefleet.scheduler", "interrupted"), ("workers.runner", "lost")],
+    [("ireefleet-sched", "interrupted"), ("agent", "lost"), ("workers.runner", "lost")],
 )
-def test_a_job_outlives_its_scheduler_or_its_runner(cli, tmp_path, victim, first_attempt):
+def test_a_job_outlives_its_scheduler_its_agent_or_its_runner(
+    cli, tmp_path, executor, victim, first_attempt
+):
+    if victim == "agent":
+        victim = {"local": "ireefleet-agent", "ray": "ray::Agent"}[executor]
     (tmp_path / "job.toml").write_text(
         f'limits.run_timeout = 3\n[[program]]\nsource = "{CASES}/spin.mlir"\ncase.inputs = "i32=0"'
     )
@@ -88,7 +94,20 @@ def test_leaving_a_fleet_cancels_its_jobs(tmp_path):
     assert job.report().state == "cancelled"
 
 
-def test_an_embedded_fleet_listens_and_connects_on_loopback_only(cli, tmp_path):
+def test_a_command_with_no_server_works_where_ray_cannot_even_be_imported(cli, tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError('Ray was imported')")
+    without_ray = {"PYTHONPATH": str(tmp_path), "IREEFLEET_EXECUTOR": ""}
+    assert cli("run", CASES / "double.mlir", env=without_ray).returncode == 0
+    on_ray = cli("run", CASES / "double.mlir", "--executor=ray", env=without_ray)
+    assert (on_ray.returncode, "Ray was imported" in on_ray.stderr) == (3, True)
+
+
+def test_an_unknown_executor_is_refused(cli):
+    refused = cli("run", CASES / "double.mlir", "--executor=locl")
+    assert (refused.returncode, "Did you mean 'local'?" in refused.stderr) == (2, True)
+
+
+def test_an_embedded_fleet_listens_and_connects_on_loopback_only(cli, tmp_path, executor):
     """In a network namespace, so that a regression is seen in the trace but reaches nobody."""
     isolate = ["unshare", "--map-root-user", "--net"]
     require(shutil.which("strace") and shutil.which("ip"), "apt-get install strace iproute2")

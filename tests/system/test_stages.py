@@ -7,6 +7,8 @@ from support import adds, job_of, only
 
 from ireefleet import SpecError
 
+pytestmark = pytest.mark.end_to_end
+
 
 def test_importing_only_gives_readable_mlir_even_from_bytecode(fleet, run, tmp_path):
     from iree.compiler import ir

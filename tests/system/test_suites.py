@@ -12,8 +12,8 @@ import pytest
 from support import CASES, EXAMPLES, adds, job_of, only
 
 from ireefleet import RequestError, Target
-from ireefleet.suites.expectations import update_lists
-from ireefleet_workers.software import installed_toolchain
+from ireefleet.submission.expectations import update_lists
+from ireefleet_workers.base.software import installed_toolchain
 
 FLAGS = "run_module_io_flags.txt"
 

@@ -4,7 +4,7 @@ import pytest
 from support import adds, job_of, matmul, only
 
 from ireefleet import JobSpec, NotFoundError, SpecError
-from ireefleet_jobs.speeds import compare_recorded
+from ireefleet_jobs.timing.speeds import compare_recorded
 
 QUICK = {"time": "30ms"}
 ONE_TWO = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3", "benchmark": QUICK}

@@ -6,7 +6,7 @@ from services import Server
 from support import EXAMPLES, adds, job_of, only
 
 from ireefleet import ForbiddenError, RequestError, SpecError
-from ireefleet_jobs.toolchains import DISTRIBUTIONS
+from ireefleet_jobs.iree.toolchains import DISTRIBUTIONS
 
 ONE_TWO = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}
 

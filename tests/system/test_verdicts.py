@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support import CASES, adds, job_of, only
 
+pytestmark = pytest.mark.end_to_end
+
 ONE_TWO = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 DOUBLED = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 4"]}
 DIALECTS = {

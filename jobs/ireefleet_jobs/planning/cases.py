@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from ireefleet_jobs.errors import InputError, suggest
-from ireefleet_jobs.job import JobCall, JobCase, JobProgram
-from ireefleet_jobs.signatures import Argument, Function, Sizes
-from ireefleet_jobs.tasks import BoundCall
+from ireefleet_jobs.base.errors import InputError, suggest
+from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.protocol.tasks import BoundCall
+from ireefleet_jobs.resolve.job import JobCall, JobCase, JobProgram
 from ireefleet_jobs.tensors.literals import parse_values
+from ireefleet_jobs.tensors.signatures import AllowedSizes, Argument, Function
 from ireefleet_jobs.tensors.sources import (
     BareNumber,
     GivenTensor,
     GivenTensors,
-    Ignored,
+    IgnoredOutput,
+    LiteralTensor,
     Tensor,
-    Written,
     drawn,
 )
 from ireefleet_jobs.tensors.types import TensorType
-from ireefleet_jobs.text import counted
 
 UNNAMED = "case"
 """For a case that has no name of its own, while its function is not known."""
@@ -94,7 +94,7 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
             outputs = _in_order(call.expect, function.outputs, "output")
             declared = (*function.outputs, *[Argument()] * len(outputs))
             expect = tuple(
-                each if isinstance(each, Ignored) else _typed(each, argument)
+                each if isinstance(each, IgnoredOutput) else _typed(each, argument)
                 for each, argument in zip(outputs, declared, strict=False)
             )
     except InputError as error:
@@ -132,7 +132,7 @@ def _random_inputs(function: Function, dynamic_size: int) -> Iterator[Tensor]:
 
 def _default_size(argument: Argument, axis: int, dynamic_size: int) -> int:
     assert argument.type
-    allowed, usual = argument.sizes[axis] if argument.sizes else Sizes(), Sizes()
+    allowed, usual = argument.sizes[axis] if argument.sizes else AllowedSizes(), AllowedSizes()
     if (allowed.first, allowed.step) != (usual.first, usual.step):
         size = allowed.first + allowed.step * (dynamic_size - usual.first)
     else:
@@ -169,13 +169,13 @@ def _in_order(
 
 def _typed(tensor: GivenTensor, argument: Argument) -> Tensor:
     """Let the signature settle what the spelling left open: a number's type, an integer's sign."""
-    if isinstance(tensor, Ignored):
+    if isinstance(tensor, IgnoredOutput):
         raise InputError("only an output can be (ignored)")
     if isinstance(tensor, BareNumber):
         if argument.type is None or argument.type.shape:
             raise InputError(f"{tensor.value} needs a type, as in {argument.type or 'f32'}=…")
         parse_values(argument.type, tensor.value)
-        return Written(type=argument.type, values=tensor.value)
+        return LiteralTensor(type=argument.type, values=tensor.value)
     dtype = argument.type.dtype if argument.type else tensor.type.dtype
     if tensor.signless and dtype.differs_only_in_sign(tensor.type.dtype):
         return tensor.replace(type=tensor.type.with_dtype(dtype))

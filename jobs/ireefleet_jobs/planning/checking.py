@@ -3,56 +3,67 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ireefleet_jobs.answers import Compiled, Referenced, Verified
-from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.errors import InputError
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.job import Bundling
-from ireefleet_jobs.outcomes import Outcome, Step
-from ireefleet_jobs.planning.building import Build
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.outcomes import Outcome, Step
+from ireefleet_jobs.devices.inventory import Needs
+from ireefleet_jobs.iree.toolchains import has_old_comparison
+from ireefleet_jobs.planning.building import ModelBuild
 from ireefleet_jobs.planning.cases import bind_case
 from ireefleet_jobs.planning.flow import Flow, Verdict
-from ireefleet_jobs.planning.pair import Pair
 from ireefleet_jobs.planning.peers import blame, cross_check
+from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.timing import time_case
-from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.tasks import BoundCall, Done, Execution, ReferenceRequest, VerifyRequest
-from ireefleet_jobs.tensors.sources import Drawn, Ignored
+from ireefleet_jobs.planning.verdicts import PendingResult
+from ireefleet_jobs.protocol.answers import Compiled, Referenced, Verified
+from ireefleet_jobs.protocol.tasks import (
+    BoundCall,
+    Execution,
+    FinishedTask,
+    ReferenceRequest,
+    VerifyRequest,
+)
+from ireefleet_jobs.resolve.job import Bundling
+from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor
 
 
 def ask_reference(
-    pair: Pair, build: Build, draft: Draft, calls: Sequence[BoundCall]
-) -> Flow[Done[Referenced]]:
+    pair: ProgramOnTarget, build: ModelBuild, pending: PendingResult, calls: Sequence[BoundCall]
+) -> Flow[FinishedTask[Referenced]]:
     bare = tuple(call.replace(expect=None) for call in calls)
     request = ReferenceRequest(software=pair.framework, model=build.model, calls=bare)
-    done: Done[Referenced] = yield pair.task(request, draft.label)
+    done: FinishedTask[Referenced] = yield pair.task(request, pending.label)
     return done
 
 
 def check_case(
-    pair: Pair, build: Build, draft: Draft, needs: Needs, instead: Needs | None = None
+    pair: ProgramOnTarget,
+    build: ModelBuild,
+    pending: PendingResult,
+    needs: Needs,
+    instead: Needs | None = None,
 ) -> Flow[Verdict]:
     assert build.compiled
     try:
-        calls = bind_case(draft.case, build.functions, build.compiled.functions)
+        calls = bind_case(pending.case, build.functions, build.compiled.functions)
     except InputError as problem:
-        return draft.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
-    assert draft.case
-    case = draft.case
+        return pending.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
+    assert pending.case
+    case = pending.case
 
     uses_reference = bool(pair.frontend.extra) and any(call.expect is None for call in calls)
     if uses_reference:
-        referenced = yield from ask_reference(pair, build, draft, calls)
-        draft = draft.after(referenced)
+        referenced = yield from ask_reference(pair, build, pending, calls)
+        pending = pending.after(referenced)
         if failure := referenced.answer.failure:
-            return draft.failed(Step.REFERENCE, failure)
+            return pending.failed(Step.REFERENCE, failure)
         calls = tuple(
             call.replace(expect=outputs) if call.expect is None else call
             for call, outputs in zip(calls, referenced.answer.outputs, strict=True)
         )
 
     if pair.job.bundling is Bundling.PREPARING:
-        return draft.verdict(Step.COMPILE, Outcome.COMPILED)
+        return pending.verdict(Step.COMPILE, Outcome.COMPILED)
 
     execution = Execution(
         module=build.compiled.digest,
@@ -61,40 +72,44 @@ def check_case(
         calls=calls,
         built=tuple(map(build.as_built, calls)),
     )
-    is_random = any(isinstance(tensor, Drawn) for call in calls for tensor in call.inputs)
+    is_random = any(isinstance(tensor, RandomTensor) for call in calls for tensor in call.inputs)
     request = VerifyRequest(
         software=pair.runtime,
-        position=draft.position + "+" * draft.moves,
+        position=pending.position + "+" * pending.moves,
         execution=execution,
-        tolerance=case.tolerance.under(pair.target.thresholds, pair.target.toolchain),
+        tolerance=case.tolerance.under(
+            pair.target.thresholds, is_old_tool=has_old_comparison(pair.target.toolchain)
+        ),
         conversions=dict(build.conversions),
         keep_outputs=pair.job.keep_outputs,
         random_reference=uses_reference and is_random,
     )
-    task = pair.task(request, draft.label, needs, instead)
+    task = pair.task(request, pending.label, needs, instead)
     task = replace(task, device_memory=_least_memory(build.compiled, calls))
-    verified: Done[Verified] = yield task
-    draft = draft.after(verified).noting(outputs=list(verified.answer.outputs))
+    verified: FinishedTask[Verified] = yield task
+    pending = pending.after(verified).noting(outputs=list(verified.answer.outputs))
     if failure := verified.answer.failure:
-        return (yield from blame(task, verified, draft, failure))
+        return (yield from blame(task, verified, pending, failure))
     outcome, message = Outcome.PASSED, ""
     if not verified.answer.compared:
-        draft, found = yield from cross_check(pair, build, draft, verified)
+        pending, found = yield from cross_check(pair, build, pending, verified)
         if isinstance(found, Failure):
-            return draft.failed(Step.VERIFY, found)
+            return pending.failed(Step.VERIFY, found)
         outcome, message = Outcome.RAN, found
     if case.benchmark is None:
-        return draft.verdict(Step.VERIFY, outcome, message)
+        return pending.verdict(Step.VERIFY, outcome, message)
 
-    timed = yield from time_case(pair, build, draft, execution, needs, verified.device_id or "")
-    draft = draft.after(timed).noting(timing=timed.answer.timing)
+    timed = yield from time_case(pair, build, pending, execution, needs, verified.device_id or "")
+    pending = pending.after(timed).noting(timing=timed.answer.timing)
     if failure := timed.answer.failure:
-        return draft.failed(Step.BENCHMARK, failure)
-    return draft.verdict(Step.BENCHMARK, outcome, message)
+        return pending.failed(Step.BENCHMARK, failure)
+    return pending.verdict(Step.BENCHMARK, outcome, message)
 
 
 def _least_memory(module: Compiled, calls: Sequence[BoundCall]) -> int:
     """Its weights, inputs and outputs. What it needs in between shows only when it runs."""
     tensors = (each for call in calls for each in (*call.inputs, *(call.expect or ())))
     weights = (module.cost and module.cost.size) or 0
-    return weights + sum(each.type.byte_size for each in tensors if not isinstance(each, Ignored))
+    return weights + sum(
+        each.type.byte_size for each in tensors if not isinstance(each, IgnoredOutput)
+    )

@@ -11,16 +11,16 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ireefleet_jobs.devices import Device, Needs, Pairs, Site
-from ireefleet_jobs.faults import Failure
-from ireefleet_jobs.nvidia import driver_age
-from ireefleet_jobs.report import Result
-from ireefleet_jobs.tasks import TaskSpec
+from ireefleet_jobs.base.faults import Failure
+from ireefleet_jobs.devices.inventory import Device, Needs, Pairs, Site
+from ireefleet_jobs.devices.nvidia import driver_age
+from ireefleet_jobs.protocol.tasks import TaskSpec
+from ireefleet_jobs.results.report import Result
 
 
 @dataclass(frozen=True)
-class Find:
-    """Wait up to `timeout` for sites that meet the needs. Answered with `Found`."""
+class FindSites:
+    """Wait up to `timeout` for sites that meet the needs. Answered with `FoundSites`."""
 
     needs: Needs
     timeout: float
@@ -29,7 +29,7 @@ class Find:
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundSites:
     sites: list[Site]
     lack: Failure | None = None
 
@@ -60,23 +60,23 @@ class Fork:
     flows: Iterable["Flow[None]"]
 
 
-class Stage(IntEnum):
+class BarrierStage(IntEnum):
     RAN = 0
     TO_BE_TIMED = 1
     DECIDED = 2
 
 
 @dataclass(frozen=True)
-class Meet:
+class Barrier:
     """Wait for the other flows of the program and of its rivals to end or to meet too.
 
     Answered with what all those brought who met at the same place. Those at the earliest stage go
     on first, since they may yet come to a later one.
     """
 
-    stage: Stage
+    stage: BarrierStage
     place: Hashable
-    brought: object
+    contribution: object
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Note:
+class FallbackNote:
     """A failure that is no verdict yet, since another route may still work."""
 
     position: str
@@ -108,5 +108,5 @@ class Note:
 
 
 T = TypeVar("T")
-Flow = Generator[TaskSpec | Find | Fork | Meet | Note | Verdict, Any, T]
+Flow = Generator[TaskSpec | FindSites | Fork | Barrier | FallbackNote | Verdict, Any, T]
 """Yielding a `TaskSpec` asks for that task, and is answered with its `Done`."""

@@ -3,29 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ireefleet_jobs.answers import Compared, Verified
-from ireefleet_jobs.devices import join_with_and
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.outcomes import Step
-from ireefleet_jobs.planning.building import Build
-from ireefleet_jobs.planning.flow import Find, Flow, Meet, Stage, Verdict
-from ireefleet_jobs.planning.pair import Pair
-from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.report import Output
-from ireefleet_jobs.tasks import CompareRequest, Done, TaskSpec, VerifyRequest
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.devices.inventory import join_with_and
+from ireefleet_jobs.planning.building import ModelBuild
+from ireefleet_jobs.planning.flow import Barrier, BarrierStage, FindSites, Flow, Verdict
+from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.verdicts import PendingResult
+from ireefleet_jobs.protocol.answers import Compared, Verified
+from ireefleet_jobs.protocol.tasks import CompareRequest, FinishedTask, TaskSpec, VerifyRequest
+from ireefleet_jobs.results.report import Output
 
 _MOST_NAMED = 4
 
 
-def blame(task: TaskSpec, done: Done[Verified], draft: Draft, failure: Failure) -> Flow[Verdict]:
+def blame(
+    task: TaskSpec, done: FinishedTask[Verified], pending: PendingResult, failure: Failure
+) -> Flow[Verdict]:
     """The verdict on a failed run, once a peer has tried the same module, if there is one."""
     assert isinstance(task.request, VerifyRequest)
-    on = tuple(draft.target.on.items())
+    on = tuple(pending.target.on.items())
     others = task.needs.replace(device_id="", other_than=done.device_id, on=on)
-    is_news = failure.is_programs and draft.listed_failure is not Step.VERIFY
-    if not is_news or not (yield Find(others, timeout=0)).sites:
-        return draft.failed(Step.VERIFY, failure)
-    peer: Done[Verified] = yield replace(
+    is_news = failure.is_programs and pending.listed_failure is not Step.VERIFY
+    if not is_news or not (yield FindSites(others, timeout=0)).sites:
+        return pending.failed(Step.VERIFY, failure)
+    peer: FinishedTask[Verified] = yield replace(
         task,
         request=task.request.replace(position=f"{task.request.position}|peer"),
         needs=others,
@@ -33,7 +35,7 @@ def blame(task: TaskSpec, done: Done[Verified], draft: Draft, failure: Failure) 
         label=f"{task.label}, on a peer",
         instead=None,
     )
-    draft = draft.but(task_ids=(*draft.task_ids, peer.task_id))
+    pending = pending.but(task_ids=(*pending.task_ids, peer.task_id))
     if (theirs := peer.answer.failure) is None:
         word, finding = "only-here", f"It fails only here: the module works on {peer.device_id}."
         failure = failure.replace(code=Fault.FAILS_ONLY_HERE)
@@ -41,9 +43,9 @@ def blame(task: TaskSpec, done: Done[Verified], draft: Draft, failure: Failure) 
         word = "everywhere"
         finding = f"It fails everywhere: {peer.device_id} gives {theirs.outcome} with the module."
     else:
-        return draft.failed(Step.VERIFY, failure)
+        return pending.failed(Step.VERIFY, failure)
     failure = failure.replace(message=f"{failure.message}\n{finding}")
-    return draft.noting(blame=word).failed(Step.VERIFY, failure)
+    return pending.noting(blame=word).failed(Step.VERIFY, failure)
 
 
 @dataclass(frozen=True)
@@ -55,37 +57,37 @@ class _Run:
 
 
 def cross_check(
-    pair: Pair, build: Build, draft: Draft, done: Done[Verified]
-) -> Flow[tuple[Draft, Failure | str]]:
+    pair: ProgramOnTarget, build: ModelBuild, pending: PendingResult, done: FinishedTask[Verified]
+) -> Flow[tuple[PendingResult, Failure | str]]:
     """Hold a run that nothing was expected of against the case's other runs, on any target.
 
     Gives a failure, or else what to say of the run.
     """
-    assert draft.case
-    name = f"{draft.column} on {done.device_id}"
-    ours = _Run(draft.position, name, done.answer.outputs, build.conversions)
+    assert pending.case
+    name = f"{pending.column} on {done.device_id}"
+    ours = _Run(pending.position, name, done.answer.outputs, build.conversions)
     runs = sorted(
-        (yield Meet(Stage.RAN, (draft.program.name, draft.case_index), ours)),
+        (yield Barrier(BarrierStage.RAN, (pending.program.name, pending.case_index), ours)),
         key=lambda run: run.position,
     )
     others = [run for run in runs if run is not ours]
     if not others or not ours.outputs:
-        return draft, ""
+        return pending, ""
     kinds = list(dict.fromkeys(run.outputs for run in runs))
     if len(kinds) > 1:
         request = CompareRequest(
             software={},
             runs=tuple(kinds),
-            tolerance=draft.case.tolerance,
+            tolerance=pending.case.tolerance,
             conversions=dict(each for run in runs for each in run.conversions),
         )
-        compared: Done[Compared] = yield pair.task(
-            request, f"{pair.program.name}/{draft.case.name}"
+        compared: FinishedTask[Compared] = yield pair.task(
+            request, f"{pair.program.name}/{pending.case.name}"
         )
-        draft = draft.but(task_ids=(*draft.task_ids, compared.task_id))
+        pending = pending.but(task_ids=(*pending.task_ids, compared.task_id))
         if failure := compared.answer.failure:
             message = f"The devices could not be compared. {failure.message}"
-            return draft, failure.replace(message=message)
+            return pending, failure.replace(message=message)
         camps = [
             _names([run for run in runs if kinds.index(run.outputs) in camp])
             for camp in compared.answer.camps
@@ -94,8 +96,8 @@ def cross_check(
             sides = " | ".join(camps)
             message = f"The devices differ, and nothing says which is right: {sides}"
             message += f"\n{compared.answer.difference}"
-            return draft, Failure.of(Fault.DISAGREEMENT, message, "the devices differ")
-    return draft, f"It agrees with {_names(others)}."
+            return pending, Failure.of(Fault.DISAGREEMENT, message, "the devices differ")
+    return pending, f"It agrees with {_names(others)}."
 
 
 def _names(runs: Sequence[_Run]) -> str:

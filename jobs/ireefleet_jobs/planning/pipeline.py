@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from ireefleet_jobs.answers import Compiled
-from ireefleet_jobs.devices import Code, Device, Needs
-from ireefleet_jobs.errors import InputError
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.job import Bundling
-from ireefleet_jobs.outcomes import Outcome, Step
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.outcomes import Outcome, Step
+from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs
 from ireefleet_jobs.planning.building import (
-    Build,
+    ModelBuild,
     compile_for,
     has_fallback,
     import_stock,
@@ -17,49 +15,51 @@ from ireefleet_jobs.planning.building import (
 )
 from ireefleet_jobs.planning.cases import bind_case, cases_of
 from ireefleet_jobs.planning.checking import ask_reference, check_case
-from ireefleet_jobs.planning.flow import Find, Flow, Fork, Found
-from ireefleet_jobs.planning.pair import Pair
-from ireefleet_jobs.planning.verdicts import Draft
-from ireefleet_jobs.tasks import BoundCall
+from ireefleet_jobs.planning.flow import FindSites, Flow, Fork, FoundSites
+from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.verdicts import PendingResult
+from ireefleet_jobs.protocol.answers import Compiled
+from ireefleet_jobs.protocol.tasks import BoundCall
+from ireefleet_jobs.resolve.job import Bundling
 
 _MOST_MOVES = 3
 _STRANDED = (Fault.NO_DEVICE, Fault.DEVICE_GONE)
 
 
 class Pipeline:
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: ProgramOnTarget) -> None:
         self.pair, self.job, self.target = pair, pair.job, pair.target
-        self.aim = pair.aim_at(pair.target)
+        self.compile_target = pair.compile_target_for(pair.target)
         self._any_device = self._needs_of(Compiled())
-        self._imported: Build | None = None
+        self._imported: ModelBuild | None = None
         """Set where the devices chose the architecture, so that others may choose it again."""
 
-    def run(self, draft: Draft) -> Flow[None]:
-        build = yield from import_stock(self.pair, draft)
+    def run(self, pending: PendingResult) -> Flow[None]:
+        build = yield from import_stock(self.pair, pending)
         if self.job.import_only or (build.failure and not self._goes_on(build)):
             yield from self._settle(build, None)
         elif self.pair.frontend.name == "vmfb":
             yield from self._use_ready_module(build)
-        elif self.aim.arch or not self.target.run:
+        elif self.compile_target.arch or not self.target.run:
             yield from self._compile(build, None)
         else:
             self._imported = build
             yield from self._compile_for_the_devices(build)
 
-    def _compile_for_the_devices(self, build: Build) -> Flow[None]:
+    def _compile_for_the_devices(self, build: ModelBuild) -> Flow[None]:
         found = yield from self._find(self._any_device)
         if found.lack:
             yield from self._end(build, Step.COMPILE, found.lack)
         yield Fork([self._compile(*each) for each in self._spread(build, found)])
 
-    def _goes_on(self, failed: Build) -> bool:
+    def _goes_on(self, failed: ModelBuild) -> bool:
         """Reading MLIR only finds its signatures: whether it is valid is the compiler's to say."""
         assert failed.failure
         is_mlir = self.pair.frontend.name == "mlir" and bool(failed.imported.digest)
         return (is_mlir and failed.failure.is_programs) or has_fallback(self.pair, failed)
 
-    def _use_ready_module(self, build: Build) -> Flow[None]:
-        module, kind = build.imported, self.aim.backend.kind
+    def _use_ready_module(self, build: ModelBuild) -> Flow[None]:
+        module, kind = build.imported, self.compile_target.backend.kind
         kinds = [code.kind for code in module.code]
         if kinds and kind not in kinds and not self.target.implied:
             problem = f"The module holds code for {kinds[0]}, not {kind}. Use --target {kinds[0]}."
@@ -67,42 +67,46 @@ class Pipeline:
             return
         compiled = Compiled(digest=module.digest, functions=module.functions, code=module.code)
         code = self._needs_of(compiled).code
-        draft = build.draft.noting(artifact=module.digest, arch=(code and code.arch) or None)
-        yield from self._settle(replace(build, draft=draft, compiled=compiled), None)
+        pending = build.pending.noting(artifact=module.digest, arch=(code and code.arch) or None)
+        yield from self._settle(replace(build, pending=pending, compiled=compiled), None)
 
-    def _compile(self, build: Build, device: Device | None) -> Flow[None]:
+    def _compile(self, build: ModelBuild, device: Device | None) -> Flow[None]:
         if not has_fallback(self.pair, build):
-            build = yield from compile_for(self.pair, build, self.aim, device)
+            build = yield from compile_for(self.pair, build, self.compile_target, device)
         yield from self._settle(build, device)
 
-    def _settle(self, stock: Build, device: Device | None) -> Flow[None]:
+    def _settle(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
         """Go on with the stock route's module, or let each case find a route of its own."""
         if has_fallback(self.pair, stock):
-            drafts = stock.draft.per_result(self.job, stock.functions)
-            yield Fork([self._fall_back(replace(stock, draft=each), device) for each in drafts])
+            pending_results = stock.pending.per_result(self.job, stock.functions)
+            yield Fork(
+                [self._fall_back(replace(stock, pending=each), device) for each in pending_results]
+            )
         else:
             yield from self._use(stock, device)
 
-    def _fall_back(self, stock: Build, device: Device | None) -> Flow[None]:
-        draft = stock.draft
+    def _fall_back(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
+        pending = stock.pending
         try:
             calls = (
-                bind_case(draft.case, stock.functions, ()) if draft.case else self._shapes(stock)
+                bind_case(pending.case, stock.functions, ())
+                if pending.case
+                else self._shapes(stock)
             )
         except InputError as problem:
-            yield draft.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
+            yield pending.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
             return
-        aim = None if self.job.import_only else self.aim
-        build = yield from try_fallbacks(self.pair, stock, calls, aim, device)
-        if build.failure and build.failure.is_programs and draft.case:
+        compile_target = None if self.job.import_only else self.compile_target
+        build = yield from try_fallbacks(self.pair, stock, calls, compile_target, device)
+        if build.failure and build.failure.is_programs and pending.case:
             # Shapes that the framework refuses are not IREE's fault.
-            referenced = yield from ask_reference(self.pair, stock, draft, calls)
+            referenced = yield from ask_reference(self.pair, stock, pending, calls)
             if failure := referenced.answer.failure:
-                yield build.draft.after(referenced).failed(Step.REFERENCE, failure)
+                yield build.pending.after(referenced).failed(Step.REFERENCE, failure)
                 return
         yield from self._use(build, device)
 
-    def _shapes(self, stock: Build) -> tuple[BoundCall, ...]:
+    def _shapes(self, stock: ModelBuild) -> tuple[BoundCall, ...]:
         """Where nothing is to run, the first call of each function gives its shapes."""
         program, firsts = self.pair.program, dict[str, BoundCall]()
         for case in cases_of(program, stock.functions):
@@ -110,71 +114,73 @@ class Pipeline:
                 firsts.setdefault(call.function.name, call)
         return tuple(firsts.values())
 
-    def _use(self, build: Build, chosen: Device | None) -> Flow[None]:
+    def _use(self, build: ModelBuild, chosen: Device | None) -> Flow[None]:
         if build.failure:
             yield from self._end(build, build.step, build.failure)
         elif build.compiled is None:
-            draft = build.draft.noting(artifact=build.imported.digest, functions=build.functions)
-            yield draft.verdict(Step.IMPORT, Outcome.IMPORTED)
+            pending = build.pending.noting(
+                artifact=build.imported.digest, functions=build.functions
+            )
+            yield pending.verdict(Step.IMPORT, Outcome.IMPORTED)
         elif not self.target.run:
-            yield build.draft.verdict(Step.COMPILE, Outcome.COMPILED)
+            yield build.pending.verdict(Step.COMPILE, Outcome.COMPILED)
         elif self.job.bundling is Bundling.PREPARING:
-            drafts = build.draft.per_result(self.job, build.functions)
-            yield Fork([self._run_case(build, each, self._any_device) for each in drafts])
+            pending_results = build.pending.per_result(self.job, build.functions)
+            yield Fork([self._run_case(build, each, self._any_device) for each in pending_results])
         else:
             yield from self._run_cases(build, self._needs_of(build.compiled), chosen)
 
-    def _run_cases(self, build: Build, needs: Needs, chosen: Device | None) -> Flow[None]:
+    def _run_cases(self, build: ModelBuild, needs: Needs, chosen: Device | None) -> Flow[None]:
         """Start the cases on each device that the target spreads over."""
-        found = Found([]) if chosen else (yield from self._find(needs))
+        found = FoundSites([]) if chosen else (yield from self._find(needs))
         if found.lack:
             yield from self._end(build, Step.VERIFY, found.lack)
         for placed, device in [(build, chosen)] if chosen else self._spread(build, found):
             narrowed = {
                 "any": needs,
                 "each-arch": needs.replace(
-                    on=(*needs.on, ("family", self.aim.backend.family(device)))
+                    on=(*needs.on, ("family", self.compile_target.backend.family(device)))
                 ),
                 "each-device": needs.replace(device_id=device.id),
             }[self.target.spread]
-            drafts = placed.draft.per_result(self.job, build.functions)
-            yield Fork([self._run_case(build, each, narrowed) for each in drafts])
+            pending_results = placed.pending.per_result(self.job, build.functions)
+            yield Fork([self._run_case(build, each, narrowed) for each in pending_results])
 
-    def _run_case(self, build: Build, draft: Draft, needs: Needs) -> Flow[None]:
+    def _run_case(self, build: ModelBuild, pending: PendingResult, needs: Needs) -> Flow[None]:
         """A case whose module fits no device any more is built again for those that are left."""
-        may_move = self._imported and self.target.spread == "any" and draft.moves < _MOST_MOVES
+        may_move = self._imported and self.target.spread == "any" and pending.moves < _MOST_MOVES
         instead = self._any_device if may_move else None
-        verdict = yield from check_case(self.pair, build, draft, needs, instead)
+        verdict = yield from check_case(self.pair, build, pending, needs, instead)
         is_stranded = verdict.result.code in _STRANDED and verdict.result.step == Step.VERIFY
         if self._imported and instead and is_stranded:
-            left = (yield Find(instead, 0)).sites
-            if left and not (yield Find(needs, 0)).sites:
-                anew = draft.but(moves=draft.moves + 1, task_ids=verdict.task_ids)
-                yield from self._compile_for_the_devices(replace(self._imported, draft=anew))
+            left = (yield FindSites(instead, 0)).sites
+            if left and not (yield FindSites(needs, 0)).sites:
+                anew = pending.but(moves=pending.moves + 1, task_ids=verdict.task_ids)
+                yield from self._compile_for_the_devices(replace(self._imported, pending=anew))
                 return
         yield verdict
 
     def _needs_of(self, compiled: Compiled) -> Needs:
         """The module's own word on what it runs on; one with no kernels has none to give."""
-        kind = self.aim.backend.kind
-        code = sorted(compiled.code, key=lambda code: code.kind != kind) or [Code(kind=kind)]
+        kind = self.compile_target.backend.kind
+        code = sorted(compiled.code, key=lambda code: code.kind != kind) or [CodeTarget(kind=kind)]
         software, on = tuple(self.pair.runtime.items()), tuple(self.target.on.items())
         return Needs(software=software, code=code[0], on=on)
 
-    def _spread(self, build: Build, found: Found) -> list[tuple[Build, Device]]:
+    def _spread(self, build: ModelBuild, found: FoundSites) -> list[tuple[ModelBuild, Device]]:
         chosen: dict[str, Device] = {}
         for device in found.devices[: 1 if self.target.spread == "any" else None]:
-            family = self.aim.backend.family(device)
+            family = self.compile_target.backend.family(device)
             site = {"any": "", "each-arch": family, "each-device": device.id}
             chosen.setdefault(site[self.target.spread], device)
-        return [(replace(build, draft=build.draft.but(site=s)), d) for s, d in chosen.items()]
+        return [(replace(build, pending=build.pending.but(site=s)), d) for s, d in chosen.items()]
 
-    def _find(self, needs: Needs) -> Flow[Found]:
+    def _find(self, needs: Needs) -> Flow[FoundSites]:
         timeout = self.pair.program.limits.device_timeout
-        found: Found = yield Find(needs, timeout, once=self.target.spread != "any")
+        found: FoundSites = yield FindSites(needs, timeout, once=self.target.spread != "any")
         return found
 
-    def _end(self, build: Build, step: Step, failure: Failure) -> Flow[None]:
+    def _end(self, build: ModelBuild, step: Step, failure: Failure) -> Flow[None]:
         """Give the failure to every result that lies beyond this point."""
-        for each in build.draft.per_result(self.job, build.functions):
+        for each in build.pending.per_result(self.job, build.functions):
             yield each.failed(step, failure)

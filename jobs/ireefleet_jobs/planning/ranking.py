@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ireefleet_jobs.faults import Owner
-from ireefleet_jobs.job import JobProgram, JobTarget
-from ireefleet_jobs.outcomes import FINE, Step
-from ireefleet_jobs.planning.flow import Flow, Fork, Meet, Stage, Verdict
-from ireefleet_jobs.report import Result
-from ireefleet_jobs.speeds import compare_times
+from ireefleet_jobs.base.faults import Owner
+from ireefleet_jobs.base.outcomes import FINE, Step
+from ireefleet_jobs.planning.flow import Barrier, BarrierStage, Flow, Fork, Verdict
+from ireefleet_jobs.resolve.job import JobProgram, JobTarget
+from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.timing.speeds import compare_times
 
 
 @dataclass(frozen=True)
-class _Rival:
+class _Candidate:
     verdict: Verdict
     variant: str | None
 
@@ -33,15 +33,15 @@ def ranked(flow: Flow[None], program: JobProgram, target: JobTarget) -> Flow[Non
 
 
 def _rank(verdict: Verdict, program: JobProgram, target: JobTarget) -> Flow[None]:
-    ours = _Rival(verdict, target.variant)
-    rivals = yield Meet(Stage.DECIDED, target.against or target.name, ours)
-    rivals = sorted(rivals, key=lambda rival: rival.verdict.position)
+    ours = _Candidate(verdict, target.variant)
+    candidates = yield Barrier(BarrierStage.DECIDED, target.against or target.name, ours)
+    candidates = sorted(candidates, key=lambda candidate: candidate.verdict.position)
     baseline = (program.against or program.name, target.against or target.name)
     result = verdict.result
     if target.variant:
-        result = _in_sweep(ours, rivals)
+        result = _in_sweep(ours, candidates)
     elif result.timing and baseline != (program.name, target.name):
-        result = _against(verdict, [rival.verdict for rival in rivals], baseline)
+        result = _against(verdict, [candidate.verdict for candidate in candidates], baseline)
     yield replace(verdict, result=result)
 
 
@@ -59,19 +59,19 @@ def _against(ours: Verdict, verdicts: Sequence[Verdict], baseline: tuple[str, st
     return result.replace(comparison=compare_times(result, nearest, ours.threshold))
 
 
-def _is_excused(rival: _Rival) -> bool:
+def _is_excused(candidate: _Candidate) -> bool:
     """A case that is listed as failing says nothing against a variant. Failing to build does."""
-    result = rival.verdict.result
+    result = candidate.verdict.result
     return result.as_expected and result.step == Step.VERIFY
 
 
-def _in_sweep(ours: _Rival, rivals: Sequence[_Rival]) -> Result:
+def _in_sweep(ours: _Candidate, candidates: Sequence[_Candidate]) -> Result:
     """A variant that fails any case is out. That is no surprise as long as another stays in."""
     verdict, result = ours.verdict, ours.verdict.result
     dropped = {
-        r.variant for r in rivals if r.verdict.result.outcome not in FINE and not _is_excused(r)
+        r.variant for r in candidates if r.verdict.result.outcome not in FINE and not _is_excused(r)
     }
-    staying = [rival.verdict for rival in rivals if rival.variant not in dropped]
+    staying = [candidate.verdict for candidate in candidates if candidate.variant not in dropped]
     if ours.variant in dropped:
         if result.owner is Owner.PROGRAM:
             return result.replace(as_expected=result.as_expected or bool(staying))

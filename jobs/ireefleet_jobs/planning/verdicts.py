@@ -4,26 +4,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ireefleet_jobs.answers import Answer
-from ireefleet_jobs.causes import cause_of
-from ireefleet_jobs.devices import Code, Needs, Site
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.job import Files, Job, JobCase, JobProgram, JobTarget
-from ireefleet_jobs.matching import sites_for
-from ireefleet_jobs.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
+from ireefleet_jobs.base.value import digest_of
+from ireefleet_jobs.devices.inventory import CodeTarget, Needs, Site
 from ireefleet_jobs.planning.cases import cases_of
 from ireefleet_jobs.planning.flow import Verdict
-from ireefleet_jobs.report import Result
-from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Done
-from ireefleet_jobs.value import digest_of
+from ireefleet_jobs.planning.matching import sites_for
+from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.tasks import FinishedTask
+from ireefleet_jobs.resolve.job import Files, Job, JobCase, JobProgram, JobTarget
+from ireefleet_jobs.results.causes import cause_of
+from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.tensors.signatures import Function
 
 _NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path"}
 _UPDATE = "Take it off the list, or run with --update-expected."
 
 
 @dataclass(frozen=True)
-class Draft:
+class PendingResult:
     """Immutable, so that flows which fork from one can each add to it."""
 
     indices: tuple[int, int]
@@ -44,16 +44,16 @@ class Draft:
     task_ids: tuple[int, ...] = ()
 
     @staticmethod
-    def of(indices: tuple[int, int], program: JobProgram, target: JobTarget) -> "Draft":
+    def of(indices: tuple[int, int], program: JobProgram, target: JobTarget) -> "PendingResult":
         tested = program.model_dump_json(exclude=_NOT_TESTED)
         basis = digest_of((tested + target.model_dump_json()).encode())
-        return Draft(
+        return PendingResult(
             indices, program, target, basis, warnings=(*target.warnings, *program.warnings)
         )
 
-    def but(self, **changes: Any) -> "Draft":
+    def but(self, **changes: Any) -> "PendingResult":
         """As `dataclasses.replace`, which is several times slower."""
-        (copy := object.__new__(Draft)).__dict__.update(self.__dict__, **changes)
+        (copy := object.__new__(PendingResult)).__dict__.update(self.__dict__, **changes)
         return copy
 
     @property
@@ -71,19 +71,19 @@ class Draft:
     def column(self) -> str:
         return self.target.name + (f" [{self.target.variant}]" if self.target.variant else "")
 
-    def noting(self, *warnings: str, **fields: Any) -> "Draft":
+    def noting(self, *warnings: str, **fields: Any) -> "PendingResult":
         return self.but(fields={**self.fields, **fields}, warnings=self.warnings + warnings)
 
-    def keeping(self, files: Files) -> "Draft":
+    def keeping(self, files: Files) -> "PendingResult":
         return self.noting(files={**self.fields.get("files", {}), **files}) if files else self
 
-    def after(self, done: Done[Answer]) -> "Draft":
+    def after(self, done: FinishedTask[Answer]) -> "PendingResult":
         noted = self.noting(*done.answer.warnings, node=done.node, device_id=done.device_id)
         if done.answer.is_flaky:
             noted = noted.noting(is_flaky=True)
         return noted.keeping(done.answer.files).but(task_ids=(*self.task_ids, done.task_id))
 
-    def per_result(self, job: Job, functions: Sequence[Function]) -> list["Draft"]:
+    def per_result(self, job: Job, functions: Sequence[Function]) -> list["PendingResult"]:
         """One draft for each case, or this one alone if it has its case or none is to run."""
         runs = self.target.run and not job.import_only and self.case is None
         cases = cases_of(self.program, functions) if runs else []
@@ -160,8 +160,8 @@ def closing_verdicts(job: Job, failure: Failure) -> Iterator[Verdict]:
     for indices, program, target in job.pairs():
         own = job.for_program(program)
         step = Step.IMPORT if own.import_only else Step.VERIFY if target.run else Step.COMPILE
-        for draft in Draft.of(indices, program, target).per_result(own, ()):
-            yield draft.failed(step, failure)
+        for pending in PendingResult.of(indices, program, target).per_result(own, ()):
+            yield pending.failed(step, failure)
 
 
 def closing_verdicts_elsewhere(
@@ -179,17 +179,20 @@ def closing_verdicts_elsewhere(
     for case, result in spread.items():
         program_index, target_index, case_index = map(int, case.split("."))
         program, target = job.programs[program_index], job.targets[target_index]
-        draft = Draft.of((program_index, target_index), program, target).but(case_index=case_index)
-        for there in _on_each_site(draft, found):
+        pending = PendingResult.of((program_index, target_index), program, target).but(
+            case_index=case_index
+        )
+        for there in _on_each_site(pending, found):
             if there.position not in decided:
                 verdict = there.failed(Step.VERIFY, failure)
                 yield replace(verdict, result=verdict.result.replace(case=result.case))
 
 
-def _on_each_site(draft: Draft, found: Sequence[Site]) -> Iterator[Draft]:
-    target, aim = draft.target, draft.program.aim_at(draft.target)
+def _on_each_site(pending: PendingResult, found: Sequence[Site]) -> Iterator[PendingResult]:
+    target, compile_target = pending.target, pending.program.compile_target_for(pending.target)
     needs = Needs(
-        code=Code(kind=aim.backend.kind, arch=aim.arch or ""), on=tuple(target.on.items())
+        code=CodeTarget(kind=compile_target.backend.kind, arch=compile_target.arch or ""),
+        on=tuple(target.on.items()),
     )
     for site in found:
         if not (device := site.device) or not sites_for(
@@ -197,6 +200,6 @@ def _on_each_site(draft: Draft, found: Sequence[Site]) -> Iterator[Draft]:
         ):
             continue
         if target.spread == "each-device":
-            yield draft.but(site=device.id).noting(device_id=device.id)
+            yield pending.but(site=device.id).noting(device_id=device.id)
         else:
-            yield draft.but(site=aim.backend.family(device))
+            yield pending.but(site=compile_target.backend.family(device))

@@ -1,7 +1,7 @@
 """What a job must be like for a bundle to carry it."""
 
-from ireefleet_jobs.errors import SpecError
-from ireefleet_jobs.job import Bundling, Job
+from ireefleet_jobs.base.errors import SpecError
+from ireefleet_jobs.resolve.job import Bundling, Job
 
 
 def for_bundle(job: Job, own_toolchain: str) -> Job:
@@ -10,7 +10,7 @@ def for_bundle(job: Job, own_toolchain: str) -> Job:
     if not any(target.run and not job.for_program(p).import_only for p, target in pairs):
         raise SpecError("it runs nothing, so it needs no bundle. Use `ireefleet run`.")
     for program, target in pairs:
-        if program.aim_at(target).is_host:
+        if program.compile_target_for(target).is_host:
             raise SpecError(
                 f"{target.name} is built for `host`, but a bundle is compiled before its device is "
                 "known. Name an architecture, as in --target cuda:sm_90 or --target cpu:znver4."

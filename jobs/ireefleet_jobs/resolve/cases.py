@@ -3,15 +3,15 @@
 import re
 from typing import Any
 
-from ireefleet_jobs.comparison import Tolerance
-from ireefleet_jobs.errors import SpecError, at, forgiving
-from ireefleet_jobs.job import (
+from ireefleet_jobs.base.errors import SpecError, at, forgiving
+from ireefleet_jobs.iree.run_flags import RunFlags
+from ireefleet_jobs.resolve.job import (
     JobCall,
     JobCase,
 )
 from ireefleet_jobs.resolve.uploads import Uploads
-from ireefleet_jobs.run_flags import RunFlags
-from ireefleet_jobs.spec import Call, Case, Program, Random
+from ireefleet_jobs.spec.job_spec import Call, Case, Program, Random
+from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.sources import GivenTensor, GivenTensors, drawn
 from ireefleet_jobs.tensors.spelling import read_archive, read_tensor
 from ireefleet_jobs.tensors.types import TensorType

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
 
-from ireefleet_jobs.errors import at, suggest
-from ireefleet_jobs.flags import check_flag, name_of, with_file
-from ireefleet_jobs.job import (
+from ireefleet_jobs.base.errors import at, suggest
+from ireefleet_jobs.iree.flags import check_flag, name_of, with_file
+from ireefleet_jobs.iree.spellings import FlagTranslator
+from ireefleet_jobs.iree.toolchains import Toolchain, is_release, release_named
+from ireefleet_jobs.resolve.job import (
     Files,
 )
 from ireefleet_jobs.resolve.uploads import Uploads
-from ireefleet_jobs.spec import Submission
-from ireefleet_jobs.spellings import Translator
+from ireefleet_jobs.spec.job_spec import Submission
 from ireefleet_jobs.tensors.sources import Opener
-from ireefleet_jobs.toolchains import Toolchain, is_release, release_named
 
 
 @dataclass(frozen=True)
-class Context:
+class ResolveContext:
     submission: Submission
     open: Opener
     toolchain: str
@@ -32,7 +32,7 @@ class Context:
         return Uploads(self.submission.files, self.open)
 
     def flags(
-        self, flags: Sequence[str], spellings: Translator, files: Files, beside: str | None
+        self, flags: Sequence[str], spellings: FlagTranslator, files: Files, beside: str | None
     ) -> tuple[str, ...]:
         resolved = []
         for index, given in enumerate(flags):

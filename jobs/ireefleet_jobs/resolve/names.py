@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ireefleet_jobs.errors import SpecError, suggest
+from ireefleet_jobs.base.errors import SpecError, suggest
 
 
 def require_unique(noun: str, names: Sequence[str | None]) -> None:

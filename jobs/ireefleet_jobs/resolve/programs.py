@@ -3,27 +3,29 @@
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 
-from ireefleet_jobs.comparison import Tolerance
-from ireefleet_jobs.errors import SpecError, at, forgiving
-from ireefleet_jobs.frontends import SAVED_MODEL, check_content, frontend_of, split_source
-from ireefleet_jobs.job import (
+from ireefleet_jobs.base.errors import SpecError, at, forgiving
+from ireefleet_jobs.base.text import as_name
+from ireefleet_jobs.iree.spellings import FlagTranslator
+from ireefleet_jobs.resolve.cases import resolve_case
+from ireefleet_jobs.resolve.context import ResolveContext
+from ireefleet_jobs.resolve.job import (
     Files,
     JobLimits,
     JobProgram,
     Model,
     Parameters,
 )
-from ireefleet_jobs.resolve.cases import resolve_case
-from ireefleet_jobs.resolve.context import Context
 from ireefleet_jobs.resolve.names import require_targets, require_unique
-from ireefleet_jobs.spec import SETTINGS_OF_A_JOB_OR_PROGRAM, Program
-from ireefleet_jobs.spellings import Translator
-from ireefleet_jobs.text import as_name
+from ireefleet_jobs.spec.frontends import SAVED_MODEL, check_content, frontend_of, split_source
+from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM, Program
+from ireefleet_jobs.tensors.comparison import Tolerance
 
 _PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
 
 
-def resolve_program(context: Context, program: Program, target_names: list[str]) -> JobProgram:
+def resolve_program(
+    context: ResolveContext, program: Program, target_names: list[str]
+) -> JobProgram:
     if not isinstance(program.source, str):
         raise SpecError("this must be a path, or MLIR text.", ("source",))
     path, symbol = split_source(program.source)
@@ -42,7 +44,7 @@ def resolve_program(context: Context, program: Program, target_names: list[str])
         model = _with_tensorflow_options(model, program)
     if model.frontend != "mlir":  # Then they are the model's, and the compiler needs none.
         files = {}
-    spellings = Translator()
+    spellings = FlagTranslator()
     input_type = [f"--iree-input-type={program.input_type}"] if program.input_type else []
     for key in ("xfail", "skip", "targets"):
         require_targets(key, getattr(program, key), target_names)
@@ -78,7 +80,7 @@ def resolve_program(context: Context, program: Program, target_names: list[str])
     ).ready_to_stream()
 
 
-def _model(context: Context, path: str, symbol: str, extra_files: Files) -> Model:
+def _model(context: ResolveContext, path: str, symbol: str, extra_files: Files) -> Model:
     files = dict(extra_files)
     name = context.uploads.lay(path, files, posixpath.dirname(path))
     is_folder = path not in context.submission.files
@@ -93,7 +95,9 @@ def _model(context: Context, path: str, symbol: str, extra_files: Files) -> Mode
     return Model(frontend=frontend, name=name, files=files, symbol=symbol)
 
 
-def _parameters(context: Context, scopes: Mapping[str, Sequence[str]]) -> Iterable[Parameters]:
+def _parameters(
+    context: ResolveContext, scopes: Mapping[str, Sequence[str]]
+) -> Iterable[Parameters]:
     for scope, paths in scopes.items():
         with at("parameters", scope):
             for path in paths:

@@ -5,22 +5,22 @@ import posixpath
 from collections.abc import Sequence
 from itertools import product
 
-from ireefleet_jobs.errors import SpecError, at
-from ireefleet_jobs.flags import with_file
-from ireefleet_jobs.job import (
+from ireefleet_jobs.base.errors import SpecError, at
+from ireefleet_jobs.iree.flags import with_file
+from ireefleet_jobs.iree.run_flags import RunFlags
+from ireefleet_jobs.iree.spellings import FlagTranslator
+from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_jobs.resolve.context import ResolveContext
+from ireefleet_jobs.resolve.job import (
     Files,
     JobTarget,
 )
-from ireefleet_jobs.resolve.context import Context
-from ireefleet_jobs.run_flags import RunFlags
-from ireefleet_jobs.spec import Target
-from ireefleet_jobs.spellings import Translator
-from ireefleet_jobs.targets import Aim
+from ireefleet_jobs.spec.job_spec import Target
 
 MAX_VARIANTS = 256
 
 
-def resolve_target(context: Context, target: Target) -> list[JobTarget]:
+def resolve_target(context: ResolveContext, target: Target) -> list[JobTarget]:
     if not target.sweep:
         return [_target(context, target)]
     if not 0 < (count := math.prod(map(len, target.sweep))) <= MAX_VARIANTS:
@@ -43,9 +43,9 @@ def resolve_target(context: Context, target: Target) -> list[JobTarget]:
     return [each.replace(variant=name) for name, each in variants.items()]
 
 
-def _target(context: Context, target: Target) -> JobTarget:
+def _target(context: ResolveContext, target: Target) -> JobTarget:
     files: Files = {}
-    spellings = Translator()
+    spellings = FlagTranslator()
     device = spellings.device(target.device)
     flags = context.flags(target.flags, spellings, files, beside=None)
     with at("toolchain"):
@@ -77,7 +77,7 @@ def _target(context: Context, target: Target) -> JobTarget:
 
 
 def _require_runnable(device: str, flags: Sequence[str]) -> None:
-    built_for = Aim.of(device, None, flags).backend.kind
+    built_for = CompileTarget.of(device, None, flags).backend.kind
     if built_for != device and (built_for, device) != ("vmvx", "cpu"):
         raise ValueError(
             f"--device is {device}, but the flags compile for {built_for}. Change one."

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO
 
-from ireefleet_jobs.job import (
+from ireefleet_jobs.base.text import is_one_line
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.resolve.job import (
     Files,
 )
 from ireefleet_jobs.tensors.sources import Opener
-from ireefleet_jobs.text import is_one_line
-from ireefleet_jobs.value import Digest
 
 
 @dataclass(frozen=True)

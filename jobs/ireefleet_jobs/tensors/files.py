@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import IO, Any, Literal
 
-from ireefleet_jobs.errors import InputError
+from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of
 

@@ -5,10 +5,10 @@ import re
 from functools import lru_cache
 from itertools import islice
 
-from ireefleet_jobs.errors import InputError
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.base.text import counted, shorten
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import Array, DType, TensorType
-from ireefleet_jobs.text import counted, shorten
 
 _TOKEN = re.compile(r"[^\s,\[\]]+")
 _SHORT = 256

@@ -6,17 +6,17 @@ from typing import IO, Annotated, Literal
 
 from pydantic import Field
 
-from ireefleet_jobs.errors import InputError
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.tensors.files import CHUNK, Format, read_array, read_chunks
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.types import Array, TensorType
-from ireefleet_jobs.value import Digest, Value
 
 Opener = Callable[[Digest], IO[bytes]]
 
 
-class Written(Value):
+class LiteralTensor(Value):
     """Values written out in the job."""
 
     kind: Literal["written"] = "written"
@@ -34,7 +34,7 @@ class Written(Value):
         return (flat[start : start + CHUNK] for start in range(0, self.type.count, CHUNK))
 
 
-class Stored(Value):
+class StoredTensor(Value):
     """Values in an artifact."""
 
     kind: Literal["stored"] = "stored"
@@ -53,7 +53,7 @@ class Stored(Value):
             yield from read_chunks(file, self.format, self.type, self.member)
 
 
-class Drawn(Value):
+class RandomTensor(Value):
     """Values drawn uniformly from `[low, high)`."""
 
     kind: Literal["drawn"] = "drawn"
@@ -97,16 +97,19 @@ class BareNumber(Value):
     value: str
 
 
-class Ignored(Value):
+class IgnoredOutput(Value):
     """An output that may hold anything."""
 
     kind: Literal["ignored"] = "ignored"
 
 
-Tensor = Annotated[Written | Stored | Drawn, Field(discriminator="kind")]
-Expected = Annotated[Written | Stored | Drawn | Ignored, Field(discriminator="kind")]
+Tensor = Annotated[LiteralTensor | StoredTensor | RandomTensor, Field(discriminator="kind")]
+Expected = Annotated[
+    LiteralTensor | StoredTensor | RandomTensor | IgnoredOutput, Field(discriminator="kind")
+]
 GivenTensor = Annotated[
-    Written | Stored | Drawn | BareNumber | Ignored, Field(discriminator="kind")
+    LiteralTensor | StoredTensor | RandomTensor | BareNumber | IgnoredOutput,
+    Field(discriminator="kind"),
 ]
 GivenTensors = tuple[GivenTensor, ...] | dict[str, GivenTensor]
 """The inputs or expected outputs of a call, by position or by name."""
@@ -114,7 +117,7 @@ GivenTensors = tuple[GivenTensor, ...] | dict[str, GivenTensor]
 
 def drawn(
     type: TensorType, seed: int, low: float | None = None, high: float | None = None
-) -> Drawn:
+) -> RandomTensor:
     """Random values: by default floats in [-1, 1), and integers 0 and 1, which index safely."""
     dtype = type.within_limits().dtype
     if low is None:
@@ -128,6 +131,6 @@ def drawn(
         least = -(1 << bits - 1) if dtype.kind == "int" else 0
         if not least <= math.ceil(low) < math.ceil(high) <= least + (1 << bits):
             raise InputError(f"[{low}, {high}) is not a range of {dtype} values. Change its ends.")
-    return Drawn(
+    return RandomTensor(
         type=type, low=low, high=high, seed=seed, signless=dtype.kind == "int" and low >= 0
     )

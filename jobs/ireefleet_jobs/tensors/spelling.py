@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import IO
 
-from ireefleet_jobs.errors import suggest
+from ireefleet_jobs.base.errors import suggest
+from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.tensors.files import Format, npz_members, read_type
 from ireefleet_jobs.tensors.literals import parse_values
-from ireefleet_jobs.tensors.sources import BareNumber, Ignored, Stored, Written
+from ireefleet_jobs.tensors.sources import BareNumber, IgnoredOutput, LiteralTensor, StoredTensor
 from ireefleet_jobs.tensors.types import TensorType
-from ireefleet_jobs.text import shorten
-from ireefleet_jobs.value import Digest
 
 FileFinder = Callable[[str], tuple[Digest, IO[bytes]]]
 """From a path in a job to that file's digest and its open content."""
@@ -46,12 +46,14 @@ class FileReference:
         return f"{type}@{self.path}{f':{self.member}' if self.member else ''}"
 
 
-def read_tensor(text: str, find: FileFinder) -> Written | Stored | BareNumber | Ignored:
+def read_tensor(
+    text: str, find: FileFinder
+) -> LiteralTensor | StoredTensor | BareNumber | IgnoredOutput:
     """The source that a spelling stands for, checked as far as it can be without a signature."""
     if reference := FileReference.parse(text):
         return _read_file(reference, find)
     if text.strip() == "(ignored)":
-        return Ignored()
+        return IgnoredOutput()
     if _NUMBER.fullmatch(text.strip()):
         return BareNumber(value=text.strip())
     spelled, equals, values = text.partition("=")
@@ -63,10 +65,10 @@ def read_tensor(text: str, find: FileFinder) -> Written | Stored | BareNumber | 
     type = TensorType.parse(spelled).within_limits()
     parse_values(type, values)
     signless = _is_signless(spelled) and not re.search("[-−]", values)
-    return Written(type=type, values=values.strip(), signless=signless)
+    return LiteralTensor(type=type, values=values.strip(), signless=signless)
 
 
-def read_archive(text: str, find: FileFinder) -> dict[str, Stored] | None:
+def read_archive(text: str, find: FileFinder) -> dict[str, StoredTensor] | None:
     """Every array of a whole `.npz` by name, or None for any other spelling."""
     reference = FileReference.parse(text)
     if not reference or reference.format != "npz" or reference.member or reference.type:
@@ -80,19 +82,19 @@ def _is_signless(type: str) -> bool:
     return re.search(r"(?<![a-wyz])i(8|16|32|64)\s*$", type.lower()) is not None
 
 
-def _read_file(reference: FileReference, find: FileFinder) -> Stored:
+def _read_file(reference: FileReference, find: FileFinder) -> StoredTensor:
     stated = TensorType.parse(reference.type).within_limits() if reference.type else None
     digest, file = find(reference.path)
     with file:
         try:
             if reference.format == "raw":
                 type = _check_raw(file, stated, reference)
-                return Stored(type=type, digest=digest, signless=_is_signless(reference.type))
+                return StoredTensor(type=type, digest=digest, signless=_is_signless(reference.type))
             member = _choose_member(file, reference.member) if reference.format == "npz" else ""
             type = read_type(file, reference.format, member)
             if stated not in (None, type):
                 raise ValueError(f"it holds {type}, not {stated}. Leave the type out.")
-            return Stored(type=type, digest=digest, format=reference.format, member=member)
+            return StoredTensor(type=type, digest=digest, format=reference.format, member=member)
         except ValueError as error:
             raise ValueError(f"{reference.path}: {error}") from None
 

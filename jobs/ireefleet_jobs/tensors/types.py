@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pydantic_core import core_schema
 
-from ireefleet_jobs.errors import InputError, suggest
+from ireefleet_jobs.base.errors import InputError, suggest
+from ireefleet_jobs.base.units import show_size
 from ireefleet_jobs.tensors.lazy import np
-from ireefleet_jobs.units import show_size
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

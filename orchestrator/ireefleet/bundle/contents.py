@@ -1,8 +1,8 @@
 """What a bundle holds besides its code."""
 
-from ireefleet_jobs.job import Job
-from ireefleet_jobs.outcomes import Step
-from ireefleet_jobs.value import Value
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.resolve.job import Job
 
 HOME, KNOWN_GOOD, MANIFEST = "home", "known-good", "job.json"
 """Its home has a store in whose cache lies all the work that was done beforehand."""

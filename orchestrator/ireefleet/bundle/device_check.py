@@ -5,9 +5,9 @@ import zipfile
 from importlib import resources
 from pathlib import Path
 
+from ireefleet.base.saving import replacing
 from ireefleet.bundle.known_good import compile_suite
-from ireefleet.saving import replacing
-from ireefleet_workers.software import installed_toolchain
+from ireefleet_workers.base.software import installed_toolchain
 
 _ROCM = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1201")
 _TARGETS: dict[str, dict[str, tuple[str, str | None]]] = {

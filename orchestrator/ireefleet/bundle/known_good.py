@@ -2,15 +2,15 @@
 
 import subprocess
 
-from ireefleet_jobs.errors import UnavailableError
-from ireefleet_jobs.targets import Aim
-from ireefleet_workers.diagnostics import compiler_problem
-from ireefleet_workers.software import installed_toolchain
+from ireefleet_jobs.base.errors import UnavailableError
+from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_workers.base.diagnostics import compiler_problem
+from ireefleet_workers.base.software import installed_toolchain
 from ireefleet_workers.steps.check import SUITE
 
 
 def compile_suite(kind: str, arch: str | None) -> bytes:
-    flags = Aim.of(kind, arch, ()).compiler_flags(None)
+    flags = CompileTarget.of(kind, arch, ()).compiler_flags(None)
     command = [str(installed_toolchain().compiler), "-", *flags]
     compiled = subprocess.run(command, input=SUITE.read_bytes(), capture_output=True, check=False)
     if compiled.returncode:

@@ -8,27 +8,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from importlib import resources
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
-from ireefleet.backends import Backend
+from ireefleet.base.settings import Settings
 from ireefleet.bundle import launcher, packages
 from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
 from ireefleet.bundle.known_good import compile_suite
-from ireefleet.settings import Settings
 from ireefleet.store import Store
 from ireefleet.store.database import in_batches
 from ireefleet.store.seeding import add_to_cache
-from ireefleet_jobs.answers import Compiled, Imported, Referenced
-from ireefleet_jobs.devices import Code, toolchain_software
-from ireefleet_jobs.errors import RequestError, UnavailableError
-from ireefleet_jobs.job import Bundling, Job
-from ireefleet_jobs.matching import PROBED_FACTS
-from ireefleet_jobs.outcomes import NO_VERDICT, Outcome
-from ireefleet_jobs.report import Report
-from ireefleet_jobs.tasks import CompilerRequest, Work, key_of
-from ireefleet_jobs.tensors.sources import Stored
-from ireefleet_jobs.value import Digest, digest_of_file
-from ireefleet_workers.software import installed_toolchain, own_build
+from ireefleet_jobs.base.errors import RequestError, UnavailableError
+from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome
+from ireefleet_jobs.base.value import Digest, digest_of_file
+from ireefleet_jobs.devices.inventory import CodeTarget, toolchain_software
+from ireefleet_jobs.planning.matching import PROBED_FACTS
+from ireefleet_jobs.protocol.answers import Compiled, Imported, Referenced
+from ireefleet_jobs.protocol.tasks import CompilerRequest, JobRecord, TaskRecord, key_of
+from ireefleet_jobs.resolve.job import Bundling, Job
+from ireefleet_jobs.results.report import Report
+from ireefleet_jobs.tensors.sources import StoredTensor
+from ireefleet_workers.base.software import installed_toolchain, own_build
 
 _OF_A_DEVICE = PROBED_FACTS - {"node"}
 _BUNDLED = "bundled"
@@ -39,16 +38,23 @@ class NothingCompiledError(RequestError):
     """The job has nothing to run, so there is no bundle to write."""
 
 
+class PreparedWork(Protocol):
+    """The fleet that did the first half of the job."""
+
+    def job_record(self, job_id: str) -> JobRecord: ...
+    def chunks(self, digest: Digest) -> Iterator[bytes]: ...
+
+
 def write_job_bundle(
     file: IO[bytes],
     prepared: Report,
-    backend: Backend,
+    fleet: PreparedWork,
     pythons: Sequence[str],
     *,
     only_compiled: bool,
 ) -> None:
     _require_verdicts(prepared)
-    record = backend.job_record(prepared.job)
+    record = fleet.job_record(prepared.job)
     if record.build != own_build():
         raise RequestError(
             f"The server has ireefleet {record.build}, and this machine {own_build()}. To make a "
@@ -72,7 +78,7 @@ def write_job_bundle(
     )
     with tempfile.TemporaryDirectory(prefix="ireefleet-") as scratch:
         data = Path(scratch, "data")
-        _write_store(data / HOME, job, works, backend)
+        _write_store(data / HOME, job, works, fleet)
         _write_known_good(data / KNOWN_GOOD, job, codes)
         (data / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         folders = {launcher.ANY_PYTHON: data}
@@ -114,11 +120,11 @@ def _second_half(job: Job) -> Job:
     )
 
 
-def _as_bundled(work: Work) -> Work:
+def _as_bundled(work: TaskRecord) -> TaskRecord:
     request = work.request.replace(software=dict.fromkeys(work.request.software, _BUNDLED))
     if isinstance(request, CompilerRequest):
         request = request.replace(on=())
-    return Work(request, work.answer)
+    return TaskRecord(request, work.answer)
 
 
 def _pairs_without_a_module(prepared: Report) -> set[tuple[str, str]]:
@@ -126,20 +132,20 @@ def _pairs_without_a_module(prepared: Report) -> set[tuple[str, str]]:
     return pairs - {(r.program, r.target) for r in prepared.results if r.artifact}
 
 
-def _codes(works: Iterable[Work]) -> Iterator[Code]:
+def _codes(works: Iterable[TaskRecord]) -> Iterator[CodeTarget]:
     for work in works:
         if isinstance(work.answer, Compiled | Imported):
             yield from work.answer.code
 
 
-def _needed_to_run(job: Job, works: Iterable[Work]) -> Iterator[Digest]:
+def _needed_to_run(job: Job, works: Iterable[TaskRecord]) -> Iterator[Digest]:
     """Modules, weights and tensors. Sources stay behind."""
     for program in job.programs:
         yield from (each.digest for each in program.parameters)
         calls = (call for case in program.cases for call in case.calls)
         for given in (each or () for call in calls for each in (call.inputs, call.expect)):
             tensors = given.values() if isinstance(given, dict) else given
-            yield from (tensor.digest for tensor in tensors if isinstance(tensor, Stored))
+            yield from (tensor.digest for tensor in tensors if isinstance(tensor, StoredTensor))
         if program.model.frontend == "vmfb":
             yield program.model.main_digest
     for work in works:
@@ -152,18 +158,18 @@ def _needed_to_run(job: Job, works: Iterable[Work]) -> Iterator[Digest]:
                 yield from (tensor.digest for call in outputs for tensor in call)
 
 
-def _write_store(home: Path, job: Job, works: Sequence[Work], backend: Backend) -> None:
+def _write_store(home: Path, job: Job, works: Sequence[TaskRecord], fleet: PreparedWork) -> None:
     with closing(Store.open(Settings(home))) as store:
         add_to_cache(store.database, {key_of(work.request, own_build()): work for work in works})
         for batch in in_batches(sorted(set(_needed_to_run(job, works)) - {""})):
-            store.artifacts.commit([store.artifacts.stage(backend.chunks(d)) for d in batch])
+            store.artifacts.commit([store.artifacts.stage(fleet.chunks(d)) for d in batch])
     for path in home.glob("fleet.db?*"):  # Its lock and its reserve of space.
         path.unlink()
 
 
-def _write_known_good(folder: Path, job: Job, codes: Sequence[Code]) -> None:
+def _write_known_good(folder: Path, job: Job, codes: Sequence[CodeTarget]) -> None:
     """One module serves all devices of a kind, except AMD's, which need their very own."""
-    kinds = {program.aim_at(target).backend.kind for _, program, target in job.pairs()}
+    kinds = {program.compile_target_for(target).backend.kind for _, program, target in job.pairs()}
     kinds |= {code.kind for code in codes}
     wanted: dict[str, tuple[str, str | None]] = {kind: (kind, None) for kind in kinds - {"rocm"}}
     wanted |= {f"rocm:{c.arch}": ("rocm", c.arch) for c in codes if c.kind == "rocm"}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from importlib import metadata, resources
 from pathlib import Path
 
-from ireefleet_jobs.errors import RequestError, UnavailableError
+from ireefleet_jobs.base.errors import RequestError, UnavailableError
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 THIS_PYTHON = "{}.{}".format(*sys.version_info)

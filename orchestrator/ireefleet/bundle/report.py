@@ -7,9 +7,9 @@ from rich.text import Text
 
 from ireefleet.reports.listings import render_devices
 from ireefleet.reports.terminal import render_report
-from ireefleet_jobs.devices import Node
-from ireefleet_jobs.health import DeviceStatus
-from ireefleet_jobs.report import AttemptLog, Report, Span
+from ireefleet_jobs.devices.health import DeviceStatus
+from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.results.report import AttemptLog, Report, Span
 
 
 class BundleReport(Report):

@@ -13,23 +13,26 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from ireefleet.base.saving import STANDARD_OUTPUT, write, writing
+from ireefleet.base.settings import Settings
 from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
 from ireefleet.bundle.report import BundleReport
-from ireefleet.cluster.in_process import InProcessExecutor
+from ireefleet.executors.executor import ExecutorSettings
+from ireefleet.executors.local.executor import InProcessExecutor
 from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import print_all
-from ireefleet.saving import STANDARD_OUTPUT, write, writing
 from ireefleet.scheduler.leader import Leader
-from ireefleet.settings import Settings
 from ireefleet.store import Store
-from ireefleet_jobs.errors import FleetError, RequestError, SchedulerError, at
-from ireefleet_jobs.job import Job
-from ireefleet_jobs.text import printable
-from ireefleet_jobs.units import parse_duration
-from ireefleet_workers.endpoint import Endpoint
-from ireefleet_workers.prebuilt import Prebuilt
-from ireefleet_workers.software import RUNTIME
-from ireefleet_workers.worker import Worker
+from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.errors import FleetError, RequestError, SchedulerError, at
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.units import parse_duration
+from ireefleet_jobs.resolve.job import Job
+from ireefleet_workers.base.software import RUNTIME
+from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
+from ireefleet_workers.node.endpoint import Endpoint
+from ireefleet_workers.node.settings import AgentSettings
+from ireefleet_workers.node.worker import Worker
 
 _PROGRESS_EVERY = 10.0
 
@@ -49,7 +52,7 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.open("a").close()
 
-    prebuilt = Prebuilt(
+    prebuilt = PrebuiltSoftware(
         software=manifest.software,
         known_good={path.name: path for path in (folder / KNOWN_GOOD).iterdir()},
         cpu_features=manifest.cpu_features,
@@ -101,12 +104,14 @@ def _run(
     job_id = store.jobs.submit(job, (), "bundle")
     term = store.leases.acquire("bundle")
     assert term
+    agent = AgentSettings(str(settings.node_folder), Confine.OFF, ())
     leader = Leader(
         store,
-        settings,
         term,
-        lambda emit, _: InProcessExecutor(Endpoint(worker), store.artifacts, emit),
-        leaving,
+        InProcessExecutor(Endpoint(worker)),
+        ExecutorSettings(agent, settings.home),
+        home=settings.home,
+        leaving=leaving,
         for_server=False,
     )
     (scheduler := threading.Thread(target=leader.run, daemon=True)).start()

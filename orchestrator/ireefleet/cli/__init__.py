@@ -10,11 +10,12 @@ from typing import Annotated
 
 import typer
 
+from ireefleet.base.module_process import allow_forking
 from ireefleet.cli import admin, browse, machine, run, speed, toolchains
 from ireefleet.cli.hangup import end_on_hangup
 from ireefleet.cli.options import with_fleet_options
-from ireefleet_jobs.errors import FleetError, RequestError
-from ireefleet_jobs.text import is_unicode, printable
+from ireefleet_jobs.base.errors import FleetError, RequestError
+from ireefleet_jobs.base.text import is_unicode, printable
 
 app = typer.Typer(
     help="Compile models with IREE, check them on the hardware you have, and keep the results.",
@@ -75,6 +76,9 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     end_on_hangup()
+    allow_forking()
+    # numpy would start a thread for each core, which takes time, and rules out a fork.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # Most commands are over before there is garbage worth a search.

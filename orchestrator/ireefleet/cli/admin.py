@@ -38,19 +38,21 @@ def serve(
 ) -> None:
     """Run the queue and its API until stopped."""
     move_secrets_off_the_command_line()
-    from ireefleet.cluster.access import choose_ray_token, head_address
-    from ireefleet.cluster.ports import port_range
+    from ireefleet.executors.ray.access import choose_ray_token, head_address
+    from ireefleet.executors.ray.ports import port_range
     from ireefleet.server import serving
-    from ireefleet_jobs.errors import RequestError, at
-    from ireefleet_jobs.units import parse_size
+    from ireefleet_jobs.base.errors import RequestError, at
+    from ireefleet_jobs.base.units import parse_size
 
     if tls_key and not tls_cert:
         raise RequestError("--tls-key needs --tls-cert. Give both.")
     if ports and not ray:
         raise RequestError("--ray-ports goes with --ray. Without it, Ray listens on loopback only.")
     with at("--max-upload"):
-        listening = serving.Listening(host, port, tls_cert, tls_key, parse_size(max_upload))
+        listening = serving.ListenSettings(host, port, tls_cert, tls_key, parse_size(max_upload))
     settings, address = settings_with(confine), ray and head_address(ray)
+    if address and settings.executor == "local":
+        raise RequestError("--ray needs the executor `ray`. Drop --executor or IREEFLEET_EXECUTOR.")
     if address:
         choose_ray_token(settings, ray_token_file)
     serving.serve(settings, listening, address, port_range(ports, port) if ports else None)

@@ -105,7 +105,7 @@ def repro(
 ) -> None:
     """Write a script and its files, which show a failure with stock IREE tools alone."""
     from ireefleet.reports.choosing import choose_result
-    from ireefleet_jobs.errors import NotFoundError
+    from ireefleet_jobs.base.errors import NotFoundError
 
     with open_fleet() as fleet:
         try:
@@ -124,8 +124,8 @@ def trace(
     ] = None,
 ) -> None:
     """Write a job's timeline on each node, for ui.perfetto.dev."""
+    from ireefleet.base.saving import write
     from ireefleet.reports.trace import trace_json
-    from ireefleet.saving import write
 
     with open_fleet() as fleet:
         handle = fleet.job(job)

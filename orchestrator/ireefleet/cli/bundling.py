@@ -44,7 +44,7 @@ def bundle(
 ) -> None:
     """Write one file that runs a job, or only checks the devices, on a machine with no network."""
     from ireefleet.cli.output import prepare_outputs
-    from ireefleet_jobs.errors import RequestError
+    from ireefleet_jobs.base.errors import RequestError
 
     if file.is_dir() or (file.suffix.lower() in _MODELS_AND_JOBS and file.exists()):
         raise RequestError(
@@ -74,8 +74,8 @@ def _bundle_job(
 
     from ireefleet.bundle.making import NothingCompiledError
     from ireefleet.cli.run import follow
-    from ireefleet_jobs.text import counted, printable
-    from ireefleet_jobs.units import show_size
+    from ireefleet_jobs.base.text import counted, printable
+    from ireefleet_jobs.base.units import show_size
 
     with open_fleet() as fleet, overrides.applied_to(sources) as options:
         try:

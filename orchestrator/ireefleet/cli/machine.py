@@ -95,8 +95,8 @@ def node(
 ) -> None:
     """Keep this machine in a cluster until stopped. It rejoins after a fault."""
     move_secrets_off_the_command_line()
-    from ireefleet.cluster.node import keep_node
-    from ireefleet_jobs.errors import RequestError
+    from ireefleet.executors.ray.node import keep_node
+    from ireefleet_jobs.base.errors import RequestError
 
     if head == bool(join) or (join and port):
         raise RequestError("Give either --head, with --port if you like, or --join HOST:PORT.")
@@ -115,10 +115,10 @@ def node(
 
 def doctor(json: Json = None) -> None:
     """Check this machine, and say what it lacks and how to get it."""
+    from ireefleet.base.settings import Settings
     from ireefleet.cli.output import emit
     from ireefleet.doctor import examine
     from ireefleet.reports.terminal import table
-    from ireefleet.settings import Settings
 
     findings = list(examine(Settings.resolve()))
     rows = [(each.subject, each.status, each.detail) for each in findings]

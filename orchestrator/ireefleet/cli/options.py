@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from ireefleet.fleet import Fleet
-    from ireefleet.settings import Settings
+    from ireefleet.base.settings import Settings
+    from ireefleet.client.fleet import Fleet
 
 _SECRET_OPTIONS = ("--db", "--token")
 
@@ -46,11 +46,11 @@ ConfineMode = Annotated[
 
 
 def settings_with(confine: str | None) -> "Settings":
-    from ireefleet.settings import Settings
-    from ireefleet_jobs import confining
+    from ireefleet.base.settings import Settings
+    from ireefleet_jobs.base import confinement
 
     if confine:
-        os.environ[confining.VARIABLE] = confine
+        os.environ[confinement.VARIABLE] = confine
     return Settings.resolve()
 
 
@@ -67,7 +67,7 @@ def move_secrets_off_the_command_line() -> None:
 
 
 def open_fleet() -> "Fleet":
-    from ireefleet.fleet import Fleet
+    from ireefleet.client.fleet import Fleet
 
     return Fleet()
 
@@ -89,9 +89,14 @@ def choose_fleet(
         str | None,
         typer.Option(metavar="DIR|s3://…", help="For large files [IREEFLEET_ARTIFACTS]."),
     ] = None,
+    executor: Annotated[
+        str | None,
+        typer.Option(metavar="local|ray", help="What starts the work [IREEFLEET_EXECUTOR]."),
+    ] = None,
 ) -> None:
     """Each of these options is another way to set its variable."""
     given = {"SERVER": server, "TOKEN": token, "HOME": home, "DB": db, "ARTIFACTS": artifacts}
+    given["EXECUTOR"] = executor
     os.environ.update({f"IREEFLEET_{name}": value for name, value in given.items() if value})
 
 

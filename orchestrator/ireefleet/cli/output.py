@@ -8,18 +8,18 @@ import pydantic_core
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from ireefleet.base.saving import STANDARD_OUTPUT, write, writing
 from ireefleet.bundle.report import BundleReport
 from ireefleet.cli.report_options import Destinations
-from ireefleet.fleet import Fleet
-from ireefleet.handle import JobHandle
+from ireefleet.client.fleet import Fleet
+from ireefleet.client.handle import JobHandle
 from ireefleet.reports.files import products
 from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import print_all
 from ireefleet.reports.terminal import render_report
-from ireefleet.saving import STANDARD_OUTPUT, write, writing
-from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.report import NO_SCHEDULER, Progress, Report, Span
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report, Span
 
 _PLAIN_PROGRESS_EVERY = 10.0
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ireefleet.fleet import Fleet
-from ireefleet.handle import JobHandle
-from ireefleet.sources import is_job_file
-from ireefleet.suites.discovery import default_name
-from ireefleet_jobs.errors import Place, RequestError, SpecError, at
-from ireefleet_jobs.flags import split_flags
-from ireefleet_jobs.rivalry import with_versions
-from ireefleet_jobs.spec import Benchmark, Case, JobSpec, Program, Target
+from ireefleet.client.fleet import Fleet
+from ireefleet.client.handle import JobHandle
+from ireefleet.submission.sources import is_job_file
+from ireefleet.submission.suites.discovery import default_name
+from ireefleet_jobs.base.errors import Place, RequestError, SpecError, at
+from ireefleet_jobs.iree.flags import split_flags
+from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Target
+from ireefleet_jobs.timing.comparison_jobs import with_versions
 
 _OPTION_OF_KEY = {
     "inputs": "--input",

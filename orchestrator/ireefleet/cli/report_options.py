@@ -9,7 +9,7 @@ import typer
 from ireefleet.cli.options import Json
 
 if TYPE_CHECKING:
-    from ireefleet_jobs.report import Report
+    from ireefleet_jobs.results.report import Report
 
 File = Path | None
 FailIfFlaky = Annotated[

@@ -16,13 +16,13 @@ from ireefleet.cli.report_options import (
     destinations_from_options,
     status_of,
 )
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.text import printable
 
 if TYPE_CHECKING:
     from ireefleet.cli.overrides import Overrides
-    from ireefleet.fleet import Fleet
-    from ireefleet.handle import JobHandle
-    from ireefleet_jobs.report import Report
+    from ireefleet.client.fleet import Fleet
+    from ireefleet.client.handle import JobHandle
+    from ireefleet_jobs.results.report import Report
 
 
 @with_options(destinations_from_options, "to")
@@ -46,7 +46,7 @@ def run(
     with open_fleet() as fleet:
         report = follow(fleet, overrides.submit(fleet, sources), to, owns_job=True)
     if update_expected:
-        from ireefleet.suites.expectations import update_lists
+        from ireefleet.submission.expectations import update_lists
 
         for line in update_lists(
             sources, overrides.configs, report.results, import_only=overrides.import_only

@@ -12,14 +12,14 @@ from ireefleet.cli.job_options import Sources, Texts, overrides_from_options
 from ireefleet.cli.options import Json, open_fleet, with_options
 from ireefleet.cli.report_options import Destinations, destinations_from_options
 from ireefleet.cli.run import follow
-from ireefleet_jobs.errors import MissingFilesError, NotFoundError, RequestError
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.errors import MissingFilesError, NotFoundError, RequestError
+from ireefleet_jobs.base.text import printable
 
 if TYPE_CHECKING:
     from ireefleet.cli.overrides import Overrides
-    from ireefleet.fleet import Fleet
-    from ireefleet_jobs.bisection import Trial
-    from ireefleet_jobs.report import Report
+    from ireefleet.client.fleet import Fleet
+    from ireefleet_jobs.results.bisection import Trial
+    from ireefleet_jobs.results.report import Report
 
 
 @with_options(destinations_from_options, "to")
@@ -75,8 +75,8 @@ def _compare_jobs(
     fleet: "Fleet", jobs: list[str], overrides: "Overrides", to: Destinations, *, is_recorded: bool
 ) -> "Report":
     from ireefleet.cli.output import emit_report
-    from ireefleet_jobs.spec import Benchmark
-    from ireefleet_jobs.speeds import compare_recorded
+    from ireefleet_jobs.spec.job_spec import Benchmark
+    from ireefleet_jobs.timing.speeds import compare_recorded
 
     try:
         before, after = map(fleet.job, jobs)

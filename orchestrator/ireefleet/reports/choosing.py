@@ -1,8 +1,8 @@
 """One result of a job, from a part of its name."""
 
-from ireefleet_jobs.errors import NotFoundError, RequestError
-from ireefleet_jobs.outcomes import is_failure
-from ireefleet_jobs.report import Report, Result
+from ireefleet_jobs.base.errors import NotFoundError, RequestError
+from ireefleet_jobs.base.outcomes import is_failure
+from ireefleet_jobs.results.report import Report, Result
 
 _MOST_LISTED = 10
 

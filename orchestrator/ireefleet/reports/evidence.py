@@ -8,13 +8,13 @@ from itertools import islice
 
 import numpy as np
 
-from ireefleet_jobs.comparison import Bounds, bounds_for, excess_of, precision_of
-from ireefleet_jobs.report import Result
-from ireefleet_jobs.tasks import CompileRequest, VerifyRequest, Work
+from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.protocol.tasks import CompileRequest, TaskRecord, VerifyRequest
+from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.tensors.comparison import Bounds, bounds_for, excess_of, precision_of
 from ireefleet_jobs.tensors.literals import show_element
-from ireefleet_jobs.tensors.sources import Ignored, Opener
+from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener
 from ireefleet_jobs.tensors.types import Array, TensorType
-from ireefleet_jobs.text import shorten
 
 _CONTEXT = 4
 _LARGEST_SOURCE = 64 << 20
@@ -32,7 +32,7 @@ class Excerpt:
     lines: list[tuple[int, str]]
 
 
-def excerpt_of(result: Result, work: Sequence[Work], open: Opener) -> Excerpt | None:
+def excerpt_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> Excerpt | None:
     place = re.search(r"^(?:\./)?(.+?):(\d{1,9}):(\d{1,9}): error", result.message, re.MULTILINE)
     files = next((w.request.files for w in work if isinstance(w.request, CompileRequest)), {})
     if not place or place[1] not in files or not (line := int(place[2])):
@@ -61,7 +61,7 @@ class Picture:
     """Index, what it has, what was expected, and their distance."""
 
 
-def pictures_of(result: Result, work: Sequence[Work], open: Opener) -> list[Picture]:
+def pictures_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> list[Picture]:
     verify = next((w.request for w in work if isinstance(w.request, VerifyRequest)), None)
     if result.outcome != "mismatch" or not verify:
         return []
@@ -70,12 +70,14 @@ def pictures_of(result: Result, work: Sequence[Work], open: Opener) -> list[Pict
 
 def _pictures(result: Result, verify: VerifyRequest, open: Opener) -> Iterator[Picture]:
     expected = [
-        t for c in verify.execution.calls for t in c.expect or [Ignored()] * len(c.function.outputs)
+        t
+        for c in verify.execution.calls
+        for t in c.expect or [IgnoredOutput()] * len(c.function.outputs)
     ]
     for output, tensor in zip(result.outputs, expected, strict=False):
         type = TensorType.parse(output.type)
         if (
-            isinstance(tensor, Ignored)
+            isinstance(tensor, IgnoredOutput)
             or type.shape != tensor.type.shape
             or not 0 < type.count <= _MOST_ELEMENTS
         ):

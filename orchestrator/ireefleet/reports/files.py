@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
-from ireefleet_jobs.report import Report, Result
-from ireefleet_jobs.value import Digest
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.results.report import Report, Result
 
 Member = tuple[str, Iterable[bytes]]
 """A file's name and content."""

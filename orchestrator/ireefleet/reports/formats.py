@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
-from ireefleet_jobs.report import Report, Span
+from ireefleet_jobs.results.report import Report, Span
 
 
 @dataclass(frozen=True)

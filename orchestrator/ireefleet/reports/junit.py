@@ -4,9 +4,9 @@ import re
 from xml.etree import ElementTree
 
 from ireefleet.reports.wording import owner_of, verdict_of
-from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, is_failure
-from ireefleet_jobs.report import Report, Result
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.results.report import Report, Result
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -7,15 +7,15 @@ from rich.text import Text
 
 from ireefleet.reports.terminal import table
 from ireefleet.reports.wording import cost_of
-from ireefleet_jobs.administration import Collected
-from ireefleet_jobs.devices import Node
-from ireefleet_jobs.health import DeviceStatus, Health
-from ireefleet_jobs.history import Series
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog, JobSummary
-from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.text import counted, printable
-from ireefleet_jobs.toolchains import RegisteredToolchain
-from ireefleet_jobs.units import show_duration, show_size
+from ireefleet_jobs.base.text import counted, printable
+from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.devices.health import DeviceStatus, Health
+from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.iree.toolchains import RegisteredToolchain
+from ireefleet_jobs.results.administration import Collected
+from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary
+from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_jobs.timing.history import Series
 
 Rendered = Iterator[RenderableType]
 _HEALTH_STYLES = {Health.HEALTHY: "green", Health.QUARANTINED: "red", Health.UNUSABLE: "red"}

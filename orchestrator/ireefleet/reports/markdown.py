@@ -12,8 +12,8 @@ from ireefleet.reports.wording import (
     urgency,
     verdict_of,
 )
-from ireefleet_jobs.report import Report
-from ireefleet_jobs.text import printable, shorten
+from ireefleet_jobs.base.text import printable, shorten
+from ireefleet_jobs.results.report import Report
 
 _MOST_ROWS = 100
 

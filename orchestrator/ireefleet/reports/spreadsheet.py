@@ -3,8 +3,8 @@
 import csv
 import io
 
-from ireefleet_jobs.report import Report
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.results.report import Report
 
 _OF_A_RESULT = (
     *("program", "case", "target", "variant", "outcome", "step", "as_expected", "trend", "cause"),

@@ -17,10 +17,10 @@ from ireefleet.reports.wording import (
     urgency,
     verdict_of,
 )
-from ireefleet_jobs.outcomes import FINE, is_failure
-from ireefleet_jobs.report import Report, Result
-from ireefleet_jobs.text import printable, shorten
-from ireefleet_jobs.units import show_duration
+from ireefleet_jobs.base.outcomes import FINE, is_failure
+from ireefleet_jobs.base.text import printable, shorten
+from ireefleet_jobs.base.units import show_duration
+from ireefleet_jobs.results.report import Report, Result
 
 _MOST_ROWS = 200
 _MOST_NOTES = 30

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from ireefleet_jobs.report import Span
+from ireefleet_jobs.results.report import Span
 
 
 def trace_json(spans: Sequence[Span]) -> str:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ireefleet_jobs.faults import Owner
-from ireefleet_jobs.outcomes import FINE, is_failure
-from ireefleet_jobs.report import CompileCost, Result, Timing, Trend
-from ireefleet_jobs.text import counted
-from ireefleet_jobs.units import show_duration, show_size
+from ireefleet_jobs.base.faults import Owner
+from ireefleet_jobs.base.outcomes import FINE, is_failure
+from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.results.report import CompileCost, Result, Timing, Trend
 
 _WHOSE = {
     Owner.PROGRAM: "the program's",

@@ -1,52 +1,44 @@
 """The scheduler's process: stand by, lead while it holds the lease, and leave when told to."""
 
 import logging
+import pkgutil
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
-from ireefleet.cluster.driver import Driver, Venue
-from ireefleet.scheduler.leader import Leader
+from ireefleet.base.process_sessions import ProcessSession, run_as_session
+from ireefleet.base.settings import EXECUTORS, Settings
+from ireefleet.executors.executor import Executor, ExecutorSettings
+from ireefleet.scheduler.leader_watch import LeaderWatch
 from ireefleet.scheduler.supervisor import AGAIN
-from ireefleet.scheduler.vigil import Vigil
-from ireefleet.sessions import Session, run_as_session
-from ireefleet.settings import Settings
 from ireefleet.store import Store
 from ireefleet.store.database import SupersededError
-from ireefleet_jobs.errors import UnavailableError
-from ireefleet_workers.resources import collect_garbage_rarely
+from ireefleet_jobs.base.errors import UnavailableError
+from ireefleet_workers.base.resources import collect_garbage_rarely
+from ireefleet_workers.children.linux import name_this_process
+from ireefleet_workers.node.settings import AgentSettings
 
 log = logging.getLogger("ireefleet.scheduler")
 
 
-def _stand_by(store: Store, session: Session) -> int | None:
-    """The term, or None if told to leave first."""
-    holder, for_server = session.given["holder"], session.given["for_server"]
-    vigil = Vigil(Path(session.given["home"]), holder)
-    while True:
-        with suppress(UnavailableError):
-            for dead in vigil.the_dead():
-                store.leases.release(dead)
-            if term := store.leases.acquire(holder, as_server=for_server):
-                return term
-        if session.leaving.wait(0.1):
-            return None
-
-
-def main(session: Session) -> int:
+def main(session: ProcessSession) -> int:
+    name_this_process("ireefleet-sched")
     collect_garbage_rarely()
     given = session.given
+    executor: Executor = pkgutil.resolve_name(EXECUTORS[given["executor"]])()
+    from ireefleet.scheduler.leader import Leader  # While a local agent loads its own code.
+
     store = Store.open(settings := Settings(Path(given["home"]), given["db"]))
-    # Two fleets may use one cluster, and each one's agents want a folder to themselves.
-    folder = f"fleets/{store.records.fleet_id()}" if given["ray"] else str(settings.node_folder)
-    private = [str(settings.home), *store.local_paths(), *given["keys"]]
-    ports = given["ports"] and range(*given["ports"])
-    venue = Venue(given["ray"], session.folder, folder, given["confine"], private, ports)
-    start_driver = partial(Driver, venue, store.artifacts)
+    executor_settings = _executor_settings(session, store, settings)
     try:
         if term := _stand_by(store, session):
             Leader(
-                store, settings, term, start_driver, session.leaving, for_server=given["for_server"]
+                store,
+                term,
+                executor,
+                executor_settings,
+                home=settings.home,
+                leaving=session.leaving,
+                for_server=given["for_server"],
             ).run()
     except SupersededError:
         log.warning("another scheduler has taken over")
@@ -54,6 +46,32 @@ def main(session: Session) -> int:
     session.clear()  # Our agent goes first, since a successor's will use the same folder.
     store.leases.release(given["holder"])
     return 0
+
+
+def _executor_settings(
+    session: ProcessSession, store: Store, settings: Settings
+) -> ExecutorSettings:
+    given = session.given
+    # Two fleets may use one cluster, and each one's agents want a folder to themselves.
+    folder = f"fleets/{store.records.fleet_id()}" if given["ray"] else str(settings.node_folder)
+    private = (str(settings.home), *store.local_paths(), *given["keys"])
+    ports = range(*given["ports"]) if given["ports"] else None
+    agent = AgentSettings(folder, given["confine"], private)
+    return ExecutorSettings(agent, session.folder, given["ray"], ports)
+
+
+def _stand_by(store: Store, session: ProcessSession) -> int | None:
+    """The term, or None if told to leave first."""
+    holder, for_server = session.given["holder"], session.given["for_server"]
+    watch, leaving = LeaderWatch(Path(session.given["home"]), holder), session.leaving
+    while True:
+        with suppress(UnavailableError):
+            for dead in watch.the_dead():
+                store.leases.release(dead)
+            if term := store.leases.acquire(holder, as_server=for_server):
+                return term
+        if leaving.wait(0.1):
+            return None
 
 
 if __name__ == "__main__":

@@ -9,37 +9,37 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ireefleet.store.artifacts import Artifacts
-from ireefleet_jobs.tasks import TaskSpec
-from ireefleet_jobs.value import Digest
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.protocol.tasks import TaskSpec
 
 
 @dataclass(frozen=True, eq=False)
-class Audit:
+class CacheAudit:
     job_id: str
     specs: dict[str, TaskSpec]
     digests: set[Digest]
 
 
 @dataclass(frozen=True)
-class Audited:
+class CacheAudited:
     """Work whose artifacts were not whole is no longer cached."""
 
-    audit: Audit
+    audit: CacheAudit
     error: Exception | None = None
 
 
-def carry_out(audit: Audit, artifacts: Artifacts) -> Audited:
+def carry_out(audit: CacheAudit, artifacts: Artifacts) -> CacheAudited:
     try:
         artifacts.missing(audit.digests)
     except Exception as error:
-        return Audited(audit, error)
-    return Audited(audit)
+        return CacheAudited(audit, error)
+    return CacheAudited(audit)
 
 
-class Auditor:
-    def __init__(self, artifacts: Artifacts, emit: Callable[[Audited], None]) -> None:
+class CacheAuditor:
+    def __init__(self, artifacts: Artifacts, emit: Callable[[CacheAudited], None]) -> None:
         self._artifacts, self._emit = artifacts, emit
         self._threads = ThreadPoolExecutor(4, "audit")
 
-    def start(self, audit: Audit) -> None:
+    def start(self, audit: CacheAudit) -> None:
         self._threads.submit(lambda: self._emit(carry_out(audit, self._artifacts)))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import count
 
 from ireefleet.scheduler.lifecycle import Claim, Task
-from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.devices.inventory import Needs
 
 # Within a job, later steps go first so that results come early. Benchmarks go last, since each
 # one empties a node.
@@ -24,20 +24,20 @@ _RANKS = {
 }
 
 _Tasks = OrderedDict[int, Task]
-_Lane = dict[int, OrderedDict[str, OrderedDict[str, _Tasks]]]
+_Queue = dict[int, OrderedDict[str, OrderedDict[str, _Tasks]]]
 """The tasks with one set of needs: by priority, then submitter, then job, each taking turns."""
 
 
 class Backlog:
     def __init__(self) -> None:
-        self._lanes: dict[Needs, _Lane] = {}
+        self._queues: dict[Needs, _Queue] = {}
         self._filed_under: dict[int, Claim] = {}
         self.counts = Counter[Needs]()
         self._turns = count(1)
         self._last_turn: dict[tuple[str, str], int] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._queues)
 
     def add(self, task: Task) -> None:
         """File a task under its most urgent claim. One that is here already is filed anew."""
@@ -47,7 +47,7 @@ class Backlog:
         self.discard(task)
         self._filed_under[task.id] = claim
         self.counts[task.needs] += 1
-        submitters = self._lanes.setdefault(task.needs, {}).setdefault(
+        submitters = self._queues.setdefault(task.needs, {}).setdefault(
             claim.priority, OrderedDict()
         )
         jobs = submitters.setdefault(claim.submitter, OrderedDict())
@@ -57,8 +57,8 @@ class Backlog:
         if (claim := self._filed_under.pop(task.id, None)) is None:
             return
         self.counts[task.needs] -= 1
-        lane = self._lanes[task.needs]
-        submitters = lane[claim.priority]
+        queue = self._queues[task.needs]
+        submitters = queue[claim.priority]
         jobs = submitters[claim.submitter]
         del jobs[claim.job_id][task.id]
         if not jobs[claim.job_id]:
@@ -66,14 +66,14 @@ class Backlog:
         if not jobs:
             del submitters[claim.submitter]
         if not submitters:
-            del lane[claim.priority]
-        if not lane:
-            del self._lanes[task.needs], self.counts[task.needs]
+            del queue[claim.priority]
+        if not queue:
+            del self._queues[task.needs], self.counts[task.needs]
 
     def serve(self, task: Task) -> None:
         """Take out a task that is to run. Its submitter and its job go to the back."""
         claim = self._filed_under[task.id]
-        submitters = self._lanes[task.needs][claim.priority]
+        submitters = self._queues[task.needs][claim.priority]
         submitters.move_to_end(claim.submitter)
         submitters[claim.submitter].move_to_end(claim.job_id)
         turn = next(self._turns)
@@ -84,19 +84,19 @@ class Backlog:
         self._last_turn.pop(("job", job_id), None)
 
     def heads(self) -> list[Task]:
-        return [task for needs in self._lanes if (task := self.head(needs))]
+        return [task for needs in self._queues if (task := self.head(needs))]
 
     def all_needs(self) -> list[Needs]:
-        return list(self._lanes)
+        return list(self._queues)
 
     def head(self, needs: Needs) -> Task | None:
         """The next task among those with these needs."""
         return next(self.with_needs(needs), None)
 
     def with_needs(self, needs: Needs) -> Iterator[Task]:
-        lane = self._lanes.get(needs, {})
-        for priority in sorted(lane, reverse=True):
-            for jobs in lane[priority].values():
+        queue = self._queues.get(needs, {})
+        for priority in sorted(queue, reverse=True):
+            for jobs in queue[priority].values():
                 for tasks in jobs.values():
                     yield from tasks.values()
 

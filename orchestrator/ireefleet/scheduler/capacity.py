@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
-from ireefleet.scheduler.pace import Pace
-from ireefleet_jobs.devices import Needs, Node, Site
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.matching import sites_for
+from ireefleet.scheduler.durations import DurationEstimates
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.devices.inventory import Needs, Node, Site
+from ireefleet_jobs.planning.matching import sites_for
 
 _USABLE_MEMORY = 0.85
 
@@ -39,7 +39,7 @@ class DeviceUsage:
 
 
 @dataclass(eq=False)
-class Room:
+class NodeUsage:
     """One node's books."""
 
     node: Node
@@ -83,7 +83,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittingSites:
     """Where tasks with some needs can run."""
 
     sites: dict[str, list[Site]]
@@ -92,45 +92,47 @@ class Fit:
 
 class Capacity:
     def __init__(self) -> None:
-        self.rooms: dict[str, Room] = {}
-        self.open: dict[str, Room] = {}
+        self.usage_by_node: dict[str, NodeUsage] = {}
+        self.open: dict[str, NodeUsage] = {}
         """Those with something free, the one that has waited longest for work first."""
         self.unproven: set[str] = set()
         """Devices that take no work until they have passed a check."""
         self.uncheckable: dict[str, Failure] = {}
         """Those among them whose checks keep ending without a finding, with why."""
-        self.pace = Pace()
+        self.durations = DurationEstimates()
         self._out_of_service: Mapping[str, str] = {}
-        self._fits: dict[Needs, Fit] = {}
+        self._fits: dict[Needs, FittingSites] = {}
         self._turns = count(1)
 
     @property
     def nodes(self) -> Collection[Node]:
-        return [room.node for room in self.rooms.values()]
+        return [node_usage.node for node_usage in self.usage_by_node.values()]
 
     def join(self, node: Node) -> None:
-        self.rooms[node.name] = room = Room(self._as_in_service(node), node.slots)
+        self.usage_by_node[node.name] = node_usage = NodeUsage(
+            self._as_in_service(node), node.slots
+        )
         self._fits.clear()
-        self._reopen(room)
+        self._reopen(node_usage)
 
     def leave(self, name: str) -> None:
-        self.rooms.pop(name, None)
+        self.usage_by_node.pop(name, None)
         self.open.pop(name, None)
         self._fits.clear()
 
     def offer(self, name: str, slots: int, taken_devices: frozenset[str]) -> None:
-        if room := self.rooms.get(name):
-            room.slots, room.taken_devices = slots, taken_devices
-            self._reopen(room)
+        if node_usage := self.usage_by_node.get(name):
+            node_usage.slots, node_usage.taken_devices = slots, taken_devices
+            self._reopen(node_usage)
 
     def set_trouble(self, name: str, trouble: str) -> None:
         """With none, the node is back in service. Plans count on it all the while."""
-        self.rooms[name].trouble = trouble
+        self.usage_by_node[name].trouble = trouble
         self._fits.clear()
-        self._reopen(self.rooms[name])
+        self._reopen(self.usage_by_node[name])
 
     def tasks_on(self, name: str) -> int:
-        return self.rooms[name].tasks
+        return self.usage_by_node[name].tasks
 
     def serves(self, needs: Needs) -> bool:
         """Whether some site that fits is in service, however busy."""
@@ -164,17 +166,17 @@ class Capacity:
     def set_out_of_service(self, reasons: Mapping[str, str]) -> None:
         if reasons != self._out_of_service:
             self._out_of_service = reasons
-            for room in self.rooms.values():
-                room.node = self._as_in_service(room.node)
+            for node_usage in self.usage_by_node.values():
+                node_usage.node = self._as_in_service(node_usage.node)
             self._fits.clear()
 
-    def fit(self, needs: Needs) -> Fit:
+    def fit(self, needs: Needs) -> FittingSites:
         if (fit := self._fits.get(needs)) is None:
             sites: dict[str, list[Site]] = {}
             for site in self._without_software(sites_for(needs, self.nodes), needs):
                 sites.setdefault(site.node.name, []).append(site)
-            most = max((self.rooms[name].memory for name in sites), default=0)
-            fit = self._fits[needs] = Fit(sites, most)
+            most = max((self.usage_by_node[name].memory for name in sites), default=0)
+            fit = self._fits[needs] = FittingSites(sites, most)
         return fit
 
     def book(self, booking: Booking) -> None:
@@ -186,7 +188,9 @@ class Capacity:
 
     def note_turn(self, booking: Booking) -> None:
         """Its task has run, so among idle GPUs, the others come first."""
-        self.rooms[booking.site.node.name].usage[booking.physical].last_turn = next(self._turns)
+        self.usage_by_node[booking.site.node.name].usage[booking.physical].last_turn = next(
+            self._turns
+        )
 
     def _without_software(self, sites: list[Site], needs: Needs) -> list[Site]:
         """Work waits for a GPU that fits and is in service, however busy, or wherever it is."""
@@ -195,40 +199,46 @@ class Capacity:
             return sites
         anywhere = sites_for(needs.replace(avoided_node=""), self.nodes)
         gpus = (site for site in anywhere if not _is_software(site))
-        return hardware if any(not self.rooms[site.node.name].trouble for site in gpus) else sites
+        return (
+            hardware
+            if any(not self.usage_by_node[site.node.name].trouble for site in gpus)
+            else sites
+        )
 
     @property
     def _has_sites_out_of_service(self) -> bool:
-        return bool(self._out_of_service) or any(room.trouble for room in self.rooms.values())
+        return bool(self._out_of_service) or any(
+            node_usage.trouble for node_usage in self.usage_by_node.values()
+        )
 
     def _sites_in_any_state(self, needs: Needs) -> list[Site]:
         nodes = (node.replace(out_of_service={}) for node in self.nodes)
         return sites_for(needs.replace(avoided_node=""), nodes)
 
     def _enter(self, booking: Booking, sign: int) -> None:
-        room = self.rooms[booking.site.node.name]
-        room.tasks += sign
-        room.used += sign * booking.slots
-        room.memory_used += sign * booking.memory
-        usage = room.usage[booking.physical]
+        node_usage = self.usage_by_node[booking.site.node.name]
+        node_usage.tasks += sign
+        node_usage.used += sign * booking.slots
+        node_usage.memory_used += sign * booking.memory
+        usage = node_usage.usage[booking.physical]
         usage.tasks += sign
         usage.slots += sign * booking.slots
         usage.memory += sign * booking.device_memory
         usage.is_exclusive ^= booking.is_exclusive
-        self._reopen(room)
+        self._reopen(node_usage)
 
     def _trouble_at(self, site: Site) -> Failure | None:
-        if trouble := self.rooms[site.node.name].trouble:
+        if trouble := self.usage_by_node[site.node.name].trouble:
             return Failure.of(
                 Fault.NODES_GONE, f"Node {site.node.name} is out of service. {trouble}"
             )
         return self.uncheckable.get(site.device.id) if site.device else None
 
-    def _reopen(self, room: Room) -> None:
-        if room.is_open:
-            self.open.setdefault(room.node.name, room)
+    def _reopen(self, node_usage: NodeUsage) -> None:
+        if node_usage.is_open:
+            self.open.setdefault(node_usage.node.name, node_usage)
         else:
-            self.open.pop(room.node.name, None)
+            self.open.pop(node_usage.node.name, None)
 
     def _as_in_service(self, node: Node) -> Node:
         ids = [device.id for device in node.devices if device.id in self._out_of_service]

@@ -5,17 +5,17 @@ import math
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from ireefleet.cluster.events import Event, NodeJoined, NodeLeft, Offered, Surveyed
-from ireefleet.cluster.executor import Executor, StartExecutor
-from ireefleet.scheduler.audits import Audited, Auditor
+from ireefleet.executors.events import Event, NodeJoined, NodeLeft, NodesProbed, ResourcesOffered
+from ireefleet.executors.executor import Executor, ExecutorSettings, SchedulerAccess
+from ireefleet.scheduler.audits import CacheAudited, CacheAuditor
 from ireefleet.scheduler.engine import Engine
-from ireefleet.settings import Settings
 from ireefleet.store import Store
-from ireefleet.store.ledger import ledger, open_jobs
-from ireefleet_jobs.errors import UnavailableError
-from ireefleet_workers.blobs import lack_of_room
+from ireefleet.store.scheduler_transaction import open_jobs, scheduler_transaction
+from ireefleet_jobs.base.errors import UnavailableError
+from ireefleet_workers.attempts.blobs import lack_of_room
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +28,20 @@ class Leader:
     def __init__(
         self,
         store: Store,
-        settings: Settings,
         term: int,
-        start_executor: StartExecutor,
-        leaving: threading.Event,
+        executor: Executor,
+        executor_settings: ExecutorSettings,
         *,
+        home: Path,
+        leaving: threading.Event,
         for_server: bool,
     ) -> None:
-        self._store, self._settings, self._term = store, settings, term
-        self._start_executor, self._leaving, self._for_server = start_executor, leaving, for_server
-        self._events = SimpleQueue[Event | Audited]()
-        self._auditor = Auditor(store.artifacts, self._events.put)
-        self._executor: Executor | None = None
+        self._store, self._term, self._home = store, term, home
+        self._executor, self._executor_settings = executor, executor_settings
+        self._leaving, self._for_server = leaving, for_server
+        self._events = SimpleQueue[Event | CacheAudited]()
+        self._auditor = CacheAuditor(store.artifacts, self._events.put)
+        self._has_started_executor = False
         self._membership: dict[tuple[type, str], Event] = {}
         """What a new engine must hear: the latest of each kind, about each node."""
 
@@ -53,8 +55,7 @@ class Leader:
                 return
             except UnavailableError as error:
                 # The engine's memory is ahead of what was committed, so it goes, and its work too.
-                if self._executor:
-                    self._executor.abort_all()
+                self._executor.abort_all()
                 pause = 0.5 if time.monotonic() - started > 60 else min(2 * pause, 8)
                 if not self._sit_out(str(error), pause):
                     return
@@ -63,7 +64,7 @@ class Leader:
         engine = Engine(self._store, self._term, for_server=self._for_server)
         log.info("running the queue", extra={"term": self._term})
         self._take_events(0)
-        events: list[Event | Audited] = list(self._membership.values())
+        events: list[Event | CacheAudited] = list(self._membership.values())
         deadline, next_look = math.inf, 0.0
         while (now := time.monotonic()) < deadline:
             if not self._for_server and now >= next_look:
@@ -71,8 +72,8 @@ class Leader:
                 if self._store.leases.state().is_wanted:
                     self._leaving.set()
             draining = self._leaving.is_set()
-            if not (draining or self._executor) and (self._for_server or self._has_work()):
-                self._executor = self._start_executor(self._events.put, self._still_leads)
+            if not (draining or self._has_started_executor):
+                self._start_executor_if_needed()
             instructions = engine.step(events, now, draining=draining)
             if draining:
                 deadline = min(
@@ -80,34 +81,40 @@ class Leader:
                 )
             for audit in instructions.audits:
                 self._auditor.start(audit)
-            if self._executor:
-                self._executor.carry_out(instructions.orders, instructions.aborts)
-                if instructions.demand is not None:
-                    self._executor.demand = instructions.demand
+            self._executor.carry_out(instructions.orders, instructions.aborts)
+            if instructions.demand is not None:
+                self._executor.demand = instructions.demand
             events = self._take_events(0 if engine.has_more_to_plan else _POLL)
-        with ledger(self._store, self._term, "The scheduler is leaving.") as book:
-            book.take_over()
+        with scheduler_transaction(
+            self._store, self._term, "The scheduler is leaving."
+        ) as transaction:
+            transaction.take_over()
+
+    def _start_executor_if_needed(self) -> None:
+        if self._for_server or self._has_work():
+            access = SchedulerAccess(self._store.artifacts, self._events.put, self._still_leads)
+            self._executor.start(self._executor_settings, access)
+            self._has_started_executor = True
 
     def _has_work(self) -> bool:
         jobs = open_jobs(self._store, for_server=False)
         return bool(jobs) or self._store.devices.has_pending_checks()
 
     def _still_leads(self) -> bool:
-        """Asked before an agent starts, which would put out a successor's."""
         return self._store.leases.state().term == self._term
 
     def _sit_out(self, reason: str, seconds: float) -> bool:
         """Hold the lease and start nothing, for a while and until there is room. False to leave."""
         log.warning("work is paused", extra={"reason": reason})
         end = time.monotonic() + seconds
-        while (lack := lack_of_room(self._settings.home)) or time.monotonic() < end:
+        while (lack := lack_of_room(self._home)) or time.monotonic() < end:
             with suppress(UnavailableError):
                 self._store.leases.pause(self._term, lack or reason)
             if self._leaving.wait(0.5):
                 return False
         return True
 
-    def _take_events(self, patience: float) -> list[Event | Audited]:
+    def _take_events(self, patience: float) -> list[Event | CacheAudited]:
         """All that has happened, so that a busy scheduler commits in batches."""
         try:
             events = [self._events.get(timeout=patience)]
@@ -118,11 +125,11 @@ class Leader:
             match event:
                 case NodeJoined(node):
                     self._membership[NodeJoined, node.name] = event
-                case Offered(name):
-                    self._membership[Offered, name] = event
+                case ResourcesOffered(name):
+                    self._membership[ResourcesOffered, name] = event
                 case NodeLeft(name):
                     self._membership.pop((NodeJoined, name))
-                    self._membership.pop((Offered, name), None)
-                case Surveyed():
-                    self._membership[Surveyed, ""] = event
+                    self._membership.pop((ResourcesOffered, name), None)
+                case NodesProbed():
+                    self._membership[NodesProbed, ""] = event
         return events

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from ireefleet.scheduler.capacity import Booking
-from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.faults import Failure
-from ireefleet_jobs.job import JobLimits
-from ireefleet_jobs.outcomes import Outcome
-from ireefleet_jobs.tasks import TaskSpec
+from ireefleet_jobs.base.faults import Failure
+from ireefleet_jobs.base.outcomes import Outcome
+from ireefleet_jobs.devices.inventory import Needs
+from ireefleet_jobs.protocol.tasks import TaskSpec
+from ireefleet_jobs.resolve.job import JobLimits
 
 
 class TaskState(StrEnum):

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from ireefleet.scheduler.capacity import Capacity
-from ireefleet.scheduler.health import CHECK_LIMITS
+from ireefleet.scheduler.device_health import CHECK_LIMITS
 from ireefleet.scheduler.lifecycle import Task
-from ireefleet.store.ledger import Ledger
-from ireefleet_jobs.answers import Answer
-from ireefleet_jobs.faults import Failure, Fault, Owner
-from ireefleet_jobs.orders import Order
-from ireefleet_jobs.tasks import CheckRequest
+from ireefleet.store.scheduler_transaction import SchedulerTransaction
+from ireefleet_jobs.base.faults import Failure, Fault, Owner
+from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.orders import Order
+from ireefleet_jobs.protocol.tasks import CheckRequest
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
 @dataclass
-class _Record:
+class _NodeRecord:
     failing_tasks: dict[int, str] = field(default_factory=dict)
     """The job of each."""
     cleared_tasks: set[int] = field(default_factory=set)
@@ -43,7 +43,7 @@ class NodeHealth:
     def __init__(self, term: int, capacity: Capacity) -> None:
         self._capacity = capacity
         self._order_ids = (f"{term}-node-check-{id(self)}-{number}" for number in count())
-        self._records: dict[str, _Record] = {}
+        self._records: dict[str, _NodeRecord] = {}
         self._running: dict[str, str] = {}
 
     def node_left(self, name: str) -> None:
@@ -51,18 +51,23 @@ class NodeHealth:
         self._running = {id: node for id, node in self._running.items() if node != name}
 
     def take_in(
-        self, ledger: Ledger, name: str, task: Task | None, failure: Failure | None, now: float
+        self,
+        transaction: SchedulerTransaction,
+        name: str,
+        task: Task | None,
+        failure: Failure | None,
+        now: float,
     ) -> list[str]:
         """Hear how a task, or with none a check, ended. Gives the nodes that leave service."""
-        if self._capacity.rooms[name].trouble:
+        if self._capacity.usage_by_node[name].trouble:
             return []
         if failure and failure.code is Fault.NODE_UNSOUND:
-            self._keep_out(ledger, name, failure.message, now)
+            self._keep_out(transaction, name, failure.message, now)
             return [name]
         if task is None:
             return []
         if failure and failure.policy.owner is Owner.NODE:
-            record = self._records.setdefault(name, _Record())
+            record = self._records.setdefault(name, _NodeRecord())
             record.failing_tasks[task.id] = next(iter(task.claims), "")
             record.latest_message = failure.message
         elif not failure or failure.is_programs:
@@ -73,7 +78,7 @@ class NodeHealth:
         at_fault = {name: each for name, each in self._records.items() if each.is_the_nodes_fault}
         for name, record in at_fault.items():
             count = f"{len(record.failing_tasks)} tasks in a row failed on it."
-            self._keep_out(ledger, name, f"{count} {record.latest_message}", now)
+            self._keep_out(transaction, name, f"{count} {record.latest_message}", now)
         return list(at_fault)
 
     def start_checks(self, now: float) -> list[tuple[str, Order]]:
@@ -85,7 +90,7 @@ class NodeHealth:
                     id=next(self._order_ids),
                     request=CheckRequest(software={}, of_the_node=True),
                     limits=CHECK_LIMITS,
-                    device_id=self._capacity.rooms[name].node.devices[0].id,
+                    device_id=self._capacity.usage_by_node[name].node.devices[0].id,
                     fresh=True,
                 )
                 self._running[order.id] = name
@@ -95,26 +100,30 @@ class NodeHealth:
     def is_check(self, order_id: str) -> bool:
         return order_id in self._running
 
-    def check_ended(self, ledger: Ledger, order_id: str, answer: Answer | None, now: float) -> None:
+    def check_ended(
+        self, transaction: SchedulerTransaction, order_id: str, answer: Answer | None, now: float
+    ) -> None:
         """Wrong numbers are a device's fault, which its own check will find."""
         name = self._running.pop(order_id)
         if answer is None:
-            self._keep_out(ledger, name, self._capacity.rooms[name].trouble, now)
+            self._keep_out(transaction, name, self._capacity.usage_by_node[name].trouble, now)
         elif answer.failure and not answer.failure.is_programs:
-            self._keep_out(ledger, name, answer.failure.message, now)
+            self._keep_out(transaction, name, answer.failure.message, now)
         else:
             log.info("node back in service", extra={"node": name})
-            self._set_trouble(ledger, name, "")
+            self._set_trouble(transaction, name, "")
 
-    def _keep_out(self, ledger: Ledger, name: str, evidence: str, now: float) -> None:
-        record = self._records.setdefault(name, _Record())
+    def _keep_out(
+        self, transaction: SchedulerTransaction, name: str, evidence: str, now: float
+    ) -> None:
+        record = self._records.setdefault(name, _NodeRecord())
         record.failing_tasks.clear()
         record.cleared_tasks.clear()
         record.check_at, record.pause = now + record.pause, min(2 * record.pause, _LONGEST_PAUSE)
-        if evidence != self._capacity.rooms[name].trouble:
+        if evidence != self._capacity.usage_by_node[name].trouble:
             log.warning("node out of service", extra={"node": name, "evidence": evidence})
-            self._set_trouble(ledger, name, evidence)
+            self._set_trouble(transaction, name, evidence)
 
-    def _set_trouble(self, ledger: Ledger, name: str, trouble: str) -> None:
+    def _set_trouble(self, transaction: SchedulerTransaction, name: str, trouble: str) -> None:
         self._capacity.set_trouble(name, trouble)
-        ledger.devices.record_trouble(name, trouble)
+        transaction.devices.record_trouble(name, trouble)

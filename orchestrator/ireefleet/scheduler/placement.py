@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from ireefleet.scheduler.backlog import Backlog
-from ireefleet.scheduler.capacity import Booking, Capacity, Room
+from ireefleet.scheduler.capacity import Booking, Capacity, NodeUsage
 from ireefleet.scheduler.lifecycle import Task
 
 _CHOICES = 8
@@ -32,12 +32,12 @@ def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
         choices = list(islice(_choices(task, capacity, reserved), _CHOICES))
         if not choices:
             continue
-        room, booking = min(choices, key=lambda choice: _burden(*choice))
-        if not room.holds(booking):
-            if booking.is_exclusive and booking.slots < room.slots:
-                reserved.add(f"{room.node.name}/{booking.physical}")
-            elif not room.usage[booking.physical].is_exclusive:
-                reserved.add(room.node.name)
+        node_usage, booking = min(choices, key=lambda choice: _burden(*choice))
+        if not node_usage.holds(booking):
+            if booking.is_exclusive and booking.slots < node_usage.slots:
+                reserved.add(f"{node_usage.node.name}/{booking.physical}")
+            elif not node_usage.usage[booking.physical].is_exclusive:
+                reserved.add(node_usage.node.name)
             continue
         capacity.book(booking)
         backlog.serve(task)
@@ -47,36 +47,40 @@ def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
     return placed
 
 
-def _choices(task: Task, capacity: Capacity, reserved: set[str]) -> Iterator[tuple[Room, Booking]]:
+def _choices(
+    task: Task, capacity: Capacity, reserved: set[str]
+) -> Iterator[tuple[NodeUsage, Booking]]:
     """The best site of each node, from the one that has waited longest for work."""
     fit = capacity.fit(task.needs)
     memory = min(task.memory, fit.most_memory)  # It is a guess, so the largest node may try.
-    share = 1 if task.needs.alone else capacity.pace.share(task.spec.request.step, task.needs)
-    for name, room in capacity.open.items() if fit.sites else ():
-        if name not in fit.sites or name in reserved or room.memory < memory:
+    share = 1 if task.needs.alone else capacity.durations.share(task.spec.request.step, task.needs)
+    for name, node_usage in capacity.open.items() if fit.sites else ():
+        if name not in fit.sites or name in reserved or node_usage.memory < memory:
             continue
         bookings = []
         for site in fit.sites[name]:
             device, alone = site.device, task.needs.alone
-            if device and (device.id in capacity.unproven or device.id in room.taken_devices):
+            if device and (device.id in capacity.unproven or device.id in node_usage.taken_devices):
                 continue
             takes_node = alone == "node" or (alone and not (device and device.card))
-            slots = room.slots if takes_node else share
+            slots = node_usage.slots if takes_node else share
             on_device = int(task.spec.device_memory * share)
             booking = Booking(site, slots, int(memory * share), bool(alone), on_device)
             # A task that waits only for a full GPU reserves nothing: that GPU may hang.
-            if f"{name}/{booking.physical}" not in reserved and (alone or room.gpu_holds(booking)):
+            if f"{name}/{booking.physical}" not in reserved and (
+                alone or node_usage.gpu_holds(booking)
+            ):
                 bookings.append(booking)
         if bookings:
-            yield room, min(bookings, key=partial(_burden, room))
+            yield node_usage, min(bookings, key=partial(_burden, node_usage))
 
 
-def _burden(room: Room, booking: Booking) -> tuple[float, ...]:
+def _burden(node_usage: NodeUsage, booking: Booking) -> tuple[float, ...]:
     """What fits, on the least busy GPU and node, and then on the GPU that has been idle longest."""
-    usage, is_gpu = room.usage[booking.physical], booking.physical != "cpu"
+    usage, is_gpu = node_usage.usage[booking.physical], booking.physical != "cpu"
     return (
-        not room.holds(booking),
+        not node_usage.holds(booking),
         usage.tasks * is_gpu,
-        room.used / room.slots,
+        node_usage.used / node_usage.slots,
         usage.last_turn * is_gpu,
     )

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from enum import StrEnum
 
 from ireefleet.scheduler.lifecycle import Task
-from ireefleet_jobs.answers import Answer
-from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.faults import Failure, Fault, Retry
-from ireefleet_jobs.outcomes import INTERRUPTED, Outcome
+from ireefleet_jobs.base.faults import Failure, Fault, Retry
+from ireefleet_jobs.base.outcomes import INTERRUPTED, Outcome
+from ireefleet_jobs.devices.inventory import Needs
+from ireefleet_jobs.protocol.answers import Answer
 
 MOST_LOSSES = 5
 """Of those that count. One counts if the task had its node to itself, in a calm fleet."""
@@ -19,7 +19,7 @@ _MOST_ATTEMPTS = 100
 _CALM_AFTER = 60.0
 
 
-class Next(StrEnum):
+class NextAction(StrEnum):
     FINISH = "finish"
     RETRY = "retry"
     RETRY_ELSEWHERE = "retry, on another node if one fits"
@@ -28,7 +28,7 @@ class Next(StrEnum):
     CHECK_DEVICE = "check its device"
 
 
-class Calm:
+class RecentLosses:
     """Whether the fleet has lately lost work that no task can have brought down.
 
     While it has, one more loss is no evidence against the task that it struck.
@@ -59,24 +59,24 @@ class Calm:
         return now - self._disturbed_at > _CALM_AFTER
 
 
-def after_attempt(task: Task, failure: Failure | None) -> Next:
+def after_attempt(task: Task, failure: Failure | None) -> NextAction:
     """The whole retry policy. The attempt is already among the task's outcomes and losses."""
     if failure is None or len(task.outcomes) >= _MOST_ATTEMPTS:
-        return Next.FINISH
+        return NextAction.FINISH
     match failure.policy.retry:
         case Retry.FREE:
-            return Next.RETRY_ELSEWHERE
+            return NextAction.RETRY_ELSEWHERE
         case Retry.COUNTED if task.counted_losses < MOST_LOSSES:
-            return Next.RETRY_ELSEWHERE
+            return NextAction.RETRY_ELSEWHERE
         case Retry.ALONE if not task.was_refused_memory:
-            return Next.RETRY_ALONE
+            return NextAction.RETRY_ALONE
     if failure.code in (Fault.TIME_LIMIT, Fault.MEMORY_LIMIT) and task.limits != task.granted:
-        return Next.RETRY  # A job with wider limits joined while it ran.
+        return NextAction.RETRY  # A job with wider limits joined while it ran.
     if failure.in_used_child and not task.first_failure:
-        return Next.RETRY_FRESH
+        return NextAction.RETRY_FRESH
     if failure.policy.checks_the_device and task.device_id:
-        return Next.CHECK_DEVICE
-    return Next.FINISH
+        return NextAction.CHECK_DEVICE
+    return NextAction.FINISH
 
 
 def needs_of_next_attempt(task: Task) -> Needs:

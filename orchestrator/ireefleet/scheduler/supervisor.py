@@ -4,13 +4,14 @@ import json
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
-from ireefleet.sessions import SessionProcess
-from ireefleet.settings import Settings
-from ireefleet_jobs.confining import Confine
-from ireefleet_jobs.errors import SchedulerError, UnavailableError
+from ireefleet.base.process_sessions import SessionProcess
+from ireefleet.base.settings import Settings
+from ireefleet.store import Store
+from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.errors import SchedulerError, UnavailableError
 
 AGAIN = 75
 """The exit status of a scheduler that lost its lease, and may simply be started again."""
@@ -18,11 +19,11 @@ _MOST_FAILURES = 3
 _FORGIVEN_AFTER = 30.0
 
 
-class Supervisor:
+class SchedulerSupervisor:
     def __init__(
         self,
         settings: Settings,
-        release_lease: Callable[[str], None],
+        store: Store,
         *,
         for_server: bool,
         ray: str | None = None,
@@ -31,11 +32,17 @@ class Supervisor:
     ) -> None:
         """`ray` is the address of a cluster to use, in place of a private Ray. `keys` are files
         outside the home that children must not read."""
-        self._for_server, self._release_lease = for_server, release_lease
-        confine = settings.confine or (Confine.DEFAULT if for_server else Confine.OFF)
-        ports = ray_ports and (ray_ports.start, ray_ports.stop)
-        self._given = {"home": str(settings.home), "db": settings.db, "ray": ray, "ports": ports}
-        self._confining = {"confine": confine, "keys": keys}
+        self._for_server, self._store = for_server, store
+        self._given = {
+            "home": str(settings.home),
+            "db": settings.db,
+            "for_server": for_server,
+            "executor": settings.executor or ("ray" if for_server else "local"),
+            "ray": ray,
+            "ports": ray_ports and (ray_ports.start, ray_ports.stop),
+            "confine": settings.confine or (Confine.DEFAULT if for_server else Confine.OFF),
+            "keys": keys,
+        }
         self._log = settings.home / "scheduler.log"
         self._lock = threading.Lock()
         self._process: SessionProcess | None = None
@@ -54,20 +61,23 @@ class Supervisor:
                 self._failures = 0
                 raise SchedulerError(self._explain_failures())
             self._holder, self._started_at = secrets.token_hex(8), time.monotonic()
-            given = (
-                self._given
-                | self._confining
-                | {"holder": self._holder, "for_server": self._for_server}
-            )
             try:
-                with nullcontext() if self._for_server else self._log.open("ab") as log:
-                    self._process = SessionProcess("ireefleet.scheduler", given, log)
+                self._process = self._start()
             except (UnavailableError, OSError) as error:
                 raise SchedulerError(f"The scheduler cannot start. {error}") from None
 
     def stop(self) -> None:
         with self._lock:
             self._end()
+
+    def _start(self) -> SessionProcess:
+        given = self._given | {"holder": self._holder}
+        # Ray would hand a forked driver's module path on to its workers.
+        may_fork = not self._for_server and given["executor"] == "local"
+        if may_fork:
+            self._store.close()  # A connection must not cross a fork. The next use opens another.
+        with nullcontext() if self._for_server else self._log.open("ab") as log:
+            return SessionProcess("ireefleet.scheduler", given, log, may_fork=may_fork)
 
     def _end(self) -> None:
         process, self._process = self._process, None
@@ -76,7 +86,7 @@ class Supervisor:
                 process.end()
             finally:
                 with suppress(UnavailableError):  # Then the lease runs out by itself.
-                    self._release_lease(self._holder)
+                    self._store.leases.release(self._holder)
 
     def _explain_failures(self) -> str:
         if self._for_server:

@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterable
 
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.lifecycle import Task
-from ireefleet_jobs.devices import Needs
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.health import Health
-from ireefleet_jobs.matching import explain_lack, unplaceable
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.devices.health import Health
+from ireefleet_jobs.devices.inventory import Needs
+from ireefleet_jobs.planning.matching import explain_lack, unplaceable
 
 _PATIENCE_WITH_TROUBLE = 60.0
 """The least that work waits for a site which is there, and may come back by itself."""
 
 
-class Unserved:
+class UnservedWork:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._since: dict[Needs, float] = {}

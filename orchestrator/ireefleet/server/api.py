@@ -14,13 +14,15 @@ from starlette.requests import ClientDisconnect
 
 from ireefleet.server.downloads import attachment
 from ireefleet.server.problems import Problem
-from ireefleet.service import Service
-from ireefleet_jobs.administration import Collected, JobFilter, Retention, User
-from ireefleet_jobs.devices import Node
-from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.health import DeviceAction, DeviceStatus
-from ireefleet_jobs.history import Series
-from ireefleet_jobs.report import (
+from ireefleet.service.service import Service
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.base.value import DIGEST_PATTERN, CheckedDigest, Value
+from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
+from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
+from ireefleet_jobs.protocol.tasks import JobRecord
+from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.results.report import (
     ArtifactRecord,
     AttemptLog,
     JobState,
@@ -29,17 +31,15 @@ from ireefleet_jobs.report import (
     Report,
     Span,
 )
-from ireefleet_jobs.spec import Rematch, Submission
-from ireefleet_jobs.tasks import JobRecord
-from ireefleet_jobs.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.value import DIGEST_PATTERN, CheckedDigest, Value
+from ireefleet_jobs.spec.job_spec import JobComparison, Submission
+from ireefleet_jobs.timing.history import Series
 
 router = APIRouter(
     prefix="/api/v1",
     dependencies=[Security(HTTPBearer(auto_error=False))],  # For the description; `Gate` checks.
     responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
 )
-for _body in (Submission, Rematch, Retention, Toolchain, User):
+for _body in (Submission, JobComparison, Retention, Toolchain, User):
     _body.model_rebuild()  # FastAPI hushes a false warning only while it declares a route.
 _BYTES = {
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
@@ -116,9 +116,9 @@ def submit(
 
 
 @router.post("/rematches", status_code=201)
-def rematch(wanted: Rematch, service: Caller, idempotency_key: Key = None) -> JobSummary:
+def compare_jobs(wanted: JobComparison, service: Caller, idempotency_key: Key = None) -> JobSummary:
     """Queue a job that times two others against each other, in turns on one device."""
-    return service.summary(service.rematch(wanted, idempotency_key))
+    return service.summary(service.compare_jobs(wanted, idempotency_key))
 
 
 @router.get("/jobs")

@@ -6,15 +6,15 @@ from importlib.metadata import version
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from ireefleet.base.settings import Settings
 from ireefleet.server import pages
 from ireefleet.server.api import router
-from ireefleet.server.gate import Gate, Keys
+from ireefleet.server.authentication import Authenticator, AuthMiddleware
 from ireefleet.server.metrics import FleetCollector
 from ireefleet.server.problems import handle_errors
-from ireefleet.settings import Settings
 from ireefleet.store import Store
 from ireefleet.store.lease import LeaseState
-from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.base.errors import UnavailableError
 
 
 def create_app(
@@ -31,8 +31,8 @@ def create_app(
         redoc_url=None,
     )
     app.state.store, app.state.settings = store, settings
-    app.state.keys = Keys(store.tokens, admin_token)
-    app.add_middleware(Gate, app.state.keys, max_upload)
+    app.state.keys = Authenticator(store.tokens, admin_token)
+    app.add_middleware(AuthMiddleware, app.state.keys, max_upload)
     app.include_router(router)
     app.include_router(pages.router)
     handle_errors(app)

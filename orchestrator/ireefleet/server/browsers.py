@@ -9,7 +9,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from ireefleet.reports.html import POLICY, render
-from ireefleet_jobs.errors import ForbiddenError
+from ireefleet_jobs.base.errors import ForbiddenError
 
 COOKIE = "ireefleet"
 SIGN_IN = "/signin"

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from ireefleet.store import Store
 from ireefleet.store.counters import BUCKETS
 from ireefleet.store.statistics import Rows, measure
-from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.base.outcomes import Step
 
 
 @dataclass

@@ -9,10 +9,10 @@ from pydantic_core import PydanticSerializationError
 from starlette.exceptions import HTTPException
 
 from ireefleet.server import browsers
-from ireefleet_jobs import errors
-from ireefleet_jobs.fields import problem_in
-from ireefleet_jobs.text import printable
-from ireefleet_jobs.value import Value
+from ireefleet_jobs.base import errors
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.spec.fields import problem_in
 
 _STATUSES: dict[type[errors.FleetError], int] = {
     errors.UnauthorizedError: 401,

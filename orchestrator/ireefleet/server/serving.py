@@ -11,23 +11,23 @@ from pathlib import Path
 
 import uvicorn
 
-from ireefleet.logs import configure_logs
-from ireefleet.scheduler.supervisor import Supervisor
+from ireefleet.base.logs import configure_logs
+from ireefleet.base.process_sessions import locks_setting
+from ireefleet.base.settings import Settings, write_secret
+from ireefleet.scheduler.supervisor import SchedulerSupervisor
 from ireefleet.server.app import create_app
-from ireefleet.server.gate import ADMIN
-from ireefleet.sessions import locks_setting
-from ireefleet.settings import Settings, write_secret
+from ireefleet.server.authentication import ADMIN
 from ireefleet.store import Store
 from ireefleet.store.database import pinned_url
 from ireefleet.store.location import require_usable
 from ireefleet.store.tokens import new_secret
-from ireefleet_jobs.errors import RequestError, UnavailableError
+from ireefleet_jobs.base.errors import RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Listening:
+class ListenSettings:
     host: str
     port: int
     tls_cert: Path | None
@@ -36,14 +36,14 @@ class Listening:
 
 
 def serve(
-    settings: Settings, listening: Listening, ray: str | None, ray_ports: range | None = None
+    settings: Settings, listening: ListenSettings, ray: str | None, ray_ports: range | None = None
 ) -> None:
     """Until SIGTERM or Ctrl-C, which drain the scheduler."""
     configure_logs(verbose=True)
     settings = replace(settings, db=pinned_url(settings))
     locks_setting()  # Refused now, and not again and again by the scheduler.
     store = Store.open(settings)
-    require_usable(store.database, store.artifacts.shelf)
+    require_usable(store.database, store.artifacts.blob_store)
     app = create_app(store, settings, os.environ.get("IREEFLEET_ADMIN_TOKEN"), listening.max_upload)
     config = uvicorn.Config(
         app,
@@ -61,8 +61,8 @@ def serve(
     _ensure_admin_token(store, settings.admin_token_file)
 
     keys = [str(each.absolute()) for each in (listening.tls_cert, listening.tls_key) if each]
-    supervisor = Supervisor(
-        settings, store.leases.release, for_server=True, ray=ray, ray_ports=ray_ports, keys=keys
+    supervisor = SchedulerSupervisor(
+        settings, store, for_server=True, ray=ray, ray_ports=ray_ports, keys=keys
     )
     stopping = threading.Event()
     keeper = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
@@ -83,7 +83,7 @@ def serve(
         log.info("stopped")
 
 
-def _listen(listening: Listening) -> socket.socket:
+def _listen(listening: ListenSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in listening.host else socket.AF_INET
     try:
         listener = socket.create_server((listening.host, listening.port), family=family)
@@ -108,7 +108,7 @@ def _ensure_admin_token(store: Store, path: Path) -> None:
         log.info("made an admin token", extra={"file": str(path)})
 
 
-def _keep_scheduler(supervisor: Supervisor, stopping: threading.Event) -> None:
+def _keep_scheduler(supervisor: SchedulerSupervisor, stopping: threading.Event) -> None:
     while True:
         pause = 0.2
         try:

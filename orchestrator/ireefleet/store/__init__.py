@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from ireefleet.settings import Settings
+from ireefleet.base.settings import Settings
 from ireefleet.store.artifacts import Artifacts
 from ireefleet.store.database import Database
 from ireefleet.store.devices import Devices
 from ireefleet.store.history import History
 from ireefleet.store.jobs import Jobs
 from ireefleet.store.lease import Leases
-from ireefleet.store.location import open_shelf
-from ireefleet.store.records import Records
+from ireefleet.store.location import open_blob_store
+from ireefleet.store.records import TaskRecords
 from ireefleet.store.tokens import Tokens
 from ireefleet.store.toolchains import Toolchains
-from ireefleet.store.views import Views
+from ireefleet.store.views import JobViews
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Store:
     database: Database
     artifacts: Artifacts
     jobs: Jobs
-    views: Views
-    records: Records
+    views: JobViews
+    records: TaskRecords
     leases: Leases
     tokens: Tokens
     devices: Devices
@@ -33,13 +33,13 @@ class Store:
     def open(settings: Settings) -> "Store":
         """Create the store or bring it up to date, as needed."""
         database = Database.open(settings)
-        artifacts = Artifacts(database, open_shelf(database, settings))
+        artifacts = Artifacts(database, open_blob_store(database, settings))
         return Store(
             database,
             artifacts,
             Jobs(database),
-            Views(database),
-            Records(database),
+            JobViews(database),
+            TaskRecords(database),
             Leases(database),
             Tokens(database),
             Devices(database),
@@ -49,7 +49,7 @@ class Store:
 
     def local_paths(self) -> list[str]:
         """The files and folders of this machine that hold it."""
-        paths = [str(self.artifacts.shelf.staging)]
+        paths = [str(self.artifacts.blob_store.staging)]
         if self.database.is_sqlite:
             paths += [f"{self.database.name}{suffix}" for suffix in ("", "-wal", "-shm")]
         return paths

@@ -10,11 +10,11 @@ from typing import IO
 
 import sqlalchemy as sa
 
+from ireefleet.store.blob_stores import BlobInfo, BlobStore, FolderBlobStore
 from ireefleet.store.database import Database, in_batches
 from ireefleet.store.schema import artifact_holds, artifacts, task_artifacts, tasks
-from ireefleet.store.shelves import Entry, Folder, Shelf
-from ireefleet_jobs.errors import NotFoundError
-from ireefleet_jobs.value import Digest, digest_of, digest_of_file
+from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.base.value import Digest, digest_of, digest_of_file
 
 INLINE_LIMIT = 256 << 10
 CHUNK = 8 << 20
@@ -27,7 +27,7 @@ class DamagedError(NotFoundError):
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedArtifact:
     """An artifact that lacks only its row. A large one's file is already in place."""
 
     digest: Digest
@@ -35,34 +35,34 @@ class Staged:
     data: bytes | None
 
 
-def shelf_name(digest: Digest) -> str:
+def blob_name(digest: Digest) -> str:
     name = digest.removeprefix("sha256:")
     return f"{name[:2]}/{name}"
 
 
 class Artifacts:
-    def __init__(self, database: Database, shelf: Shelf) -> None:
-        self._database, self.shelf = database, shelf
-        self._hashed: set[Entry] = set()
+    def __init__(self, database: Database, blob_store: BlobStore) -> None:
+        self._database, self.blob_store = database, blob_store
+        self._hashed: set[BlobInfo] = set()
 
-    def stage(self, chunks: Iterable[bytes]) -> Staged:
+    def stage(self, chunks: Iterable[bytes]) -> StagedArtifact:
         """Take in bytes. They are on the shelf before any row can name them."""
         head, rest = b"", iter(chunks)
         for chunk in rest:
             if len(head := head + chunk) > INLINE_LIMIT:
                 break
         else:
-            return Staged(digest_of(head), len(head), head)
+            return StagedArtifact(digest_of(head), len(head), head)
         hasher, size = hashlib.sha256(), 0
-        with self.shelf.staged_file() as path:
+        with self.blob_store.staged_file() as path:
             with path.open("wb") as file:
                 for chunk in chain([head], rest):
                     hasher.update(chunk)
                     size += file.write(chunk)
-            self.shelf.put(shelf_name(digest := f"sha256:{hasher.hexdigest()}"), path)
-        return Staged(digest, size, None)
+            self.blob_store.put(blob_name(digest := f"sha256:{hasher.hexdigest()}"), path)
+        return StagedArtifact(digest, size, None)
 
-    def add(self, connection: sa.Connection, staged: Iterable[Staged]) -> None:
+    def add(self, connection: sa.Connection, staged: Iterable[StagedArtifact]) -> None:
         if rows := [{**vars(each), "created_at": time.time()} for each in staged]:
             connection.execute(self._database.insert_new(artifacts), rows)
 
@@ -75,7 +75,7 @@ class Artifacts:
                 self._database.lock_artifacts(connection)
                 connection.execute(self._database.insert_or_replace(artifact_holds), rows)
 
-    def commit(self, staged: Iterable[Staged]) -> None:
+    def commit(self, staged: Iterable[StagedArtifact]) -> None:
         with self._database.writing() as connection:
             self.add(connection, staged)
 
@@ -96,7 +96,7 @@ class Artifacts:
             )
             with self._database.reading() as connection:
                 rows = connection.execute(query).all()
-            for each in (Staged(*row) for row in rows):
+            for each in (StagedArtifact(*row) for row in rows):
                 absent.discard(each.digest)
                 if not self._seems_whole(each):
                     damaged.add(each.digest)
@@ -120,7 +120,11 @@ class Artifacts:
                 f"There is no artifact {digest}. If `gc` removed it, run its job again."
             )
         try:
-            return self.shelf.open(shelf_name(digest)) if row.data is None else io.BytesIO(row.data)
+            return (
+                self.blob_store.open(blob_name(digest))
+                if row.data is None
+                else io.BytesIO(row.data)
+            )
         except FileNotFoundError:
             raise self._condemn(digest) from None
 
@@ -165,15 +169,17 @@ class Artifacts:
                 found |= {digest: data for digest, data in rows if digest_of(data) == digest}
         return found
 
-    def _seems_whole(self, artifact: Staged) -> bool:
+    def _seems_whole(self, artifact: StagedArtifact) -> bool:
         """By its digest where that is quick, and else by its size: reading checks the rest."""
         if artifact.data is not None:
             return digest_of(artifact.data) == artifact.digest
         try:
-            entry = self.shelf.entry(shelf_name(artifact.digest))
-            is_quick = isinstance(self.shelf, Folder) and entry.size <= _REHASHED_UP_TO
+            entry = self.blob_store.entry(blob_name(artifact.digest))
+            is_quick = (
+                isinstance(self.blob_store, FolderBlobStore) and entry.size <= _REHASHED_UP_TO
+            )
             if is_quick and entry not in self._hashed:
-                with self.shelf.open(entry.name) as file:
+                with self.blob_store.open(entry.name) as file:
                     if digest_of_file(file) != artifact.digest:
                         return False
                 if len(self._hashed) > 10_000:

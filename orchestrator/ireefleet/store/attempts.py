@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ireefleet.store.artifacts import Artifacts, Staged
+from ireefleet.store.artifacts import Artifacts, StagedArtifact
 from ireefleet.store.database import Database, SupersededError
 from ireefleet.store.schema import attempts, task_artifacts, tasks
-from ireefleet_jobs.answers import Answer
-from ireefleet_jobs.orders import Reply
-from ireefleet_jobs.tasks import Done
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.orders import Reply
+from ireefleet_jobs.protocol.tasks import FinishedTask
 
 _Row = dict[str, object]
 _THE_ATTEMPT = (attempts.c.task_id == sa.bindparam("task")) & (
@@ -51,7 +51,7 @@ class EndedAttempt(NamedTuple):
     is_counted: bool
 
 
-class AttemptBook:
+class AttemptWriter:
     """Nothing is in the store before `flush`. An attempt never starts and ends in one pass."""
 
     def __init__(
@@ -65,7 +65,7 @@ class AttemptBook:
         self._moved: dict[int, _Row] = {}
         self._finished: list[_Row] = []
         self._replacing: list[_Row] = []
-        self._made: list[tuple[int, Staged]] = []
+        self._made: list[tuple[int, StagedArtifact]] = []
         self._touched: set[int] = set()
         self.unwritable: dict[int, Exception] = {}
         """The tasks whose rows the database refused. Their jobs cannot go on."""
@@ -107,7 +107,9 @@ class AttemptBook:
         self._touched.add(task_id)
         self._moved[task_id] = {"task": task_id, "state": state, "is_shared": state != "cancelled"}
 
-    def finish_task(self, done: Done[Answer], made: Iterable[Staged], *, cache: bool) -> None:
+    def finish_task(
+        self, done: FinishedTask[Answer], made: Iterable[StagedArtifact], *, cache: bool
+    ) -> None:
         answer = done.answer.model_dump_json()
         self._touched.add(done.task_id)
         self._made += ((done.task_id, each) for each in made)

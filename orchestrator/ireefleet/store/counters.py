@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.schema import counters
-from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.base.outcomes import Step
 
 BUCKETS = (0.01, 0.1, 1.0, 10.0, 60.0, 600.0)
 """Upper bounds in seconds. A row's `bucket` is an index of these, or one past them."""

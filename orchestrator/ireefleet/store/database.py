@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
-from ireefleet.settings import Settings
+from ireefleet.base.settings import Settings
 from ireefleet.store import reserve
 from ireefleet.store.network_disks import keep_to_this_machine
 from ireefleet.store.schema import REVISION
-from ireefleet_jobs.errors import RequestError, UnavailableError
+from ireefleet_jobs.base.errors import RequestError, UnavailableError
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql

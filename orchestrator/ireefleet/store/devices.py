@@ -8,15 +8,15 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.schema import attempts, device_events, devices, lease, nodes, tasks
-from ireefleet_jobs.devices import Device, Node
-from ireefleet_jobs.errors import NotFoundError, suggest
-from ireefleet_jobs.health import DeviceEvent, DeviceStatus, Health
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.errors import NotFoundError, suggest
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.devices.health import DeviceEvent, DeviceStatus, Health
+from ireefleet_jobs.devices.inventory import Device, Node
 
 _EVENTS_SHOWN = 20
 
 
-class DeviceBook:
+class DeviceWriter:
     """The changes, within someone's transaction."""
 
     def __init__(self, database: Database, connection: sa.Connection, term: int | None) -> None:
@@ -102,7 +102,7 @@ class Devices:
     def register(self, node: Node) -> None:
         """Record a machine that was probed with no scheduler there to do so."""
         with self._database.writing() as connection:
-            DeviceBook(self._database, connection, None).record_node(node)
+            DeviceWriter(self._database, connection, None).record_node(node)
 
     def statuses(self, up: Sequence[Node]) -> list[DeviceStatus]:
         """Every device that was ever seen, and each of these nodes that is unusable."""
@@ -170,11 +170,11 @@ class Devices:
 
     def has_pending_checks(self) -> bool:
         with self._database.reading() as connection:
-            return bool(DeviceBook(self._database, connection, None).pending_checks())
+            return bool(DeviceWriter(self._database, connection, None).pending_checks())
 
     def _change(self, ids: Sequence[str], what: str, user: str, **values: object) -> None:
         with self._database.writing() as connection:
-            DeviceBook(self._database, connection, None).change(ids, what, user, **values)
+            DeviceWriter(self._database, connection, None).change(ids, what, user, **values)
 
     @staticmethod
     def _history(connection: sa.Connection) -> dict[str, list[DeviceEvent]]:

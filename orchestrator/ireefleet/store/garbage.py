@@ -10,7 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from ireefleet.store import Store, reserve
-from ireefleet.store.artifacts import HOLD_SECONDS, shelf_name
+from ireefleet.store.artifacts import HOLD_SECONDS, blob_name
+from ireefleet.store.blob_stores import BlobInfo
 from ireefleet.store.jobs import IS_OPEN
 from ireefleet.store.pruning import prune_logs
 from ireefleet.store.schema import (
@@ -22,10 +23,9 @@ from ireefleet.store.schema import (
     lease,
     task_artifacts,
 )
-from ireefleet.store.shelves import Entry
 from ireefleet.store.toolchains import read_toolchains
-from ireefleet_jobs.administration import Collected, Retention
-from ireefleet_jobs.value import Digest
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.results.administration import Collected, Retention
 
 _BATCH = 50
 """Small, so that a batch's writes fit in the room that is set aside for a full disk."""
@@ -49,7 +49,7 @@ def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]
     strays, removed = list(_strays(store)), []
     if not retention.dry_run:
         for stray in strays:
-            store.artifacts.shelf.delete(stray.name)
+            store.artifacts.blob_store.delete(stray.name)
         largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)  # Those free the disk.
         for start in range(0, len(sizes), _BATCH):
             removed += _remove(store, largest_first[start : start + _BATCH])
@@ -71,7 +71,7 @@ def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]
 
 def _remove(store: Store, batch: list[Digest]) -> list[Digest]:
     """Gives those that were still unused."""
-    shelf = store.artifacts.shelf
+    blob_store = store.artifacts.blob_store
     with store.database.reading() as connection:
         is_large = artifacts.c.digest.in_(batch) & artifacts.c.data.is_(None)
         large = connection.scalars(sa.select(artifacts.c.digest).where(is_large)).all()
@@ -88,13 +88,13 @@ def _remove(store: Store, batch: list[Digest]) -> list[Digest]:
     # A bucket is slow, so files go after the commit. One that has changed was sent again since.
     for digest in before.keys() - spared:
         if _entry_of(store, digest) == before[digest]:
-            shelf.delete(shelf_name(digest))
+            blob_store.delete(blob_name(digest))
     return doomed
 
 
-def _entry_of(store: Store, digest: Digest) -> Entry | None:
+def _entry_of(store: Store, digest: Digest) -> BlobInfo | None:
     with suppress(FileNotFoundError):
-        return store.artifacts.shelf.entry(shelf_name(digest))
+        return store.artifacts.blob_store.entry(blob_name(digest))
     return None
 
 
@@ -131,12 +131,12 @@ def _wheels(connection: sa.Connection) -> set[Digest]:
     return {digest for each in read_toolchains(connection) for digest in each.wheels.values()}
 
 
-def _strays(store: Store) -> Iterator[Entry]:
+def _strays(store: Store) -> Iterator[BlobInfo]:
     """Files of ours that no row names, as a crash between the two leaves them."""
     with store.database.reading() as connection:
         large = connection.scalars(sa.select(artifacts.c.digest).where(artifacts.c.data.is_(None)))
-        named = set(map(shelf_name, large))
-    for entry in store.artifacts.shelf.entries():
+        named = set(map(blob_name, large))
+    for entry in store.artifacts.blob_store.entries():
         is_ours = re.fullmatch(r"[0-9a-f]{2}/[0-9a-f]{64}|tmp\w+\.part", entry.name)
         if is_ours and entry.name not in named and time.time() - entry.modified_at > _GRACE:
             yield entry

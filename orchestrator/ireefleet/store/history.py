@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database, Row
 from ireefleet.store.schema import timings
-from ireefleet_jobs.history import Point, Series
+from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.planning.flow import Verdict
-from ireefleet_jobs.report import Result
-from ireefleet_jobs.text import counted, printable
+from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.timing.history import Point, Series
 
 _MOST_READ = 20_000
 _MOST_POINTS = 200

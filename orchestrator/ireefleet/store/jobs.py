@@ -25,15 +25,15 @@ from ireefleet.store.schema import (
     results,
     tasks,
 )
-from ireefleet_jobs.devices import Site
-from ireefleet_jobs.errors import ConflictError, MissingFilesError, RequestError
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.job import Job
-from ireefleet_jobs.planning.flow import Note, Verdict
+from ireefleet_jobs.base.errors import ConflictError, MissingFilesError, RequestError
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.text import printable, shorten
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.devices.inventory import Site
+from ireefleet_jobs.planning.flow import FallbackNote, Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts, closing_verdicts_elsewhere
-from ireefleet_jobs.report import JobState, Result
-from ireefleet_jobs.text import printable, shorten
-from ireefleet_jobs.value import Digest
+from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.results.report import JobState, Result
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
 SITES = TypeAdapter(list[Site])
@@ -60,21 +60,21 @@ def decided_cases(connection: sa.Connection, job_id: str) -> set[str]:
     return set(map(case_of, positions))
 
 
-def open_notes(connection: sa.Connection, job_id: str) -> list[Note]:
+def open_notes(connection: sa.Connection, job_id: str) -> list[FallbackNote]:
     """Those of the cases that have no result yet."""
     query = sa.select(job_notes).filter_by(job_id=job_id).order_by(job_notes.c.position)
     rows = connection.execute(query).all()
     decided = decided_cases(connection, job_id) if rows else set()
     return [
-        Note(row.position, row.case, row.label, row.text, tuple(json.loads(row.task_ids)))
+        FallbackNote(row.position, row.case, row.label, row.text, tuple(json.loads(row.task_ids)))
         for row in rows
         if case_of(row.position) not in decided
     ]
 
 
-def _with_notes(verdicts: Iterable[Verdict], notes: list[Note]) -> Iterator[Verdict]:
+def _with_notes(verdicts: Iterable[Verdict], notes: list[FallbackNote]) -> Iterator[Verdict]:
     """A failure that was already seen must not be lost with the job's end."""
-    by_pair: dict[str, dict[str, Note]] = {}
+    by_pair: dict[str, dict[str, FallbackNote]] = {}
     for note in notes:
         pair = case_of(note.position).rpartition(".")[0]
         by_pair.setdefault(pair, {})[case_of(note.position)] = note
@@ -195,7 +195,7 @@ class Jobs:
         unexpected, definition = results.c.job_id == job_id, self.definition(job_id)[0]
         # How rivals compare depends on them all, so all are decided anew.
         if not any(
-            definition.has_rivals(program, target) for _, program, target in definition.pairs()
+            definition.is_compared(program, target) for _, program, target in definition.pairs()
         ):
             unexpected &= ~results.c.as_expected
         with self._database.writing() as connection:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ireefleet_jobs.errors import UnavailableError
+from ireefleet_jobs.base.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from ireefleet.store.database import Database
 from ireefleet.store.jobs import IS_OPEN
 from ireefleet.store.schema import attempts, job_tasks, jobs, lease, task_artifacts, tasks
-from ireefleet_jobs.administration import Retention
+from ireefleet_jobs.results.administration import Retention
 
 _BATCH = 500
 

@@ -17,19 +17,19 @@ from ireefleet.store.schema import (
     task_artifacts,
     tasks,
 )
-from ireefleet_jobs.answers import Compiled
-from ireefleet_jobs.errors import NotFoundError
-from ireefleet_jobs.faults import POLICIES, Fault, Owner
-from ireefleet_jobs.outcomes import Outcome, Step
-from ireefleet_jobs.report import ArtifactRecord, AttemptLog, Result, Span
-from ireefleet_jobs.tasks import CompileRequest, StoredWork, Work
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.base.faults import POLICIES, Fault, Owner
+from ireefleet_jobs.base.outcomes import Outcome, Step
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.protocol.answers import Compiled
+from ireefleet_jobs.protocol.tasks import CompileRequest, StoredTaskRecord, TaskRecord
+from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, Result, Span
 
 _JITTER = 0.002
 """Seconds by which our reading of a node's clock may be off."""
 
 
-class Records:
+class TaskRecords:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -90,7 +90,7 @@ class Records:
                 )
         return row.job_id, Result.model_validate_json(row.body)
 
-    def work_behind(self, result_id: str) -> list[Work]:
+    def work_behind(self, result_id: str) -> list[TaskRecord]:
         """The tasks that led to a result, in order."""
         with self._database.reading() as connection:
             ids = json.loads(
@@ -102,13 +102,15 @@ class Records:
             rows = {row.id: row for row in connection.execute(query)}
         if rows.keys() != set(ids):
             raise NotFoundError("`gc` has removed the work behind this result. Run its job again.")
-        return [StoredWork.model_validate(rows[id]._asdict()).parsed() for id in ids]
+        return [StoredTaskRecord.model_validate(rows[id]._asdict()).parsed() for id in ids]
 
-    def work_of_job(self, job_id: str) -> list[StoredWork]:
+    def work_of_job(self, job_id: str) -> list[StoredTaskRecord]:
         query = sa.select(*tasks.c["step", "request", "answer"]).join_from(job_tasks, tasks)
         query = query.where(job_tasks.c.job_id == job_id, tasks.c.state == "done")
         with self._database.reading() as connection:
-            return [StoredWork.model_validate(row._asdict()) for row in connection.execute(query)]
+            return [
+                StoredTaskRecord.model_validate(row._asdict()) for row in connection.execute(query)
+            ]
 
     def module(self, digest: str) -> ArtifactRecord:
         """The first compile that gave the module with this digest."""

@@ -9,12 +9,12 @@ import sqlalchemy as sa
 from ireefleet.store.database import Database, Row, in_batches
 from ireefleet.store.history import record_timings
 from ireefleet.store.schema import jobs, results, series
-from ireefleet_jobs.faults import Failure
-from ireefleet_jobs.outcomes import Step
+from ireefleet_jobs.base.faults import Failure
+from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.planning.cases import UNNAMED
 from ireefleet_jobs.planning.flow import Verdict
-from ireefleet_jobs.report import Result
-from ireefleet_jobs.triage import REMEMBERED_RUNS, Sighting, says_nothing, trend_of
+from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.results.triage import REMEMBERED_RUNS, PastOutcome, says_nothing, trend_of
 
 _EARLIER = jobs.alias()
 _NAMESAKES = sa.exists().where(
@@ -91,7 +91,7 @@ def _with_trends(
         seen = sorted({*recent.get(own, ()), *of_the_build})
         earlier = [each for each in seen if each.at < job.submitted_at]
         if not says_nothing(result, earlier):
-            now = Sighting.of(result, verdict.fingerprint, job.submitted_at + job.round * 1e-6)
+            now = PastOutcome.of(result, verdict.fingerprint, job.submitted_at + job.round * 1e-6)
             since = seen[len(earlier) :]
             trend = trend_of(result, now, earlier, is_first_run=not job.has_run, since=since)
             recent[own] = sorted([*recent.get(own, ()), now])[-REMEMBERED_RUNS:]
@@ -103,16 +103,16 @@ def _with_trends(
     return dated
 
 
-def _read_series(connection: sa.Connection, keys: set[str]) -> dict[str, list[Sighting]]:
+def _read_series(connection: sa.Connection, keys: set[str]) -> dict[str, list[PastOutcome]]:
     rows = connection.execute(_RECENT, {"keys": list(keys)}) if keys else ()
-    return {key: [Sighting(*each) for each in json.loads(text)] for key, text in rows}
+    return {key: [PastOutcome(*each) for each in json.loads(text)] for key, text in rows}
 
 
 def _series_of_format_1(
     connection: sa.Connection,
     verdicts: dict[str, tuple[Row, Verdict]],
     keys: dict[str, tuple[str, str]],
-) -> dict[str, list[Sighting]]:
+) -> dict[str, list[PastOutcome]]:
     """Under today's keys. Those went by the job's name alone, so one that users shared is void."""
     renamed = {
         new: (old, job.id)

@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.schema import tasks
-from ireefleet_jobs.tasks import Work
+from ireefleet_jobs.protocol.tasks import TaskRecord
 
 
-def add_to_cache(database: Database, works: Mapping[str, Work]) -> None:
+def add_to_cache(database: Database, works: Mapping[str, TaskRecord]) -> None:
     """By their keys. Any failure among them stands too, since nothing can be done again there."""
     rows = [
         {

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.schema import tokens
-from ireefleet_jobs.administration import User
-from ireefleet_jobs.errors import NotFoundError, RequestError
-from ireefleet_jobs.text import is_one_line
+from ireefleet_jobs.base.errors import NotFoundError, RequestError
+from ireefleet_jobs.base.text import is_one_line
+from ireefleet_jobs.results.administration import User
 
 
 def new_secret() -> str:

@@ -4,8 +4,8 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.schema import artifacts, toolchains
-from ireefleet_jobs.errors import MissingFilesError
-from ireefleet_jobs.toolchains import RegisteredToolchain
+from ireefleet_jobs.base.errors import MissingFilesError
+from ireefleet_jobs.iree.toolchains import RegisteredToolchain
 
 
 def read_toolchains(connection: sa.Connection) -> list[RegisteredToolchain]:

@@ -8,12 +8,12 @@ import sqlalchemy as sa
 from ireefleet.store.database import Database
 from ireefleet.store.jobs import open_notes
 from ireefleet.store.schema import job_tasks, jobs, results, tasks
-from ireefleet_jobs.administration import JobFilter
-from ireefleet_jobs.errors import NotFoundError
-from ireefleet_jobs.outcomes import Step
-from ireefleet_jobs.report import JobState, JobSummary, Progress, Report, Result, StepCount
-from ireefleet_jobs.text import is_one_line
-from ireefleet_jobs.triage import group_failures
+from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.base.text import is_one_line
+from ireefleet_jobs.results.administration import JobFilter
+from ireefleet_jobs.results.report import JobState, JobSummary, Progress, Report, Result, StepCount
+from ireefleet_jobs.results.triage import group_failures
 
 _NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
 
@@ -21,7 +21,7 @@ _NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
 _STATE = sa.select(*jobs.c["state", "submitted_at"]).where(jobs.c.id == sa.bindparam("job"))
 
 
-class Views:
+class JobViews:
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -9,15 +9,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from ireefleet_jobs.value import digest_of
-from ireefleet_workers.children.protection import Protection
-from ireefleet_workers.children.warm import Child, ForkServer, dies_within
+from ireefleet_jobs.base.value import digest_of
+from ireefleet_workers.children.linux import dies_within
+from ireefleet_workers.children.protection import ConfinementPolicy
+from ireefleet_workers.children.warm import ForkServer, WarmChild
 
 RUNNER = "runner"
 TENSORS = "tensors"
 """Makes and judges tensors that are too large for the node's own process."""
 
-_MODULES = {RUNNER: "ireefleet_workers.runner.handlers", TENSORS: "ireefleet_workers.tensors"}
+_MODULES = {
+    RUNNER: "ireefleet_workers.runner.handlers",
+    TENSORS: "ireefleet_workers.attempts.tensors",
+}
 _FRONTENDS = "ireefleet_workers.frontends.handlers"
 _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "MESA_SHADER_CACHE_DIR", "CUDA_CACHE_PATH"),
@@ -32,7 +36,7 @@ _LONGEST_IDLE_ON_A_GPU = 5.0
 _MOST_IDLE_ON_A_GPU = 4
 
 
-class Kind(NamedTuple):
+class ChildKind(NamedTuple):
     """A child serves only tasks of its own kind."""
 
     name: str
@@ -50,7 +54,7 @@ class Kind(NamedTuple):
     """The source is itself code, which can change anything in the process. It serves one task."""
 
     @property
-    def is_restless(self) -> bool:
+    def spins_when_idle(self) -> bool:
         """It must be stopped between requests. With an open Vulkan device, IREE's threads wait on
         semaphores, which lavapipe does by polling: two cores, for as long as the process lives."""
         return self.device.startswith("vulkan")
@@ -61,27 +65,29 @@ class Kind(NamedTuple):
         return (_MODULES[self.name],) if self.name in _MODULES else (_FRONTENDS, self.name)
 
 
-class _Idle(NamedTuple):
-    kind: Kind
-    child: Child
+class _IdleChild(NamedTuple):
+    kind: ChildKind
+    child: WarmChild
     since: float
 
 
-class Pool:
+class ChildPool:
     """Of the idle children, the longest idle goes when a GPU or the CPU has too many."""
 
-    def __init__(self, folder: Path | None = None, protection: Protection | None = None) -> None:
+    def __init__(
+        self, folder: Path | None = None, protection: ConfinementPolicy | None = None
+    ) -> None:
         """`folder` is the node's. Without one, children can only be asked about devices."""
-        self._folder, self.protection = folder, protection or Protection()
+        self._folder, self.protection = folder, protection or ConfinementPolicy()
         self._servers: dict[tuple[tuple[str, ...], int], ForkServer] = {}
-        self._idle: list[_Idle] = []
+        self._idle: list[_IdleChild] = []
         self._most_idle = 8 + 2 * len(os.sched_getaffinity(0))
         self._stuck: dict[int, str] = {}
         """The runners that outlived SIGKILL, with the GPU of each."""
         self._lock = threading.Lock()
-        self._server_for(Kind(RUNNER))
+        self._server_for(ChildKind(RUNNER))
 
-    def take(self, kind: Kind, fresh: bool = False) -> Child:
+    def take(self, kind: ChildKind, fresh: bool = False) -> WarmChild:
         while child := self._take_idle(kind):
             if child.is_alive() and not fresh:
                 return child
@@ -90,22 +96,22 @@ class Pool:
                 break
         return self.start(kind)
 
-    def start(self, kind: Kind) -> Child:
+    def start(self, kind: ChildKind) -> WarmChild:
         settings: dict[str, object] = {"serves": kind.serves, "python_path": kind.python_path}
         settings |= {"environment": {}, "confinement": None}
         folder = self._folder and self._folder / "scratch" / uuid.uuid4().hex
         if folder:
             settings |= self._furnish(kind, folder)
         child = self._server_for(kind).fork(settings)
-        child.folder, child.is_restless, pid = folder, kind.is_restless, child.pid
+        child.folder, child.spins_when_idle, pid = folder, kind.spins_when_idle, child.pid
         child.on_stuck = lambda: self._stuck.update({pid: kind.card})
         return child
 
-    def give_back(self, kind: Kind, child: Child) -> None:
+    def give_back(self, kind: ChildKind, child: WarmChild) -> None:
         surplus = [child]
         if child.uses < _MOST_USES and child.status is None and not kind.runs_source:
             with self._lock:
-                self._idle.append(_Idle(kind, child, time.monotonic()))
+                self._idle.append(_IdleChild(kind, child, time.monotonic()))
                 alike = [each for each in self._idle if each.kind.card == kind.card]
                 most = _MOST_IDLE_ON_A_GPU if kind.card else self._most_idle
                 surplus = [each.child for each in alike[:-most]]
@@ -128,7 +134,7 @@ class Pool:
     def keep_discarding_idle(self) -> None:
         """For ever, in a thread of its own. The job of a long idle child has most likely ended."""
 
-        def is_stale(idle: _Idle) -> bool:
+        def is_stale(idle: _IdleChild) -> bool:
             longest = _LONGEST_IDLE_ON_A_GPU if idle.kind.card else _LONGEST_IDLE
             return time.monotonic() - idle.since > longest
 
@@ -141,14 +147,14 @@ class Pool:
         for server in self._servers.values():
             server.close()
 
-    def _discard(self, is_unwanted: Callable[[_Idle], bool]) -> None:
+    def _discard(self, is_unwanted: Callable[[_IdleChild], bool]) -> None:
         with self._lock:
             unwanted = [each for each in self._idle if is_unwanted(each)]
             self._idle = [each for each in self._idle if each not in unwanted]
         for each in unwanted:
             each.child.discard()
 
-    def _furnish(self, kind: Kind, folder: Path) -> dict[str, object]:
+    def _furnish(self, kind: ChildKind, folder: Path) -> dict[str, object]:
         """Make a child's folders, and give the settings that go with them."""
         assert self._folder
         for name in ("work", "tmp", "given"):
@@ -165,7 +171,7 @@ class Pool:
         confinement = None if kind.name == TENSORS else self.protection.for_child(own, readable)
         return {"environment": environment, "confinement": confinement and asdict(confinement)}
 
-    def _server_for(self, kind: Kind) -> ForkServer:
+    def _server_for(self, kind: ChildKind) -> ForkServer:
         """Another toolchain may be a submitter's, so it is loaded only in the confined child."""
         key = (() if kind.python_path else kind.serves, kind.threads)
         with self._lock:
@@ -176,7 +182,7 @@ class Pool:
             server.rest()
         return self._servers[key]
 
-    def _take_idle(self, kind: Kind) -> Child | None:
+    def _take_idle(self, kind: ChildKind) -> WarmChild | None:
         with self._lock:
             fitting = (i for i in reversed(range(len(self._idle))) if self._idle[i].kind == kind)
             return None if (index := next(fitting, None)) is None else self._idle.pop(index).child

@@ -15,7 +15,7 @@ from typing import IO
 
 import psutil
 
-from ireefleet_jobs.text import printable
+from ireefleet_jobs.base.text import printable
 from ireefleet_workers.children import linux
 from ireefleet_workers.children.confinement import Confinement
 
@@ -29,13 +29,18 @@ _INHERITED_PREFIXES = (
     *("VK_", "MESA_", "LP_", "RADV_", "CUDA_", "NVIDIA_", "__EGL_", "HIP_", "ROCR_", "HSA_"),
     "TF_ENABLE_",
 )
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+)
 _KEPT_PER_END = 32 << 10
 _MOST_KEPT_ERRORS, _LONGEST_ERROR, _SCANNED_AT_ONCE = 50, 200, 1 << 20
 _ERROR = re.compile(rb"error: [^\n]{0,%d}" % _LONGEST_ERROR)
 
 
-class Log:
+class ChildLog:
     """A child's standard output and error. It is in memory, so it can tell of a broken disk."""
 
     def __init__(self) -> None:
@@ -85,7 +90,7 @@ def child_environment() -> dict[str, str]:
 
 def start(
     command: Sequence[str],
-    log: Log,
+    log: ChildLog,
     cwd: Path | None = None,
     fds: Sequence[int] = (),
     stdout: IO[bytes] | None = None,
@@ -113,13 +118,14 @@ def start(
 
 
 def start_python(
-    module: str, log: Log, *arguments: str, threads: int = 0
+    module: str, log: ChildLog, *arguments: str, threads: int = 0
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Run one of our modules, whose first argument is the other end of the returned socket."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         command = [sys.executable, "-P", "-m", module, str(theirs.fileno()), *arguments]
-        environment = dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))
+        environment = {"OPENBLAS_NUM_THREADS": "1"}  # Only frameworks multiply matrices with it.
+        environment |= dict.fromkeys(_THREAD_COUNTS if threads else (), str(threads))
         return start(command, log, fds=[theirs.fileno()], environment=environment), ours
 
 

@@ -14,9 +14,9 @@ import platformdirs
 
 import ireefleet_jobs
 import ireefleet_workers
-from ireefleet_jobs.confining import Confine
+from ireefleet_jobs.base.confinement import Confine
+from ireefleet_workers.base.resources import locks_folder
 from ireefleet_workers.children.confinement import Confinement, shortfall
-from ireefleet_workers.resources import locks_folder
 
 _SECRETS = (
     *("~/.ray", "~/.ssh", "~/.aws", "~/.kube", "~/.docker", "~/.pgpass", "~/.postgresql"),
@@ -36,7 +36,7 @@ _DOWNLOADS = (".cache", ".keras")
 
 
 @dataclass(frozen=True)
-class Protection:
+class ConfinementPolicy:
     mode: Confine = Confine.OFF
     private: Sequence[str] = ()
     """Homes, databases, artifacts, keys and Ray's own folders."""

@@ -2,7 +2,6 @@
 
 import json
 import os
-import select
 import shutil
 import signal
 import socket
@@ -13,11 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ireefleet_jobs.faults import Fault
+from ireefleet_jobs.base.faults import Fault
 from ireefleet_workers.children import linux
 from ireefleet_workers.children.fork_server import NOT_STARTED
-from ireefleet_workers.children.process import Log, kill_tree, start_python
-from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, Watchdog, failed
+from ireefleet_workers.children.process import ChildLog, kill_tree, start_python
+from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, Watchdog, failed
 from ireefleet_workers.runner import wire
 
 IN_MEMORY = 16 << 20
@@ -30,15 +29,15 @@ Response = tuple[wire.Header, list[wire.Payload]]
 
 
 @dataclass(eq=False)
-class Child:
+class WarmChild:
     pid: int
     channel: socket.socket
-    log: Log
+    log: ChildLog
     reap: Callable[[], int | None]
     """Gives its exit status, or None if it does not die."""
     folder: Path | None = None
     """Its own. It may write in `work` and `tmp`, and read in `given`."""
-    is_restless: bool = False
+    spins_when_idle: bool = False
     on_stuck: Callable[[], None] = lambda: None
     uses: int = 0
     status: int | None = None
@@ -47,24 +46,24 @@ class Child:
         self,
         request: wire.Header,
         payloads: Sequence[wire.Payload],
-        allowance: Allowance,
+        child_limits: ChildLimits,
         watchdog: Watchdog,
         new_file: Callable[[], Path] | None = None,
     ) -> Response:
         """With `new_file`, the buffers of a large reply go to files."""
-        with watchdog.watching(self.pid, allowance, self.log, self._hang_up) as watch:
+        with watchdog.watching(self.pid, child_limits, self.log, self._hang_up) as watch:
             try:
-                self._signal_if_restless(signal.SIGCONT)
+                self._signal_if_it_spins(signal.SIGCONT)
                 wire.send(self.channel, request, payloads)
                 header, sizes = wire.receive_header(self.channel)
                 reply = header, self._receive(sizes, new_file)
-                self._signal_if_restless(signal.SIGSTOP)
+                self._signal_if_it_spins(signal.SIGSTOP)
             except (EOFError, ConnectionError, ProcessLookupError):
                 reply = None
         if reply is not None and not watch.breach:
             return reply
         if (status := self.end()) == NOT_STARTED and not (self.uses or watch.breach):
-            raise failed(Fault.NODE_ERROR, f"{allowance.who} does not start. See the log.")
+            raise failed(Fault.NODE_ERROR, f"{child_limits.who} does not start. See the log.")
         raise TaskFailedError(watch.death(status))
 
     def is_alive(self) -> bool:
@@ -100,8 +99,8 @@ class Child:
         with suppress(OSError):
             self.channel.shutdown(socket.SHUT_RDWR)
 
-    def _signal_if_restless(self, number: int) -> None:
-        if self.is_restless:
+    def _signal_if_it_spins(self, number: int) -> None:
+        if self.spins_when_idle:
             os.kill(self.pid, number)
 
 
@@ -110,12 +109,12 @@ class ForkServer:
 
     def __init__(self, preloaded: Sequence[str], threads: int) -> None:
         self._preloaded, self._threads, self._lock = preloaded, threads, threading.Lock()
-        self._log, self._alive = Log(), 0
+        self._log, self._alive = ChildLog(), 0
         self._process, self._control = self._start()
 
-    def fork(self, settings: wire.Header) -> Child:
+    def fork(self, settings: wire.Header) -> WarmChild:
         ours, theirs = socket.socketpair()
-        log = Log()
+        log = ChildLog()
         with self._lock, theirs:
             if self._process.poll() is not None:
                 self._control.close()
@@ -128,7 +127,7 @@ class ForkServer:
                 log.close()
                 raise OSError(f"the parent of its children has died. {self._log.take()}".strip())
             self._alive += 1
-        return Child(pid, ours, log, lambda: self._reap(control, pid))
+        return WarmChild(pid, ours, log, lambda: self._reap(control, pid))
 
     def rest(self) -> None:
         """End the process if it has no child."""
@@ -153,7 +152,7 @@ class ForkServer:
 
     def _reap(self, control: socket.socket, pid: int) -> int | None:
         """One that does not die is abandoned, or the server would wait for it and fork no other."""
-        has_died = dies_within(pid, _DYING_PATIENCE)
+        has_died = linux.dies_within(pid, _DYING_PATIENCE)
         with self._lock:
             self._alive -= 1
             if not has_died:
@@ -168,15 +167,3 @@ class ForkServer:
             return int(control.recv(32))
         except (OSError, ValueError):
             return None
-
-
-def dies_within(pid: int, seconds: float) -> bool:
-    try:
-        handle = linux.pidfd_open(pid)
-    except OSError:  # It is gone already, or the kernel is too old to tell.
-        return True
-    try:
-        (poll := select.poll()).register(handle, select.POLLIN)
-        return bool(poll.poll(1000 * seconds))
-    finally:
-        os.close(handle)

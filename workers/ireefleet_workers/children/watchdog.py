@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from ireefleet_jobs.faults import Failure, Fault
-from ireefleet_jobs.units import show_duration, show_size
-from ireefleet_workers.children.process import Log, kill_tree
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_workers.children.process import ChildLog, kill_tree
 
 MAX_LOG_BYTES = 256 << 20
 _PERIOD = 0.02
@@ -50,7 +50,7 @@ def death_of(who: str, status: int) -> Failure:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class ChildLimits:
     """What one child may use for one request."""
 
     who: str
@@ -63,10 +63,10 @@ class Allowance:
 
 
 @dataclass(eq=False)
-class Watch:
+class WatchedChild:
     pid: int
-    allowance: Allowance
-    log: Log
+    child_limits: ChildLimits
+    log: ChildLog
     on_breach: Callable[[], None]
     checked_at: float
     seconds: float = 0
@@ -85,10 +85,10 @@ class Watch:
             self.on_breach()
 
     def death(self, status: int) -> Failure:
-        return self.breach or death_of(self.allowance.who, status)
+        return self.breach or death_of(self.child_limits.who, status)
 
     def _find_breach(self) -> Failure | None:
-        allowed = self.allowance
+        allowed = self.child_limits
         if allowed.aborted.is_set():
             return Failure.of(Fault.CANCELLED, "It was cancelled.")
         if self._memory() > allowed.memory:
@@ -130,16 +130,20 @@ class Watchdog:
     """One thread for all children, so that a task's own thread can simply block on its child."""
 
     def __init__(self) -> None:
-        self._watches: set[Watch] = set()
+        self._watches: set[WatchedChild] = set()
         self._changed = threading.Condition()
         threading.Thread(target=self._patrol, name="watchdog", daemon=True).start()
 
     @contextmanager
     def watching(
-        self, pid: int, allowance: Allowance, log: Log, on_breach: Callable[[], None] = lambda: None
-    ) -> Iterator[Watch]:
+        self,
+        pid: int,
+        child_limits: ChildLimits,
+        log: ChildLog,
+        on_breach: Callable[[], None] = lambda: None,
+    ) -> Iterator[WatchedChild]:
         """The child must not be reaped inside the block, or its pid could be another's."""
-        watch = Watch(pid, allowance, log, on_breach, time.monotonic())
+        watch = WatchedChild(pid, child_limits, log, on_breach, time.monotonic())
         with self._changed:
             self._watches.add(watch)
             self._changed.notify()

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ireefleet_jobs.frontends import Route
-from ireefleet_jobs.job import Model
-from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Pin
+from ireefleet_jobs.protocol.tasks import PinnedFunction
+from ireefleet_jobs.resolve.job import Model
+from ireefleet_jobs.spec.frontends import Route
+from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_workers.runner.wire import RefusedError
 
@@ -39,7 +39,7 @@ class Conversion:
     source: Source
     out: Path
     route: Route
-    pins: tuple[Pin, ...]
+    pins: tuple[PinnedFunction, ...]
     as_text: bool
 
     def pinned_types(self) -> tuple[TensorType, ...]:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from ireefleet_jobs.comparison import Tolerance, bounds_for, compare_values
-from ireefleet_jobs.errors import InputError
-from ireefleet_jobs.frontends import Route
-from ireefleet_jobs.job import Model
-from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import Pin
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.protocol.tasks import PinnedFunction
+from ireefleet_jobs.resolve.job import Model
+from ireefleet_jobs.spec.frontends import Route
+from ireefleet_jobs.tensors.comparison import Tolerance, bounds_for, compare_values
+from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
 from ireefleet_workers.frontends import Conversion, Frontend, Reference, Source, mlir
 from ireefleet_workers.runner import wire
@@ -37,7 +37,7 @@ _FRAMEWORKS = frozenset({
 })  # fmt: skip
 
 
-class Host:
+class FrontendServer:
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -59,7 +59,7 @@ class Host:
         return {"functions": [function.model_dump() for function in functions]}, []
 
     def convert(self, request: wire.Header, _: list[bytearray]) -> Response:
-        pins = tuple(Pin.model_validate(each) for each in request["pins"])
+        pins = tuple(PinnedFunction.model_validate(each) for each in request["pins"])
         out, route = Path(request["out"]), Route(request["route"])
         made = self.frontend.convert(
             Conversion(_source(request), out, route, pins, request["as_text"])
@@ -140,11 +140,11 @@ def _is_refusal(error: BaseException) -> bool:
 
 
 def preload(name: str) -> None:
-    Host(name).frontend  # noqa: B018
+    FrontendServer(name).frontend  # noqa: B018
     mlir.FRONTEND.preload()
 
 
 def serve(channel: socket.socket, name: str) -> None:
-    host = Host(name)
+    host = FrontendServer(name)
     operations = ("save", "signatures", "convert", "describe", "run", "time")
     wire.serve(channel, {op: getattr(host, op) for op in operations}, _is_refusal)

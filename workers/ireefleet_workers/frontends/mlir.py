@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ireefleet_jobs.signatures import Function, is_internal, parse_arguments
-from ireefleet_jobs.text import decode_text, encoding_of
-from ireefleet_workers.diagnostics import compiler_problem
+from ireefleet_jobs.base.text import decode_text, encoding_of
+from ireefleet_jobs.tensors.signatures import Function, is_internal, parse_arguments
+from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.frontends import Conversion, Converted, Frontend
 from ireefleet_workers.runner.wire import RefusedError
 

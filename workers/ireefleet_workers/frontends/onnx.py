@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from ireefleet_jobs.signatures import Argument, Function
 from ireefleet_jobs.tensors.files import ONNX_DTYPES
+from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_workers.frontends import (
     PARAMETER_SCOPE,
@@ -63,10 +63,10 @@ class Onnx(Frontend):
         return Converted(path, [*steps, "weights moved to a parameter archive"], archive)
 
     def load(self, source: Source) -> Reference:
-        return Session(source)
+        return OnnxReference(source)
 
 
-class Session(Reference):
+class OnnxReference(Reference):
     def __init__(self, source: Source) -> None:
         import onnxruntime
 

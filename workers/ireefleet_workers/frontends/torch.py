@@ -9,7 +9,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from ireefleet_jobs.signatures import Argument, Function, Sizes
+from ireefleet_jobs.tensors.signatures import AllowedSizes, Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_named, dtype_of, raw_bytes
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
 from ireefleet_workers.runner.wire import RefusedError
@@ -82,10 +82,10 @@ class Torch(Frontend):
         return Converted(path, ["in-place operations made functional", "exported by iree-turbine"])
 
     def load(self, source: Source) -> Reference:
-        return Module(_read(source))
+        return TorchReference(_read(source))
 
 
-class Module(Reference):
+class TorchReference(Reference):
     def __init__(self, program: Any) -> None:
         self._module, self._structure = program.module(), program.call_spec.in_spec
         self.engine = f"torch {torch.__version__} on CPU"
@@ -145,20 +145,20 @@ def _argument(value: Any, name: str) -> Argument:
     return Argument(name=name, type=TensorType(shape, dtype), dims=dims)
 
 
-def _sizes(value: Any, program: Any) -> tuple[Sizes, ...]:
+def _sizes(value: Any, program: Any) -> tuple[AllowedSizes, ...]:
     """From each `Dim`. A derived one is `a * root + b`, and so keeps in step with its root."""
 
-    def along(size: Any) -> Sizes:
+    def along(size: Any) -> AllowedSizes:
         roots = () if isinstance(size, int) else tuple(size.node.expr.free_symbols)
         if len(roots) != 1 or (bounds := program.range_constraints.get(roots[0])) is None:
-            return Sizes()
+            return AllowedSizes()
 
         def at(root: int) -> int:
             return int(size.node.expr.subs(roots[0], root))
 
         most = int(bounds.upper) if bounds.upper < sys.maxsize - 1 else None
-        first = max(int(bounds.lower), Sizes().first)
-        return Sizes(
+        first = max(int(bounds.lower), AllowedSizes().first)
+        return AllowedSizes(
             first=at(first), step=at(first + 1) - at(first), most=None if most is None else at(most)
         )
 

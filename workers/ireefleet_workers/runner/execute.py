@@ -23,7 +23,7 @@ def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]
 
 
 def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
-    loaded, outputs = Loaded(request, buffers), list[list[Header]]()
+    loaded, outputs = LoadedModule(request, buffers), list[list[Header]]()
     reader = OutputReader(loaded.device)
     for call in loaded.calls:
         results = loaded.invoke(call)
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     takes_fences: bool
 
 
-class Loaded:
+class LoadedModule:
     """A fresh instance of a module, with the inputs of its calls on the device."""
 
     def __init__(

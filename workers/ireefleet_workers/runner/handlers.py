@@ -5,11 +5,11 @@ import socket
 
 from ireefleet_workers.runner import drivers, execute, timing, wire
 
-_STOPWATCH = timing.Stopwatch()
+_BENCHMARK = timing.BenchmarkServer()
 _HANDLERS: dict[str, wire.Handler] = {
     "run": execute.run,
-    "prepare": _STOPWATCH.prepare,
-    "sample": _STOPWATCH.sample,
+    "prepare": _BENCHMARK.prepare,
+    "sample": _BENCHMARK.sample,
     "devices": drivers.list_devices,
 }
 _STATUS = re.compile(

@@ -6,19 +6,19 @@ from pathlib import Path
 
 from iree._runtime_libs import _runtime as rt
 
-from ireefleet_workers.runner.execute import Loaded
+from ireefleet_workers.runner.execute import LoadedModule
 from ireefleet_workers.runner.sampling import Sampler, one_by_one
 from ireefleet_workers.runner.wire import Buffer, Header
 
 _STREAM_SECONDS = 0.02
 
 
-class Stopwatch:
+class BenchmarkServer:
     def prepare(self, request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
         """Only for a runner that has opened no device, since the threads are fixed then."""
         rt.parse_flags(f"--task_topology_max_group_count={request['threads']}")
         os.environ["LP_NUM_THREADS"] = str(request["threads"])
-        loaded = Loaded(request, buffers, streamed=request["streamed"])
+        loaded = LoadedModule(request, buffers, streamed=request["streamed"])
         if request["streamed"]:
             self._sampler = Sampler(
                 lambda n: loaded.stream(loaded.calls * n), request["warm_up"], _STREAM_SECONDS

@@ -4,58 +4,65 @@ import secrets
 from collections.abc import Sequence
 from statistics import median
 
-from ireefleet_jobs.answers import Raced, Timed
-from ireefleet_jobs.report import Timing
-from ireefleet_jobs.statistics import estimate_median, spread
-from ireefleet_jobs.tasks import BenchmarkRequest
+from ireefleet_jobs.protocol.answers import Benchmarked, Timed
+from ireefleet_jobs.protocol.tasks import BenchmarkRequest
+from ireefleet_jobs.results.report import Timing
+from ireefleet_jobs.timing.statistics import estimate_median, spread
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.resources import usable_cores
 from ireefleet_workers.children.watchdog import TaskFailedError
-from ireefleet_workers.resources import usable_cores
-from ireefleet_workers.steps.attempt import Attempt
+from ireefleet_workers.steps.interleaving import CandidateSamples, InterleavedBenchmark
 from ireefleet_workers.steps.profiling import profile
-from ireefleet_workers.steps.racing import Lane, Race
 from ireefleet_workers.steps.reference import ask_framework
 
 _NOISY_SHARE_OF_CORES = 0.25
 _NOISY_SPREAD = 0.2
 
 
-def benchmark(request: BenchmarkRequest, attempt: Attempt) -> Raced:
-    (race := Race(request.entries, request.settings, attempt)).run()
-    if all(lane.failure for lane in race.lanes):
-        return Raced(failure=race.lanes[0].failure)
+def benchmark(request: BenchmarkRequest, attempt: Attempt) -> Benchmarked:
+    (interleaved := InterleavedBenchmark(request.entries, request.settings, attempt)).run()
+    if all(candidate.failure for candidate in interleaved.candidates):
+        return Benchmarked(failure=interleaved.candidates[0].failure)
     heat = secrets.token_hex(6)
-    entries = [_timed(lane, request, attempt, heat, race.foreign_cores) for lane in race.lanes]
+    entries = [
+        _timed(candidate, request, attempt, heat, interleaved.foreign_cores)
+        for candidate in interleaved.candidates
+    ]
     if request.reference:
         entries = _beside_the_framework(entries, request, attempt)
-    return Raced(entries=tuple(entries))
+    return Benchmarked(entries=tuple(entries))
 
 
 def _timed(
-    lane: Lane, request: BenchmarkRequest, attempt: Attempt, heat: str, foreign: float
+    candidate: CandidateSamples,
+    request: BenchmarkRequest,
+    attempt: Attempt,
+    heat: str,
+    foreign: float,
 ) -> Timed:
-    if lane.failure:
-        return Timed(failure=lane.failure)
+    if candidate.failure:
+        return Timed(failure=candidate.failure)
     device = attempt.device
     assert device
-    estimate, warnings = estimate_median(lane.samples), []
+    estimate, warnings = estimate_median(candidate.samples), []
     if foreign > _NOISY_SHARE_OF_CORES * usable_cores():
         warnings.append("The machine was noisy: other programs were using its cores.")
-    elif spread(lane.samples) > _NOISY_SPREAD:
+    elif spread(candidate.samples) > _NOISY_SPREAD:
         warnings.append(f"The machine was noisy: the samples spread by over {_NOISY_SPREAD:.0%}.")
     timing = Timing(
         median_ms=1e3 * estimate.median,
         ci_low_ms=1e3 * estimate.low,
         ci_high_ms=1e3 * estimate.high,
-        samples=len(lane.samples),
-        samples_ms=_in_ms(lane.samples),
-        mode=lane.entry.mode,
-        threads=lane.figures["threads"] if device.physical == "cpu" else None,
-        overhead_ms=1e3 * lane.figures["overhead"],
+        samples=len(candidate.samples),
+        samples_ms=_in_ms(candidate.samples),
+        mode=candidate.entry.mode,
+        threads=candidate.figures["threads"] if device.physical == "cpu" else None,
+        overhead_ms=1e3 * candidate.figures["overhead"],
         hardware=f"{device.name} ({device.kind}, {device.arch})",
         is_noisy=bool(warnings),
         heat=heat,
     )
-    files, problems = profile(lane.entry, request.settings, timing.threads, attempt)
+    files, problems = profile(candidate.entry, request.settings, timing.threads, attempt)
     return Timed(timing=timing, warnings=(*warnings, *problems), files=files)
 
 
@@ -73,7 +80,7 @@ def _beside_the_framework(
             request.reference,
             request.entries[0].execution.calls,
             attempt,
-            attempt.allowance("The framework", seconds),
+            attempt.child_limits("The framework", seconds),
             next(each.timing.threads for each in entries if each.timing) or settings.threads,
         )
     except TaskFailedError as error:

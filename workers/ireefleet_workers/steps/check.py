@@ -6,16 +6,16 @@ import uuid
 from importlib import resources
 from pathlib import Path
 
-from ireefleet_jobs.answers import Checked
-from ireefleet_jobs.devices import Device
-from ireefleet_jobs.faults import Fault
-from ireefleet_jobs.targets import Aim
-from ireefleet_jobs.tasks import CheckRequest
-from ireefleet_jobs.value import Digest, digest_of
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.base.value import Digest, digest_of
+from ireefleet_jobs.devices.inventory import Device
+from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_jobs.protocol.answers import Checked
+from ireefleet_jobs.protocol.tasks import CheckRequest
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.software import installed_toolchain
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.known_good.cases import fault_in, request_for
-from ireefleet_workers.software import installed_toolchain
-from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.compile import require_success
 from ireefleet_workers.steps.probing import first_known
 from ireefleet_workers.steps.running import ask_runner
@@ -47,7 +47,7 @@ def check_device(request: CheckRequest, attempt: Attempt) -> Checked:
         return Checked(not_run=f"The known-good suite does not compile for it: {error}")
     runner = attempt.runner(attempt.device.uri)
     header, buffers = request_for(attempt.show(module, runner), attempt.device.uri)
-    _, outputs = ask_runner(attempt, runner, attempt.allowance("The runner"), header, buffers)
+    _, outputs = ask_runner(attempt, runner, attempt.child_limits("The runner"), header, buffers)
     if fault := fault_in(
         [each.read_bytes() if isinstance(each, Path) else each for each in outputs]
     ):
@@ -58,7 +58,7 @@ def check_device(request: CheckRequest, attempt: Attempt) -> Checked:
 def require_sound_compiler(attempt: Attempt) -> None:
     """A compiler that cannot build the known-good suite for a plain CPU is the node's fault."""
     try:
-        _compile(attempt, Aim.of("cpu", os.uname().machine, ()).compiler_flags(None))
+        _compile(attempt, CompileTarget.of("cpu", os.uname().machine, ()).compiler_flags(None))
     except TaskFailedError as error:
         if error.failure.code is Fault.TIME_LIMIT:
             raise failed(Fault.NODE_ERROR, error.failure.message) from None
@@ -81,8 +81,10 @@ def _suite_for(device: Device, attempt: Attempt) -> Digest | None:
     if attempt.prebuilt:
         path = attempt.prebuilt.suite_for(device)
         return _hold(attempt.as_file(path.read_bytes()), attempt) if path else None
-    aim = Aim.of(device.kind, None, ())
-    flags = aim.compiler_flags(device, first_known(device.kind, aim.candidates(device), attempt))
+    compile_target = CompileTarget.of(device.kind, None, ())
+    flags = compile_target.compiler_flags(
+        device, first_known(device.kind, compile_target.candidates(device), attempt)
+    )
     with _COMPILING.setdefault(flags, threading.Lock()):
         return _module(attempt, flags)
 

@@ -1,11 +1,11 @@
 """Sort the runs of one case into camps that agree."""
 
-from ireefleet_jobs.answers import Compared
-from ireefleet_jobs.tasks import CompareRequest
+from ireefleet_jobs.protocol.answers import Compared
+from ireefleet_jobs.protocol.tasks import CompareRequest
 from ireefleet_jobs.tensors.types import TensorType
-from ireefleet_workers import tensors
+from ireefleet_workers.attempts import tensors
+from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.children.warm import IN_MEMORY
-from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.running import ask_about_tensors
 
 

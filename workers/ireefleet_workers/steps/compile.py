@@ -6,15 +6,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ireefleet_jobs.answers import Answer, Compiled, Lowered
-from ireefleet_jobs.faults import Fault
-from ireefleet_jobs.flags import type_conversions
-from ireefleet_jobs.report import CompileCost
-from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.spellings import respelled
-from ireefleet_jobs.tasks import CompileRequest, CompilerRequest, LowerRequest, ReproduceRequest
-from ireefleet_workers.children.watchdog import TaskFailedError, death_of, failed
-from ireefleet_workers.diagnostics import (
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.iree.flags import type_conversions
+from ireefleet_jobs.iree.spellings import respelled
+from ireefleet_jobs.protocol.answers import Answer, Compiled, Lowered
+from ireefleet_jobs.protocol.tasks import (
+    CompileRequest,
+    CompilerRequest,
+    LowerRequest,
+    ReproduceRequest,
+)
+from ireefleet_jobs.results.report import CompileCost
+from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_workers.attempts.attempt import Attempt, ToolExit
+from ireefleet_workers.base.diagnostics import (
     compiler_cause,
     compiler_problem,
     crash_frames,
@@ -22,9 +27,9 @@ from ireefleet_workers.diagnostics import (
     linker_signal,
     runtime_problem,
 )
-from ireefleet_workers.modules import code_in_module, functions_in
-from ireefleet_workers.software import known_flags
-from ireefleet_workers.steps.attempt import Attempt, Ended
+from ireefleet_workers.base.module_info import code_in_module, functions_in
+from ireefleet_workers.base.software import known_flags
+from ireefleet_workers.children.watchdog import TaskFailedError, death_of, failed
 
 _OUTPUT = "module.vmfb"
 _REPRODUCER = "reproducer.mlir"
@@ -105,7 +110,7 @@ def _arguments(request: CompilerRequest, attempt: Attempt, folder: Path, *more: 
 
 def _resume(
     lowered: Lowered, arguments: Sequence[str], attempt: Attempt, folder: Path
-) -> Ended | None:
+) -> ToolExit | None:
     """None if that fails: a failure must be the one that the recorded command gives."""
     source = str(attempt.lay_out({"input.mlirbc": lowered.digest}, "lowered") / "input.mlirbc")
     try:
@@ -119,7 +124,7 @@ def _resume(
     return None
 
 
-def _run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> Ended:
+def _run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> ToolExit:
     command = [str(attempt.toolchain.compiler), *arguments]
     try:
         return attempt.run_tool("The compiler", command, folder, readable=[attempt.toolchain.root])
@@ -140,7 +145,7 @@ def _dispatches(attempt: Attempt) -> int | None:
     return None
 
 
-def require_success(ended: Ended, made: Path) -> None:
+def require_success(ended: ToolExit, made: Path) -> None:
     """Only a diagnostic about the source shows that another try would fail in the same way."""
     status, output = ended.status, ended.output
     if status and (number := linker_signal(output)):

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from ireefleet_jobs.answers import Imported
-from ireefleet_jobs.faults import Fault
-from ireefleet_jobs.job import Model, Parameters
-from ireefleet_jobs.signatures import Function
-from ireefleet_jobs.tasks import ImportRequest
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.protocol.answers import Imported
+from ireefleet_jobs.protocol.tasks import ImportRequest
+from ireefleet_jobs.resolve.job import Model, Parameters
+from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.diagnostics import framework_problem
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
-from ireefleet_workers.diagnostics import framework_problem
 from ireefleet_workers.frontends import DIALECT_FOLDER, PARAMETER_SCOPE
 from ireefleet_workers.runner.wire import Header
-from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.compile import describe_module
 
 
@@ -27,7 +27,9 @@ class _Importer:
     def ask(self, op: str, refusal: Fault = Fault.DIAGNOSTIC, **more: object) -> Header:
         places = {"folder": str(self._source), "out": str(self.out)}
         request = {"op": op, "model": self._model.model_dump(), **places, **more}
-        reply, _ = self._attempt.ask(self._child, self._attempt.allowance("The importer"), request)
+        reply, _ = self._attempt.ask(
+            self._child, self._attempt.child_limits("The importer"), request
+        )
         if "error" in reply:
             raise failed(refusal, framework_problem(reply["error"]))
         return reply

@@ -3,15 +3,15 @@
 import uuid
 from collections.abc import Sequence
 
-from ireefleet_jobs.answers import Probed
-from ireefleet_jobs.backends import BACKENDS
-from ireefleet_jobs.devices import KnownArch
-from ireefleet_jobs.faults import Fault
-from ireefleet_jobs.tasks import ProbeRequest
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.devices.inventory import KnownArch
+from ireefleet_jobs.iree.backends import BACKENDS
+from ireefleet_jobs.protocol.answers import Probed
+from ireefleet_jobs.protocol.tasks import ProbeRequest
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.diagnostics import compiler_problem
+from ireefleet_workers.base.module_info import EMPTY_PROGRAM, code_in
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
-from ireefleet_workers.diagnostics import compiler_problem
-from ireefleet_workers.modules import EMPTY_PROGRAM, code_in
-from ireefleet_workers.steps.attempt import Attempt
 
 
 def probe_compiler(request: ProbeRequest, attempt: Attempt) -> Probed:

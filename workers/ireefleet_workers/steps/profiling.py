@@ -2,13 +2,13 @@
 
 import uuid
 
-from ireefleet_jobs.job import Files
-from ireefleet_jobs.spec import Benchmark
-from ireefleet_jobs.stock import StockCall, module_flags, parameter_files
-from ireefleet_jobs.tasks import Entry
+from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
+from ireefleet_jobs.protocol.tasks import BenchmarkCandidate
+from ireefleet_jobs.resolve.job import Files
+from ireefleet_jobs.spec.job_spec import Benchmark
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.diagnostics import runtime_problem
 from ireefleet_workers.children.watchdog import TaskFailedError
-from ireefleet_workers.diagnostics import runtime_problem
-from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.running import bytes_of, device_uri
 
 _PROFILE = "profile.ireeprof"
@@ -23,7 +23,7 @@ _FLAGS = {
 
 
 def profile(
-    entry: Entry, settings: Benchmark, threads: int | None, attempt: Attempt
+    entry: BenchmarkCandidate, settings: Benchmark, threads: int | None, attempt: Attempt
 ) -> tuple[Files, list[str]]:
     """The files that were asked for, of the case's first call, and why any is missing."""
     wanted = [

@@ -2,28 +2,30 @@
 
 from collections.abc import Sequence
 
-from ireefleet_jobs.answers import Referenced
-from ireefleet_jobs.faults import Fault
-from ireefleet_jobs.job import Model
-from ireefleet_jobs.tasks import BoundCall, ReferenceRequest
-from ireefleet_jobs.tensors.sources import Stored
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.protocol.answers import Referenced
+from ireefleet_jobs.protocol.tasks import BoundCall, ReferenceRequest
+from ireefleet_jobs.resolve.job import Model
+from ireefleet_jobs.tensors.sources import StoredTensor
 from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.diagnostics import framework_problem
 from ireefleet_workers.children.warm import Response
-from ireefleet_workers.children.watchdog import Allowance, failed
-from ireefleet_workers.diagnostics import framework_problem
+from ireefleet_workers.children.watchdog import ChildLimits, failed
 from ireefleet_workers.runner.wire import Header
-from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.running import bytes_of
 
 
 def compute_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced:
     attempt.command = f"call {request.model.name} in {request.model.frontend}"
-    allowance = attempt.allowance("The framework")
-    reply, outputs = ask_framework({"op": "run"}, request.model, request.calls, attempt, allowance)
+    child_limits = attempt.child_limits("The framework")
+    reply, outputs = ask_framework(
+        {"op": "run"}, request.model, request.calls, attempt, child_limits
+    )
     digests = map(attempt.keep_bytes, outputs)
     return Referenced(
         outputs=tuple(
-            tuple(Stored(type=TensorType.parse(type), digest=next(digests)) for type in types)
+            tuple(StoredTensor(type=TensorType.parse(type), digest=next(digests)) for type in types)
             for types in reply["outputs"]
         ),
         warnings=tuple(reply["warnings"]),
@@ -35,7 +37,7 @@ def ask_framework(
     model: Model,
     calls: Sequence[BoundCall],
     attempt: Attempt,
-    allowance: Allowance,
+    child_limits: ChildLimits,
     threads: int | None = None,
 ) -> Response:
     described, wanted = [], []
@@ -49,7 +51,7 @@ def ask_framework(
     inputs, child = bytes_of(wanted, attempt), attempt.frontend(model, threads)
     folder = attempt.lay_out(model.files, attempt.folder_of(child) / "source")
     request = request | {"model": model.model_dump(), "folder": str(folder), "calls": described}
-    reply, data = attempt.ask(child, allowance, request, inputs)
+    reply, data = attempt.ask(child, child_limits, request, inputs)
     if "error" in reply:
         raise failed(
             Fault.REFUSED,

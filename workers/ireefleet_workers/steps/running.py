@@ -3,18 +3,18 @@
 import re
 from collections.abc import Sequence
 
-from ireefleet_jobs.faults import Fault
-from ireefleet_jobs.signatures import Argument
-from ireefleet_jobs.tasks import Execution
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.protocol.tasks import Execution
+from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.sources import Tensor
 from ireefleet_jobs.tensors.types import DType, raw_bytes
-from ireefleet_workers import tensors
-from ireefleet_workers.children.pool import TENSORS, Kind
-from ireefleet_workers.children.warm import IN_MEMORY, Child, Response
-from ireefleet_workers.children.watchdog import Allowance, TaskFailedError, failed
-from ireefleet_workers.diagnostics import runtime_problem
+from ireefleet_workers.attempts import tensors
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.diagnostics import runtime_problem
+from ireefleet_workers.children.pool import TENSORS, ChildKind
+from ireefleet_workers.children.warm import IN_MEMORY, Response, WarmChild
+from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, failed
 from ireefleet_workers.runner.wire import Header, Payload
-from ireefleet_workers.steps.attempt import Attempt
 
 _ADVICE = {
     "parameter": 'Give the weights with `parameters = { SCOPE = "FILE" }`.',
@@ -58,16 +58,16 @@ def ask_about_tensors(
     attempt: Attempt, request: Header, payloads: Sequence[Payload] = ()
 ) -> Response:
     files = {digest: str(attempt.blobs.path(digest)) for digest in attempt.order.request.inputs()}
-    allowance = attempt.allowance("Making or comparing its tensors", key="compile_timeout")
-    child = attempt.child(Kind(TENSORS))
-    reply, data = attempt.ask(child, allowance, request | {"files": files}, payloads)
+    child_limits = attempt.child_limits("Making or comparing its tensors", key="compile_timeout")
+    child = attempt.child(ChildKind(TENSORS))
+    reply, data = attempt.ask(child, child_limits, request | {"files": files}, payloads)
     if "error" in reply:
         raise failed(Fault.REFUSED, f"A tensor's file cannot be read: {reply['error']}")
     return reply, data
 
 
 def run_request(
-    execution: Execution, calls: list[Header], runner: Child, attempt: Attempt
+    execution: Execution, calls: list[Header], runner: WarmChild, attempt: Attempt
 ) -> Header:
     """What a runner needs to load the module and make the calls."""
     uri = device_uri(execution, attempt)
@@ -91,16 +91,16 @@ def device_uri(execution: Execution, attempt: Attempt) -> str:
 
 def ask_runner(
     attempt: Attempt,
-    runner: Child,
-    allowance: Allowance,
+    runner: WarmChild,
+    child_limits: ChildLimits,
     request: Header,
     payloads: Sequence[Payload] = (),
 ) -> Response:
     """A runner's answer, or else its crash or its refusal as a failure with advice."""
     try:
-        reply, data = attempt.ask(runner, allowance, request, payloads)
+        reply, data = attempt.ask(runner, child_limits, request, payloads)
     except TaskFailedError as error:
-        if error.failure.code is Fault.CRASH and allowance.timeout_key:
+        if error.failure.code is Fault.CRASH and child_limits.timeout_key:
             raise failed(Fault.CRASH, f"{error.failure.message} {_CRASH_ADVICE}") from None
         raise
     if refusal := reply.get("error"):

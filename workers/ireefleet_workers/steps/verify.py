@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ireefleet_jobs.answers import Verified
-from ireefleet_jobs.tasks import VerifyRequest
-from ireefleet_jobs.tensors.sources import Ignored
-from ireefleet_workers import tensors
+from ireefleet_jobs.protocol.answers import Verified
+from ireefleet_jobs.protocol.tasks import VerifyRequest
+from ireefleet_jobs.tensors.sources import IgnoredOutput
+from ireefleet_workers.attempts import tensors
+from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.children.warm import IN_MEMORY
 from ireefleet_workers.runner.wire import Payload
-from ireefleet_workers.steps.attempt import Attempt
 from ireefleet_workers.steps.running import (
     ask_about_tensors,
     ask_runner,
@@ -24,10 +24,12 @@ def verify(request: VerifyRequest, attempt: Attempt) -> Verified:
     calls, inputs = inputs_of(execution, attempt)
     runner = attempt.runner(device_uri(execution, attempt))
     header = run_request(execution, calls, runner, attempt) | {"op": "run"}
-    reply, outputs = ask_runner(attempt, runner, attempt.allowance("The program"), header, inputs)
+    reply, outputs = ask_runner(
+        attempt, runner, attempt.child_limits("The program"), header, inputs
+    )
 
     expected = (each for call in execution.calls for each in call.expect or ())
-    size = sum(each.type.byte_size for each in expected if not isinstance(each, Ignored))
+    size = sum(each.type.byte_size for each in expected if not isinstance(each, IgnoredOutput))
     in_memory = [each for each in outputs if not isinstance(each, Path)]
     kept: Sequence[Payload]
     if size <= IN_MEMORY and len(in_memory) == len(outputs):

@@ -12,10 +12,10 @@ from markupsafe import Markup
 from ireefleet.reports import wording
 from ireefleet.reports.html import plots
 from ireefleet.reports.html.matrix import Matrix
-from ireefleet_jobs.outcomes import FINE, is_failure
-from ireefleet_jobs.report import Report, Result, Span
-from ireefleet_jobs.text import counted, printable
-from ireefleet_jobs.units import show_duration, show_size
+from ireefleet_jobs.base.outcomes import FINE, is_failure
+from ireefleet_jobs.base.text import counted, printable
+from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.results.report import Report, Result, Span
 
 _MOST_DETAILS = 1000
 # Both are written into every page: there is nothing more to fetch, and the policy names them.

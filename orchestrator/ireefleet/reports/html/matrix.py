@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import takewhile, zip_longest
 
 from ireefleet.reports.wording import urgency
-from ireefleet_jobs.outcomes import is_failure
-from ireefleet_jobs.report import Result
+from ireefleet_jobs.base.outcomes import is_failure
+from ireefleet_jobs.results.report import Result
 
 
 @dataclass

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from ireefleet_jobs.history import Point
-from ireefleet_jobs.report import Span, Timing
-from ireefleet_jobs.units import show_duration
+from ireefleet_jobs.base.units import show_duration
+from ireefleet_jobs.results.report import Span, Timing
+from ireefleet_jobs.timing.history import Point
 
 WIDTH = 1000
 _MOST_LANES = 200
@@ -27,16 +27,16 @@ class Bar:
 
 
 @dataclass
-class Timeline:
+class TimelinePlot:
     nodes: dict[str, dict[int, list[Bar]]] = field(default_factory=dict)
     ticks: Ticks = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     """By step."""
 
 
-def timeline(spans: Sequence[Span]) -> Timeline:
+def timeline(spans: Sequence[Span]) -> TimelinePlot:
     """Attempts that are too short to see are drawn as one with their neighbours."""
-    plot, lanes = Timeline(), set[tuple[str, int]]()
+    plot, lanes = TimelinePlot(), set[tuple[str, int]]()
     origin = min((span.start for span in spans), default=0)
     length = max((span.end - origin for span in spans), default=0) or 1
     for span in spans:
@@ -56,14 +56,14 @@ def timeline(spans: Sequence[Span]) -> Timeline:
 
 
 @dataclass(frozen=True)
-class Distribution:
+class SamplesPlot:
     rows: dict[str, list[tuple[float, float]]]
     """For each thing that was timed: its bars' places, and their heights as shares."""
     ticks: Ticks
     bar_width: float = WIDTH / _BINS
 
 
-def distribution(timing: Timing) -> Distribution:
+def distribution(timing: Timing) -> SamplesPlot:
     """On a logarithmic axis, since a framework may be many times slower."""
     series = {"IREE": timing.samples_ms}
     if timing.reference_samples_ms:
@@ -77,7 +77,7 @@ def distribution(timing: Timing) -> Distribution:
             (WIDTH * at / _BINS, n / max(bins.values())) for at, n in sorted(bins.items())
         ]
     shares = (0.06, 0.28, 0.5, 0.72, 0.94)
-    return Distribution(
+    return SamplesPlot(
         rows, [(WIDTH * s, show_duration(math.exp(low + s * (high - low)) / 1e3)) for s in shares]
     )
 
@@ -92,14 +92,14 @@ class Dot:
 
 
 @dataclass(frozen=True)
-class Course:
+class HistoryPlot:
     dots: list[Dot]
     ticks: Ticks
     toolchains: Ticks
     """Where each begins."""
 
 
-def course(points: Sequence[Point], height: float) -> Course:
+def course(points: Sequence[Point], height: float) -> HistoryPlot:
     low, high = min(p.ci_low_ms for p in points) * 0.95, max(p.ci_high_ms for p in points) * 1.05
     step = WIDTH / len(points)
 
@@ -111,7 +111,7 @@ def course(points: Sequence[Point], height: float) -> Course:
         for i, p in enumerate(points)
     ]
     changes = [dots[0], *(b for a, b in pairwise(dots) if a.point.toolchain != b.point.toolchain)]
-    return Course(
+    return HistoryPlot(
         dots, _ticks(low, high, y, 1e-3), [(d.x - step / 2, d.point.toolchain) for d in changes]
     )
 

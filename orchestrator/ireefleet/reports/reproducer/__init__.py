@@ -9,26 +9,26 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from ireefleet.reports.files import Member, Reader
-from ireefleet.reports.reproducer.running import Running, script_named
-from ireefleet_jobs.backends import BACKENDS
-from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.flags import name_of
-from ireefleet_jobs.job import Files, JobLimits
-from ireefleet_jobs.outcomes import NO_VERDICT, Outcome, is_failure
-from ireefleet_jobs.report import AttemptLog, Result
-from ireefleet_jobs.spellings import respelled
-from ireefleet_jobs.stock import parameter_files
-from ireefleet_jobs.tasks import (
+from ireefleet.reports.reproducer.running import RunScript, script_named
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.iree.backends import BACKENDS
+from ireefleet_jobs.iree.flags import name_of
+from ireefleet_jobs.iree.spellings import respelled
+from ireefleet_jobs.protocol.stock_calls import parameter_files
+from ireefleet_jobs.protocol.tasks import (
     CompareRequest,
     CompileRequest,
     ImportRequest,
     Request,
+    TaskRecord,
     VerifyRequest,
-    Work,
 )
+from ireefleet_jobs.resolve.job import Files, JobLimits
+from ireefleet_jobs.results.report import AttemptLog, Result
 from ireefleet_jobs.tensors.sources import Opener
-from ireefleet_jobs.text import printable
-from ireefleet_jobs.value import Digest
 
 R = TypeVar("R", bound=Request)
 _PUBLIC_IMPORTERS = {
@@ -40,7 +40,11 @@ _PUBLIC_IMPORTERS = {
 
 class Reproducer:
     def __init__(
-        self, result: Result, work: Sequence[Work], logs: Sequence[AttemptLog], limits: JobLimits
+        self,
+        result: Result,
+        work: Sequence[TaskRecord],
+        logs: Sequence[AttemptLog],
+        limits: JobLimits,
     ) -> None:
         self._result, self._work, self._logs, self._limits = result, work, logs, limits
         self._import, self._compile = self._last(ImportRequest), self._last(CompileRequest)
@@ -109,7 +113,7 @@ class Reproducer:
         }
         return files | kept
 
-    def _running(self, verify: VerifyRequest, open: Opener) -> Running:
+    def _running(self, verify: VerifyRequest, open: Opener) -> RunScript:
         device = BACKENDS[(self._result.device_id or "/cpu").split("/")[1]].driver
         if device.startswith("local-"):
             device = verify.execution.driver or device
@@ -117,7 +121,7 @@ class Reproducer:
         ours = [output.artifact for output in self._result.outputs]
         runs = self._compare.runs if self._compare else ()
         others = [run for run in runs if [output.artifact for output in run] != ours]
-        return Running(verify, device, open, others, rules.tolerance, rules.conversions)
+        return RunScript(verify, device, open, others, rules.tolerance, rules.conversions)
 
     def _build_commands(self) -> list[str]:
         assert self._import
@@ -140,7 +144,7 @@ class Reproducer:
             return []
         return [importer.format(model)]
 
-    def _run_commands(self, running: Running) -> list[str]:
+    def _run_commands(self, running: RunScript) -> list[str]:
         (program, *arguments), *others = running.commands()
         limit = self._limit(self._limits.run_timeout, "verify")
         commands = [_wrapped(limit + program, arguments), *map(shlex.join, others)]

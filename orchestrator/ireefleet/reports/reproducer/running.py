@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ireefleet.reports.files import Member
-from ireefleet_jobs.comparison import Tolerance, precision_of, stated_bounds
-from ireefleet_jobs.report import Output
-from ireefleet_jobs.run_flags import spell_thresholds
-from ireefleet_jobs.stock import StockCall, module_flags, parameter_files
-from ireefleet_jobs.tasks import VerifyRequest
-from ireefleet_jobs.tensors.sources import Ignored, Opener, Stored, Tensor
+from ireefleet_jobs.iree.run_flags import spell_thresholds
+from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
+from ireefleet_jobs.protocol.tasks import VerifyRequest
+from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.tensors.comparison import Tolerance, precision_of, stated_bounds
+from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor
 from ireefleet_jobs.tensors.types import BY_HAL_CODE, DTYPES, DType, TensorType, raw_bytes
 
 
@@ -23,7 +23,7 @@ def script_named(name: str) -> Member:
 
 
 @dataclass
-class Running:
+class RunScript:
     verify: VerifyRequest
     device: str
     open: Opener
@@ -62,7 +62,7 @@ class Running:
             for name, (tensor, dtype) in call.input_files().items():
                 yield name, self._bytes_of(tensor, dtype)
             for index, expected in enumerate(call.call.expect or ()):
-                if not isinstance(expected, Ignored):
+                if not isinstance(expected, IgnoredOutput):
                     yield _expected_file(call, index), self._bytes_of(expected, expected.type.dtype)
         for run in self._other_runs():
             yield from ((name, self._bytes_of(each, each.type.dtype)) for name, each in run.items())
@@ -95,7 +95,7 @@ class Running:
             not self.other_runs
             and len(expected) == len(outputs) > 0
             and all(
-                isinstance(want, Ignored) or (got.type and got.type.dtype == want.type.dtype)
+                isinstance(want, IgnoredOutput) or (got.type and got.type.dtype == want.type.dtype)
                 for want, got in zip(expected, outputs, strict=True)
             )
         )
@@ -104,7 +104,7 @@ class Running:
         call, flags = self.calls[0], []
         for index, expected in enumerate(call.call.expect or ()):
             spelled = "(ignored)"
-            if not isinstance(expected, Ignored):
+            if not isinstance(expected, IgnoredOutput):
                 spelled = f"{str(expected.type).replace('ui', 'i')}=@{_expected_file(call, index)}"
             flags.append(f"--expected_output={spelled}")
         thresholds = dict(self.tolerance.thresholds or {})
@@ -140,7 +140,7 @@ class Running:
                 inputs.append({"file": name, "shape": tensor.type.shape, "element": dtype.hal_code})
         expected = call.call.expect and [
             None
-            if isinstance(each, Ignored)
+            if isinstance(each, IgnoredOutput)
             else _described(_expected_file(call, index), each.type)
             for index, each in enumerate(call.call.expect)
         ]
@@ -157,10 +157,10 @@ class Running:
         rtol, atol = stated_bounds(self.tolerance, precision_of(dtype, self.conversions))
         return {"computed_in": DTYPES[computed_in].numpy_name, "rtol": rtol, "atol": atol}
 
-    def _other_runs(self) -> list[dict[str, Stored]]:
+    def _other_runs(self) -> list[dict[str, StoredTensor]]:
         return [
             {
-                f"other_{number}_output_{index}.bin": Stored(
+                f"other_{number}_output_{index}.bin": StoredTensor(
                     type=TensorType.parse(output.type), digest=output.artifact
                 )
                 for index, output in enumerate(run)

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from ireefleet.server.api import Caller
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.pages.common import PROVEN
-from ireefleet_jobs.health import DeviceAction
+from ireefleet_jobs.devices.health import DeviceAction
 
 router = APIRouter(prefix="/devices")
 

@@ -11,8 +11,8 @@ from ireefleet.server import browsers
 from ireefleet.server.api import Caller
 from ireefleet.server.downloads import attachment
 from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, paged
-from ireefleet_jobs.administration import JobFilter
-from ireefleet_jobs.errors import NotFoundError
+from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.results.administration import JobFilter
 
 router = APIRouter(prefix="/jobs/{reference}")
 _BY_SUFFIX = {format.suffix: format for format in FORMATS.values()}

@@ -7,17 +7,17 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 
-from ireefleet.backends import CHUNK
+from ireefleet.client.transports import CHUNK
 from ireefleet.server.api import Caller
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.pages.common import PROVEN
-from ireefleet.service import Service
-from ireefleet_jobs.administration import JobFilter
-from ireefleet_jobs.errors import RequestError
-from ireefleet_jobs.frontends import FRONTENDS
-from ireefleet_jobs.report import JobState
-from ireefleet_jobs.spec import JobSpec, Submission
-from ireefleet_jobs.value import digest_of_file
+from ireefleet.service.service import Service
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.base.value import digest_of_file
+from ireefleet_jobs.results.administration import JobFilter
+from ireefleet_jobs.results.report import JobState
+from ireefleet_jobs.spec.frontends import FRONTENDS
+from ireefleet_jobs.spec.job_spec import JobSpec, Submission
 
 router = APIRouter()
 _SUFFIXES = tuple(s for each in FRONTENDS.values() for s in each.suffixes if s != ".py")

@@ -8,8 +8,8 @@ from ireefleet.reports.evidence import LEVELS, excerpt_of, pictures_of
 from ireefleet.server.api import Caller, DigestInPath
 from ireefleet.server.browsers import show
 from ireefleet.server.downloads import attachment
-from ireefleet_jobs.errors import NotFoundError
-from ireefleet_jobs.tasks import ImportRequest
+from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.protocol.tasks import ImportRequest
 
 router = APIRouter()
 

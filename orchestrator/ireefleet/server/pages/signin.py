@@ -7,7 +7,7 @@ from fastapi import APIRouter, Form, Request, Response
 
 from ireefleet.server.browsers import COOKIE, SIGN_IN, go_to, remember, show
 from ireefleet.server.pages.common import PROVEN
-from ireefleet_jobs.errors import UnauthorizedError
+from ireefleet_jobs.base.errors import UnauthorizedError
 
 router = APIRouter()
 

@@ -6,9 +6,9 @@ from ireefleet.reports.html.matrix import side_by_side
 from ireefleet.server.api import Caller
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, paged
-from ireefleet_jobs.administration import JobFilter
-from ireefleet_jobs.spec import Benchmark, Rematch
-from ireefleet_jobs.speeds import compare_recorded
+from ireefleet_jobs.results.administration import JobFilter
+from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison
+from ireefleet_jobs.timing.speeds import compare_recorded
 
 router = APIRouter()
 _MOST_SERIES, _MOST_CHOICES = 50, 50
@@ -49,5 +49,5 @@ def compare(
 
 
 @router.post("/compare", dependencies=PROVEN)
-def rematch(service: Caller, before: str, after: str) -> Response:
-    return go_to(f"/jobs/{service.rematch(Rematch(before=before, after=after), None)}")
+def compare_jobs(service: Caller, before: str, after: str) -> Response:
+    return go_to(f"/jobs/{service.compare_jobs(JobComparison(before=before, after=after), None)}")

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ireefleet_jobs.frontends import Route
-from ireefleet_jobs.signatures import Function
+from ireefleet_jobs.spec.frontends import Route
+from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
 from ireefleet_workers.frontends.tensorflow.building import save_copy
 from ireefleet_workers.frontends.tensorflow.lowering import lower_pinned, lower_stock

@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ireefleet_jobs.errors import suggest
+from ireefleet_jobs.base.errors import suggest
 from ireefleet_workers.frontends import Source
 from ireefleet_workers.runner.wire import RefusedError
 

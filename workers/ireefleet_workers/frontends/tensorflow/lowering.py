@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.mlir import experimental as tf_mlir
 
-from ireefleet_jobs.signatures import Argument, Function, split_outside_brackets
+from ireefleet_jobs.tensors.signatures import Argument, Function, split_outside_brackets
 from ireefleet_workers.frontends import Conversion
 from ireefleet_workers.frontends.tensorflow.saved_model import Export, SavedModel
 from ireefleet_workers.runner.wire import RefusedError

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
-from ireefleet_jobs.signatures import Argument, Function
-from ireefleet_jobs.tasks import Pin
+from ireefleet_jobs.base.text import counted, shorten
+from ireefleet_jobs.protocol.tasks import PinnedFunction
+from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
-from ireefleet_jobs.text import counted, shorten
 from ireefleet_workers.frontends import Reference, Source
 from ireefleet_workers.runner.wire import RefusedError
 
@@ -100,7 +100,7 @@ class SavedModel(Reference):
                 + (self.warnings[0] if self.warnings else advice)
             )
 
-    def pinned(self, pin: Pin) -> Any:
+    def pinned(self, pin: PinnedFunction) -> Any:
         """A `tf.function` that calls an export with the pin's types, flat in and flat out."""
         specs = [tf.TensorSpec(type.shape, type.dtype.numpy) for type in pin.inputs]
         return self.exports[pin.function].flat(specs)

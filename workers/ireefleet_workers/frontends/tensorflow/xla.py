@@ -5,7 +5,7 @@ import re
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from ireefleet_jobs.tasks import Pin
+from ireefleet_jobs.protocol.tasks import PinnedFunction
 from ireefleet_workers.frontends import Conversion
 from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel, operations_in
 from ireefleet_workers.runner.wire import RefusedError
@@ -19,7 +19,7 @@ def lower_through_xla(model: SavedModel, conversion: Conversion) -> str:
     return "\n".join(_lower(model, pin, index) for index, pin in enumerate(conversion.pins))
 
 
-def _lower(model: SavedModel, pin: Pin, index: int) -> str:
+def _lower(model: SavedModel, pin: PinnedFunction, index: int) -> str:
     """One pin as functions with names of their own, so that several can share a module."""
     traced = model.pinned(pin).get_concrete_function()
     if any(map(_WRITES_A_VARIABLE.fullmatch, operations_in(traced))):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import interpreter as litert
 
-from ireefleet_jobs.signatures import Argument, Function
+from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import (
     Conversion,
@@ -30,7 +30,7 @@ _DYNAMIC_RANGE = (
 
 class TfLite(Frontend):
     def signatures(self, source: Source) -> list[Function]:
-        return [Interpreter(source).function]
+        return [TfLiteReference(source).function]
 
     def convert(self, conversion: Conversion) -> Converted:
         import tosa_converter_for_tflite as converter
@@ -51,10 +51,10 @@ class TfLite(Frontend):
             return Converted(conversion.write(str(module)), steps)
 
     def load(self, source: Source) -> Reference:
-        return Interpreter(source)
+        return TfLiteReference(source)
 
 
-class Interpreter(Reference):
+class TfLiteReference(Reference):
     def __init__(self, source: Source) -> None:
         name, self._path = source.model.name, source.path
         self.engine = f"LiteRT {version('ai-edge-litert')} on CPU"

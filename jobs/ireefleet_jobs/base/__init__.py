@@ -1,0 +1,1 @@
+"""What every other part uses: values, errors, text, units, outcomes and faults."""

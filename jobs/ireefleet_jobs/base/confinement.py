@@ -1,0 +1,24 @@
+"""How far a node confines the children that run what was submitted. See docs/trust.md."""
+
+from enum import StrEnum
+
+from ireefleet_jobs.base.errors import RequestError, suggest
+
+VARIABLE = "IREEFLEET_CONFINE"
+
+
+class Confine(StrEnum):
+    OFF = "off"
+    DEFAULT = "default"
+    """Away from the fleet's secrets, store, cache, code and processes, and from other jobs."""
+    STRICT = "strict"
+    """Also with no network, and no writing outside the scratch folder."""
+
+    @staticmethod
+    def named(word: str | None) -> "Confine | None":
+        if not word:
+            return None
+        if (name := word.strip().lower()) not in list(Confine):
+            advice = suggest(name, list(Confine))
+            raise RequestError(f"{word!r} is not a value of --confine or {VARIABLE}. {advice}")
+        return Confine(name)

@@ -1,0 +1,1 @@
+"""Nodes and their devices: what was probed, and how healthy each is."""

@@ -1,0 +1,112 @@
+"""What nodes have, as probed, and what tasks need of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from ireefleet_jobs.base.value import Value
+
+Pairs = tuple[tuple[str, str], ...]
+
+_MOST_TASKS_ON_A_GPU = 4
+
+
+class Device(Value):
+    id: str
+    """`NODE/KIND[/PATH]`, the same across restarts."""
+    kind: str
+    name: str
+    arch: str
+    uri: str
+    """How IREE's runtime opens it."""
+    physical: str
+    """The hardware behind it, which a benchmark holds alone: `cpu` for all that the CPU runs."""
+    facts: dict[str, str] = {}
+    features: frozenset[str] = frozenset()
+
+    @property
+    def card(self) -> str:
+        """The GPU behind it, whichever API it is seen through. Empty if the CPU does the work."""
+        return "" if self.physical == "cpu" else self.physical
+
+
+class Node(Value):
+    name: str
+    slots: int
+    """How many tasks it runs at once."""
+    memory: int
+    devices: tuple[Device, ...]
+    software: dict[str, str]
+    """Toolchains (`iree 3.14.0`) and frontends (`tensorflow`), with their fingerprints."""
+    labels: dict[str, str] = {}
+    notes: tuple[str, ...] = ()
+    """Why drivers that the probe tried gave no device."""
+    unusable: str = ""
+    """Why it can take no work, if it cannot."""
+    out_of_service: dict[str, str] = {}
+    """Its devices that are drained or quarantined, by id, with which of the two."""
+    confinement: str = ""
+    """How its children are confined, in words, with what its kernel cannot enforce."""
+
+    @property
+    def slots_per_gpu(self) -> int:
+        """Few, since each task takes memory there, and so that a GPU which hangs leaves slots."""
+        return max(1, min(_MOST_TASKS_ON_A_GPU, self.slots // 2))
+
+
+class CodeTarget(Value):
+    """What a compiled module says it runs on. An empty field asks for nothing."""
+
+    kind: str
+    arch: str = ""
+    machine: str = ""
+    features: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        detail = " ".join(word for word in (self.machine, self.arch) if word)
+        return f"{self.kind} ({detail})" if detail else self.kind
+
+
+class KnownArch(Value):
+    """An architecture that a compiler knows, and the code that it makes for it."""
+
+    name: str
+    code: CodeTarget
+
+
+class Needs(Value):
+    """Where a task can run."""
+
+    software: Pairs = ()
+    """Names with fingerprints, where an empty fingerprint accepts any."""
+    code: CodeTarget | None = None
+    on: Pairs = ()
+    """Labels and facts of the device, or for work that runs no code, of the node and its CPU."""
+    device_id: str = ""
+    other_than: str = ""
+    """A device that will not do."""
+    alone: Literal["", "device", "node"] = ""
+    avoided_node: str = Field(default="", exclude=True)
+    """Where its last attempt was lost. The scheduler sets it, so no stored key has it."""
+
+
+class Site(Value):
+    """A node, and for work that runs code, one device of it."""
+
+    node: Node
+    device: Device | None = None
+
+
+def toolchain_software(version: str) -> str:
+    return f"iree {version}"
+
+
+def describe_devices(devices: Iterable[Device]) -> str:
+    counts = [f"{kind} ×{count}" for kind, count in Counter(d.kind for d in devices).items()]
+    return join_with_and(counts) or "no devices"
+
+
+def join_with_and(words: Sequence[str]) -> str:
+    return " and ".join(part for part in (", ".join(words[:-1]), *words[-1:]) if part)

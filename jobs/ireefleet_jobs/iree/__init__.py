@@ -1,0 +1,1 @@
+"""What we know of IREE: its flags, its backends, its targets and its releases."""

@@ -1,0 +1,223 @@
+"""The kinds of device: how to compile for each, and which devices can run the outcome."""
+
+import re
+from collections.abc import Sequence
+
+from ireefleet_jobs.devices import nvidia
+from ireefleet_jobs.devices.inventory import CodeTarget, Device
+from ireefleet_jobs.iree.flags import value_of
+
+_KEEP_F64 = "--iree-input-demote-f64-to-f32=false"
+
+
+class Backend:
+    """One kind of device. A new kind is a subclass and a line in `BACKENDS`."""
+
+    kind: str
+    compiler_name: str
+    """IREE's name for it in `--iree-hal-target-backends` and in a module."""
+    driver = "local-task"
+    """IREE's runtime's name for it."""
+    device_flags: tuple[str, ...]
+    fixed_flags: tuple[str, ...] = ()
+    arch_flag = ""
+    is_gpu = True
+    baseline = ""
+    """What to compile for when no architecture is given and nothing is to run."""
+
+    usual_archs = ".*"
+    """IREE may crash on an architecture that it does not know, without naming it."""
+
+    def stated_arch(self, arch: str | None, flags: Sequence[str]) -> str | None:
+        """The architecture that a target and its flags ask for; None leaves it to the device."""
+        stated = value_of(flags, self.arch_flag) or arch
+        return None if stated == "host" else stated
+
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+        """`is_host` says that the target asked for the device's own, and not for the default."""
+        return self.baseline
+
+    def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
+        """The architectures that would serve for `arch`, best first, to ask a compiler about.
+
+        Empty where there is nothing to ask. `is_devices` says that a device gave the architecture.
+        """
+        return ()
+
+    def driver_flags(self, code: CodeTarget, device: Device) -> list[str]:
+        """What to add so that the device's driver can load code which would else be like this."""
+        return []
+
+    def family(self, device: Device) -> str:
+        """What `each-arch` tells devices apart by."""
+        return device.arch
+
+    def arch_flags(self, arch: str, device: Device | None, flags: Sequence[str]) -> list[str]:
+        """The flags that aim at `arch`. `device` is given when the architecture came from it."""
+        return [f"{self.arch_flag}={arch}"] if self.arch_flag else []
+
+    def lacks(self, device: Device, code: CodeTarget) -> str:
+        """Why a device of this kind cannot run the code; empty if it can."""
+        return ""
+
+
+class Cpu(Backend):
+    kind = "cpu"
+    is_gpu = False
+    compiler_name = "llvm-cpu"
+    device_flags = (
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+    )
+    fixed_flags = (_KEEP_F64,)
+    arch_flag = "--iree-llvmcpu-target-cpu"
+    baseline = "generic"
+
+    FEATURES = "--iree-llvmcpu-target-cpu-features"
+    TRIPLE = "--iree-llvmcpu-target-triple"
+    _MACHINES = (
+        ("aarch64", r"aarch64|arm64|neoverse|cortex|apple|ampere|grace"),
+        ("riscv64", r"riscv64|sifive|spacemit"),
+    )
+    _GENERIC = r"generic|x86_64|amd64|aarch64|arm64|riscv64"
+    # Named CPUs imply these, hypervisors hide them, and no compiled kernel uses them.
+    _SYSTEM_FEATURES = frozenset({
+        "cldemote", "clflushopt", "clwb", "clzero", "enqcmd", "fsgsbase", "hreset", "invpcid", "kl",
+        "movdir64b", "movdiri", "mwaitx", "pconfig", "pku", "ptwrite", "rdpid", "rdpru", "rdrnd",
+        "rdseed", "serialize", "sgx", "shstk", "tsxldtrk", "uintr", "waitpkg", "wbnoinvd", "widekl",
+        "xsavec", "xsaveopt", "xsaves", "reserve-x18", "perfmon", "ras", "spe", "ssbs",
+    })  # fmt: skip
+
+    def stated_arch(self, arch: str | None, flags: Sequence[str]) -> str | None:
+        features, triple = value_of(flags, self.FEATURES), value_of(flags, self.TRIPLE)
+        if features == "host" or (value_of(flags, self.arch_flag) or arch) == "host":
+            return None
+        return super().stated_arch(arch, flags) or triple or ("generic" if features else None)
+
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+        return device.arch
+
+    def arch_flags(self, arch: str, device: Device | None, flags: Sequence[str]) -> list[str]:
+        is_triple = re.match(r"(x86_64|aarch64|arm\w*|riscv\d+|wasm\d+)-", arch)
+        machine = next((m for m, names in self._MACHINES if re.match(names, arch)), "x86_64")
+        features = "+m,+a,+f,+d,+c" if machine == "riscv64" else ""
+        if device:
+            # A name alone would promise features that a virtual machine may have switched off.
+            machine, features = device.facts["machine"], device.facts["feature_changes"]
+        if (stated := value_of(flags, self.FEATURES)) and stated != "host":
+            features = f"{features},{stated}".lstrip(",")
+        triple = value_of(flags, self.TRIPLE) or (arch if is_triple else f"{machine}-linux-gnu")
+        cpu = "generic" if is_triple or re.fullmatch(self._GENERIC, arch) else arch
+        return [
+            f"{self.TRIPLE}={triple}",
+            f"{self.arch_flag}={cpu}",
+            *([f"{self.FEATURES}={features}"] if features else []),
+        ]
+
+    def lacks(self, device: Device, code: CodeTarget) -> str:
+        if code.machine not in ("", device.facts["machine"]):
+            return f"is {device.facts['machine']}"
+        missing = sorted(set(code.features) - device.features - self._SYSTEM_FEATURES)
+        return f"lacks {', '.join(missing)}" if missing else ""
+
+
+class Vmvx(Backend):
+    kind = compiler_name = baseline = "vmvx"
+    is_gpu = False
+    device_flags = (
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=vmvx",
+    )
+
+
+class Cuda(Backend):
+    kind = compiler_name = driver = "cuda"
+    device_flags = ("--iree-hal-target-device=cuda",)
+    fixed_flags = (_KEEP_F64,)
+    arch_flag = "--iree-cuda-target"
+    baseline = "sm_60"
+    usual_archs = r"sm_\d{2,3}[af]?|a100|rtx\d{4}(ti)?|pascal|volta|turing|ampere|ada"
+
+    FEATURES = "--iree-cuda-target-features"
+
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+        return device.arch
+
+    def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
+        return nvidia.with_older(arch)
+
+    def driver_flags(self, code: CodeTarget, device: Device) -> list[str]:
+        newest = nvidia.newest_ptx(device)
+        return [f"{self.FEATURES}=+ptx{newest}"] if newest and newest < nvidia.ptx_of(code) else []
+
+    def lacks(self, device: Device, code: CodeTarget) -> str:
+        if not nvidia.runs_on(code.arch, device.arch):
+            return f"is {device.arch}"
+        if flags := self.driver_flags(code, device):
+            return (
+                f"has a driver for CUDA {device.facts['cuda_version']}, which does not load the "
+                f"module's {nvidia.show_ptx(nvidia.ptx_of(code))} (compile with {flags[0]})"
+            )
+        return ""
+
+
+class Vulkan(Backend):
+    kind = driver = "vulkan"
+    compiler_name = "vulkan-spirv"
+    device_flags = ("--iree-hal-target-device=vulkan",)
+    arch_flag = "--iree-vulkan-target"
+    baseline = "vp_android_baseline_2022"
+    usual_archs = r"vp_\w+|[rc]dna\d|gfx\w{3,4}|sm_\d{2,3}|valhall\d?|adreno|turing|ampere|ada"
+
+    _VENDORS = (
+        ("nvidia", r"sm_|pascal|volta|turing|ampere|ada|rtx"),
+        ("amd", r"gfx|[rc]dna"),
+        ("arm", r"valhall|mali"),
+        ("qualcomm", r"adreno"),
+    )
+
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+        return device.facts.get("vulkan_target", self.baseline) if is_host else self.baseline
+
+    def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
+        has_its_own = is_devices and arch != self.baseline
+        return (*nvidia.with_older(arch), self.baseline) if has_its_own else ()
+
+    def family(self, device: Device) -> str:
+        return device.name  # Each driver compiles the code again, in a way of its own.
+
+    def lacks(self, device: Device, code: CodeTarget) -> str:
+        vendor = next((v for v, archs in self._VENDORS if re.match(archs, code.arch)), None)
+        if vendor and vendor != device.facts.get("vendor"):
+            return f"is no {vendor} GPU"
+        own = device.facts.get("vulkan_target", "")
+        needed, has = (re.fullmatch(r"(sm_|rdna)(\d+)", each) for each in (code.arch, own))
+        return f"is {own}" if needed and has and int(has[2]) < int(needed[2]) else ""
+
+
+class Rocm(Backend):
+    kind = compiler_name = "rocm"
+    driver = "hip"
+    device_flags = ("--iree-hal-target-device=hip",)
+    fixed_flags = (_KEEP_F64,)
+    arch_flag = "--iree-rocm-target"
+    baseline = "gfx942"
+    usual_archs = r"gfx\w{3,4}|[rc]dna\d|mi\d{3}x?"
+
+    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+        return device.arch
+
+    def lacks(self, device: Device, code: CodeTarget) -> str:
+        return f"is {device.arch}" if code.arch not in ("", device.arch) else ""
+
+
+class Metal(Backend):
+    kind = driver = "metal"
+    compiler_name = "metal-spirv"
+    device_flags = ("--iree-hal-target-device=metal",)
+    fixed_flags = ("--iree-metal-compile-to-metallib=false",)  # That step needs Apple's tools.
+    baseline = "apple"
+
+
+BACKENDS = {backend.kind: backend for backend in (Cpu(), Vmvx(), Cuda(), Vulkan(), Rocm(), Metal())}
+BY_COMPILER_NAME = {backend.compiler_name: backend for backend in BACKENDS.values()}

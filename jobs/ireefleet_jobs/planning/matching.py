@@ -1,0 +1,103 @@
+"""Which nodes and devices meet a task's needs, and what is lacking when none does."""
+
+from collections.abc import Collection, Iterable
+
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.devices.inventory import Device, Needs, Node, Site, describe_devices
+from ireefleet_jobs.iree.backends import BACKENDS
+from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
+
+PROBED_FACTS = frozenset({
+    "node", "name", "arch", "family", "machine", "vendor", "driver", "memory", "software", "index",
+    "cuda_version", "pci_address", "vulkan_target",
+})  # fmt: skip
+"""The keys of a selector that are not labels."""
+
+
+def sites_for(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
+    equipped = [
+        node
+        for node in nodes
+        if node.name != needs.avoided_node and all(_has(node, *item) for item in needs.software)
+    ]
+    if needs.code is None:
+        return [Site(node=node) for node in equipped if not _node_objection(needs, node)]
+    return [
+        Site(node=node, device=device)
+        for node in equipped
+        for device in node.devices
+        if device.kind == needs.code.kind and not _objection(needs, node, device)
+    ]
+
+
+def unplaceable(needs: Needs, nodes: Collection[Node]) -> Failure:
+    """The failure of work that no site fits."""
+    return Failure.of(Fault.NO_DEVICE if needs.code else Fault.NO_NODE, explain_lack(needs, nodes))
+
+
+def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
+    """Why no site meets the needs, with the next step."""
+    if not nodes:
+        return "The fleet has no usable node. See `ireefleet devices`, or start one."
+    for name, fingerprint in needs.software:
+        if not any(_has(node, name, fingerprint) for node in nodes):
+            if name in FRONTENDS:
+                return f"It needs {name}, which no node has. Install it: {install_command(name)}"
+            have = sorted({n for node in nodes for n in node.software if n not in FRONTENDS})
+            return f"It needs {name}, but the fleet has {', '.join(have)}. Install it on a node."
+    if needs.code is None:
+        objections = [f"{n.name} {why}" for n in nodes if (why := _node_objection(needs, n))]
+        if objections:
+            return f"It needs a node, but {'; '.join(objections[:3])}. See `ireefleet devices`."
+        return f"No one node has all of {', '.join(dict(needs.software))}. Install them together."
+    candidates = [(n, d) for n in nodes for d in n.devices if d.kind == needs.code.kind]
+    if needs.device_id:
+        candidates = [(n, d) for n, d in candidates if d.id == needs.device_id]
+        if not candidates:
+            return f"Its one device, {needs.device_id}, is gone. Bring it back, and retry the job."
+    objections = [
+        f"{device.id} {_objection(needs, node, device) or 'is on a node without the software'}"
+        for node, device in candidates
+    ]
+    have_only = describe_devices(device for node in nodes for device in node.devices)
+    lack = "; ".join(objections[:3]) or f"the fleet has only {have_only}"
+    if any(device.id in node.out_of_service for node, device in candidates):
+        return f"It needs {needs.code}, but {lack}. See `ireefleet devices`."
+    said = f"It needs {needs.code}, but {lack}. Add such a device, or pass --compile-only."
+    notes = ((n, note) for n in nodes for note in n.notes if note.startswith(f"{needs.code.kind}:"))
+    if not candidates and (noted := next(notes, None)):
+        return f"{said}\n{noted[0].name} has no {shorten(noted[1], 300)}"
+    return said
+
+
+def _has(node: Node, name: str, fingerprint: str) -> bool:
+    return name in node.software and fingerprint in ("", node.software[name])
+
+
+def _node_objection(needs: Needs, node: Node) -> str:
+    """Importing and compiling are work of the node's CPU, and stop when that is out of service."""
+    cpu = next((device for device in node.devices if device.kind == "cpu"), None)
+    if cpu and cpu.id in node.out_of_service:
+        return f"is {node.out_of_service[cpu.id]}"
+    return _unmet_selector(needs, node, cpu)
+
+
+def _objection(needs: Needs, node: Node, device: Device) -> str:
+    assert needs.code
+    if needs.device_id not in ("", device.id) or needs.other_than == device.id:
+        return "is not the device that was asked for"
+    if device.id in node.out_of_service:
+        return f"is {node.out_of_service[device.id]}"
+    return _unmet_selector(needs, node, device) or BACKENDS[device.kind].lacks(device, needs.code)
+
+
+def _unmet_selector(needs: Needs, node: Node, device: Device | None) -> str:
+    if not needs.on:
+        return ""
+    facts = node.labels | {"node": node.name, "software": "false"}
+    if device:
+        family = BACKENDS[device.kind].family(device)
+        facts |= device.facts | {"name": device.name, "arch": device.arch, "family": family}
+    unmet = (f"does not have {key} = {value}" for key, value in needs.on if facts.get(key) != value)
+    return next(unmet, "")

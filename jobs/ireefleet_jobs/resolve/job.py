@@ -1,0 +1,217 @@
+"""A job as the store keeps it: checked, with its defaults filled in and its files as digests."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from functools import cached_property
+
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.iree.flags import layer
+from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_jobs.spec.frontends import SAVED_MODEL
+from ireefleet_jobs.spec.job_spec import Benchmark
+from ireefleet_jobs.tensors.comparison import Tolerance
+from ireefleet_jobs.tensors.sources import GivenTensors
+
+Files = dict[str, Digest]
+"""Artifacts by their relative path in a task's scratch folder."""
+
+
+_STREAMING = "--iree-execution-model=async-external"
+
+
+class Model(Value):
+    frontend: str
+    name: str
+    """The file or folder among `files` that is the source."""
+    files: Files
+    symbol: str = ""
+    """The `Name` of `file.py:Name`."""
+    import_type: str | None = None
+    tags: tuple[str, ...] = ()
+    exported_names: tuple[str, ...] = ()
+
+    @property
+    def main_digest(self) -> Digest:
+        """Of its file, or of a SavedModel's graph. Empty for a malformed program."""
+        return self.files.get(self.name) or self.files.get(f"{self.name}/{SAVED_MODEL}", "")
+
+
+class Parameters(Value):
+    scope: str
+    digest: Digest
+    format: str
+
+
+class JobLimits(Value):
+    compile_timeout: float
+    run_timeout: float
+    device_timeout: float
+    memory: int
+
+    def widest(self, other: "JobLimits") -> "JobLimits":
+        return JobLimits(**{name: max(value, getattr(other, name)) for name, value in self})
+
+
+class JobCall(Value):
+    function: str | None = None
+    inputs: GivenTensors | None = None
+    expect: GivenTensors | None = None
+    dynamic_size: int = 2
+    """For random inputs, where no others are given."""
+
+
+class JobCase(Value):
+    name: str | None
+    calls: tuple[JobCall, ...]
+    tolerance: Tolerance = Tolerance()
+    benchmark: Benchmark | None = None
+    xfail: dict[str, Step] = {}
+    problem: str = ""
+
+    def label(self, only_function: str | None = None) -> str | None:
+        return self.name or self.calls[0].function or only_function
+
+
+class JobTarget(Value):
+    name: str
+    device: str
+    arch: str | None
+    flags: tuple[str, ...]
+    files: Files
+    on: dict[str, str]
+    spread: str
+    run: bool
+    toolchain: str
+    compile_on: dict[str, str] = {}
+    driver: str | None = None
+    warnings: tuple[str, ...] = ()
+    wheels: Files = {}
+    """Of its toolchain, if a user registered that."""
+    variant: str | None = None
+    """Set in a sweep, whose variants share their target's name."""
+    against: str | None = None
+    stock: bool = False
+    thresholds: dict[str, float] | None = None
+    implied: bool = False
+    """The job named no target, so a ready module may go to the kind of device that it is for."""
+
+
+class JobProgram(Value):
+    name: str
+    model: Model
+    flags: tuple[str, ...]
+    files: Files
+    """What the compiler finds beside its input."""
+    parameters: tuple[Parameters, ...]
+    cases: tuple[JobCase, ...]
+    benchmark: Benchmark | None
+    xfail: dict[str, Step]
+    targets: tuple[str, ...]
+    limits: JobLimits
+    tolerance: Tolerance = Tolerance()
+    """For the default cases."""
+    keep_ir: tuple[str, ...] = ()
+    skip: dict[str, Step] = {}
+    against: str | None = None
+    problem: str = ""
+    """Why it is malformed, if it is. It then has no model."""
+    driver: str | None = None
+    warnings: tuple[str, ...] = ()
+    settings: dict[str, bool | int] = {}
+    """Those of the job that it replaces for itself, such as `import_only`."""
+    path: str = ""
+    """Of its source, on the submitter's machine. It tells programs of one name apart."""
+
+    @property
+    def first_benchmark(self) -> Benchmark | None:
+        return next((each.benchmark for each in self.cases or (self,) if each.benchmark), None)
+
+    def compile_target_for(self, target: JobTarget) -> CompileTarget:
+        flags = layer(target.flags, self.flags, as_given=target.stock)
+        return CompileTarget.of(target.device, target.arch, flags, stock=target.stock)
+
+    def ready_to_stream(self) -> "JobProgram":
+        """With the flag that its benchmarks need, if any is streamed."""
+        settings = (each.benchmark for each in self.cases or (self,))
+        is_streamed = any(each and each.mode == "streamed" for each in settings)
+        return self.replace(flags=layer(self.flags, [_STREAMING])) if is_streamed else self
+
+    def timed(self, settings: Benchmark | None = None) -> "JobProgram":
+        """Itself if any of its cases has a benchmark, and else with one for all."""
+        if self.first_benchmark:
+            return self
+        settings = settings or self.benchmark or Benchmark()
+        cases = tuple(case.replace(benchmark=settings) for case in self.cases)
+        return self.replace(benchmark=settings, cases=cases)
+
+
+class Bundling(StrEnum):
+    """The two halves of a job that a bundle carries. In neither has a device a say in the code."""
+
+    PREPARING = "preparing"
+    """On the fleet: import, compile and get the references."""
+    RUNNING = "running"
+    """On the bundle's machine, where those answers are cached and no framework is installed."""
+
+
+class Job(Value):
+    name: str
+    priority: int
+    cache: bool
+    import_only: bool
+    keep_outputs: bool
+    targets: tuple[JobTarget, ...]
+    programs: tuple[JobProgram, ...]
+    bundling: Bundling | None = None
+
+    @cached_property
+    def baselines(self) -> tuple[frozenset[str | None], dict[str, int]]:
+        """The targets and the programs that others are timed against, the latter with indices."""
+        named = {program.against for program in self.programs}
+        indices = {p.name: index for index, p in enumerate(self.programs) if p.name in named}
+        return frozenset(target.against for target in self.targets), indices
+
+    @cached_property
+    def with_several_cases(self) -> frozenset[str]:
+        """The programs that state several cases, or that one which does is timed against."""
+        return frozenset(p.against or p.name for p in self.programs if len(p.cases) > 1)
+
+    @property
+    def highest_priority(self) -> int:
+        return max(each.settings.get("priority", self.priority) for each in self.programs)
+
+    def for_program(self, program: JobProgram) -> "Job":
+        """The job with the settings that hold for this program."""
+        return self.replace(**program.settings) if program.settings else self
+
+    def asks_the_same_as(self, other: "Job") -> bool:
+        """Wherever their files lay: a source in memory is written to a new folder each time."""
+        places = {"programs": {"__all__": {"path"}}}
+        return self.model_dump(exclude=places) == other.model_dump(exclude=places)
+
+    def is_compared(self, program: JobProgram, target: JobTarget) -> bool:
+        is_baseline = target.name in self.baselines[0] or program.name in self.baselines[1]
+        return is_baseline or bool(target.variant or target.against or program.against)
+
+    def with_comparisons_timed(self) -> "Job":
+        """With a benchmark for every case that is to be compared."""
+        return self.replace(
+            programs=tuple(
+                p.timed() if any(self.is_compared(p, t) for t in self.targets_of(p)) else p
+                for p in self.programs
+            )
+        )
+
+    def targets_of(self, program: JobProgram) -> list[JobTarget]:
+        return [t for t in self.targets if not program.targets or t.name in program.targets]
+
+    def pairs(self) -> Iterator[tuple[tuple[int, int], JobProgram, JobTarget]]:
+        """Each program with each of its targets, and their indices. An import needs but one."""
+        for p, program in enumerate(self.programs):
+            for t, target in enumerate(self.targets):
+                if not program.targets or target.name in program.targets:
+                    is_spared = program.skip.get(target.name) is Step.VERIFY
+                    yield (p, t), program, target.replace(run=False) if is_spared else target
+                    if program.settings.get("import_only", self.import_only):
+                        break

@@ -1,0 +1,1 @@
+"""What users get back: reports, and what their failures have in common."""

@@ -1,0 +1,58 @@
+"""The values of running a fleet for a team: users, listings and retention."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
+
+from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.results.report import JobState
+from ireefleet_jobs.spec.fields import Duration, Name, Priority, Size, Spec
+
+
+class Role(StrEnum):
+    """Each may do what those before it may."""
+
+    VIEW = "view"
+    SUBMIT = "submit"
+    ADMIN = "admin"
+
+    def covers(self, other: "Role") -> bool:
+        return list(Role).index(self) >= list(Role).index(other)
+
+
+class User(Spec):
+    """Whoever holds one token. Jobs belong to its name, and fair shares go by it."""
+
+    name: Name
+    role: Role = Role.SUBMIT
+    max_priority: Priority | None = None
+    """The highest priority that its jobs may have. None sets no cap."""
+
+
+class JobFilter(Spec):
+    state: JobState | None = None
+    name: Name | None = None
+    submitter: Name | None = None
+    before: Name | None = None
+    """The last job of the previous page."""
+    limit: Annotated[int, Field(ge=1, le=10_000)] = 20
+
+
+class Retention(Spec):
+    older_than: Duration | None = None
+    """Remove what no job has used for this long."""
+    max_size: Size | None = None
+    """Remove the least recently used until the rest fits."""
+    logs_older_than: Duration | None = None
+    """Remove the tasks and attempts, with their logs, of the jobs that ended this long ago."""
+    dry_run: bool = False
+
+
+class Collected(Value):
+    artifacts: int
+    freed: int
+    remaining: int
+    dry_run: bool
+    tasks: int = 0
+    """Those that went with their attempts and logs."""

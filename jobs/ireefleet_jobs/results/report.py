@@ -1,0 +1,278 @@
+"""What users get back: reports, results and listings. Their JSON form is the public format."""
+
+from collections.abc import Callable
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import PrivateAttr
+
+from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.base.faults import Owner
+from ireefleet_jobs.base.outcomes import FLEET_FAULTS
+from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.tensors.lazy import np
+from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_jobs.tensors.types import Array, TensorType
+
+NO_SCHEDULER = "No scheduler is running. `ireefleet wait JOB` or `ireefleet serve` will run it."
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_finished(self) -> bool:
+        return self not in (JobState.QUEUED, JobState.RUNNING)
+
+
+class Trend(StrEnum):
+    """How a result stands against the earlier runs of its job's name."""
+
+    NEW = "new"
+    DIFFERENT = "different"
+    FLAKY = "flaky"
+    FIXED = "fixed"
+    KNOWN = "known"
+
+
+class Output(Value):
+    """One actual output. Its artifact holds the raw bytes; `array` and numpy read them."""
+
+    type: str
+    artifact: Digest
+    name: str = ""
+    values: str | None = None
+    """Written out, when there are few."""
+    _read: Callable[[Digest], bytes] | None = PrivateAttr(default=None)
+
+    def read_through(self, read: Callable[[Digest], bytes]) -> None:
+        self._read = read
+
+    @property
+    def array(self) -> Array:
+        if self._read is None:
+            raise NotFoundError(f"This report is detached. Call Fleet.read('{self.artifact}').")
+        return TensorType.parse(self.type).view(bytearray(self._read(self.artifact)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.array, dtype)
+
+
+class Timing(Value):
+    median_ms: float
+    ci_low_ms: float
+    ci_high_ms: float
+    reference_ms: float | None = None
+    speedup: float | None = None
+    reference: str | None = None
+    """The framework that was timed, and the device that it used."""
+    samples: int = 0
+    samples_ms: list[float] = []
+    reference_samples_ms: list[float] = []
+    mode: str = "sync"
+    threads: int | None = None
+    """Of the CPU, for IREE and the framework alike. None on a GPU."""
+    overhead_ms: float | None = None
+    """What a call that does nothing takes in this harness. It is part of the times above."""
+    hardware: str = ""
+    is_noisy: bool = False
+    heat: str = ""
+    """Timings that share it were taken in turns, and their samples pair up."""
+
+
+class Speed(StrEnum):
+    FASTER = "faster"
+    SLOWER = "slower"
+    SAME = "same"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Comparison(Value):
+    """A result's time over that of another, with the ratio's 95% interval."""
+
+    against: str
+    verdict: Speed
+    ratio: float
+    ci_low: float
+    ci_high: float
+    interleaved: bool
+    is_unlike: bool = False
+    """The hardware or the method differs, as `note` says."""
+    note: str = ""
+
+
+class CompileCost(Value):
+    seconds: float
+    peak_memory: int
+    size: int | None = None
+    dispatches: int | None = None
+
+
+class Result(Value):
+    id: str = ""
+    program: str
+    case: str | None
+    target: str
+    arch: str | None = None
+    toolchain: str | None = None
+    variant: str | None = None
+    outcome: str
+    step: str
+    as_expected: bool = False
+    listed: str | None = None
+    """The step at which it was listed as failing."""
+    message: str = ""
+    cause: str | None = None
+    """Of a failure: its message without the details, which like failures share."""
+    code: str | None = None
+    owner: Owner | None = None
+    """Of a failure: its kind, and whose fault it is."""
+    is_flaky: bool = False
+    """It failed in a process that had run other work, and then passed in a fresh one."""
+    trend: Trend | None = None
+    warnings: list[str] = []
+    node: str | None = None
+    device_id: str | None = None
+    artifact: Digest | None = None
+    outputs: list[Output] = []
+    timing: Timing | None = None
+    comparison: Comparison | None = None
+    is_winner: bool = False
+    """The fastest variant of a sweep that verified. Its comparison is with the runner-up."""
+    compile: CompileCost | None = None
+    blame: str | None = None
+    """`everywhere` or `only-here`, where a peer of the device tried a module that failed."""
+    route: str | None = None
+    """What was done to import the model."""
+    files: dict[str, Digest] = {}
+    """Further artifacts by name: weights that the module needs, and intermediate IR."""
+    functions: list[Function] = []
+    """The signatures, where the job only imports."""
+
+    @property
+    def name(self) -> str:
+        """Its program, with its case unless that says the same."""
+        is_plain = self.case in (None, self.program.rpartition("/")[2])
+        return self.program if is_plain else f"{self.program}/{self.case}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} on {self.column}"
+
+    @property
+    def column(self) -> str:
+        """Its target, with its variant."""
+        return f"{self.target} [{self.variant}]" if self.variant else self.target
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The outputs that were kept, as numpy arrays."""
+        return [output.array for output in self.outputs]
+
+
+class FailureGroup(Value):
+    cause: str
+    step: str
+    outcome: str
+    count: int
+    unexpected: int
+    results: list[str]
+    """Their ids."""
+
+
+class StepCount(Value):
+    ran: int = 0
+    cached: int = 0
+
+
+class Report(Value):
+    format: int = 1
+    job: str
+    name: str
+    state: JobState
+    steps: dict[str, StepCount]
+    results: list[Result]
+    groups: list[FailureGroup] = []
+    waiting: str = ""
+    """Why the job is not running, while it is not."""
+    notes: list[str] = []
+    """Of an unfinished job: the failures whose programs are being tried by another route."""
+
+    @property
+    def exit_status(self) -> int:
+        if not self.state.is_finished:
+            return 4
+        unexpected = {result.outcome for result in self.results if not result.as_expected}
+        if not unexpected:
+            return 0 if self.state is JobState.SUCCEEDED else 1
+        return 3 if unexpected <= FLEET_FAULTS else 1
+
+
+class JobSummary(Value):
+    id: str
+    name: str
+    state: JobState
+    priority: int
+    submitter: str
+    waiting: str
+    submitted_at: datetime
+    finished_at: datetime | None
+    results: int
+    unexpected: int
+
+
+class Progress(Value):
+    state: JobState
+    tasks: dict[str, tuple[int, int]]
+    """By step: how many are done, of how many known so far."""
+    running: list[str]
+    waiting: str
+    notes: list[str] = []
+    """As in `Report`."""
+
+
+class AttemptLog(Value):
+    task: str
+    step: str
+    number: int
+    node: str
+    outcome: str
+    seconds: float | None
+    message: str
+    command: str
+    log: str
+    code: str | None = None
+    owner: Owner | None = None
+
+
+class Span(Value):
+    """One attempt on a job's timeline. Times are seconds since the epoch."""
+
+    task: str
+    step: str
+    node: str
+    lane: int
+    """Among the attempts that ran on the node at once."""
+    device_id: str | None
+    outcome: str
+    start: float
+    end: float
+
+
+class ArtifactRecord(Value):
+    """Where a compiled module came from."""
+
+    digest: Digest
+    size: int
+    source: str
+    source_digest: Digest
+    command: str
+    toolchain: str
+    route: str
+    functions: tuple[Function, ...]
+    cost: CompileCost | None = None

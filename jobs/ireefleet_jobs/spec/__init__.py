@@ -1,0 +1,1 @@
+"""What users write: job files, and the same in Python."""

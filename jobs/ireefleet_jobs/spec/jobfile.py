@@ -1,0 +1,113 @@
+"""Job files: reading one, and finding the line that a problem is about."""
+
+import json
+import re
+import tomllib
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ireefleet_jobs.base.errors import Place, SpecError
+from ireefleet_jobs.base.text import decode_text
+from ireefleet_jobs.base.units import show_size
+from ireefleet_jobs.spec.job_spec import JobSpec
+
+MAX_TEXT = 64 << 20
+MAX_KEY_PARTS = 32
+SUFFIXES = (".toml", ".json")
+_SEARCHED_UP_TO = 256 << 10
+"""Finding the line of a problem takes dozens of parses."""
+
+# Strings and comments. One that is not closed matches as far as it goes, which keeps this linear.
+_QUOTED = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'
+    r"|'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_KEY_PARTS}}}")
+
+
+@dataclass(frozen=True)
+class JobFile:
+    path: Path
+    text: str
+
+    @staticmethod
+    def read(path: Path) -> "JobFile":
+        return JobFile(path, read_text(path))
+
+    def spec(self) -> JobSpec:
+        syntax = self.path.suffix[1:].upper()
+        try:
+            data = json.loads(self.text) if syntax == "JSON" else self._toml()
+        except (ValueError, RecursionError) as error:
+            fix = "Text needs straight quotes, and paths need / in place of \\."
+            problem = f"not valid {syntax}: {error}. Correct that line. {fix}"
+            raise SpecError(problem, origin=str(self.path)) from None
+        with self.locating():
+            if not isinstance(data, dict) or not data:
+                raise SpecError('it holds no job. Add a [[program]] with source = "model.mlir".')
+            if "iree_compile_flags" in data:
+                raise SpecError("this is a suite's config, not a job. Give it after --config.")
+            return JobSpec(**data)
+
+    def _toml(self) -> dict[str, Any]:
+        """`tomllib` takes memory by the square of the number of parts in a key."""
+        if _LONG_KEY.search(_QUOTED.sub("q", self.text)):
+            problem = f"a key has over {MAX_KEY_PARTS} parts, which no job needs. Correct it."
+            raise SpecError(problem, origin=str(self.path))
+        return tomllib.loads(self.text)
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Add this file, and the line where possible, to a `SpecError` raised in the block."""
+        try:
+            yield
+        except SpecError as error:
+            if error.origin:
+                raise
+            line = self._line_of(error.place)
+            origin = f"{self.path}:{line}" if line else str(self.path)
+            raise SpecError(error.problem, error.place, origin) from None
+
+    def _line_of(self, place: Place) -> int | None:
+        """Parsers keep no positions, so this is the length of the shortest start that has it."""
+        lines = self.text.split("\n")
+
+        def depth_within(count: int) -> int:
+            for end in range(count, min(count + 200, len(lines) + 1)):
+                for closers in ("", "\n]", "\n]}]"):
+                    with suppress(tomllib.TOMLDecodeError):
+                        return _depth(tomllib.loads("\n".join(lines[:end]) + closers), place)
+            return 0
+
+        if self.path.suffix.lower() != ".toml" or len(self.text) > _SEARCHED_UP_TO:
+            return None
+        if not (depth := depth_within(len(lines))):
+            return None
+        return bisect_left(range(len(lines) + 1), depth, key=depth_within)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            if len(data := file.read(MAX_TEXT + 1)) > MAX_TEXT:
+                raise ValueError(f"it is over the limit of {show_size(MAX_TEXT)}. Split it.")
+        return decode_text(data)
+    except OSError as error:
+        raise SpecError(f"{error.strerror}. Check the path.", origin=str(path)) from None
+    except ValueError as error:
+        raise SpecError(str(error), origin=str(path)) from None
+
+
+def _depth(data: Any, place: Place) -> int:
+    """How many of the place's keys lead somewhere in the data."""
+    for depth, key in enumerate(place):
+        try:
+            data = data[key]
+        except (KeyError, IndexError, TypeError):
+            return depth
+    return len(place)

@@ -1,0 +1,128 @@
+"""The verdict on all the outputs of a case, in words."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.tensors.comparison import (
+    Tolerance,
+    bounds_for,
+    compare_values,
+    differs_only_in_nans,
+    is_one_constant,
+    mostly_unchecked,
+    precision_of,
+    zeros_would_pass,
+)
+from ireefleet_jobs.tensors.signatures import Argument
+from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
+
+_MOST_PROBLEMS = 5
+_WRONG_VALUES = "wrong values"
+
+
+@dataclass
+class OutputChecker:
+    tolerance: Tolerance
+    conversions: Mapping[str, str] = field(default_factory=dict)
+    """The element types that the compiler replaced."""
+    random_reference: bool = False
+
+    problems: list[str] = field(default_factory=list)
+    cause: str = ""
+    """The kind of the first problem."""
+    compared: bool = False
+    skipped: list[str] = field(default_factory=list)
+    _weaknesses: list[str] = field(default_factory=list)
+
+    def skip(self, call: str, got: Sequence[Array]) -> None:
+        """Note a call that has nothing expected of it."""
+        if got:
+            self.skipped.append(call.removesuffix(", "))
+
+    def check(
+        self,
+        call: str,
+        names: Sequence[str],
+        got: Sequence[Array],
+        want: "Sequence[Array | None]",
+        declared: Sequence[Argument],
+    ) -> None:
+        if len(got) != len(want):
+            problem = f"{call}got {counted(len(got), 'output')}, expected {len(want)}"
+            self._add("a wrong number of outputs", problem)
+            return
+        for index, name in enumerate(names):
+            if (wanted := want[index]) is not None:
+                self.compared = True
+                self._check_one(name, got[index], wanted, declared[index])
+
+    def summary(self) -> str:
+        more = len(self.problems) - _MOST_PROBLEMS
+        return "\n".join([*self.problems[:_MOST_PROBLEMS], *([f"and {more} more"] * (more > 0))])
+
+    def warnings(self) -> tuple[str, ...]:
+        unchecked = [
+            f"Nothing was expected of {call}, so it went unchecked." for call in self.skipped
+        ]
+        return (*self._weaknesses[:_MOST_PROBLEMS], *(unchecked if self.compared else ()))
+
+    @property
+    def _atol_follows_the_values(self) -> bool:
+        return self.tolerance.atol is None and self.tolerance.thresholds is None
+
+    def _add(self, cause: str, problem: str) -> None:
+        self.cause = self.cause or cause
+        self.problems.append(problem)
+
+    def _check_one(self, name: str, got: Array, want: Array, declared: Argument) -> None:
+        got_type, want_type = TensorType.of(got), TensorType.of(want)
+        converted = DTYPES[self.conversions.get(want_type.dtype.name, want_type.dtype.name)]
+        if got_type.dtype == converted:
+            got = got.astype(want.dtype, copy=False)
+        elif declared.type is None and got_type.dtype.differs_only_in_sign(want_type.dtype):
+            got = got.view(want.dtype)  # Nothing records this output's sign.
+        if TensorType.of(got) != want_type:
+            self._add("a wrong shape or type", f"{name}: got {got_type}, expected {want_type}")
+            return
+
+        bounds = bounds_for(want, self.tolerance, precision_of(want_type.dtype, self.conversions))
+        difference = compare_values(got, want, bounds)
+        if difference and self.tolerance.is_old_tool and differs_only_in_nans(got, want, bounds):
+            self._weaknesses.append(
+                f"{name} is wrong: it has {difference.got} for {difference.want}. It passes only "
+                "because iree-run-module before 3.12 takes a NaN for any value. State `atol` to "
+                "have it fail."
+            )
+        elif difference:
+            self._add(_WRONG_VALUES, f"{name}: {difference}")
+        elif zeros_would_pass(want, bounds):
+            self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")
+        elif self._atol_follows_the_values and mostly_unchecked(want, bounds):
+            self._weaknesses.append(
+                f"This check says little: in {name}, a few large values set atol to "
+                f"{bounds.atol:.3g}, which is more than most of the others. State `atol`."
+            )
+        elif self.random_reference and is_one_constant(want, bounds):
+            self._weaknesses.append(
+                f"This check says little: for {name}, the framework's answer to random inputs is "
+                "one constant. Give realistic inputs or trained weights."
+            )
+
+
+def disagreement(
+    names: Sequence[str],
+    one: Sequence[Array],
+    other: Sequence[Array],
+    tolerance: Tolerance,
+    conversions: Mapping[str, str],
+) -> str:
+    """How two runs differ. Neither is taken as right: they agree if either could be expected."""
+    judges = [OutputChecker(tolerance, conversions), OutputChecker(tolerance, conversions)]
+    for judge, got, want in zip(judges, (one, other), (other, one), strict=True):
+        judge.check("", names, got, want, [Argument()] * len(names))
+    if not all(judge.problems for judge in judges):
+        return ""
+    # Where one side was demoted, only one of the two orders gets as far as the values.
+    furthest = max(judges, key=lambda judge: judge.cause == _WRONG_VALUES)
+    return furthest.summary().replace("got ", "").replace(", expected ", " against ")

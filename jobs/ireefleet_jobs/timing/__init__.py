@@ -1,0 +1,1 @@
+"""Statistics of times, and comparing them."""

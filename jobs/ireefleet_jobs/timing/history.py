@@ -1,0 +1,52 @@
+"""A case's times over many jobs, on one device."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.timing.statistics import SHORTEST_LEVEL, find_shifts
+
+_THRESHOLD = 0.05
+
+
+class Point(Value):
+    at: datetime
+    job: str
+    result: str
+    toolchain: str
+    median_ms: float
+    ci_low_ms: float
+    ci_high_ms: float
+    is_noisy: bool
+    shift: float | None = None
+    """If a new level starts here: its time over that of the level before."""
+
+
+class Series(Value):
+    program: str
+    case: str
+    target: str
+    device_id: str
+    method: str
+    """The hardware, the mode and the threads. A change in any of them starts another series."""
+    submitter: str = ""
+    source: str = ""
+    """The path that its latest point was submitted from."""
+    points: list[Point] = []
+    """Oldest first."""
+    finding: str = ""
+
+    def with_points(self, points: Sequence[Point]) -> "Series":
+        quiet = [point for point in points if not point.is_noisy]
+        shifts = find_shifts([point.median_ms for point in quiet], _THRESHOLD)
+        ratios = {quiet[index].result: ratio for index, ratio in shifts}
+        if len(quiet) < 2 * SHORTEST_LEVEL:
+            finding = (
+                f"Too little to find shifts: {len(quiet)} of the {2 * SHORTEST_LEVEL} undisturbed "
+                "timings that it takes."
+            )
+        else:
+            said = [f"{r:.2f}× from job {quiet[i].job} on" for i, r in shifts]
+            finding = f"It shifted: {'; '.join(said)}." if said else "No shift."
+        marked = [point.replace(shift=ratios.get(point.result)) for point in points]
+        return self.replace(points=marked, finding=finding)

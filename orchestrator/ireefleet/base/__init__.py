@@ -1,0 +1,1 @@
+"""What every other part uses: settings, logs, safe writing and supervised processes."""

@@ -1,0 +1,73 @@
+"""Where a fleet keeps its state."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+from ireefleet_jobs.base import confinement
+from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.errors import RequestError, suggest
+
+EXECUTORS = {
+    "local": "ireefleet.executors.local.executor:LocalExecutor",
+    "ray": "ireefleet.executors.ray.executor:RayExecutor",
+}
+"""Each is a subclass of `Executor`. Only the one in use is imported."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: Path
+    db: str | None = field(default=None, repr=False)
+    """A SQLAlchemy URL. None means SQLite in the home."""
+    artifacts: str | None = None
+    """A folder or `s3://BUCKET/PREFIX` for large artifacts. None means where the store says."""
+    confine: Confine | None = None
+    """None means that a server confines by default, and an embedded fleet not at all."""
+    executor: str | None = None
+    """None means `ray` for a server, and `local` for an embedded fleet."""
+
+    @staticmethod
+    def resolve(
+        home: str | os.PathLike[str] | None = None,
+        db: str | None = None,
+        artifacts: str | None = None,
+        executor: str | None = None,
+    ) -> "Settings":
+        """What is given, else the environment, else the defaults."""
+        home = home or os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
+        artifacts = artifacts or os.environ.get("IREEFLEET_ARTIFACTS")
+        if artifacts and "://" not in artifacts:
+            artifacts = str(Path(artifacts).expanduser().absolute())
+        db = db or os.environ.get("IREEFLEET_DB")
+        confine = Confine.named(os.environ.get(confinement.VARIABLE))
+        executor = _executor_named(executor or os.environ.get("IREEFLEET_EXECUTOR"))
+        return Settings(Path(home).expanduser().absolute(), db, artifacts, confine, executor)
+
+    @property
+    def admin_token_file(self) -> Path:
+        return self.home / "admin-token"
+
+    @property
+    def ray_token_file(self) -> Path:
+        return self.home / "ray-token"
+
+    @property
+    def node_folder(self) -> Path:
+        return self.home / "node"
+
+
+def _executor_named(word: str | None) -> str | None:
+    if word and word.strip().lower() not in EXECUTORS:
+        advice = suggest(word.strip(), EXECUTORS)
+        raise RequestError(f"{word!r} is not a value of --executor or IREEFLEET_EXECUTOR. {advice}")
+    return word.strip().lower() if word else None
+
+
+def write_secret(path: Path, secret: str) -> None:
+    """A new file that only its owner can read."""
+    path.unlink(missing_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(f"{secret}\n")

@@ -1,0 +1,265 @@
+"""The Python interface: a fleet, embedded or remote."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ireefleet.base.saving import replacing, save_archive
+from ireefleet.client.connection import FleetConnection
+from ireefleet.client.handle import JobHandle
+from ireefleet.submission.packing import FilePacker
+from ireefleet.submission.sources import Adjust, PreparedSubmission, Source
+from ireefleet_jobs.base.errors import MissingFilesError, RequestError, WaitTimeoutError, at
+from ireefleet_jobs.devices.health import DeviceStatus
+from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
+from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.results.bisection import Bisection, Trial
+from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
+from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison
+from ireefleet_jobs.timing.history import Series
+
+_WORTH_A_CHECK = 16 << 20
+"""Bytes. A job is checked here first, not only by the fleet, if so much would go up in vain."""
+
+
+class Fleet(FleetConnection):
+    """With a server's address, or `IREEFLEET_SERVER`, that server; else a fleet on this machine.
+
+    Leaving the block of an embedded fleet cancels the unfinished jobs that it submitted. Leaving
+    that of a remote one only disconnects.
+    """
+
+    def submit(
+        self,
+        *sources: Source,
+        configs: Sequence[str | os.PathLike[str]] = (),
+        select: str | None = None,
+        adjust: Adjust | None = None,
+        key: str | None = None,
+        detach: bool = False,
+    ) -> JobHandle:
+        """Queue job files, models, folders or `JobSpec`s as one job.
+
+        `configs` are a suite's, and replace the targets. `select` picks cases, as `-k` does.
+        `adjust` may change each source's spec. Submitting twice with one `key` makes one job,
+        and submitting another job with that key raises `ConflictError`.
+        With `detach`, an embedded fleet only queues the job, and leaves it queued when it closes.
+        """
+        job_id = self._submit(sources, configs, select, adjust, key)
+        if not detach:
+            self._transport.keep_running(job_id)
+        return JobHandle(self, job_id)
+
+    def bundle(
+        self,
+        path: str | os.PathLike[str],
+        *sources: Source,
+        configs: Sequence[str | os.PathLike[str]] = (),
+        select: str | None = None,
+        adjust: Adjust | None = None,
+        pythons: Sequence[str] = (),
+        only_compiled: bool = False,
+        wait: Callable[[JobHandle], Report] = JobHandle.wait,
+    ) -> Report:
+        """Write one file that runs a job on a machine which has only Python and a driver.
+
+        The fleet compiles the job and gets its references first, and this gives the report of
+        that. `pythons` are the versions to run on, by default all. With `only_compiled`, the
+        bundle skips what did not compile, and does not report it as failed. `wait` is how to
+        wait for the fleet. The other options are those of `submit`.
+        """
+        from ireefleet.bundle import making, packages
+
+        versions = sorted({*map(packages.python_version, pythons or packages.PYTHONS)})
+        with replacing(Path(path)) as file:
+            job_id = self._submit(sources, configs, select, adjust, for_bundle=True)
+            self._transport.keep_running(job_id)
+            report = wait(JobHandle(self, job_id))
+            making.write_job_bundle(
+                file, report, self._transport, versions, only_compiled=only_compiled
+            )
+        return report
+
+    def compare(self, before: str, after: str, settings: Benchmark | None = None) -> JobHandle:
+        """Queue a job that times two others in turns. Its results have a `comparison`."""
+        self._require_open()
+        wanted = JobComparison(before=before, after=after, benchmark=settings or Benchmark())
+        self._transport.keep_running(job_id := self._transport.compare_jobs(wanted, None))
+        return JobHandle(self, job_id)
+
+    def bisect(
+        self,
+        *sources: Source,
+        good: str,
+        bad: str,
+        between: Sequence[str] | None = None,
+        on_trial: Callable[[Trial], None] | None = None,
+        **options: Any,
+    ) -> Bisection:
+        """Find the first bad toolchain, among the releases or else those `between`.
+
+        The options are those of `submit`. With benchmarks, a slowdown is bad too.
+        """
+        from ireefleet.client.bisector import Bisector
+
+        return Bisector(self, sources, options, on_trial).search(good, bad, between)
+
+    def history(self, name: str, target: str | None = None) -> list[Series]:
+        """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""
+        return self._transport.history(name, target)
+
+    def releases(self) -> list[str]:
+        """The versions of IREE that nodes can install, oldest first."""
+        return self._transport.releases()
+
+    def toolchains(self) -> list[RegisteredToolchain]:
+        return self._transport.toolchains()
+
+    def add_toolchain(self, name: str, *wheels: str | os.PathLike[str]) -> None:
+        """Register a compiler's wheel and its runtime's, for targets to name as their toolchain."""
+        packer = FilePacker(Path())
+        with at("wheels"):
+            keys = [packer.add(os.fspath(wheel)) for wheel in wheels]
+        if folders := [key for key in keys if key not in packer.files]:
+            raise RequestError(f"{folders[0]} is a folder. Name the wheels in it.")
+        self._transport.upload(
+            {d: Path(packer.paths[d]) for d in self._transport.missing(packer.paths)}
+        )
+        self._transport.add_toolchain(
+            Toolchain(name=name, wheels={Path(k).name: packer.files[k] for k in keys})
+        )
+
+    def remove_toolchain(self, name: str) -> None:
+        self._transport.remove_toolchain(name)
+
+    def job(self, reference: str) -> JobHandle:
+        """A job by its id or the start of it, or the latest with this name, your own first."""
+        return JobHandle(self, self._transport.summary(reference).id)
+
+    def jobs(
+        self,
+        limit: int = 20,
+        *,
+        state: str | None = None,
+        name: str | None = None,
+        submitter: str | None = None,
+        before: str | None = None,
+    ) -> list[JobSummary]:
+        """The latest jobs, newest first. For the next page, pass the last one's id as `before`."""
+        stated = {
+            "limit": limit,
+            "state": state,
+            "name": name,
+            "submitter": submitter,
+            "before": before,
+        }
+        return self._transport.jobs(JobFilter.of(stated))
+
+    def logs(self, reference: str) -> list[AttemptLog]:
+        """Every attempt behind a result, or all those of a job."""
+        return self._transport.logs(reference)
+
+    def reproduce(self, result_id: str, path: str | os.PathLike[str]) -> None:
+        """Write a folder, or a `.zip`, whose `repro.sh` repeats a result with stock IREE tools."""
+        save_archive(self._transport.reproducer(result_id), Path(path))
+
+    def nodes(self) -> list[Node]:
+        return self._transport.nodes()
+
+    def devices(self) -> list[DeviceStatus]:
+        """Every device that the fleet has seen, with its health and history."""
+        return self._transport.devices()
+
+    def drain(self, *devices: str) -> list[str]:
+        """Give no more work to these devices, or to all of these nodes. Gives their ids."""
+        return self._transport.tend_devices("drain", devices)
+
+    def restore(self, *devices: str) -> list[str]:
+        """End a drain or a quarantine. Each device is checked before it takes work."""
+        return self._transport.tend_devices("restore", devices)
+
+    def check(self, *devices: str, timeout: float = 300) -> list[DeviceStatus]:
+        """Run the known-good suite on these devices, or on all, and give their health after it."""
+        ids, deadline = self._transport.tend_devices("check", devices), time.monotonic() + timeout
+        while True:
+            self._transport.keep_running()
+            found = [each for each in self.devices() if each.id in ids]
+            if not (pending := [each.id for each in found if each.is_up and each.is_check_pending]):
+                return found
+            if time.monotonic() > deadline:
+                raise WaitTimeoutError(f"{pending[0]} is not checked yet. See `ireefleet devices`.")
+            time.sleep(0.25)
+
+    def artifact(self, digest: str) -> ArtifactRecord:
+        """A compiled module's source, command, toolchain and signatures."""
+        return self._transport.module(digest)
+
+    def download(self, digest: str, path: str | os.PathLike[str]) -> None:
+        """Write an artifact to a file, which appears only once it is whole."""
+        with replacing(Path(path)) as file:
+            file.writelines(self._transport.chunks(digest))
+
+    def gc(
+        self,
+        older_than: float | str | None = None,
+        max_size: int | str | None = None,
+        *,
+        logs_older_than: float | str | None = None,
+        dry_run: bool = False,
+    ) -> Collected:
+        """Remove artifacts that no open job uses, by age or down to a size. Results stay.
+
+        `logs_older_than` removes the tasks and attempts of the jobs that ended that long ago.
+        """
+        stated = {"older_than": older_than, "max_size": max_size, "dry_run": dry_run}
+        stated["logs_older_than"] = logs_older_than
+        return self._transport.collect_garbage(Retention.of(stated))
+
+    def create_token(
+        self, name: str, role: str = "submit", *, max_priority: int | None = None
+    ) -> str:
+        """A new token. Only its hash is kept, so this is the one time that it can be seen."""
+        return self._transport.create_token(
+            User.of({"name": name, "role": role, "max_priority": max_priority})
+        )
+
+    def revoke_token(self, name: str) -> None:
+        self._transport.revoke_token(name)
+
+    def tokens(self) -> list[User]:
+        return self._transport.users()
+
+    def _submit(
+        self,
+        sources: Sequence[Source],
+        configs: Sequence[str | os.PathLike[str]],
+        select: str | None,
+        adjust: Adjust | None,
+        key: str | None = None,
+        *,
+        for_bundle: bool = False,
+    ) -> str:
+        self._require_open()
+        with tempfile.TemporaryDirectory(prefix="ireefleet-") as scratch:
+            prepared = PreparedSubmission(
+                sources, FilePacker(Path(scratch)), adjust, configs, select
+            )
+            if for_bundle:
+                prepared.submission = prepared.submission.replace(for_bundle=True)
+            try:
+                return self._send(prepared, key)
+            except MissingFilesError:  # `gc` took one between the question and the submission.
+                return self._send(prepared, key)
+
+    def _send(self, prepared: PreparedSubmission, key: str | None) -> str:
+        paths, with_flags = prepared.packer.paths, self._transport.is_embedded
+        missing = {digest: Path(paths[digest]) for digest in self._transport.missing(paths)}
+        if sum(path.stat().st_size for path in missing.values()) > _WORTH_A_CHECK:
+            prepared.check(with_flags=with_flags)
+        self._transport.upload(missing)
+        with prepared.placing_problems(with_flags=with_flags):
+            return self._transport.submit(prepared.submission, key)

@@ -1,0 +1,112 @@
+"""HTTP to a server: its token, its errors as ours, and trying again where that is safe."""
+
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import httpx
+
+from ireefleet.base.settings import Settings
+from ireefleet_jobs.base.errors import (
+    ERRORS_BY_KIND,
+    FleetError,
+    RequestError,
+    SpecError,
+    UnavailableError,
+)
+
+_PATIENCE = 60.0
+"""Seconds for which a request is repeated, once the server is known to exist."""
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class HttpConnection:
+    def __init__(self, url: str, token: str | None, settings: Settings) -> None:
+        try:
+            self._url = httpx.URL(url if "://" in url else f"http://{url}").copy_with(userinfo=b"")
+        except httpx.InvalidURL:
+            self._url = httpx.URL()
+        if self._url.scheme not in ("http", "https") or not self._url.host:
+            raise RequestError("The server's address must look like https://fleet.example:8340.")
+        if not token and self._url.host in _LOOPBACK:  # That token is never sent off this machine.
+            with suppress(OSError):
+                token = settings.admin_token_file.read_text()
+        self._token = (token or "").strip()
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise RequestError("The token has characters that no token has. Copy it again.")
+        self._has_answered = False
+
+    @cached_property
+    def _client(self) -> httpx.Client:
+        is_secure = self._url.scheme == "https"
+        return httpx.Client(
+            base_url=f"{str(self._url).rstrip('/')}/api/v1",
+            headers={"Authorization": f"Bearer {self._token}"} if self._token else {},
+            timeout=httpx.Timeout(300, connect=10),
+            verify=ssl.create_default_context() if is_secure else False,
+            trust_env=self._url.host not in _LOOPBACK,
+        )
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: Callable[[], Iterator[bytes]] | None = None,
+        *,
+        once: bool = False,
+        **options: Any,
+    ) -> Any:
+        """The JSON of the reply. Unless `once`, the request must be safe to repeat."""
+        deadline, pause = time.monotonic() + _PATIENCE, 0.1
+        while True:
+            try:
+                with self.stream(method, path, content=body and body(), **options) as response:
+                    return response.json() if response.read() else None
+            except ValueError:
+                raise self._stranger() from None
+            except UnavailableError:
+                if once or not self._has_answered or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause := min(2 * pause, 2.0))
+
+    @contextmanager
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._client.stream(method, path, **options) as response:
+                if not response.is_success:
+                    raise self._error_in(response)
+                self._has_answered = True
+                yield response
+        except httpx.TransportError as error:
+            advice = (
+                "Set SSL_CERT_FILE to its certificate."
+                if "CERTIFICATE" in str(error)
+                else "Is `ireefleet serve` running there?"
+            )
+            raise UnavailableError(
+                f"Cannot reach {self._url}: {error or type(error).__name__}. {advice}"
+            ) from None
+
+    def close(self) -> None:
+        """A later call connects again, so that a report's outputs can still be read."""
+        if client := self.__dict__.pop("_client", None):
+            client.close()
+
+    def _error_in(self, response: httpx.Response) -> FleetError:
+        response.read()
+        try:
+            problem = response.json()
+            kind = ERRORS_BY_KIND.get(problem["kind"], RequestError)
+        except (ValueError, KeyError, TypeError):
+            return self._stranger(f" (it answered {response.status_code})")
+        if kind is SpecError:
+            return SpecError(problem["problem"], tuple(problem["place"]))
+        return kind(problem["message"])
+
+    def _stranger(self, detail: str = "") -> UnavailableError:
+        return UnavailableError(
+            f"No ireefleet server answers at {self._url}{detail}. Check the address."
+        )

@@ -1,0 +1,180 @@
+"""A server, through its API."""
+
+import hashlib
+import uuid
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+from ireefleet.client.transports import chunks_of
+from ireefleet.client.transports.connection import HttpConnection
+from ireefleet_jobs.base.errors import UnavailableError
+from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
+from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
+from ireefleet_jobs.protocol.tasks import JobRecord
+from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.results.report import (
+    ArtifactRecord,
+    AttemptLog,
+    JobState,
+    JobSummary,
+    Progress,
+    Report,
+    Span,
+)
+from ireefleet_jobs.spec.job_spec import JobComparison, Submission
+from ireefleet_jobs.timing.history import Series
+
+_SMALL, _AT_ONCE = 64 << 10, 256
+
+
+class HttpTransport:
+    is_embedded = False
+
+    def __init__(self, connection: HttpConnection) -> None:
+        self._connection, self._call = connection, connection.call
+
+    def missing(self, digests: Iterable[Digest]) -> set[Digest]:
+        return set(self._call("POST", "artifacts/missing", json=list(digests)))
+
+    def upload(self, files: Mapping[Digest, Path]) -> None:
+        """Small files go together, since each request costs the server a commit."""
+        small = [(digest, path) for digest, path in files.items() if path.stat().st_size <= _SMALL]
+        for start in range(0, len(small), _AT_ONCE):
+            batch = small[start : start + _AT_ONCE]
+            self._call(
+                "POST", "artifacts", json={d: b64encode(p.read_bytes()).decode() for d, p in batch}
+            )
+        for digest in files.keys() - dict(small).keys():
+            size = str(files[digest].stat().st_size)
+            headers = {"Content-Length": size, "Content-Type": "application/octet-stream"}
+            self._call(
+                "PUT", f"artifacts/{digest}", partial(chunks_of, files[digest]), headers=headers
+            )
+
+    def chunks(self, digest: Digest) -> Iterator[bytes]:
+        hasher = hashlib.sha256()
+        with self._connection.stream("GET", f"artifacts/{_segment(digest)}") as response:
+            for chunk in response.iter_bytes():
+                hasher.update(chunk)
+                yield chunk
+        if f"sha256:{hasher.hexdigest()}" != digest:
+            raise UnavailableError(f"Artifact {digest} was damaged on its way. Try again.")
+
+    def module(self, digest: Digest) -> ArtifactRecord:
+        return ArtifactRecord.model_validate(
+            self._call("GET", f"artifacts/{_segment(digest)}/record")
+        )
+
+    def submit(self, submission: Submission, key: str | None) -> str:
+        return self._queue("jobs", submission, key)
+
+    def compare_jobs(self, wanted: JobComparison, key: str | None) -> str:
+        return self._queue("rematches", wanted, key)
+
+    def cancel(self, job_id: str) -> None:
+        self._call("POST", f"jobs/{job_id}/cancel")
+
+    def retry(self, job_id: str) -> None:
+        self._call("POST", f"jobs/{job_id}/retry", once=True)
+
+    def summary(self, reference: str) -> JobSummary:
+        return JobSummary.model_validate(
+            self._call("GET", "lookup/job", params={"reference": reference})
+        )
+
+    def jobs(self, wanted: JobFilter) -> list[JobSummary]:
+        listed = self._call("GET", "jobs", params=wanted.model_dump(mode="json", exclude_none=True))
+        return [JobSummary.model_validate(each) for each in listed]
+
+    def progress(self, job_id: str) -> Progress:
+        return Progress.model_validate(self._call("GET", f"jobs/{job_id}/progress", once=True))
+
+    def report(self, job_id: str) -> Report:
+        return Report.model_validate(self._call("GET", f"jobs/{job_id}"))
+
+    def logs(self, reference: str) -> list[AttemptLog]:
+        listed = self._call("GET", "lookup/attempts", params={"reference": reference})
+        return [AttemptLog.model_validate(each) for each in listed]
+
+    def timeline(self, job_id: str) -> list[Span]:
+        return [Span.model_validate(each) for each in self._call("GET", f"jobs/{job_id}/timeline")]
+
+    def job_record(self, job_id: str) -> JobRecord:
+        return JobRecord.model_validate(self._call("GET", f"jobs/{job_id}/record"))
+
+    def reproducer(self, result_id: str) -> Iterator[bytes]:
+        with self._connection.stream(
+            "GET", f"results/{_segment(result_id)}/reproducer"
+        ) as response:
+            yield from response.iter_bytes()
+
+    def await_end(self, job_id: str, seconds: float) -> JobState:
+        return JobState(
+            self._call("GET", f"jobs/{job_id}/state", params={"wait": seconds}, once=True)
+        )
+
+    def nodes(self) -> list[Node]:
+        return [Node.model_validate(each) for each in self._call("GET", "nodes")]
+
+    def devices(self) -> list[DeviceStatus]:
+        return [DeviceStatus.model_validate(each) for each in self._call("GET", "devices")]
+
+    def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]:
+        return list(self._call("POST", f"devices/{action}", json=list(references)))
+
+    def history(self, name: str, target: str | None) -> list[Series]:
+        wanted = {"name": name} | ({"target": target} if target else {})
+        return [Series.model_validate(each) for each in self._call("GET", "history", params=wanted)]
+
+    def toolchains(self) -> list[RegisteredToolchain]:
+        return [
+            RegisteredToolchain.model_validate(each) for each in self._call("GET", "toolchains")
+        ]
+
+    def releases(self) -> list[str]:
+        return list(self._call("GET", "releases", once=True))
+
+    def add_toolchain(self, toolchain: Toolchain) -> None:
+        self._call("POST", "toolchains", json=toolchain.model_dump())
+
+    def remove_toolchain(self, name: str) -> None:
+        self._call("DELETE", "toolchains", params={"name": name}, once=True)
+
+    def collect_garbage(self, retention: Retention) -> Collected:
+        return Collected.model_validate(
+            self._call("POST", "gc", json=retention.model_dump(exclude_none=True), once=True)
+        )
+
+    def create_token(self, user: User) -> str:
+        return str(
+            self._call(
+                "POST", "tokens", json=user.model_dump(mode="json", exclude_none=True), once=True
+            )["token"]
+        )
+
+    def revoke_token(self, name: str) -> None:
+        self._call("DELETE", "tokens", params={"name": name}, once=True)
+
+    def users(self) -> list[User]:
+        listed, known = self._call("GET", "tokens"), User.model_fields.keys()
+        return [User.of({key: each[key] for key in known & each.keys()}) for each in listed]
+
+    def keep_running(self, own_job: str | None = None) -> None:
+        """The server does, whether or not we stay."""
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _queue(self, path: str, wanted: Value, key: str | None) -> str:
+        body = wanted.model_dump(mode="json", exclude_unset=True)
+        headers = {"Idempotency-Key": key or uuid.uuid4().hex}
+        return str(self._call("POST", path, json=body, headers=headers)["id"])
+
+
+def _segment(text: str) -> str:
+    return quote(text, safe=":", errors="replace")

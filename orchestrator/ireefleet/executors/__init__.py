@@ -1,0 +1,1 @@
+"""Executors carry the scheduler's orders to nodes, and bring events back."""

@@ -1,0 +1,86 @@
+"""What the cluster tells the scheduler."""
+
+from dataclasses import dataclass
+
+from ireefleet.store.artifacts import StagedArtifact
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.protocol.orders import Reply
+
+
+@dataclass(frozen=True)
+class NodeJoined:
+    node: Node
+
+
+@dataclass(frozen=True)
+class NodeLeft:
+    name: str
+    reason: str
+    is_orderly: bool = False
+    """Someone stopped it, so no task did."""
+
+
+@dataclass(frozen=True)
+class NodesProbed:
+    """Every node that is there has been probed, so what is lacking now is really lacking."""
+
+    is_whole: bool = True
+    """False while a private Ray's one agent is being replaced, which no job is to be told of."""
+
+
+@dataclass(frozen=True)
+class ClusterUnreachable:
+    """The cluster cannot be joined."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class ResourcesOffered:
+    """What Ray's other users leave of a node."""
+
+    name: str
+    slots: int
+    taken_devices: frozenset[str]
+
+
+@dataclass(frozen=True)
+class OrderReturned:
+    """An order that was never started."""
+
+    order_id: str
+
+
+@dataclass(frozen=True)
+class OrderReplied:
+    order_id: str
+    reply: Reply
+    made: list[StagedArtifact]
+
+
+@dataclass(frozen=True)
+class InputDamaged:
+    order_id: str
+    digest: Digest
+
+
+@dataclass(frozen=True)
+class OrderWaits:
+    """An order waits on its node for something outside this fleet. No reason ends the wait."""
+
+    order_id: str
+    reason: str
+
+
+Event = (
+    NodeJoined
+    | NodeLeft
+    | NodesProbed
+    | ClusterUnreachable
+    | ResourcesOffered
+    | OrderReturned
+    | OrderReplied
+    | InputDamaged
+    | OrderWaits
+)

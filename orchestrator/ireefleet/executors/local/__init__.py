@@ -1,0 +1,1 @@
+"""The executor for one machine. It needs no Ray."""

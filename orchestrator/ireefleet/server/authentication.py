@@ -1,0 +1,110 @@
+"""What every request passes before its body is read: the token, the size limits, and the log."""
+
+import hmac
+import logging
+import time
+from dataclasses import dataclass
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ireefleet.server import browsers
+from ireefleet.server.problems import respond
+from ireefleet.store.tokens import Tokens, hash_of
+from ireefleet_jobs.base.errors import FleetError, ForbiddenError, TooLargeError, UnauthorizedError
+from ireefleet_jobs.base.units import show_size
+from ireefleet_jobs.results.administration import Role, User
+
+log = logging.getLogger(__name__)
+
+ADMIN = User(name="admin", role=Role.ADMIN)
+MAX_REQUEST = 64 << 20
+_MAX_SIGN_IN = 8 << 10
+_SUBMIT = "/submit"
+
+
+@dataclass(frozen=True)
+class Authenticator:
+    tokens: Tokens
+    admin_token: str | None
+
+    def user_of(self, secret: str) -> User:
+        if not secret:
+            raise UnauthorizedError("This needs a token. Set IREEFLEET_TOKEN to one from an admin.")
+        if self.admin_token and hmac.compare_digest(hash_of(secret), hash_of(self.admin_token)):
+            return ADMIN
+        if user := self.tokens.user_of(secret):
+            return user
+        raise UnauthorizedError("The token is wrong or was revoked. Ask an admin for a new one.")
+
+
+@dataclass
+class AuthMiddleware:
+    """Around the whole app, so that a new route cannot forget to ask for a token."""
+
+    app: ASGIApp
+    keys: Authenticator
+    max_upload: int
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in ("/healthz", "/readyz"):
+            await self.app(scope, receive, send)
+            return
+        request, start = Request(scope), time.monotonic()
+        limit, received = self._limit_for(scope), 0
+
+        async def counting_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            _require_within(received, limit)
+            return message
+
+        async def logging_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                _log_request(scope, message["status"], time.monotonic() - start)
+            await send(message)
+
+        try:
+            if browsers.is_page(scope["path"]) and scope["method"] not in ("GET", "HEAD"):
+                browsers.require_own_origin(request.headers)
+            if scope["path"] != browsers.SIGN_IN:
+                scope["user"] = await run_in_threadpool(self.keys.user_of, _secret_in(request))
+            if scope["path"] == _SUBMIT and not request.user.role.covers(Role.SUBMIT):
+                raise ForbiddenError("This token may only view. Ask an admin for another.")
+            _require_within(int(request.headers.get("content-length", 0)), limit)
+        except FleetError as error:
+            await respond(request, error)(scope, receive, logging_send)
+        else:
+            await self.app(scope, counting_receive, logging_send)
+
+    def _limit_for(self, scope: Scope) -> int:
+        if scope["path"] == browsers.SIGN_IN:
+            return _MAX_SIGN_IN
+        return (
+            self.max_upload if scope["method"] == "PUT" or scope["path"] == _SUBMIT else MAX_REQUEST
+        )
+
+
+def _secret_in(request: Request) -> str:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return secret
+    return browsers.token_of(request) if browsers.is_page(request.scope["path"]) else ""
+
+
+def _require_within(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLargeError(
+            f"The request is over this server's limit of {show_size(limit)}. "
+            "Split the job, or for a file, ask an admin to raise --max-upload."
+        )
+
+
+def _log_request(scope: Scope, status: int, seconds: float) -> None:
+    """Never a header or a query, which may hold secrets; nor the many reads that went well."""
+    if scope["method"] != "GET" or status >= 400:
+        user = scope["user"].name if "user" in scope else None
+        fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
+        log.info("request", extra=fields | {"user": user, "seconds": round(seconds, 3)})

@@ -1,0 +1,1 @@
+"""What one user may do with a store."""

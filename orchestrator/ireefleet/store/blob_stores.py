@@ -1,0 +1,196 @@
+"""Where the bytes of large artifacts lie: a folder, or an S3 bucket."""
+
+import io
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any
+
+from ireefleet_jobs.base.errors import RequestError, UnavailableError
+
+_SMALLEST_PART, _MOST_PARTS = 5 << 20, 10_000
+"""What S3 allows of an upload in parts."""
+
+
+@dataclass(frozen=True)
+class BlobInfo:
+    name: str
+    size: int
+    modified_at: float
+
+
+class BlobStore:
+    """Its methods raise `FileNotFoundError` for a missing name, and else `UnavailableError`."""
+
+    location: str
+    staging: Path
+    """A local folder for files on their way to `put`."""
+
+    def put(self, name: str, path: Path) -> None:
+        """Durably, and all or nothing. The file may be moved."""
+        raise NotImplementedError
+
+    def open(self, name: str) -> IO[bytes]:
+        raise NotImplementedError
+
+    def entry(self, name: str) -> BlobInfo:
+        raise NotImplementedError
+
+    def entries(self) -> Iterator[BlobInfo]:
+        raise NotImplementedError
+
+    def delete(self, name: str) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def staged_file(self) -> Iterator[Path]:
+        with self._translating_errors():
+            self.staging.mkdir(parents=True, exist_ok=True)
+            fd, name = tempfile.mkstemp(dir=self.staging, suffix=".part")
+            os.close(fd)
+            try:
+                yield Path(name)
+            finally:
+                Path(name).unlink(missing_ok=True)
+
+    @contextmanager
+    def _translating_errors(self, *kinds: type[Exception]) -> Iterator[None]:
+        translated: tuple[type[Exception], ...] = (OSError, *kinds)
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except translated as error:
+            reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+            raise UnavailableError(
+                f"The artifacts in {self.location} cannot be used: {reason}. "
+                "Check that it can be reached and written to, and that it has room."
+            ) from error
+
+
+def blob_store_at(location: str, home: Path) -> BlobStore:
+    """An empty location is the home's own folder, wherever the home is moved."""
+    if location.startswith("s3://"):
+        return S3BlobStore(location, home / "staging")
+    if "://" in location:
+        raise RequestError(
+            f"{location} is not a place for artifacts. Give a folder or s3://BUCKET."
+        )
+    return FolderBlobStore(Path(location) if location else home / "artifacts")
+
+
+class FolderBlobStore(BlobStore):
+    def __init__(self, root: Path) -> None:
+        self.location, self.staging = str(root), root
+
+    def put(self, name: str, path: Path) -> None:
+        destination = self.staging / name
+        with self._translating_errors():
+            _sync(path)
+            destination.parent.mkdir(exist_ok=True)
+            path.replace(destination)
+            for folder in {destination.parent, self.staging}:
+                _sync(folder)
+
+    def open(self, name: str) -> IO[bytes]:
+        with self._translating_errors():
+            return (self.staging / name).open("rb")
+
+    def entry(self, name: str) -> BlobInfo:
+        with self._translating_errors():
+            stat = (self.staging / name).stat()
+        return BlobInfo(name, stat.st_size, stat.st_mtime)
+
+    def entries(self) -> Iterator[BlobInfo]:
+        for path in (*self.staging.glob("??/*"), *self.staging.glob("*.part")):
+            with suppress(FileNotFoundError):
+                yield self.entry(str(path.relative_to(self.staging)))
+
+    def delete(self, name: str) -> None:
+        with self._translating_errors():
+            (self.staging / name).unlink(missing_ok=True)
+
+
+class S3BlobStore(BlobStore):
+    """Credentials, the region and the endpoint come from the usual `AWS_…` variables."""
+
+    def __init__(self, url: str, staging: Path) -> None:
+        try:
+            from obstore import exceptions, store
+        except ImportError:
+            raise RequestError("S3 needs an extra. Run: pip install 'ireefleet[s3]'") from None
+        self.location, self.staging = url, staging
+        self._errors = exceptions.BaseError
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+        with self._translating_errors(self._errors):
+            self._store: Any = store.S3Store.from_url(
+                url,
+                client_options={"allow_http": endpoint.startswith("http://")},
+                # Briefly: the scheduler pauses, and clients try again, for longer outages.
+                retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=3)},
+            )
+
+    def put(self, name: str, path: Path) -> None:
+        with self._translating_errors(self._errors):
+            part = max(_SMALLEST_PART, math.ceil(path.stat().st_size / _MOST_PARTS))
+            self._store.put(name, path, chunk_size=part)
+
+    def open(self, name: str) -> IO[bytes]:
+        return io.BufferedReader(_RangeReader(self, self.entry(name)), 1 << 16)
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        with self._translating_errors(self._errors):
+            return bytes(self._store.get_range(name, start=start, length=length))
+
+    def entry(self, name: str) -> BlobInfo:
+        with self._translating_errors(self._errors):
+            return _entry(self._store.head(name))
+
+    def entries(self) -> Iterator[BlobInfo]:
+        with self._translating_errors(self._errors):
+            yield from (_entry(each) for page in self._store.list() for each in page)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._translating_errors(self._errors):
+            self._store.delete(name)
+
+
+class _RangeReader(io.RawIOBase):
+    """Random access without a download, so that checking a file's header costs one request."""
+
+    def __init__(self, bucket: S3BlobStore, entry: BlobInfo) -> None:
+        self._bucket, self._entry, self._position = bucket, entry, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._entry.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        length = max(0, min(len(buffer), self._entry.size - self._position))
+        if length:
+            buffer[:length] = self._bucket.read_range(self._entry.name, self._position, length)
+        self._position += length
+        return length
+
+
+def _entry(meta: Any) -> BlobInfo:
+    return BlobInfo(meta["path"], meta["size"], meta["last_modified"].timestamp())
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,1 @@
+"""From files, folders and suites on the user's machine to one submission."""

@@ -1,0 +1,191 @@
+"""From what a user hands over (job files, models, specs) to one checked submission."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import filterfalse, groupby
+from pathlib import Path
+
+from ireefleet.submission.packing import FilePacker, locate
+from ireefleet.submission.suites.config import SuiteConfig, locating, with_configs
+from ireefleet.submission.suites.discovery import default_name, spec_of_models
+from ireefleet_jobs.base.errors import RequestError, SpecError
+from ireefleet_jobs.base.text import as_name, is_unicode, printable
+from ireefleet_jobs.base.value import digest_of
+from ireefleet_jobs.resolve.resolver import Resolver
+from ireefleet_jobs.spec import jobfile
+from ireefleet_jobs.spec.frontends import is_mlir_text
+from ireefleet_jobs.spec.job_spec import (
+    SETTINGS_OF_A_JOB_OR_PROGRAM,
+    JobSpec,
+    Limits,
+    Submission,
+    Target,
+)
+from ireefleet_jobs.spec.jobfile import JobFile
+from ireefleet_jobs.spec.selection import parse_selection
+
+Source = JobSpec | str | os.PathLike[str]
+Adjust = Callable[[JobSpec], JobSpec]
+
+
+def is_job_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and str(source).lower().endswith(jobfile.SUFFIXES)
+
+
+@dataclass(frozen=True)
+class SpecPart:
+    """One job file or spec, or all the models and folders together."""
+
+    spec: JobSpec
+    file: JobFile | None = None
+    origin: str = ""
+    """The file or folder that it is named after, where it states no name."""
+
+    @property
+    def base(self) -> Path:
+        return self.file.path.parent if self.file else Path()
+
+    def locating(self) -> AbstractContextManager[None]:
+        return self.file.locating() if self.file else nullcontext()
+
+
+def read_parts(sources: Sequence[Source], *, has_configs: bool) -> list[SpecPart]:
+    parts: list[SpecPart] = []
+    for is_spec, group in groupby(sources, lambda s: isinstance(s, JobSpec) or is_job_file(s)):
+        if is_spec:
+            parts += map(_part_of, group)
+        else:
+            models = list(group)
+            spec = spec_of_models(models, has_configs=has_configs)
+            parts.append(SpecPart(spec, origin=_origin_of(models[0])))
+    return parts
+
+
+def _part_of(source: Source) -> SpecPart:
+    if isinstance(source, JobSpec):
+        is_named = source.name or not source.program or source.program[0].name
+        return SpecPart(source, origin="" if is_named else _origin_of(source.program[0].source))
+    spec = (file := JobFile.read(Path(source))).spec()
+    if spec.name:
+        return SpecPart(spec, file)
+    return SpecPart(spec.replace(name=as_name(file.path.stem)), file, _origin_of(source))
+
+
+def _origin_of(source: object) -> str:
+    if isinstance(source, str) and is_mlir_text(source):
+        return digest_of(source.encode(errors="replace"))
+    if isinstance(source, str | os.PathLike):
+        return printable(locate(os.fspath(source), Path()))
+    return type(source).__qualname__  # A live model.
+
+
+@dataclass
+class PreparedSubmission:
+    """Sources as one submission. What is wrong with it is placed in the file that it came from."""
+
+    sources: Sequence[Source]
+    packer: FilePacker
+    adjust: Adjust | None = None
+    config_paths: Sequence[str | os.PathLike[str]] = ()
+    select: str | None = None
+
+    def __post_init__(self) -> None:
+        self._configs = [SuiteConfig.read(Path(path)) for path in self.config_paths]
+        parts = read_parts(self.sources, has_configs=bool(self._configs))
+        self._parts = [self._packed(part) for part in parts]
+        if path := next(filterfalse(is_unicode, self.packer.files), None):
+            raise RequestError(f"The path {path!a} is not UTF-8. Rename it, or set PYTHONUTF8=1.")
+        if self.select:
+            self._parts = [part for part in self._parts if part.spec.program]
+            if not self._parts:
+                raise RequestError(f"No case matches -k {self.select!r}. Widen it.")
+        spec = _merge([part.spec for part in self._parts])
+        self.submission = Submission(
+            spec=spec, files=self.packer.files, origin=self._parts[0].origin
+        )
+
+    def check(self, *, with_flags: bool) -> None:
+        """Flags are left to a server, whose toolchain may not be this machine's."""
+        from ireefleet_workers.base.software import installed_toolchain, known_flags
+
+        toolchain, flags = (
+            (installed_toolchain().version, known_flags) if with_flags else ("", None)
+        )
+        for part in self._parts:
+            with part.locating(), locating(self._configs):
+                own = self.submission.replace(spec=part.spec)
+                Resolver(own, self.packer.open, toolchain, 0, flags).job()
+
+    @contextmanager
+    def placing_problems(self, *, with_flags: bool) -> Iterator[None]:
+        """The fleet knows a problem's place only in the merged spec, so find it again here."""
+        try:
+            with (
+                locating(self._configs),
+                self._parts[0].locating() if len(self._parts) == 1 else nullcontext(),
+            ):
+                yield
+        except SpecError as error:
+            if not error.origin:
+                self.check(with_flags=with_flags)
+            raise
+
+    def _packed(self, part: SpecPart) -> SpecPart:
+        spec = with_configs(part.spec, self._configs, part.base) if self._configs else part.spec
+        with part.locating(), locating(self._configs):
+            spec = self.adjust(spec) if self.adjust else spec
+            if self.select:
+                spec = _selected(spec, self.select)
+            origin = part.origin if spec.name == part.spec.name else ""
+            return SpecPart(self.packer.pack(spec, part.base), part.file, origin)
+
+
+def _selected(spec: JobSpec, expression: str) -> JobSpec:
+    try:
+        selects = parse_selection(expression)
+    except ValueError as error:
+        raise SpecError(str(error), origin="-k") from None
+    programs = []
+    for program in spec.program:
+        name = default_name(program)
+        cases = tuple(c for c in program.case if selects(f"{name}/{c.name or c.function or ''}"))
+        if cases or (not program.case and selects(name)):
+            programs.append(program.replace(case=cases))
+    return spec.replace(program=tuple(programs))
+
+
+def _merge(specs: Sequence[JobSpec]) -> JobSpec:
+    """One job in which each program keeps the targets, the limits and the settings of its spec."""
+    if not specs:
+        raise RequestError("There is nothing to submit. Give a job file or a model.")
+    if len(specs) == 1:
+        return specs[0]
+    targets: dict[str, Target] = {}
+    programs = []
+    for spec in specs:
+        own = spec.target or (Target(),)
+        for target in own:
+            if targets.setdefault(target.label, target) != target:
+                raise SpecError(
+                    f"two sources have different targets called '{target.label}'. Rename one."
+                )
+        differing = {
+            key: getattr(spec, key)
+            for key in SETTINGS_OF_A_JOB_OR_PROGRAM
+            if getattr(spec, key) != getattr(specs[0], key)
+        }
+        for program in spec.program:
+            settings = {
+                key: value for key, value in differing.items() if getattr(program, key) is None
+            }
+            limits = spec.limits.model_dump(exclude_unset=True)
+            limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
+            names = program.targets or tuple(target.label for target in own)
+            programs.append(program.replace(targets=names, limits=Limits(**limits), **settings))
+    return specs[0].replace(
+        limits=Limits(),
+        target=tuple(targets.values()),
+        program=tuple(programs),
+    )

@@ -1,0 +1,93 @@
+"""One case of a suite: a folder with an MLIR file and the flags that run it."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from ireefleet_jobs.base.errors import SpecError
+from ireefleet_jobs.base.text import counted, decode_text
+from ireefleet_jobs.iree.flags import name_of
+from ireefleet_jobs.spec.job_spec import Case, Program
+from ireefleet_jobs.spec.jobfile import MAX_TEXT
+from ireefleet_jobs.tensors.spelling import FileReference
+
+FLAG_FILE = "run_module_io_flags.txt"
+_MLIR = (".mlir", ".mlirbc")
+_DEEPEST = 8
+_MOST_LINES = 100_000
+"""With those of the files that it includes, which may each include others many times."""
+
+
+def is_case(files: Sequence[str]) -> bool:
+    """Raw tensors beside MLIR are of no use without the flags, so those must have gone missing."""
+    has_tensors = any(re.fullmatch(r"(in|out)put_?\d*\.bin", name) for name in files)
+    return FLAG_FILE in files or (has_tensors and sum(name.endswith(_MLIR) for name in files) == 1)
+
+
+def read_case(folder: str, files: Sequence[str], name: str) -> Program:
+    """What is wrong with it becomes its `problem`."""
+    sources = [file for file in files if file.endswith(_MLIR)]
+    program: dict[str, Any] = {"name": name, "keep_going": True}
+    if len(sources) != 1:
+        problem = f"The folder has {counted(len(sources), 'MLIR file')}. A case needs exactly one."
+        return Program(source=f"{folder}/model.mlir", problem=problem, **program)
+    try:
+        case, parameters = _case_of(_flags_of(folder), folder)
+    except OSError as error:
+        missing = os.path.basename(error.filename)
+        case, parameters = Case(problem=f"{missing}: {error.strerror}. Put it back."), {}
+    except (ValueError, SpecError) as error:
+        case, parameters = Case(problem=f"{FLAG_FILE}: {error}"), {}
+    if parameters:
+        program["parameters"] = parameters
+    return Program(source=f"{folder}/{sources[0]}", case=(case,), **program)
+
+
+def _flags_of(folder: str) -> list[str]:
+    if len(lines := list(islice(_lines_in(folder, FLAG_FILE), _MOST_LINES + 1))) > _MOST_LINES:
+        raise ValueError(f"it has over {_MOST_LINES:,} lines, with those it includes. Shorten it.")
+    return [line for line in lines if line]
+
+
+def _lines_in(folder: str, name: str, depth: int = 0) -> Iterator[str]:
+    """Each as its flag, or as nothing."""
+    if depth > _DEEPEST:
+        raise ValueError(f"{name} includes itself. Remove its --flagfile.")
+    with open(os.path.join(folder, name), "rb") as file:
+        if len(data := file.read(MAX_TEXT + 1)) > MAX_TEXT:
+            raise ValueError(f"{name} is too large for a file of flags. Put its values in files.")
+    for line in map(str.strip, decode_text(data).split("\n")):
+        if line.startswith("--flagfile="):
+            yield from _lines_in(folder, _value_of(line), depth + 1)
+        elif line.startswith("-"):
+            yield line
+        elif not line or line.startswith(("#", "//")):
+            yield ""
+        else:
+            raise ValueError(f"'{line[:40]}' is not a flag. Write one on each line: --name=value.")
+
+
+def _case_of(flags: Sequence[str], folder: str) -> tuple[Case, dict[str, list[str]]]:
+    case: dict[str, Any] = {"inputs": [], "run_flags": []}
+    parameters: dict[str, list[str]] = {}
+    for flag in flags:
+        name, value = name_of(flag), _value_of(flag)
+        if name in ("--input", "--expected_output"):
+            if reference := FileReference.parse(value):
+                value = str(reference.at(os.path.join(folder, reference.path)))
+            case.setdefault("inputs" if name == "--input" else "expect", []).append(value)
+        elif name == "--function":
+            case["function"] = value
+        elif name == "--parameters":
+            scope, _, path = value.rpartition("=")
+            parameters.setdefault(scope, []).append(os.path.join(folder, path))
+        else:
+            case["run_flags"].append(flag)
+    return Case.of(case), parameters
+
+
+def _value_of(flag: str) -> str:
+    value = flag.partition("=")[2].strip()
+    return value[1:-1] if value[:1] in ('"', "'") and value.endswith(value[0]) else value

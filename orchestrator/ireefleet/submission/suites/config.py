@@ -1,0 +1,119 @@
+"""A suite's config: one target, and the cases that it skips or expects to fail."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ireefleet.submission.packing import flags_from
+from ireefleet_jobs.base.errors import SpecError, at
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.iree.run_flags import RunFlags
+from ireefleet_jobs.spec.fields import Flags, Many, Name, Spec
+from ireefleet_jobs.spec.job_spec import JobSpec, Program, Target
+from ireefleet_jobs.spec.jobfile import read_text
+
+FAILURE_LISTS = {Step.COMPILE: "expected_compile_failures", Step.VERIFY: "expected_run_failures"}
+_SKIP_LISTS = {Step.COMPILE: "skip_compile_tests", Step.VERIFY: "skip_run_tests"}
+_KEYS_IN_A_TARGET = {"flags": "iree_compile_flags", "run_flags": "iree_run_module_flags"}
+
+
+class _Keys(Spec):
+    config_name: Name | None = None
+    iree_compile_flags: Flags
+    iree_run_module_flags: Flags = ()
+    skip_compile_tests: Many[str] = ()
+    skip_run_tests: Many[str] = ()
+    expected_compile_failures: Many[str] = ()
+    expected_run_failures: Many[str] = ()
+
+
+@dataclass(frozen=True)
+class SuiteConfig:
+    path: Path
+    text: str
+    target: Target
+    lists: dict[str, dict[str, str]]
+    """For each list, its entries as they are written, by the end of a path that each means."""
+
+    @staticmethod
+    def read(path: Path) -> "SuiteConfig":
+        text = read_text(path)
+        try:
+            keys = _Keys.of(parse_json5(text))
+            with at("iree_run_module_flags"):
+                RunFlags.parse(keys.iree_run_module_flags)
+            with at("iree_compile_flags"):
+                flags = tuple(flags_from(keys.iree_compile_flags, path.parent))
+            name = keys.config_name or path.stem
+            target = Target(
+                name=name, stock=True, flags=flags, run_flags=keys.iree_run_module_flags
+            )
+        except SpecError as error:
+            raise SpecError(error.problem, error.place, str(path)) from None
+        names = (*FAILURE_LISTS.values(), *_SKIP_LISTS.values())
+        lists = {name: {tail_of(entry): entry for entry in getattr(keys, name)} for name in names}
+        return SuiteConfig(path, text, target, lists)
+
+
+def with_configs(spec: JobSpec, configs: Sequence[SuiteConfig], base: Path) -> JobSpec:
+    """The configs' targets take the place of the spec's own."""
+    programs = []
+    for program in spec.program:
+        tails, xfail, skip = tails_of(program, base), dict[str, Step](), dict[str, Step]()
+        for config in configs:
+            for into, lists in ((xfail, FAILURE_LISTS), (skip, _SKIP_LISTS)):
+                if steps := [s for s, key in lists.items() if config.lists[key].keys() & tails]:
+                    into[config.target.label] = steps[0]
+        cases = tuple(case.replace(xfail={}) if case.xfail else case for case in program.case)
+        programs.append(program.replace(xfail=xfail, skip=skip, targets=(), case=cases))
+    return spec.replace(target=tuple(c.target for c in configs), program=tuple(programs))
+
+
+@contextmanager
+def locating(configs: Sequence[SuiteConfig]) -> Iterator[None]:
+    """Put a problem with a config's target in that config's file and words."""
+    try:
+        yield
+    except SpecError as error:
+        match error.place:
+            case ("target", int(index), *rest) if index < len(configs):
+                place = tuple(_KEYS_IN_A_TARGET.get(str(key), key) for key in rest)
+                raise SpecError(error.problem, place, str(configs[index].path)) from None
+        raise
+
+
+def tails_of(program: Program, base: Path) -> list[str]:
+    """The ends of the full path of its case's folder, or of its file, shortest first."""
+    path = os.path.abspath(os.path.join(base, str(program.source)))
+    is_case = any(case.run_flags is not None or case.problem for case in program.case)
+    if is_case or program.problem:
+        paths = [os.path.dirname(path)]
+    else:
+        paths = [os.path.splitext(path)[0], path]
+    parts = [each.split("/") for each in paths]
+    return ["/".join(each[-n:]) for each in parts for n in range(1, len(each))]
+
+
+def tail_of(entry: str) -> str:
+    return os.path.normpath(entry.strip().replace("\\", "/")).strip("/")
+
+
+def parse_json5(text: str) -> dict[str, Any]:
+    import pyjson5
+
+    try:
+        data = pyjson5.decode(text)
+    except pyjson5.Json5Exception as error:
+        said, _, position = str(error.message).partition(" near ")
+        line = (
+            text.count("\n", 0, int("".join(filter(str.isdigit, position.split(",")[0])) or 0)) + 1
+        )
+        said = re.sub(r"b'(\w+)'", r"\1", said).replace("JSON5Value", "a value")
+        raise SpecError(f"not valid JSON5 near line {line}: {said}. Correct it.") from None
+    if not isinstance(data, dict):
+        raise SpecError('a config is one object, such as { "iree_compile_flags": [] }.')
+    return data

@@ -1,0 +1,36 @@
+"""Whether some wheels make a toolchain."""
+
+import re
+import zipfile
+
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.iree.toolchains import Toolchain, is_release
+from ireefleet_jobs.tensors.sources import Opener
+from ireefleet_workers.base.software import COMPILER, RUNTIME
+
+_PARTS = {"compiler": COMPILER, "runtime": f"{RUNTIME}/iree-dump-module"}
+
+
+def check_toolchain(toolchain: Toolchain, open: Opener) -> None:
+    if is_release(toolchain.name) or not re.fullmatch(
+        r"[A-Za-z][\w.+-]{0,63}", toolchain.name, re.ASCII
+    ):
+        raise RequestError(
+            "A toolchain's name must be one word that is no version, such as my-branch."
+        )
+    members = set()
+    for name, digest in toolchain.wheels.items():
+        if not re.fullmatch(r"\w[\w.+!]*(-[\w.+!]+){4,5}\.whl", name, re.ASCII):
+            raise RequestError(
+                f"{name!r} is not a wheel's name. Keep the one that its build gave it."
+            )
+        try:
+            with open(digest) as file, zipfile.ZipFile(file) as wheel:
+                members |= set(wheel.namelist())
+        except zipfile.BadZipFile:
+            raise RequestError(f"{name} is not a whole wheel. Build it again.") from None
+    for part, path in _PARTS.items():
+        if path not in members:
+            raise RequestError(
+                f"None of the wheels holds IREE's {part}. Add its iree_base_{part} wheel."
+            )

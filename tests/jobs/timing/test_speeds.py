@@ -1,0 +1,76 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ireefleet_jobs.results.bisection import narrow
+from ireefleet_jobs.results.report import Report, Result, Timing
+from ireefleet_jobs.timing.speeds import compare_recorded, speed_of
+from ireefleet_jobs.timing.statistics import Estimate, find_shifts, paired_ratio, unpaired_ratio
+
+
+@pytest.mark.parametrize(
+    ("ratio", "speed"),
+    [
+        ((1.15, 1.12, 1.18), "slower"),
+        ((0.85, 0.83, 0.87), "faster"),
+        ((1.02, 1.019, 1.021), "same"),  # Certain, but too small to matter.
+        ((1.15, 1.01, 1.30), "inconclusive"),  # Large, but with no margin over the noise.
+        ((1.00, 0.90, 1.10), "inconclusive"),
+    ],
+)
+def test_a_verdict_needs_both_size_and_margin(ratio, speed):
+    assert speed_of(Estimate(*ratio), 0.05) == speed
+
+
+def test_taking_turns_sees_through_a_drift_that_hides_the_difference_otherwise():
+    chance = random.Random(1)
+    machine = [chance.uniform(1, 2) for _ in range(60)]
+    ours, theirs = ([factor * m * chance.gauss(1, 0.02) for m in machine] for factor in (1.15, 1))
+    assert speed_of(paired_ratio(ours, theirs), 0.05) == "slower"
+    assert speed_of(unpaired_ratio(ours, theirs), 0.05) == "inconclusive"
+
+
+def test_times_on_record_from_unlike_hardware_decide_nothing():
+    def report(ms, hardware):
+        figures = {"median_ms": ms, "ci_low_ms": ms, "ci_high_ms": ms, "samples_ms": [ms] * 9}
+        timing = Timing(**figures, hardware=hardware, heat=str(ms))
+        result = Result(
+            program="p", case="c", target="t", outcome="ran", step="benchmark", timing=timing
+        )
+        return Report(job="j", name="n", state="succeeded", steps={}, results=[result])
+
+    def verdict(hardware):
+        return compare_recorded(report(2, hardware), report(1, "old"), 0.05).results[0].comparison
+
+    assert (verdict("old").verdict, verdict("new").verdict) == ("slower", "inconclusive")
+    assert "new against old" in verdict("new").note
+
+
+@pytest.mark.parametrize(
+    ("levels", "places"),
+    [
+        ([1] * 40, []),
+        ([1] * 20 + [3] + [1] * 20, []),
+        ([1] * 10 + [1.3] * 5, [10]),
+        ([1] * 30 + [1.5] * 6 + [1] * 30, [30, 36]),
+        ([1] * 20 + [1.02] * 20, []),
+        ([1, 1, 2, 2], []),
+    ],
+)
+def test_a_shift_is_a_new_level_that_lasts(levels, places):
+    chance = random.Random(2)
+    assert [
+        at for at, _ in find_shifts([level * chance.gauss(1, 0.02) for level in levels], 0.05)
+    ] == places
+
+
+@given(st.integers(1, 40), st.integers(0, 40), st.sets(st.integers(1, 80)))
+def test_bisection_brackets_the_first_bad_one_around_those_that_it_cannot_test(good, bad, broken):
+    def test(name):
+        return "untestable" if name in broken else "good" if name < good else "bad"
+
+    last_good, *between, first_bad = narrow(range(good + bad + 1), test)
+    assert last_good < good <= first_bad
+    assert set(between) <= broken

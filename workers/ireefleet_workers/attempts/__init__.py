@@ -1,0 +1,1 @@
+"""What a step works with: its folder, its artifacts, its toolchain and its tensors."""

@@ -1,0 +1,308 @@
+"""What a step works with: a scratch folder, artifacts, supervised children and a log."""
+
+import errno
+import os
+import shlex
+import shutil
+import stat
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.devices.inventory import Device
+from ireefleet_jobs.iree.toolchains import Toolchain
+from ireefleet_jobs.protocol.orders import Order
+from ireefleet_jobs.protocol.tasks import CheckRequest
+from ireefleet_jobs.resolve.job import Files, Model
+from ireefleet_jobs.spec.frontends import is_code
+from ireefleet_workers.attempts.blobs import BlobCache
+from ireefleet_workers.attempts.toolchains import provide
+from ireefleet_workers.base.diagnostics import framework_problem
+from ireefleet_workers.base.resources import default_threads
+from ireefleet_workers.base.software import Installation, installed_toolchain
+from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool
+from ireefleet_workers.children.process import ChildLog, start
+from ireefleet_workers.children.warm import Response, WarmChild
+from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, Watchdog, failed
+from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
+from ireefleet_workers.runner.wire import Header, Payload
+
+_BAD_NAMES = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+
+
+class ToolExit(NamedTuple):
+    status: int
+    output: str
+    seconds: float
+    peak_memory: int
+    """The kernel's high-water mark, as last seen."""
+
+
+@dataclass
+class Attempt:
+    order: Order
+    device: Device | None
+    scratch: Path
+    blobs: BlobCache
+    pool: ChildPool
+    watchdog: Watchdog
+    aborted: threading.Event
+    announce: Callable[[str], None]
+    """Tells the scheduler what the attempt waits for."""
+    prebuilt: PrebuiltSoftware | None = None
+    command: str = ""
+    log: str = ""
+    made: dict[Digest, int] = field(default_factory=dict)
+    held: list[Digest] = field(default_factory=list)
+    """Pinned in the node's cache until the attempt is released."""
+    _children: dict[ChildKind, WarmChild] = field(default_factory=dict)
+    _folders: list[Path] = field(default_factory=list)
+    """Its own, inside those of its children."""
+    _laid_out: list[Path] = field(default_factory=list)
+    """Files and temporary folders that its children rely on."""
+    _files: list[Path] = field(default_factory=list)
+    """Outside any folder of its own."""
+
+    def child_limits(self, who: str, seconds: float | None = None, key: str = "") -> ChildLimits:
+        limits, request = self.order.limits, self.order.request
+        runs = request.step in (Step.VERIFY, Step.BENCHMARK)
+        key = key or ("run_timeout" if runs else "compile_timeout")
+        to_raise = "" if isinstance(request, CheckRequest) else key
+        return ChildLimits(
+            who, seconds or getattr(limits, key), to_raise, limits.memory, self.aborted
+        )
+
+    def hold(self, digest: Digest) -> bool:
+        """Pin an artifact, and say whether the node has it."""
+        self.blobs.pin([digest])
+        self.held.append(digest)
+        return self.blobs.has(digest)
+
+    def lay_out(self, files: Files, folder: str | Path) -> Path:
+        """Copies, not links: foreign code must not be able to change the cache."""
+        root = self.scratch / folder
+        for name, digest in files.items():
+            try:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                self._laid_out.append(shutil.copyfile(self.blobs.path(digest), root / name))
+            except OSError as error:
+                if error.errno not in _BAD_NAMES:
+                    raise
+                problem = f"{name} cannot be a file's name: {error.strerror}. Rename it."
+                raise failed(Fault.REFUSED, problem) from None
+        return root
+
+    def show(self, digest: Digest, child: WarmChild) -> str:
+        """A path by which the child can read an artifact. It cannot read the node's cache."""
+        if not self.pool.protection.is_on:
+            return str(self.blobs.path(digest))
+        assert child.folder
+        link = child.folder / "given" / self.blobs.path(digest).name
+        with suppress(FileExistsError):
+            link.hardlink_to(self.blobs.path(digest))
+            self._files.append(link)
+        return str(link)
+
+    def open_made(self, path: Path) -> IO[bytes]:
+        """A file that a child wrote. A link must not lead us to one that it could not read."""
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        real = Path(f"/proc/self/fd/{fd}").readlink()
+        is_inside = any(map(real.is_relative_to, (self.scratch, *self._folders)))
+        if not (is_inside and stat.S_ISREG(os.fstat(fd).st_mode)):
+            os.close(fd)
+            problem = f"{path.name} is not a plain file in the scratch folder. Write it as one."
+            raise failed(Fault.REFUSED, printable(problem))
+        return os.fdopen(fd, "rb")
+
+    def keep(self, path: Path) -> Digest:
+        """Turn a child's file into an artifact. By a copy, since it may still be open there."""
+        copy = self._new_file()
+        with self.open_made(path) as source, copy.open("xb") as file:
+            shutil.copyfileobj(source, file, 1 << 20)
+        return self.keep_bytes(copy)
+
+    def keep_all(self, root: Path, folder: str, but: Collection[str] = ()) -> Files:
+        """The files in a folder, by their paths below `root`."""
+        paths = (path for path in sorted((root / folder).rglob("*")) if path.is_file())
+        named = {printable(str(path.relative_to(root))): path for path in paths}
+        return {name: self.keep(path) for name, path in named.items() if name not in but}
+
+    def keep_bytes(self, payload: Payload) -> Digest:
+        path = self.as_file(payload)
+        size, digest = path.stat().st_size, self.blobs.adopt(path)
+        self.held.append(digest)
+        self.made[digest] = size
+        return digest
+
+    def as_file(self, payload: Payload) -> Path:
+        if isinstance(payload, Path):
+            return payload
+        (path := self._new_file()).write_bytes(payload)
+        return path
+
+    @cached_property
+    def toolchain(self) -> Installation:
+        return self.provide(self.order.request.toolchain)
+
+    def provide(self, toolchain: Toolchain | None) -> Installation:
+        if toolchain is None:
+            return installed_toolchain()
+        try:
+            return provide(toolchain, self.scratch.parent.with_name("toolchains"), self)
+        except TaskFailedError as error:
+            if self.order.request.step is Step.INSTALL or not error.failure.is_programs:
+                raise
+            # Another node could install it, so this is no verdict on the program.
+            raise failed(Fault.NODE_ERROR, error.failure.message) from None
+
+    def run_tool(
+        self,
+        who: str,
+        command: Sequence[str],
+        cwd: Path,
+        *,
+        stdout: Path | None = None,
+        seconds: float | None = None,
+        environment: Mapping[str, str] | None = None,
+        readable: Sequence[Path] = (),
+        is_confined: bool = True,
+    ) -> ToolExit:
+        """It may write in the scratch folder. A signal or a limit raises `TaskFailedError`."""
+        self.command = self.command or shlex.join([Path(command[0]).name, *command[1:]])
+        (temporary := self.scratch / "tmp").mkdir(parents=True, exist_ok=True)
+        self._laid_out.append(temporary)
+        environment = {"TMPDIR": str(temporary), **(environment or {})}
+        confinement = self.pool.protection.for_child([self.scratch], readable)
+        log, began = ChildLog(), time.monotonic()
+        try:
+            with stdout.open("xb") if stdout else nullcontext() as file:
+                process = start(
+                    command, log, cwd, (), file, environment, confinement if is_confined else None
+                )
+            with self.watchdog.watching(process.pid, self.child_limits(who, seconds), log) as watch:
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+            ended = ToolExit(
+                process.wait(), log.take(), time.monotonic() - began, watch.peak_memory
+            )
+        finally:
+            log.close()
+        self.log += ended.output
+        if ended.status < 0 or watch.breach:
+            raise TaskFailedError(watch.death(ended.status))
+        return ended
+
+    def kind(self, name: str, python_path: str) -> ChildKind:
+        return ChildKind(name, self.order.job, self.order.submitter, python_path)
+
+    @property
+    def card(self) -> str:
+        return self.device.card if self.device else ""
+
+    def runner_kind(self, device: str, toolchain: Toolchain | None) -> ChildKind:
+        python_path = self.provide(toolchain).python_path if toolchain else ""
+        return self.kind(RUNNER, python_path)._replace(device=device, card=self.card)
+
+    def runner(self, device: str) -> WarmChild:
+        return self.child(self.runner_kind(device, self.order.request.toolchain))
+
+    def frontend(self, model: Model, threads: int | None = None) -> WarmChild:
+        # Only importers load the compiler: a framework's child serves every toolchain.
+        python_path = self.toolchain.python_path if self.order.request.step is Step.IMPORT else ""
+        kind = self.kind(model.frontend, python_path)._replace(
+            threads=threads or default_threads(),
+            runs_source=model.name in model.files and is_code(model.name),
+        )
+        return self.child(kind)
+
+    def child(self, kind: ChildKind) -> WarmChild:
+        """The attempt has it until it is released."""
+        if kind not in self._children:
+            self._children[kind] = child = self.pool.take(kind, self.order.fresh)
+            assert child.folder
+            self._laid_out.append(child.folder / "tmp")
+        return self._children[kind]
+
+    def folder_of(self, child: WarmChild) -> Path:
+        """A new folder in which the child may write."""
+        assert child.folder
+        self._folders.append(folder := child.folder / "work" / uuid.uuid4().hex)
+        folder.mkdir()
+        return folder
+
+    def ask(
+        self,
+        child: WarmChild,
+        child_limits: ChildLimits,
+        request: Header,
+        payloads: Sequence[Payload] = (),
+    ) -> Response:
+        """A reply with an `error` is a refusal of the program. Any other failure is raised."""
+        try:
+            reply, data = child.ask(request, payloads, child_limits, self.watchdog, self._new_file)
+        except OSError:
+            child.end()  # A message was left half sent or half read.
+            raise
+        finally:
+            self.log += child.log.take()
+        if "error" in reply and reply["kind"] != "refusal":
+            child.end()
+            raise TaskFailedError(_failure_of(reply, child_limits.who))
+        return reply, data
+
+    def has_lost_a_file(self) -> bool:
+        """Whether one that it laid out has gone, as when something tidies the disk."""
+        return not all(path.exists() for path in self._laid_out)
+
+    def may_blame_a_used_child(self) -> bool:
+        """A runner may be broken unseen. A framework that still answers is taken at its word."""
+        if self.pool.stuck_on(self.card):  # A fresh one would be caught there too.
+            return False
+        return any(
+            child.uses and (kind.name == RUNNER or child.status is not None)
+            for kind, child in self._children.items()
+        )
+
+    def release(self, *, after_failure: bool, keeps_children: bool = True) -> None:
+        """Remove its files, and give its children back.
+
+        A runner is replaced after any fault, since a module can corrupt its memory unseen.
+        """
+        while self._files:
+            with suppress(OSError):
+                self._files.pop().unlink()
+        for folder in (self.scratch, *self._folders):
+            if os.path.lexists(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+        self._folders.clear()
+        self._laid_out.clear()
+        while self._children:
+            kind, child = self._children.popitem()
+            child.uses += not isinstance(self.order.request, CheckRequest)  # That leaves it sound.
+            if keeps_children and not (after_failure and kind.name == RUNNER):
+                self.pool.give_back(kind, child)
+            else:
+                child.discard()
+
+    def _new_file(self) -> Path:
+        self._files.append(path := self.blobs.staging_path())
+        return path
+
+
+def _failure_of(reply: Header, who: str) -> Failure:
+    said = framework_problem(reply["error"]).rstrip(".: ")
+    match reply["kind"]:
+        case "memory":
+            return Failure.of(Fault.MEMORY_REFUSED, f"{who} was refused memory ({said}).")
+        case "system":
+            return Failure.of(Fault.NODE_ERROR, f"{who} met trouble on its node ({said}).")
+    return Failure.internal(said)

@@ -1,0 +1,148 @@
+"""Make a case's tensors, and judge its outputs. The submitter chooses their size.
+
+So the node calls these functions itself only for small ones. For large ones it asks a child, which
+has the task's limits, through the handlers at the end.
+"""
+
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.value import digest_of
+from ireefleet_jobs.protocol.answers import Compared, Verified
+from ireefleet_jobs.protocol.tasks import CompareRequest, VerifyRequest
+from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.tensors.judging import OutputChecker, disagreement
+from ireefleet_jobs.tensors.literals import show_values
+from ireefleet_jobs.tensors.signatures import Argument
+from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, Tensor
+from ireefleet_jobs.tensors.types import (
+    DTYPES,
+    Array,
+    DType,
+    TensorType,
+    dtype_of_hal_code,
+    raw_bytes,
+)
+from ireefleet_workers.runner import wire
+from ireefleet_workers.runner.wire import Buffer, Header
+
+_PRINTED_ELEMENTS = 64
+_TENSOR = TypeAdapter[Tensor](Tensor)
+
+
+def make(tensor: Tensor, dtype: DType, open: Opener) -> Array:
+    with np.errstate(over="ignore"):  # A demoted input, of which the result already warns.
+        return tensor.load(open).astype(dtype.numpy, copy=False)
+
+
+def judge(
+    request: VerifyRequest, described: list[list[Header]], buffers: Sequence[Buffer], open: Opener
+) -> tuple[Verified, list[Buffer]]:
+    """The verdict on what a runner gave for each call, and the bytes of the outputs to keep."""
+    calls, data = request.execution.calls, iter(buffers)
+    judge = OutputChecker(request.tolerance, request.conversions, request.random_reference)
+    actual: list[tuple[str, Array]] = []
+    for index, (call, outputs) in enumerate(zip(calls, described, strict=True)):
+        declared = (*call.function.outputs, *[Argument()] * len(outputs))
+        try:
+            got = [_output_array(each, data, declared[i]) for i, each in enumerate(outputs)]
+        except InputError as error:
+            return Verified(failure=Failure.of(Fault.REFUSED, str(error))), []
+        prefix = f"call {index + 1} ({call.function.name}), " if len(calls) > 1 else ""
+        names = [f"{prefix}output {declared[i].name or i}" for i in range(len(got))]
+        actual += zip(names, got, strict=True)
+        if call.expect is None:
+            judge.skip(prefix, got)
+        else:
+            want = [
+                None if isinstance(each, IgnoredOutput) else each.load(open) for each in call.expect
+            ]
+            judge.check(prefix, names, got, want, declared)
+    keeps = judge.problems or not judge.compared or judge.skipped or request.keep_outputs
+    kept = actual if keeps else []
+    wrong = Failure.of(Fault.WRONG_OUTPUT, judge.summary(), judge.cause) if judge.problems else None
+    verified = Verified(
+        failure=wrong,
+        warnings=judge.warnings(),
+        compared=judge.compared,
+        outputs=tuple(_output(name, array) for name, array in kept),
+    )
+    return verified, [raw_bytes(array) for _, array in kept]
+
+
+def compare(request: CompareRequest, open: Opener) -> Compared:
+    """Sort the runs of one case into camps that agree."""
+
+    def load(output: Output) -> Array:
+        with open(output.artifact) as file:
+            return TensorType.parse(output.type).view(file.read())
+
+    def differ(one: int, other: int) -> str:
+        names = [output.name for output in request.runs[one]]
+        first, second = ([load(output) for output in request.runs[run]] for run in (one, other))
+        return disagreement(names, first, second, request.tolerance, request.conversions)
+
+    camps: list[list[int]] = []
+    for run in range(len(request.runs)):
+        if camp := next((camp for camp in camps if not differ(camp[0], run)), None):
+            camp.append(run)
+        else:
+            camps.append([run])
+    difference = differ(camps[0][0], camps[1][0]) if len(camps) > 1 else ""
+    return Compared(camps=tuple(map(tuple, camps)), difference=difference)
+
+
+def _output(name: str, array: Array) -> Output:
+    values = show_values(array) if array.size <= _PRINTED_ELEMENTS else None
+    type, digest = str(TensorType.of(array)), digest_of(raw_bytes(array))
+    return Output(type=type, artifact=digest, name=name, values=values)
+
+
+def _output_array(described: Header, data: Iterator[Buffer], argument: Argument) -> Array:
+    """An output as the function declares it: the runtime forgets signs and widens scalars."""
+    declared = argument.type.dtype if argument.type else None
+    if "number" in described:
+        number = np.array(described["number"])
+        return number.astype(declared.numpy) if declared else number
+    dtype = dtype_of_hal_code(described["element"])
+    if dtype.kind == "bool":  # Only the lowest bit of an i1's byte means anything.
+        bits: Array = np.frombuffer(next(data), np.uint8) & 1
+        return bits.view(bool).reshape(described["shape"])
+    if declared and declared.differs_only_in_sign(dtype):
+        dtype = declared
+    return TensorType(tuple(described["shape"]), dtype).view(next(data))
+
+
+def _opener(request: Header) -> Opener:
+    return lambda digest: Path(request["files"][digest]).open("rb")
+
+
+def _make(request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]:
+    tensor = _TENSOR.validate_json(request["tensor"])
+    return {}, [raw_bytes(make(tensor, DTYPES[request["dtype"]], _opener(request)))]
+
+
+def _judge(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
+    asked = VerifyRequest.model_validate_json(request["request"])
+    verified, kept = judge(asked, request["outputs"], buffers, _opener(request))
+    return {"answer": verified.model_dump_json()}, kept
+
+
+def _compare(request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]:
+    compared = compare(CompareRequest.model_validate_json(request["request"]), _opener(request))
+    return {"answer": compared.model_dump_json()}, []
+
+
+def preload() -> None:
+    """Importing this module is all that it takes."""
+
+
+def serve(channel: socket.socket) -> None:
+    handlers = {"make": _make, "judge": _judge, "compare": _compare}
+    wire.serve(channel, handlers, lambda error: isinstance(error, InputError))

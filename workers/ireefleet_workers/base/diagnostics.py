@@ -1,0 +1,101 @@
+"""The part of a tool's output that tells a user what went wrong."""
+
+import errno
+import os
+import re
+
+from ireefleet_jobs.base.text import printable, shorten
+from ireefleet_jobs.results.causes import normalised
+from ireefleet_workers.runner.wire import SYSTEM_ERRORS
+
+_LONGEST_LINE = 400
+_FRAMES_IN_A_CAUSE = 2
+_SIGNAL_FRAMES = re.compile(
+    r"PrintStackTrace|SignalHandler|libc\.so|\babort\b|\braise\b|pthread_kill"
+    # Nor does a frame with no name say where, or one of the drivers that every pass goes through.
+    r"|^\(/|^[\w: ]*function_ref<|^mlir::PatternApplicator|GreedyPatternRewriteDriver\.cpp"
+)
+
+
+_LACK_OF_MEMORY = r"bad[_ ]alloc|out of memory|OOM when|(can't|failed to|unable to) allocate"
+_OF_A_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM)
+_SYSTEM_TROUBLE = re.compile(
+    "|".join([*map(os.strerror, (*SYSTEM_ERRORS, *_OF_A_PATH)), _LACK_OF_MEMORY]), re.IGNORECASE
+)
+
+
+def mentions_system_trouble(output: str) -> bool:
+    """A reason for doubt, never for a verdict: a program may print these words too."""
+    return _SYSTEM_TROUBLE.search(output) is not None
+
+
+def is_diagnostic(output: str) -> bool:
+    """Whether the compiler blames a place in the source, for something that is in the source.
+
+    It also blames a place when it cannot write or link the code, whatever the reason for that.
+    """
+    if "failed to serialize executable" in output:
+        return "error: undefined symbol" in output
+    return re.search(r"(:\d+|\)): error: ", output) is not None
+
+
+def linker_signal(output: str) -> int:
+    """The signal that ended the linker, or 0. IREE prints the status that a shell gave for it."""
+    said = re.search(r"^Linking failed; .* returned exit code (\d{1,5}):", output, re.MULTILINE)
+    if not said:
+        return 0
+    if os.WIFSIGNALED(status := int(said[1])):
+        return os.WTERMSIG(status)
+    return number if 0 < (number := os.WEXITSTATUS(status) - 128) <= 64 else 0
+
+
+def compiler_problem(output: str) -> str:
+    """The first error, with the source line and its caret where the compiler quotes them."""
+    lines = [line for line in output.splitlines() if line.strip()]
+    first = next((i for i, line in enumerate(lines) if re.search(r"\berror:", line)), 0)
+    quoted = len(lines) > first + 2 and lines[first + 2].strip() == "^"
+    fits = quoted and len(lines[first + 1]) < 160
+    return "\n".join(
+        shorten(each, _LONGEST_LINE) for each in lines[first : first + (3 if fits else 1)]
+    )
+
+
+def compiler_cause(output: str) -> str:
+    """The first error without its details, and the operation that it is about."""
+    if not (error := re.search(r"\berror: .*", output)):
+        return ""
+    cause = normalised(error[0])
+    rest = output[error.start() :].split("error: ", 2)[1]
+    shown = re.search(
+        r'(?:see current operation|illegal|\'):\s*(?:%[^=\n]*= )?"?([\w.]+)(.*)', rest
+    )
+    wrapped = shown and shown[1] == "torch.operator" and re.search(r'"(\w+\.[\w.]+)"', shown[2])
+    if wrapped:
+        return (
+            cause.replace("torch.operator", wrapped[1])
+            if "torch.operator" in cause
+            else f"{cause} ({wrapped[1]})"
+        )
+    return f"{cause} ({shown[1]})" if shown and shown[1] not in cause else cause
+
+
+def crash_frames(output: str) -> list[str]:
+    """The failed assertion, or else the functions on top of LLVM's stack dump."""
+    if stated := re.search(r"(Assertion .* failed|LLVM ERROR: .*)", output):
+        return [shorten(stated[1], _LONGEST_LINE)]
+    frames = re.findall(r"^ *#\d+ 0x[0-9a-f]+ (.*)", output, re.MULTILINE)
+    named = [frame for frame in frames if not _SIGNAL_FRAMES.search(frame)][:_FRAMES_IN_A_CAUSE]
+    return [shorten(f.replace("(anonymous namespace)::", "").partition("(")[0], 160) for f in named]
+
+
+def runtime_problem(error: str) -> str:
+    """An IREE status without the runtime's own source locations and its stack."""
+    text = re.sub(r"\S+\.(c|cc|h):\d+: ", "", error.strip().partition("\n")[0])
+    text = re.sub(r"^(ValueError|RuntimeError): |; while (invoking|calling).*", "", text)
+    return shorten(printable(text).rstrip(";: ."), _LONGEST_LINE)
+
+
+def framework_problem(error: str) -> str:
+    """A framework's message, which may run to pages, cut to its first lines."""
+    lines = [line.strip() for line in printable(error).splitlines() if line.strip()]
+    return shorten("\n".join(shorten(line, _LONGEST_LINE) for line in lines[:6]), 900)

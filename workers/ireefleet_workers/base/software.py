@@ -1,0 +1,108 @@
+"""What is installed here: the toolchain and the frameworks. Nothing is imported to find out."""
+
+import hashlib
+import re
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import ireefleet_jobs
+from ireefleet_jobs.base.errors import UnavailableError
+
+COMPILER, RUNTIME = "iree/compiler/_mlir_libs/iree-compile", "iree/_runtime_libs"
+_REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "mlir": (),
+    "vmfb": (),
+    "tensorflow": (("tensorflow", "tensorflow-cpu", "tf-nightly"), ("keras",)),
+    "onnx": (("onnx",), ("onnxruntime", "onnxruntime-gpu")),
+    "tflite": (("tosa-converter-for-tflite",), ("ai-edge-litert",)),
+    "torch": (("torch",), ("iree-turbine",)),
+}
+"""For each frontend, the distributions that it needs, each with the names that it may go by."""
+
+
+@dataclass(frozen=True)
+class Installation:
+    """A toolchain on this machine."""
+
+    version: str
+    fingerprint: str
+    root: Path
+    """The folder that holds its `iree` package."""
+    runtime_root: Path
+    is_own: bool = True
+
+    @property
+    def compiler(self) -> Path:
+        """The native program. The one on the PATH is a wrapper that costs 0.4 s a call."""
+        return self.root / COMPILER
+
+    @property
+    def python_path(self) -> str:
+        """What a child must look in first, to import this one."""
+        return "" if self.is_own else str(self.root)
+
+    def tool(self, name: str) -> Path:
+        return self.runtime_root / RUNTIME / name
+
+
+@cache
+def installed_toolchain() -> Installation:
+    compiler, runtime = _find("iree-base-compiler"), _find("iree-base-runtime")
+    if not compiler or not runtime or compiler.version != runtime.version:
+        raise UnavailableError(
+            "IREE's compiler and runtime must be installed, in one version. "
+            "Run: pip install --upgrade iree-base-compiler iree-base-runtime"
+        )
+    return Installation(
+        version=compiler.version,
+        fingerprint=_fingerprint(_build_of(each) for each in (compiler, runtime)),
+        root=Path(str(compiler.locate_file(""))),
+        runtime_root=Path(str(runtime.locate_file(""))),
+    )
+
+
+@cache
+def known_flags(toolchain: Installation | None = None) -> frozenset[str]:
+    """The names of the flags that a compiler takes: by default, the installed one."""
+    command = [str((toolchain or installed_toolchain()).compiler), "--help-hidden"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return frozenset(f"--{name}" for name in re.findall(r"^ +--?([\w.+-]+)", listing, re.MULTILINE))
+
+
+@cache
+def own_build() -> str:
+    """Our version, with a fingerprint of what nodes and the scheduler must have in common."""
+    packages = (Path(__file__).parent, Path(ireefleet_jobs.__file__).parent)
+    sources = (path.read_text("utf-8") for each in packages for path in sorted(each.rglob("*.py")))
+    return f"{metadata.version('ireefleet')} ({_fingerprint(sources)[:8]})"
+
+
+def installed_frontends() -> dict[str, str]:
+    """The frontends that can run here. A fingerprint covers the framework and our own importer."""
+    ours = sorted((Path(__file__).parent / "frontends").rglob("*.py"))
+    importer = _fingerprint(path.read_text(encoding="utf-8") for path in ours)
+    found = {name: [_find(*names) for names in needs] for name, needs in _REQUIREMENTS.items()}
+    return {
+        name: _fingerprint([importer, *(each.version for each in distributions if each)])
+        for name, distributions in found.items()
+        if all(distributions)
+    }
+
+
+def _find(*names: str) -> metadata.Distribution | None:
+    return next((found for name in names for found in metadata.distributions(name=name)), None)
+
+
+def _build_of(distribution: metadata.Distribution) -> str:
+    """The wheel's own hashes of its files, which tell two builds of one version apart."""
+    record = (distribution.read_text("RECORD") or "").splitlines()
+    hashed = sorted(line for line in record if line.startswith("iree/") and ".pyc," not in line)
+    return "\n".join([distribution.version, *hashed])
+
+
+def _fingerprint(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The devices of this machine: finding them, and locking them."""

@@ -1,0 +1,1 @@
+"""The process that takes a scheduler's orders and answers them."""

@@ -1,0 +1,59 @@
+"""The agent: the one process of ours on a node, which lives as long as its scheduler wants it."""
+
+import os
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import platformdirs
+import psutil
+
+from ireefleet_jobs.base import confinement
+from ireefleet_jobs.base.confinement import Confine
+from ireefleet_workers.base.resources import collect_garbage_rarely
+from ireefleet_workers.children.process import kill_tree
+from ireefleet_workers.children.protection import ConfinementPolicy
+from ireefleet_workers.node.endpoint import Endpoint
+from ireefleet_workers.node.settings import AgentSettings
+from ireefleet_workers.node.worker import Worker
+
+_ORPHANED_AFTER = 60.0
+
+
+class Agent(Endpoint):
+    def __init__(self, settings: AgentSettings) -> None:
+        home = os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
+        (root := Path(home).expanduser() / settings.folder).mkdir(parents=True, exist_ok=True)
+        self._heard_at = time.monotonic()
+        (mark := root / "agent").write_text(name := uuid.uuid4().hex)
+        threading.Thread(target=self._exit_when_unwanted, args=(mark, name), daemon=True).start()
+        tempfile.gettempdir()  # Fixed now, while it is where every other fleet has its locks.
+        mode = Confine.named(os.environ.get(confinement.VARIABLE)) or Confine(settings.confine)
+        protection = ConfinementPolicy(mode, [*settings.private, home, str(root)])
+        super().__init__(
+            Worker(root, protection, name=settings.name, most_slots=settings.most_slots)
+        )
+        collect_garbage_rarely()
+
+    def collect(self, patience: float) -> list[Any]:
+        self._heard_at = time.monotonic()
+        return super().collect(patience)
+
+    def _exit_when_unwanted(self, mark: Path, name: str) -> None:
+        """An agent ends with its scheduler, but not with one that is frozen or cut off."""
+        while time.monotonic() - self._heard_at < _ORPHANED_AFTER:
+            with suppress(OSError):
+                if mark.read_text() not in (name, ""):  # A later scheduler's agent has come.
+                    break
+            time.sleep(0.5)
+        exit_with_children()
+
+
+def exit_with_children() -> NoReturn:
+    for child in psutil.Process().children():
+        kill_tree(child.pid)
+    os._exit(0)

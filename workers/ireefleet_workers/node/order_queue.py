@@ -1,0 +1,134 @@
+"""A node's queue of orders and its news of them, so that both can travel in batches."""
+
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from ireefleet_jobs.base.faults import Failure
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.protocol.orders import Order, Reply
+from ireefleet_jobs.protocol.tasks import CheckRequest
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.node.messages import (
+    InputsMissing,
+    NodeMessage,
+    OrderBlocked,
+    OrderFinished,
+    OrderUnstarted,
+    encode,
+)
+from ireefleet_workers.node.worker import Worker
+
+SMALL = 256 << 10
+"""Artifacts up to this size travel with orders and replies, which saves a call for each."""
+_LONGEST_WAIT = 1.0
+_BUSY, _GATHERING_PER_ORDER = 6, 0.001
+
+
+class OrderQueue:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._attempts: dict[str, Attempt] = {}
+        self._messages = SimpleQueue[list[Any]]()
+        node = worker.node
+        self._slots = ThreadPoolExecutor(node.slots, "slot")
+        self._gpus = {
+            device.card: ThreadPoolExecutor(node.slots_per_gpu, "gpu")
+            for device in node.devices
+            if device.card
+        }
+        """Work for a GPU waits here for its turn, and only then for a slot."""
+        # A check must wait neither for a long compile nor for that of a GPU which hangs.
+        self._checks = ThreadPoolExecutor(len(node.devices) + 1, "check")
+        self._lock = threading.Lock()
+        self._queued = deque[tuple[float, str, Future[None]]]()
+
+    def take(self, orders: Iterable[Order], small: Mapping[Digest, bytes]) -> None:
+        for digest, data in small.items():
+            with suppress(OSError):  # Its order will report it as lacking, and fail properly then.
+                self._worker.receive("", data, digest)
+        for order in orders:
+            with self._lock:
+                if order.id not in self._attempts:
+                    self._attempts[order.id] = self._worker.admit(
+                        order, partial(self._block, order.id)
+                    )
+            attempt = self._attempts[order.id]
+            if isinstance(order.request, CheckRequest):
+                self._queue(self._checks, self._serve, attempt)
+            elif attempt.card:
+                self._queue(self._gpus[attempt.card], self._serve_in_a_slot, attempt)
+            else:
+                self._queue(self._slots, self._serve, attempt)
+
+    def abort(self, order_ids: Iterable[str]) -> None:
+        for order_id in order_ids:
+            if attempt := self._attempts.get(order_id):
+                attempt.aborted.set()
+
+    def drop(self, order_id: str) -> None:
+        if attempt := self._attempts.pop(order_id, None):
+            self._worker.blobs.unpin(attempt.held)
+
+    def collect(self, patience: float) -> list[list[Any]]:
+        """All the news there is, encoded, once there is some."""
+        while self._queued and time.monotonic() - self._queued[0][0] > _LONGEST_WAIT:
+            _, order_id, future = self._queued.popleft()
+            if future.cancel():
+                self.drop(order_id)
+                self._messages.put(encode(OrderUnstarted(order_id)))
+        try:
+            waiting = [self._messages.get(timeout=patience)]
+        except Empty:
+            return []
+        if (queued := len(self._attempts) // self._worker.node.slots) > _BUSY:
+            # The slots have work meanwhile, and one answer and one commit then serve more of it.
+            time.sleep(min(queued * _GATHERING_PER_ORDER, 0.1))
+        return waiting + [self._messages.get() for _ in range(self._messages.qsize())]
+
+    def _queue(
+        self, threads: ThreadPoolExecutor, serve: Callable[[Attempt], None], attempt: Attempt
+    ) -> Future[None]:
+        future = threads.submit(serve, attempt)
+        self._queued.append((time.monotonic(), attempt.order.id, future))
+        return future
+
+    def _serve_in_a_slot(self, attempt: Attempt) -> None:
+        with suppress(CancelledError):  # It waited too long, and has been given back.
+            self._queue(self._slots, self._serve, attempt).result()
+
+    def _block(self, order_id: str, reason: str) -> None:
+        self._messages.put(encode(OrderBlocked(order_id, reason)))
+
+    def _serve(self, attempt: Attempt) -> None:
+        """Whatever goes wrong with one order ends that order alone."""
+        try:
+            self._messages.put(encode(self._message_of(attempt)))
+        except Exception as error:
+            log = printable(traceback.format_exc())
+            self._messages.put(encode(self._failed(attempt, self._worker.failure_of(error), log)))
+
+    def _failed(self, attempt: Attempt, failure: Failure, log: str = "") -> OrderFinished:
+        self.drop(attempt.order.id)
+        answer = attempt.order.request.answer_type(failure=failure)
+        return OrderFinished(attempt.order.id, Reply(answer=answer, log=log), {})
+
+    def _message_of(self, attempt: Attempt) -> NodeMessage:
+        order = attempt.order
+        lacking = [digest for digest in sorted(order.request.inputs()) if not attempt.hold(digest)]
+        if lacking and not attempt.aborted.is_set():
+            trouble = self._worker.disk_trouble()
+            return self._failed(attempt, trouble) if trouble else InputsMissing(order.id, lacking)
+        reply = self._worker.run(attempt)
+        small = {d: self._worker.read(d, 0, n) for d, n in reply.artifacts.items() if n <= SMALL}
+        if len(small) == len(reply.artifacts):
+            self.drop(order.id)
+        return OrderFinished(order.id, reply, small)

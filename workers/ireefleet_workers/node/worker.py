@@ -1,0 +1,183 @@
+"""One node's work, with no word of Ray: take orders, run their steps, hold the artifacts."""
+
+import resource
+import shutil
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.orders import Order, Reply
+from ireefleet_jobs.protocol.tasks import (
+    BenchmarkRequest,
+    CheckRequest,
+    CompareRequest,
+    CompileRequest,
+    ImportRequest,
+    InstallRequest,
+    LowerRequest,
+    ProbeRequest,
+    ReferenceRequest,
+    ReproduceRequest,
+    Request,
+    VerifyRequest,
+)
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.attempts.blobs import BlobCache
+from ireefleet_workers.children.pool import ChildPool
+from ireefleet_workers.children.protection import ConfinementPolicy
+from ireefleet_workers.children.watchdog import TaskFailedError, Watchdog, failed
+from ireefleet_workers.machine.locks import holding_for
+from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
+from ireefleet_workers.machine.probe import probe_node
+from ireefleet_workers.node import attribution
+from ireefleet_workers.steps.benchmark import benchmark
+from ireefleet_workers.steps.check import check_device
+from ireefleet_workers.steps.compare import compare_runs
+from ireefleet_workers.steps.compile import compile_module, lower_source, reproduce_crash
+from ireefleet_workers.steps.importing import import_model
+from ireefleet_workers.steps.probing import probe_compiler
+from ireefleet_workers.steps.reference import compute_reference
+from ireefleet_workers.steps.verify import verify
+
+CACHE_CAPACITY = 20 << 30
+
+
+def _install(request: InstallRequest, attempt: Attempt) -> Answer:
+    attempt.command = f"install IREE {attempt.toolchain.version}"
+    return Answer()
+
+
+_STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
+    InstallRequest: _install,
+    ImportRequest: import_model,
+    ReferenceRequest: compute_reference,
+    ProbeRequest: probe_compiler,
+    LowerRequest: lower_source,
+    CompileRequest: compile_module,
+    ReproduceRequest: reproduce_crash,
+    VerifyRequest: verify,
+    CompareRequest: compare_runs,
+    BenchmarkRequest: benchmark,
+    CheckRequest: check_device,
+}
+
+
+class Worker:
+    """An order is admitted, given the artifacts it lacks, run, read from, and released."""
+
+    def __init__(
+        self,
+        folder: Path,
+        protection: ConfinementPolicy | None = None,
+        *,
+        name: str = "",
+        most_slots: int | None = None,
+        prebuilt: PrebuiltSoftware | None = None,
+    ) -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are routine here.
+        self._folder = folder = folder.resolve()
+        self._scratch = folder / "scratch"
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self.blobs = BlobCache(folder / "blobs", CACHE_CAPACITY)
+        self.pool, self._watchdog = ChildPool(folder, protection), Watchdog()
+        self._prebuilt = prebuilt
+        node = probe_node(self.pool, self._watchdog, name, prebuilt)
+        self.node = node.replace(slots=min(node.slots, most_slots or node.slots))
+
+    def admit(self, order: Order, announce: Callable[[str], None] = lambda _: None) -> Attempt:
+        return Attempt(
+            order=order,
+            device=next((d for d in self.node.devices if d.id == order.device_id), None),
+            scratch=self._scratch / order.id,
+            blobs=self.blobs,
+            pool=self.pool,
+            watchdog=self._watchdog,
+            aborted=threading.Event(),
+            announce=announce,
+            prebuilt=self._prebuilt,
+        )
+
+    def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> None:
+        """Take the next chunk of an artifact. The last one comes with the digest."""
+        path = self.blobs.staging_path(transfer)
+        try:
+            with path.open("ab") as file:
+                file.write(chunk)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        if digest:
+            self.blobs.unpin([received := self.blobs.adopt(path)])
+            if received != digest:
+                raise OSError(f"{digest} was damaged on its way to {self.node.name}")
+
+    def read(self, digest: Digest, offset: int, size: int) -> bytes:
+        with self.blobs.open(digest) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def disk_trouble(self) -> Failure | None:
+        return attribution.disk_trouble(self._folder)
+
+    def failure_of(self, error: Exception) -> Failure:
+        """Of an exception in the node's own process."""
+        if isinstance(error, OSError | MemoryError):
+            return self.disk_trouble() or attribution.failure_of(error)
+        return Failure.internal(printable(repr(error)))
+
+    def run(self, attempt: Attempt) -> Reply:
+        start, request = time.monotonic(), attempt.order.request
+        if attempt.order.frees_memory:
+            self.pool.discard_idle(attempt.card)
+        answer = self._answer(attempt)
+        if answer.failure and attribution.is_doubtful(answer.failure, attempt):
+            attempt.release(after_failure=True, keeps_children=False)
+            attempt.log, attempt.made = "", {}
+            answer = self._answer(attempt)
+        failure = answer.failure and attribution.as_seen_here(answer.failure, attempt)
+        is_sound = not failure or failure.is_programs
+        attempt.release(after_failure=failure is not None, keeps_children=is_sound)
+        # Only now, or a task that filled the disk by itself would take the node out of service.
+        if failure or isinstance(request, CheckRequest):
+            failure = self.disk_trouble() or failure
+        if failure and failure.is_programs:
+            answer = answer.replace(failure=failure.replace(message=printable(failure.message)))
+        elif failure:
+            answer, attempt.made = request.answer_type(failure=failure), {}
+        return Reply(
+            answer=answer,
+            command=printable(attempt.command),
+            log=attempt.log,
+            artifacts=attempt.made,
+            span=(start, time.monotonic()),
+        )
+
+    def _answer(self, attempt: Attempt) -> Answer:
+        request = attempt.order.request
+        devices = [attempt.card or "cpu"]
+        # Work on a GPU uses the CPU too. A check hardly does, and may hang again and again.
+        if attempt.card and not isinstance(request, CheckRequest):
+            devices.append("cpu")
+        try:
+            if attempt.aborted.is_set():
+                raise failed(Fault.CANCELLED, "It was cancelled.")
+            with holding_for(devices, attempt.order.alone, attempt.aborted, attempt.announce):
+                return _STEPS[type(request)](request, attempt)
+        except TaskFailedError as error:
+            failure = error.failure
+        except InputError as error:
+            failure = Failure.of(Fault.REFUSED, f"A tensor's file cannot be read: {error}")
+        except (OSError, MemoryError) as error:
+            failure = attribution.failure_of(error)
+        except Exception as error:
+            attempt.log += printable(traceback.format_exc())
+            failure = self.failure_of(error)
+        return request.answer_type(failure=failure)
