@@ -117,5 +117,5 @@ def test_an_embedded_fleet_listens_and_connects_on_loopback_only(cli, tmp_path, 
     assert cli("run", CASES / "double.mlir", prefix=prefix).returncode == 0
     calls = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
-    assert addresses
+    assert bool(addresses) == (executor == "ray")
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

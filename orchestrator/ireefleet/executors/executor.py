@@ -44,6 +44,8 @@ class Executor(ABC):
     def __init__(self) -> None:
         self.links: dict[str, NodeLink] = {}
         self.demand: Demand = {}
+        self.is_ending = False
+        """Its agents are about to be killed, and must not be started again."""
 
     @abstractmethod
     def start(self, settings: ExecutorSettings, scheduler: SchedulerAccess) -> None:

@@ -43,6 +43,8 @@ def main(session: ProcessSession) -> int:
     except SupersededError:
         log.warning("another scheduler has taken over")
         return AGAIN
+    finally:
+        executor.is_ending = True
     session.clear()  # Our agent goes first, since a successor's will use the same folder.
     store.leases.release(given["holder"])
     return 0

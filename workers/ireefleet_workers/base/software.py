@@ -10,9 +10,11 @@ from importlib import metadata
 from pathlib import Path
 
 import ireefleet_jobs
+import ireefleet_workers
 from ireefleet_jobs.base.errors import UnavailableError
 
 COMPILER, RUNTIME = "iree/compiler/_mlir_libs/iree-compile", "iree/_runtime_libs"
+_JOBS, _WORKERS = (Path(each.__path__[0]) for each in (ireefleet_jobs, ireefleet_workers))
 _REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
     "mlir": (),
     "vmfb": (),
@@ -76,21 +78,23 @@ def known_flags(toolchain: Installation | None = None) -> frozenset[str]:
 @cache
 def own_build() -> str:
     """Our version, with a fingerprint of what nodes and the scheduler must have in common."""
-    packages = (Path(__file__).parent, Path(ireefleet_jobs.__file__).parent)
-    sources = (path.read_text("utf-8") for each in packages for path in sorted(each.rglob("*.py")))
+    sources = [*_sources_in(_WORKERS), *_sources_in(_JOBS)]
     return f"{metadata.version('ireefleet')} ({_fingerprint(sources)[:8]})"
 
 
 def installed_frontends() -> dict[str, str]:
     """The frontends that can run here. A fingerprint covers the framework and our own importer."""
-    ours = sorted((Path(__file__).parent / "frontends").rglob("*.py"))
-    importer = _fingerprint(path.read_text(encoding="utf-8") for path in ours)
+    importer = _fingerprint(_sources_in(_WORKERS / "frontends"))
     found = {name: [_find(*names) for names in needs] for name, needs in _REQUIREMENTS.items()}
     return {
         name: _fingerprint([importer, *(each.version for each in distributions if each)])
         for name, distributions in found.items()
         if all(distributions)
     }
+
+
+def _sources_in(folder: Path) -> list[str]:
+    return [path.read_text("utf-8") for path in sorted(folder.rglob("*.py"))]
 
 
 def _find(*names: str) -> metadata.Distribution | None:

@@ -26,7 +26,7 @@ class SingleNodeExecutor(Executor):
     def _start_agent(self, settings: AgentSettings) -> AgentHandle: ...
 
     def _keep(self, settings: ExecutorSettings, scheduler: SchedulerAccess) -> None:
-        while True:
+        while not self.is_ending:
             try:
                 if not scheduler.still_leads():
                     return
@@ -34,6 +34,8 @@ class SingleNodeExecutor(Executor):
             except UnavailableError:  # The store's: a node's errors come as text.
                 time.sleep(1)
             except Exception as error:
+                if self.is_ending:
+                    return
                 is_bug = not isinstance(error, AgentError)
                 log.error("Its agent does not start: %s.", reason_of(error), exc_info=is_bug)
                 os._exit(3)  # The supervisor starts another scheduler, or says why it gave up.
