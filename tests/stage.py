@@ -5,8 +5,11 @@ from ireefleet.scheduler import audits
 from ireefleet.scheduler.engine import Engine
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import Device, Node
-from ireefleet_jobs.protocol.answers import Checked, Compiled, Imported
+from ireefleet_jobs.protocol.device_check import Checked
 from ireefleet_jobs.protocol.orders import Reply
+from ireefleet_jobs.protocol.steps.compile import Compiled
+from ireefleet_jobs.protocol.steps.importing import Imported
+from ireefleet_jobs.protocol.steps.verify import Verified
 from ireefleet_jobs.tensors.signatures import Function
 
 MAIN = (Function(name="main", inputs=(), outputs=()),)
@@ -65,6 +68,23 @@ class Stage:
 
     def answer(self, order, answer):
         return self.step(OrderReplied(order.id, Reply(answer=answer), []))
+
+    def work(self, orders, answer_for=lambda order: None):
+        """Answer them all at once: as `answer_for` says, and else with success."""
+        usual = {"import": IMPORTED, "compile": COMPILED, "verify": Verified(compared=True)}
+        replies = []
+        for order in orders:
+            request = order.request
+            answer = answer_for(order) or usual.get(request.step) or request.answer_type()
+            replies.append(OrderReplied(order.id, Reply(answer=answer), []))
+        return self.step(*replies)
+
+    def finish(self, job, answer_for=lambda order: None, orders=()):
+        for _ in range(2000):
+            orders = self.work(orders, answer_for)
+            if self.store.views.state(job).is_finished:
+                return self.store.views.report(job)
+        raise AssertionError("the job never finished")
 
     def up_to_compile(self):
         (importing,) = self.step()

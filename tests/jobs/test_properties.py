@@ -15,8 +15,9 @@ from ireefleet_jobs.base.text import decode_text
 from ireefleet_jobs.base.units import parse_duration, parse_size
 from ireefleet_jobs.iree.flags import layer, name_of, split_flags, value_of
 from ireefleet_jobs.iree.run_flags import RunFlags, spell_thresholds
-from ireefleet_jobs.protocol.answers import Lowered
-from ireefleet_jobs.protocol.tasks import CompileRequest, key_of
+from ireefleet_jobs.protocol.steps.compile import CompileRequest
+from ireefleet_jobs.protocol.steps.lower import Lowered
+from ireefleet_jobs.protocol.tasks import key_of
 from ireefleet_jobs.results.causes import normalised
 from ireefleet_jobs.spec.job_spec import Case, Program, Target
 from ireefleet_jobs.spec.selection import parse_selection

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -77,3 +78,18 @@ def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_pat
         )
         assert found.result.step == "compile"
         assert "linalg.exp" in found.result.message
+
+
+@pytest.mark.slow
+def test_a_bisection_through_a_server_outlives_its_client(cli, tmp_path):
+    with Server(tmp_path / "served") as server:
+        remote = ("--server", server.url, "--token", server.TOKEN)
+        ends = ("--good", "3.11.0", "--bad", "3.14.0", "--between", "3.999.0")
+        client = cli.start("bisect", EXAMPLES / "named_op.mlir", *ends, *remote)
+        job = re.fullmatch(r"The bisection is job (\w+)\.\n", client.stderr.readline())[1]
+        client.kill()
+        cli.finish(client)
+        done = cli("wait", job, *remote, "--html", "found.html")
+    assert done.returncode == 0
+    for text in (done.stdout, (tmp_path / "found.html").read_text()):
+        assert "3.14.0 is the first bad toolchain, and 3.11.0 the last good one" in text

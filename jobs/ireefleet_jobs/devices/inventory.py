@@ -31,6 +31,10 @@ class Device(Value):
         """The GPU behind it, whichever API it is seen through. Empty if the CPU does the work."""
         return "" if self.physical == "cpu" else self.physical
 
+    def uri_with(self, driver: str | None) -> str:
+        """A job may choose among the CPU's drivers."""
+        return driver if driver and self.uri.startswith("local-") else self.uri
+
 
 class Node(Value):
     name: str

@@ -2,12 +2,17 @@
 
 import re
 from datetime import datetime
+from functools import cache
+
+from packaging.version import Version
 
 from ireefleet_jobs.base.value import CheckedDigest, Value
 
 OLDEST_RELEASE = "3.9.0"
+_FIRST_WITH_RELATIVE_THRESHOLDS = Version("3.12.0rc0")
 DISTRIBUTIONS = ("iree-base-compiler", "iree-base-runtime")
-_RELEASE = re.compile(r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?(?:rc([0-9]{1,9}))?")
+_RELEASE = re.compile(r"v?[0-9]{1,4}(\.[0-9]{1,4}){1,2}(rc[0-9]{1,9})?")
+"""Narrower than a version, since any other name is a registered toolchain's."""
 
 
 class Toolchain(Value):
@@ -25,20 +30,20 @@ def is_release(name: str) -> bool:
     return _RELEASE.fullmatch(name) is not None
 
 
-def release_order(version: str) -> tuple[float, ...]:
-    parts = _RELEASE.fullmatch(version)
-    assert parts
-    return (int(parts[1]), int(parts[2]), int(parts[3] or 0), float(parts[4] or "inf"))
+def is_supported(release: str) -> bool:
+    return Version(release) >= Version(f"{OLDEST_RELEASE}rc0")
 
 
+@cache
 def has_old_comparison(name: str) -> bool:
     """Whether its `iree-run-module` knows only absolute thresholds, and lets a NaN pass."""
-    return is_release(name) and release_order(name) < release_order("3.12.0rc0")
+    return is_release(name) and Version(name) < _FIRST_WITH_RELATIVE_THRESHOLDS
 
 
 def release_named(name: str) -> str:
     """A version in full, such as 3.11.0 for `v3.11`."""
-    *numbers, candidate = order = release_order(name)
-    if order < release_order(f"{OLDEST_RELEASE}rc0"):
+    if not is_supported(name):
         raise ValueError(f"IREE {name} is too old. Take {OLDEST_RELEASE} or a later release.")
-    return ".".join(map(str, numbers)) + (f"rc{candidate:.0f}" if "rc" in name else "")
+    version = Version(name)
+    candidate = "{}{}".format(*version.pre) if version.pre else ""
+    return f"{version.major}.{version.minor}.{version.micro}{candidate}"

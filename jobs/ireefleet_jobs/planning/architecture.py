@@ -10,8 +10,8 @@ from ireefleet_jobs.iree.targets import CompileTarget
 from ireefleet_jobs.planning.flow import FindSites, Flow, FoundSites
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.answers import Probed
-from ireefleet_jobs.protocol.tasks import FinishedTask, ProbeRequest
+from ireefleet_jobs.protocol.steps.probe import Probed, ProbeRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,13 @@ from ireefleet_jobs.planning.architecture import settle_architecture
 from ireefleet_jobs.planning.flow import FallbackNote, Flow
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.answers import Compiled, Imported, Lowered
-from ireefleet_jobs.protocol.tasks import (
-    BoundCall,
-    CompileRequest,
-    FinishedTask,
-    ImportRequest,
-    LowerRequest,
-    PinnedFunction,
-    ReproduceRequest,
-    Request,
-    TaskSpec,
-)
+from ireefleet_jobs.protocol.calls import BoundCall, PinnedFunction
+from ireefleet_jobs.protocol.requests import Request
+from ireefleet_jobs.protocol.steps.compile import Compiled, CompileRequest
+from ireefleet_jobs.protocol.steps.importing import Imported, ImportRequest
+from ireefleet_jobs.protocol.steps.lower import Lowered, LowerRequest
+from ireefleet_jobs.protocol.steps.reproduce import ReproduceRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_jobs.tensors.signatures import Function

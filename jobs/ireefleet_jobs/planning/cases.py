@@ -1,10 +1,10 @@
 """A program's cases against its functions: default cases, names, and the signature check."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ireefleet_jobs.base.errors import InputError, suggest
 from ireefleet_jobs.base.text import counted
-from ireefleet_jobs.protocol.tasks import BoundCall
+from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.resolve.job import JobCall, JobCase, JobProgram
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.signatures import AllowedSizes, Argument, Function
@@ -27,22 +27,30 @@ _IMAGE_SCALE = 16
 """A dynamic height or width of 2 would not get through a few convolutions."""
 
 
-def cases_of(program: JobProgram, functions: Sequence[Function]) -> list[JobCase]:
-    """The stated cases, or else the default ones, each with a name of its own."""
-    cases = program.cases or [c for f in functions for c in _default_cases(program, f)]
-    only = functions[0].name if len(functions) == 1 else None
-    taken = {case.name for case in cases}
-    repeats: dict[str, int] = {}
+def cases_of(program: JobProgram, functions: Sequence[Function]) -> Collection[JobCase]:
+    """The stated cases, or else the default ones."""
+    return program.cases or [
+        case for function in functions for case in _default_cases(program, function)
+    ]
 
-    def named(case: JobCase) -> JobCase:
+
+def with_names(cases: Collection[JobCase], functions: Sequence[Function]) -> Iterator[JobCase]:
+    """Each with a name of its own."""
+    only = functions[0].name if len(functions) == 1 else None
+    taken: set[str] | None = None
+    repeats: dict[str, int] = {}
+    for case in cases:
+        if case.name:
+            yield case
+            continue
+        if taken is None:
+            taken = {each.name for each in cases if each.name}
         name = base = case.label(only) or UNNAMED
         while name in taken:
             repeats[base] = repeats.get(base, 1) + 1
             name = f"{base}-{repeats[base]}"
         taken.add(name)
-        return case.replace(name=name)
-
-    return [case if case.name else named(case) for case in cases]
+        yield case.replace(name=name)
 
 
 def bind_case(

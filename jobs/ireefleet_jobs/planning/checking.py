@@ -15,14 +15,11 @@ from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.timing import time_case
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.answers import Compiled, Referenced, Verified
-from ireefleet_jobs.protocol.tasks import (
-    BoundCall,
-    Execution,
-    FinishedTask,
-    ReferenceRequest,
-    VerifyRequest,
-)
+from ireefleet_jobs.protocol.calls import BoundCall, Execution
+from ireefleet_jobs.protocol.steps.compile import Compiled
+from ireefleet_jobs.protocol.steps.reference import Referenced, ReferenceRequest
+from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import Bundling
 from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor
 

@@ -5,7 +5,7 @@ is how a new scheduler resumes a job: there is no planning state to store.
 """
 
 from collections import Counter
-from collections.abc import Generator, Hashable, Iterable
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -15,7 +15,8 @@ from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.devices.inventory import Device, Needs, Pairs, Site
 from ireefleet_jobs.devices.nvidia import driver_age
 from ireefleet_jobs.protocol.tasks import TaskSpec
-from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.results.report import Conclusion, Result
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,32 @@ class Fork:
     flows: Iterable["Flow[None]"]
 
 
+@dataclass(frozen=True)
+class ForkCases:
+    """As `Fork`, for flows that may be very many. Each is made only when the job has room."""
+
+    flows: Iterator["Flow[None]"]
+    count: int
+    needs: Needs | None = None
+    """Where they run. Cases that wait for one place keep none from starting for another."""
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Run these flows side by side. Answered with a list of what each returned."""
+
+    flows: Sequence["Flow[Any]"]
+
+
+@dataclass(frozen=True)
+class RunJob:
+    """Queue a job on this one's behalf, and wait for it. Answered with its `Report`."""
+
+    key: str
+    """Asking again with the same key, as a resumed workflow does, finds the same job."""
+    job: Job
+
+
 class BarrierStage(IntEnum):
     RAN = 0
     TO_BE_TIMED = 1
@@ -68,10 +95,10 @@ class BarrierStage(IntEnum):
 
 @dataclass(frozen=True)
 class Barrier:
-    """Wait for the other flows of the program and of its rivals to end or to meet too.
+    """Wait until each other flow of the program, and of those compared with it, ends or waits too.
 
-    Answered with what all those brought who met at the same place. Those at the earliest stage go
-    on first, since they may yet come to a later one.
+    Answered with the contributions of all that wait at the same place. Those at the earliest stage
+    go on first, since they may yet come to a later one.
     """
 
     stage: BarrierStage
@@ -88,7 +115,7 @@ class Verdict:
     task_ids: tuple[int, ...] = ()
     site: str = ""
     case_key: str = ""
-    """What it has in common with the same case of a rival."""
+    """What it has in common with the case that it is compared with."""
     threshold: float = 0
     fingerprint: str = ""
     """Of all that was tested. Two verdicts with one fingerprint should not differ."""
@@ -108,5 +135,6 @@ class FallbackNote:
 
 
 T = TypeVar("T")
-Flow = Generator[TaskSpec | FindSites | Fork | Barrier | FallbackNote | Verdict, Any, T]
-"""Yielding a `TaskSpec` asks for that task, and is answered with its `Done`."""
+Wait = TaskSpec | FindSites | Barrier | Gather | RunJob
+Flow = Generator[Wait | Fork | ForkCases | FallbackNote | Verdict | Conclusion, Any, T]
+"""Yielding a `TaskSpec` asks for that task, and is answered with a `FinishedTask`."""

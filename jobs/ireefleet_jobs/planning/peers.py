@@ -10,8 +10,9 @@ from ireefleet_jobs.planning.building import ModelBuild
 from ireefleet_jobs.planning.flow import Barrier, BarrierStage, FindSites, Flow, Verdict
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.answers import Compared, Verified
-from ireefleet_jobs.protocol.tasks import CompareRequest, FinishedTask, TaskSpec, VerifyRequest
+from ireefleet_jobs.protocol.steps.compare import Compared, CompareRequest
+from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
 from ireefleet_jobs.results.report import Output
 
 _MOST_NAMED = 4

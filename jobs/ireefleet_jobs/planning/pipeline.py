@@ -1,6 +1,7 @@
 """The way of one program to one target: which modules to build, and where their cases run."""
 
 from dataclasses import replace
+from functools import partial
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
@@ -15,11 +16,11 @@ from ireefleet_jobs.planning.building import (
 )
 from ireefleet_jobs.planning.cases import bind_case, cases_of
 from ireefleet_jobs.planning.checking import ask_reference, check_case
-from ireefleet_jobs.planning.flow import FindSites, Flow, Fork, FoundSites
+from ireefleet_jobs.planning.flow import FindSites, Flow, Fork, ForkCases, FoundSites
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.answers import Compiled
-from ireefleet_jobs.protocol.tasks import BoundCall
+from ireefleet_jobs.protocol.calls import BoundCall
+from ireefleet_jobs.protocol.steps.compile import Compiled
 from ireefleet_jobs.resolve.job import Bundling
 
 _MOST_MOVES = 3
@@ -78,15 +79,15 @@ class Pipeline:
     def _settle(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
         """Go on with the stock route's module, or let each case find a route of its own."""
         if has_fallback(self.pair, stock):
-            pending_results = stock.pending.per_result(self.job, stock.functions)
-            yield Fork(
-                [self._fall_back(replace(stock, pending=each), device) for each in pending_results]
-            )
+            fall_back = partial(self._fall_back, stock, device)
+            yield stock.pending.fork_per_result(self.job, stock.functions, fall_back)
         else:
             yield from self._use(stock, device)
 
-    def _fall_back(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
-        pending = stock.pending
+    def _fall_back(
+        self, stock: ModelBuild, device: Device | None, pending: PendingResult
+    ) -> Flow[None]:
+        stock = replace(stock, pending=pending)
         try:
             calls = (
                 bind_case(pending.case, stock.functions, ())
@@ -125,8 +126,7 @@ class Pipeline:
         elif not self.target.run:
             yield build.pending.verdict(Step.COMPILE, Outcome.COMPILED)
         elif self.job.bundling is Bundling.PREPARING:
-            pending_results = build.pending.per_result(self.job, build.functions)
-            yield Fork([self._run_case(build, each, self._any_device) for each in pending_results])
+            yield self._fork_cases(build, self._any_device)
         else:
             yield from self._run_cases(build, self._needs_of(build.compiled), chosen)
 
@@ -136,17 +136,21 @@ class Pipeline:
         if found.lack:
             yield from self._end(build, Step.VERIFY, found.lack)
         for placed, device in [(build, chosen)] if chosen else self._spread(build, found):
-            narrowed = {
-                "any": needs,
-                "each-arch": needs.replace(
-                    on=(*needs.on, ("family", self.compile_target.backend.family(device)))
-                ),
-                "each-device": needs.replace(device_id=device.id),
-            }[self.target.spread]
-            pending_results = placed.pending.per_result(self.job, build.functions)
-            yield Fork([self._run_case(build, each, narrowed) for each in pending_results])
+            yield self._fork_cases(placed, self._narrowed(needs, device))
 
-    def _run_case(self, build: ModelBuild, pending: PendingResult, needs: Needs) -> Flow[None]:
+    def _narrowed(self, needs: Needs, device: Device) -> Needs:
+        if self.target.spread == "each-device":
+            return needs.replace(device_id=device.id)
+        if self.target.spread == "each-arch":
+            family = self.compile_target.backend.family(device)
+            return needs.replace(on=(*needs.on, ("family", family)))
+        return needs
+
+    def _fork_cases(self, build: ModelBuild, needs: Needs) -> ForkCases:
+        run_case = partial(self._run_case, build, needs)
+        return build.pending.fork_per_result(self.job, build.functions, run_case, needs)
+
+    def _run_case(self, build: ModelBuild, needs: Needs, pending: PendingResult) -> Flow[None]:
         """A case whose module fits no device any more is built again for those that are left."""
         may_move = self._imported and self.target.spread == "any" and pending.moves < _MOST_MOVES
         instead = self._any_device if may_move else None

@@ -1,26 +1,38 @@
 """Runs one job's flows as far as what is known allows."""
 
-from collections import Counter, deque
-from collections.abc import Collection, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ireefleet_jobs.base.value import digest_of
-from ireefleet_jobs.devices.inventory import Needs, Node, Site
+from ireefleet_jobs.devices.inventory import Node, Site
+from ireefleet_jobs.planning.barriers import Barriers
 from ireefleet_jobs.planning.flow import (
     Barrier,
     FallbackNote,
     FindSites,
     Flow,
     Fork,
-    FoundSites,
+    ForkCases,
+    Gather,
+    RunJob,
     Verdict,
 )
-from ireefleet_jobs.planning.matching import explain_lack, sites_for, unplaceable
-from ireefleet_jobs.planning.start import plan_pair
+from ireefleet_jobs.planning.lanes import first_lanes, flows_in_groups
+from ireefleet_jobs.planning.searches import SiteSearches
+from ireefleet_jobs.planning.window import (
+    LARGEST_WINDOW,
+    FlowSource,
+    Lane,
+    NewFlow,
+    Window,
+    WindowSize,
+)
+from ireefleet_jobs.planning.workflows import workflow_of
 from ireefleet_jobs.protocol.answers import Answer
 from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec, key_of
 from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.results.report import Conclusion, Report
 
 _STEPS_PER_ADVANCE = 2000
 """A huge job is planned in slices, between which other jobs are served and the lease renewed."""
@@ -31,139 +43,201 @@ class PlanProgress:
     """What a plan newly wants and newly knows."""
 
     tasks: dict[str, TaskSpec] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
     verdicts: list[Verdict] = field(default_factory=list)
     notes: list[FallbackNote] = field(default_factory=list)
+    conclusion: Conclusion | None = None
     findings: dict[str, list[Site]] = field(default_factory=dict)
     """To be given to any later plan of this job."""
     was_cut_short: bool = False
 
 
+@dataclass
+class _Gathering:
+    parent: "_RunningFlow"
+    count: int
+    returned: dict[int, object] = field(default_factory=dict)
+
+
 class _RunningFlow(NamedTuple):
-    flow: Flow[None]
-    program: int
-    """Its own, or the one that it is timed against."""
+    flow: Flow[Any]
+    group: int
+    lane: Lane
+    gathering: _Gathering | None = None
+    position: int = 0
+    """Among those that are gathered."""
+
+
+class _AskedTask(NamedTuple):
+    is_cacheable: bool
+    waiting: list[_RunningFlow]
 
 
 class Plan:
-    """Each key is asked for once, however many of the job's flows need it."""
+    """Each key is out only once at a time, however many of the job's flows need it."""
 
     def __init__(
-        self, job_id: str, job: Job, build: str, findings: Mapping[str, list[Site]] | None = None
+        self,
+        job_id: str,
+        job: Job,
+        build: str,
+        findings: Mapping[str, list[Site]] | None = None,
+        window: int = LARGEST_WINDOW,
     ) -> None:
         """`build` is the fingerprint of our own code, which shapes every cached answer."""
         self._job_id, self._build = job_id, build
-        self._findings = dict(findings or {})
-        self._ready: deque[tuple[_RunningFlow, object]] = deque(
-            (
-                _RunningFlow(
-                    plan_pair(job, at, program, target),
-                    job.baselines[1].get(program.against or "", at[0]),
-                ),
-                None,
-            )
-            for at, program, target in job.pairs()
-        )
-        self._alive = Counter(running.program for running, _ in self._ready)
-        self._asking: dict[str, list[_RunningFlow]] = {}
-        self._answers: dict[str, FinishedTask[Answer] | None] = {}
-        self._finding: dict[FindSites, list[_RunningFlow]] = {}
-        self._finding_since: dict[FindSites, float] = {}
-        self._at_barrier: dict[int, list[tuple[_RunningFlow, Barrier]]] = {}
+        self.searches = SiteSearches[_RunningFlow](findings or {})
+        self.window = Window()
+        self._ready = deque[tuple[_RunningFlow, object]]()
+        self._asked: dict[str, _AskedTask] = {}
+        self._awaited_jobs: dict[str, list[_RunningFlow]] = {}
+        self._recent_answers = OrderedDict[str, FinishedTask[Answer]]()
+        """They spare the store a question. Only cacheable tasks are asked for again."""
+        self._most_recent = 2 * window
+        if job.workflow:
+            self._barriers = Barriers[_RunningFlow]([1])
+            flow = workflow_of(job.workflow).run()
+            self._ready.append((_RunningFlow(flow, 0, Lane("workflow", in_progress=1)), None))
+        else:
+            self._barriers = Barriers(flows_in_groups(job))
+            for key, source in first_lanes(job, window).items():
+                self.window.add_lane(key, source)
 
     @property
     def is_finished(self) -> bool:
-        return not (self._ready or self._asking or self._finding)
-
-    @property
-    def sought(self) -> dict[Needs, int]:
-        """What the job is searching for, and how many of its flows wait on each."""
-        return {find.needs: len(waiting) for find, waiting in self._finding.items()}
-
-    def lack(self, nodes: Collection[Node]) -> str:
-        """What the job is searching for in vain, if anything."""
-        unmet = (needs for needs in self.sought if not sites_for(needs, nodes))
-        return next((explain_lack(needs, nodes) for needs in unmet), "")
+        waits = self._asked or self._awaited_jobs or self.searches
+        return not (self._ready or waits or self.window.unplanned)
 
     def task_finished(self, key: str, done: FinishedTask[Answer]) -> None:
-        if key in self._answers:
-            self._answers[key] = done
-        self._ready.extendleft((running, done) for running in reversed(self._asking.pop(key)))
+        asked = self._asked.pop(key)
+        if asked.is_cacheable:
+            self._recent_answers[key] = done
+            if len(self._recent_answers) > self._most_recent:
+                self._recent_answers.popitem(last=False)
+        self._ready.extendleft((running, done) for running in reversed(asked.waiting))
+
+    def job_finished(self, key: str, report: Report) -> None:
+        self._ready.extend((running, report) for running in self._awaited_jobs.pop(key))
 
     def advance(
-        self, nodes: Collection[Node] | None, now: float, *, may_give_up: bool = True
+        self,
+        nodes: Collection[Node] | None,
+        now: float,
+        size: WindowSize,
+        *,
+        may_give_up: bool = True,
     ) -> PlanProgress:
         """Go on for one slice. `nodes` is None while the fleet is still being probed."""
-        advance = PlanProgress()
+        progress = PlanProgress(was_cut_short=True)
         for _ in range(_STEPS_PER_ADVANCE):
-            if nodes is not None and not self._ready:
-                self._search(nodes, now, advance, may_give_up)
             if not self._ready:
-                return advance
-            self._resume(*self._ready.popleft(), advance)
-        advance.was_cut_short = True
-        return advance
+                self._start_a_flow(size)
+            if not self._ready and nodes is not None:
+                self._ready.extend(self.searches.answers(nodes, now, may_give_up=may_give_up))
+            if not self._ready:
+                progress.was_cut_short = False
+                break
+            self._resume(*self._ready.popleft(), progress)
+        progress.findings = self.searches.take_new_findings()
+        return progress
 
-    def _resume(self, running: _RunningFlow, value: object, advance: PlanProgress) -> None:
+    def _start_a_flow(self, size: WindowSize) -> None:
+        if started := self.window.start_next(size):
+            new, lane = started
+            self._ready.append((_RunningFlow(new.flow, new.group, lane), None))
+
+    def _resume(self, running: _RunningFlow, value: object, progress: PlanProgress) -> None:
         try:
             effect = running.flow.send(value)
-        except StopIteration:
-            self._alive[running.program] -= 1
-            self._release_barrier(running.program)
+        except StopIteration as end:
+            self._ended(running, end.value)
             return
         match effect:
             case TaskSpec():
-                self._ask(running, effect, advance)
-            case Verdict():
-                advance.verdicts.append(effect)
-                self._ready.appendleft((running, None))
-            case FallbackNote():
-                advance.notes.append(effect)
-                self._ready.appendleft((running, None))
+                self._ask(running, effect, progress)
             case FindSites():
-                self._finding.setdefault(effect, []).append(running)
-            case Fork():
-                forks = [_RunningFlow(flow, running.program) for flow in effect.flows]
-                self._alive[running.program] += len(forks)
-                self._ready.extendleft((each, None) for each in (running, *reversed(forks)))
+                self.searches.add(effect, running)
             case Barrier():
-                self._at_barrier.setdefault(running.program, []).append((running, effect))
-                self._release_barrier(running.program)
+                running.lane.in_progress -= 1
+                self._wake(self._barriers.wait(running.group, running, effect))
+            case Gather():
+                self._gather(running, effect)
+            case RunJob(key, job):
+                if key not in self._awaited_jobs:
+                    progress.jobs[key] = job
+                self._awaited_jobs.setdefault(key, []).append(running)
+            case _:
+                self._carry_out(running, effect, progress)
+                self._ready.appendleft((running, None))
 
-    def _ask(self, running: _RunningFlow, task: TaskSpec, advance: PlanProgress) -> None:
-        cacheable = task.request.cacheable
-        is_shared = cacheable and not task.ignores_cache
+    def _carry_out(
+        self,
+        running: _RunningFlow,
+        effect: Verdict | FallbackNote | Conclusion | Fork | ForkCases,
+        progress: PlanProgress,
+    ) -> None:
+        """An effect that its flow does not wait on."""
+        group, lane = running.group, running.lane
+        match effect:
+            case Verdict():
+                progress.verdicts.append(effect)
+            case FallbackNote():
+                progress.notes.append(effect)
+            case Conclusion():
+                progress.conclusion = effect
+            case Fork(flows):
+                self._start_now([_RunningFlow(flow, group, lane) for flow in flows])
+            case ForkCases(flows, count, needs):
+                self._barriers.join(group, count)
+                source = FlowSource((NewFlow(flow, group) for flow in flows), count)
+                self.window.add_fork(lane, needs, source)
+
+    def _start_now(self, flows: list[_RunningFlow]) -> None:
+        for each in reversed(flows):
+            self._barriers.join(each.group, 1)
+            each.lane.in_progress += 1
+            self._ready.appendleft((each, None))
+
+    def _gather(self, parent: _RunningFlow, effect: Gather) -> None:
+        if not effect.flows:
+            self._ready.appendleft((parent, []))
+            return
+        gathering = _Gathering(parent, len(effect.flows))
+        self._start_now(
+            [
+                _RunningFlow(flow, parent.group, parent.lane, gathering, position)
+                for position, flow in enumerate(effect.flows)
+            ]
+        )
+        self._leave(parent)
+
+    def _ended(self, running: _RunningFlow, returned: object) -> None:
+        if gathering := running.gathering:
+            gathering.returned[running.position] = returned
+            if len(gathering.returned) == gathering.count:  # Its parent takes its place.
+                in_order = [gathering.returned[index] for index in range(gathering.count)]
+                self._ready.appendleft((gathering.parent, in_order))
+                return
+        self._leave(running)
+
+    def _leave(self, running: _RunningFlow) -> None:
+        running.lane.in_progress -= 1
+        self._wake(self._barriers.leave(running.group))
+
+    def _wake(self, released: Iterable[tuple[_RunningFlow, object]]) -> None:
+        for running, answer in released:
+            running.lane.in_progress += 1
+            self._ready.append((running, answer))
+
+    def _ask(self, running: _RunningFlow, task: TaskSpec, progress: PlanProgress) -> None:
+        is_cacheable = task.request.cacheable
+        is_shared = is_cacheable and not task.ignores_cache
         key = key_of(task.request, self._build if is_shared else self._job_id)
-        if done := self._answers.get(key):
+        if done := self._recent_answers.get(key):
+            self._recent_answers.move_to_end(key)
             self._ready.append((running, done))
             return
-        if key not in self._asking:
-            advance.tasks[key] = task
-            if cacheable:  # Only these can be asked for again, so only these are remembered.
-                self._answers[key] = None
-        self._asking.setdefault(key, []).append(running)
-
-    def _release_barrier(self, program: int) -> None:
-        if len(self._at_barrier.get(program, ())) < max(1, self._alive[program]):
-            return
-        waiting, contribution = self._at_barrier.pop(program), dict[object, list[object]]()
-        stage = min(barrier.stage for _, barrier in waiting)
-        present = [each for each in waiting if each[1].stage == stage]
-        if later := [each for each in waiting if each[1].stage != stage]:
-            self._at_barrier[program] = later
-        for _, barrier in present:
-            contribution.setdefault(barrier.place, []).append(barrier.contribution)
-        self._ready.extend((running, contribution[barrier.place]) for running, barrier in present)
-
-    def _search(
-        self, nodes: Collection[Node], now: float, advance: PlanProgress, may_give_up: bool
-    ) -> None:
-        for find in list(self._finding):
-            key = digest_of(find.needs.model_dump_json().encode()) if find.once else ""
-            sites = self._findings.get(key) or sites_for(find.needs, nodes)
-            if sites and key and key not in self._findings:
-                self._findings[key] = advance.findings[key] = sites
-            is_overdue = now - self._finding_since.setdefault(find, now) >= find.timeout
-            if sites or (is_overdue and may_give_up):
-                found = FoundSites(sites, None if sites else unplaceable(find.needs, nodes))
-                self._ready.extend((running, found) for running in self._finding.pop(find))
-                self._finding_since.pop(find, None)
+        if key not in self._asked:
+            progress.tasks[key] = task
+            self._asked[key] = _AskedTask(is_cacheable, [])
+        self._asked[key].waiting.append(running)

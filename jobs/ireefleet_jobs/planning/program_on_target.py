@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import Needs
 from ireefleet_jobs.iree.targets import CompileTarget
 from ireefleet_jobs.iree.toolchains import Toolchain
-from ireefleet_jobs.protocol.tasks import Request, TaskSpec
+from ireefleet_jobs.protocol.requests import Request
+from ireefleet_jobs.protocol.tasks import TaskSpec
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.spec.frontends import FRONTENDS, Frontend
-
-_WITHOUT_IREE = (Step.REFERENCE, Step.COMPARE)
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class ProgramOnTarget:
         self, request: Request, label: str, needs: Needs | None = None, instead: Needs | None = None
     ) -> TaskSpec:
         needs = needs or Needs(software=tuple(request.software.items()))
-        if self.on_demand and request.step not in _WITHOUT_IREE:
+        if self.on_demand and request.uses_toolchain:
             request = request.replace(toolchain=self.on_demand)
         return TaskSpec(
             request,

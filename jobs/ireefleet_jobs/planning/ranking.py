@@ -1,4 +1,4 @@
-"""Hold back the verdicts of rivals until all are in, and then say how each compares."""
+"""Hold back verdicts that are to be compared until all are in, and then say how each compares."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ireefleet_jobs.base.faults import Owner
 from ireefleet_jobs.base.outcomes import FINE, Step
-from ireefleet_jobs.planning.flow import Barrier, BarrierStage, Flow, Fork, Verdict
+from ireefleet_jobs.planning.flow import Barrier, BarrierStage, Flow, Fork, ForkCases, Verdict
 from ireefleet_jobs.resolve.job import JobProgram, JobTarget
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.timing.speeds import compare_times
@@ -19,7 +19,7 @@ class _Candidate:
 
 
 def ranked(flow: Flow[None], program: JobProgram, target: JobTarget) -> Flow[None]:
-    """The flow as it is, but that its verdicts and those of its forks wait for their rivals."""
+    """The flow as it is, but that its verdicts and those of its forks wait for the others."""
     answer = None
     with suppress(StopIteration):
         while True:
@@ -28,6 +28,9 @@ def ranked(flow: Flow[None], program: JobProgram, target: JobTarget) -> Flow[Non
                     answer = yield Fork([_rank(effect, program, target)])
                 case Fork():
                     answer = yield Fork([ranked(each, program, target) for each in effect.flows])
+                case ForkCases():
+                    flows = (ranked(each, program, target) for each in effect.flows)
+                    answer = yield replace(effect, flows=flows)
                 case _:
                     answer = yield effect
 

@@ -10,7 +10,8 @@ from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.ranking import ranked
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.tasks import FinishedTask, InstallRequest
+from ireefleet_jobs.protocol.steps.install import InstallRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
 
 

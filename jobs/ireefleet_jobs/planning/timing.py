@@ -1,4 +1,4 @@
-"""Time a case that has verified: alone, or in turns with its rivals on a device that all fit."""
+"""Time a case that has verified: alone, or in turns with those it is compared with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,13 +8,14 @@ from ireefleet_jobs.planning.building import ModelBuild
 from ireefleet_jobs.planning.flow import Barrier, BarrierStage, FindSites, Flow
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.answers import Benchmarked, Timed
-from ireefleet_jobs.protocol.tasks import (
+from ireefleet_jobs.protocol.calls import Execution
+from ireefleet_jobs.protocol.steps.benchmark import (
     BenchmarkCandidate,
+    Benchmarked,
     BenchmarkRequest,
-    Execution,
-    FinishedTask,
+    Timed,
 )
+from ireefleet_jobs.protocol.tasks import FinishedTask
 
 _LARGEST_GROUP = 16
 """Each entry is a process with its module loaded."""
@@ -93,13 +94,13 @@ def _groups(candidates: Sequence[_Candidate]) -> list[list[_Candidate]]:
 def _time_together(
     group: Sequence[_Candidate], entries: tuple[BenchmarkCandidate, ...]
 ) -> Flow[FinishedTask[Benchmarked]]:
-    """Every contender asks for this very task, so it runs once."""
+    """Every candidate asks for this very task, so it runs once."""
     first = group[0]
     pair, alone, case = first.pair, first.needs, first.pending.case
     assert case and case.benchmark
     # With the framework beside it, where that node has it.
     both = alone.replace(software=(*alone.software, *pair.framework.items()), alone="node")
-    has_one_model = pair.frontend.extra and all(c.pair.program is pair.program for c in group)
+    has_one_model = pair.frontend.extra and len({each.pair.program.name for each in group}) == 1
     beside = has_one_model and not pair.job.bundling and (yield FindSites(both, timeout=0)).sites
     request = BenchmarkRequest(
         software=pair.runtime,

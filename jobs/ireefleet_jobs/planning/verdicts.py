@@ -1,6 +1,6 @@
 """Results in the making: what a flow has learned on its way to one, and what was expected."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,8 +8,8 @@ from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.devices.inventory import CodeTarget, Needs, Site
-from ireefleet_jobs.planning.cases import cases_of
-from ireefleet_jobs.planning.flow import Verdict
+from ireefleet_jobs.planning.cases import cases_of, with_names
+from ireefleet_jobs.planning.flow import Flow, ForkCases, Verdict
 from ireefleet_jobs.planning.matching import sites_for
 from ireefleet_jobs.protocol.answers import Answer
 from ireefleet_jobs.protocol.tasks import FinishedTask
@@ -34,7 +34,7 @@ class PendingResult:
     case: JobCase | None = None
     case_index: int = 0
     case_key: str = ""
-    """Its name, unless it and its rival are each the only case: those match under any names."""
+    """Its name, unless it and the one it is compared with are only cases: those always pair."""
     site: str = ""
     """Tells apart the results of one case when a target is spread over devices."""
     moves: int = 0
@@ -83,16 +83,29 @@ class PendingResult:
             noted = noted.noting(is_flaky=True)
         return noted.keeping(done.answer.files).but(task_ids=(*self.task_ids, done.task_id))
 
-    def per_result(self, job: Job, functions: Sequence[Function]) -> list["PendingResult"]:
-        """One draft for each case, or this one alone if it has its case or none is to run."""
-        runs = self.target.run and not job.import_only and self.case is None
-        cases = cases_of(self.program, functions) if runs else []
+    def per_result(self, job: Job, functions: Sequence[Function]) -> Iterator["PendingResult"]:
+        """One for each case, or this one alone if it has its case or none is to run."""
+        if not (cases := self._cases_to_come(job, functions)):
+            yield self
+            return
         root = self.program.against or self.program.name
         goes_by_name = len(cases) > 1 or root in job.with_several_cases
-        return [
-            self.but(case=case, case_index=index, case_key=str(case.name) * goes_by_name)
-            for index, case in enumerate(cases)
-        ] or [self]
+        for index, case in enumerate(with_names(cases, functions)):
+            yield self.but(case=case, case_index=index, case_key=case.name if goes_by_name else "")
+
+    def fork_per_result(
+        self,
+        job: Job,
+        functions: Sequence[Function],
+        flow_of: Callable[["PendingResult"], Flow[None]],
+        needs: Needs | None = None,
+    ) -> ForkCases:
+        count = len(self._cases_to_come(job, functions)) or 1
+        return ForkCases(map(flow_of, self.per_result(job, functions)), count, needs)
+
+    def _cases_to_come(self, job: Job, functions: Sequence[Function]) -> Collection[JobCase]:
+        runs = self.target.run and not job.import_only and self.case is None
+        return cases_of(self.program, functions) if runs else ()
 
     @property
     def listed_failure(self) -> Step | None:

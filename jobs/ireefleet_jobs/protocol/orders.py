@@ -2,7 +2,7 @@
 
 from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.tasks import Request
+from ireefleet_jobs.protocol.requests import Request
 from ireefleet_jobs.resolve.job import JobLimits
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ireefleet_jobs.protocol.tasks import BoundCall, Execution
+from ireefleet_jobs.protocol.calls import BoundCall, Execution
 from ireefleet_jobs.tensors.literals import show_element
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import Opener, Tensor

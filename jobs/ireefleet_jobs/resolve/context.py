@@ -26,6 +26,8 @@ class ResolveContext:
     known_flags: Callable[[], Collection[str]] | None = None
     """The names of the flags that the fleet's toolchain takes."""
     registered: Callable[[], Sequence[Toolchain]] | None = None
+    releases: Callable[[], Sequence[str]] = tuple
+    """Those of IREE that nodes can install, oldest first."""
 
     @cached_property
     def uploads(self) -> Uploads:

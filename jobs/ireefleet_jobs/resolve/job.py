@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.value import Digest, Value
@@ -155,6 +156,20 @@ class Bundling(StrEnum):
     """On the bundle's machine, where those answers are cached and no framework is installed."""
 
 
+class StoredWorkflow(Value):
+    kind: str
+    definition: dict[str, Any]
+    """The fields of the `Workflow` of that kind."""
+
+
+class Baselines(NamedTuple):
+    """What others are timed against, by name."""
+
+    targets: frozenset[str | None]
+    programs: dict[str, int]
+    """With their indices."""
+
+
 class Job(Value):
     name: str
     priority: int
@@ -164,13 +179,14 @@ class Job(Value):
     targets: tuple[JobTarget, ...]
     programs: tuple[JobProgram, ...]
     bundling: Bundling | None = None
+    workflow: StoredWorkflow | None = None
+    """If it has one, that decides what runs, and it has no programs or targets of its own."""
 
     @cached_property
-    def baselines(self) -> tuple[frozenset[str | None], dict[str, int]]:
-        """The targets and the programs that others are timed against, the latter with indices."""
+    def baselines(self) -> Baselines:
         named = {program.against for program in self.programs}
         indices = {p.name: index for index, p in enumerate(self.programs) if p.name in named}
-        return frozenset(target.against for target in self.targets), indices
+        return Baselines(frozenset(target.against for target in self.targets), indices)
 
     @cached_property
     def with_several_cases(self) -> frozenset[str]:
@@ -179,11 +195,17 @@ class Job(Value):
 
     @property
     def highest_priority(self) -> int:
-        return max(each.settings.get("priority", self.priority) for each in self.programs)
+        priorities = (each.settings.get("priority", self.priority) for each in self.programs)
+        return max(priorities, default=self.priority)
 
     def for_program(self, program: JobProgram) -> "Job":
         """The job with the settings that hold for this program."""
-        return self.replace(**program.settings) if program.settings else self
+        if not program.settings:
+            return self
+        # Finding these reads every program, which no copy should do again.
+        found = {"baselines": self.baselines, "with_several_cases": self.with_several_cases}
+        (own := self.replace(**program.settings)).__dict__.update(found)
+        return own
 
     def asks_the_same_as(self, other: "Job") -> bool:
         """Wherever their files lay: a source in memory is written to a new folder each time."""
@@ -191,7 +213,9 @@ class Job(Value):
         return self.model_dump(exclude=places) == other.model_dump(exclude=places)
 
     def is_compared(self, program: JobProgram, target: JobTarget) -> bool:
-        is_baseline = target.name in self.baselines[0] or program.name in self.baselines[1]
+        is_baseline = (
+            target.name in self.baselines.targets or program.name in self.baselines.programs
+        )
         return is_baseline or bool(target.variant or target.against or program.against)
 
     def with_comparisons_timed(self) -> "Job":
@@ -206,12 +230,18 @@ class Job(Value):
     def targets_of(self, program: JobProgram) -> list[JobTarget]:
         return [t for t in self.targets if not program.targets or t.name in program.targets]
 
+    def target_indices(self, program: JobProgram) -> list[int]:
+        """Of the targets that the program has results on. An import needs but one."""
+        named = program.targets
+        indices = [i for i, each in enumerate(self.targets) if not named or each.name in named]
+        return indices[:1] if program.settings.get("import_only", self.import_only) else indices
+
+    def target_for(self, program: JobProgram, index: int) -> JobTarget:
+        target = self.targets[index]
+        return target.replace(run=False) if program.skip.get(target.name) is Step.VERIFY else target
+
     def pairs(self) -> Iterator[tuple[tuple[int, int], JobProgram, JobTarget]]:
-        """Each program with each of its targets, and their indices. An import needs but one."""
+        """Each program with each of its targets, and their indices."""
         for p, program in enumerate(self.programs):
-            for t, target in enumerate(self.targets):
-                if not program.targets or target.name in program.targets:
-                    is_spared = program.skip.get(target.name) is Step.VERIFY
-                    yield (p, t), program, target.replace(run=False) if is_spared else target
-                    if program.settings.get("import_only", self.import_only):
-                        break
+            for t in self.target_indices(program):
+                yield (p, t), program, self.target_for(program, t)

@@ -16,7 +16,14 @@ from ireefleet_jobs.resolve.job import (
     Parameters,
 )
 from ireefleet_jobs.resolve.names import require_targets, require_unique
-from ireefleet_jobs.spec.frontends import SAVED_MODEL, check_content, frontend_of, split_source
+from ireefleet_jobs.spec.frontends import (
+    FRONTENDS,
+    SAVED_MODEL,
+    check_content,
+    frontend_of,
+    name_for,
+    split_source,
+)
 from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM, Program
 from ireefleet_jobs.tensors.comparison import Tolerance
 
@@ -38,7 +45,7 @@ def resolve_program(
                 with at("files", index):
                     context.uploads.lay(extra, files, beside)
             with at("source"):
-                model = _model(context, path, symbol, files)
+                model = _model(context, path, symbol, files, program.frontend)
             parameters = list(_parameters(context, program.parameters))
     if model.files:
         model = _with_tensorflow_options(model, program)
@@ -80,19 +87,35 @@ def resolve_program(
     ).ready_to_stream()
 
 
-def _model(context: ResolveContext, path: str, symbol: str, extra_files: Files) -> Model:
+def _model(
+    context: ResolveContext, path: str, symbol: str, extra_files: Files, stated: str | None
+) -> Model:
     files = dict(extra_files)
     name = context.uploads.lay(path, files, posixpath.dirname(path))
-    is_folder = path not in context.submission.files
-    main = f"{name}/{SAVED_MODEL}" if is_folder else name
-    if main not in files:
-        raise ValueError(f"{path} has no {SAVED_MODEL}, so it is no SavedModel. Name a model.")
-    with context.open(files[main]) as file:
-        frontend = "tensorflow" if is_folder else frontend_of(name).name
-        check_content(main, file)
+    if path not in context.submission.files:
+        return _saved_model(context, path, name, files, stated)
+    with context.open(files[name]) as file:
+        if stated:
+            digest, name = files.pop(name), name_for(FRONTENDS[stated], name, file.read(512))
+            files[name] = digest
+            file.seek(0)
+        frontend = frontend_of(name).name
+        check_content(name, file)
     if name.endswith(".py") and not symbol:
         raise ValueError(f"say which module of {name} to use, as in {name}:MyModule.")
     return Model(frontend=frontend, name=name, files=files, symbol=symbol)
+
+
+def _saved_model(
+    context: ResolveContext, path: str, name: str, files: Files, stated: str | None
+) -> Model:
+    if (graph := f"{name}/{SAVED_MODEL}") not in files:
+        raise ValueError(f"{path} has no {SAVED_MODEL}, so it is no SavedModel. Name a model.")
+    if stated not in (None, "tensorflow"):
+        raise ValueError(f"{path} is a SavedModel, which {stated} does not read. Drop `frontend`.")
+    with context.open(files[graph]) as file:
+        check_content(graph, file)
+    return Model(frontend="tensorflow", name=name, files=files)
 
 
 def _parameters(

@@ -190,6 +190,16 @@ class StepCount(Value):
     cached: int = 0
 
 
+class Conclusion(Value):
+    """What a workflow, such as a bisection, has found so far."""
+
+    text: str
+    details: dict[str, Any] = {}
+    """The same for programs, in a form that depends on the workflow."""
+    exit_status: int | None = None
+    """None until it is final."""
+
+
 class Report(Value):
     format: int = 1
     job: str
@@ -202,11 +212,15 @@ class Report(Value):
     """Why the job is not running, while it is not."""
     notes: list[str] = []
     """Of an unfinished job: the failures whose programs are being tried by another route."""
+    conclusion: Conclusion | None = None
+    """Of a workflow, which has no results of its own."""
 
     @property
     def exit_status(self) -> int:
         if not self.state.is_finished:
             return 4
+        if self.conclusion and self.conclusion.exit_status is not None:
+            return self.conclusion.exit_status
         unexpected = {result.outcome for result in self.results if not result.as_expected}
         if not unexpected:
             return 0 if self.state is JobState.SUCCEEDED else 1
@@ -234,6 +248,9 @@ class Progress(Value):
     waiting: str
     notes: list[str] = []
     """As in `Report`."""
+    conclusion: Conclusion | None = None
+    unplanned: int = 0
+    """The cases of a large job that have no task yet, and so are in none of those counts."""
 
 
 class AttemptLog(Value):

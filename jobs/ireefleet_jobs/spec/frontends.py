@@ -1,4 +1,7 @@
-"""The kinds of source, and how to recognise each from its name and its first bytes."""
+"""The table of frontends: the kinds of source, and how to recognise each.
+
+A new one is a row here, and a module of its name in `ireefleet_workers.frontends`.
+"""
 
 import re
 import zipfile
@@ -19,39 +22,89 @@ class Route(StrEnum):
 
 
 @dataclass(frozen=True)
+class FileFormat:
+    description: str
+    mark: bytes
+    """A pattern for its first bytes."""
+    suffixes: tuple[str, ...] = ()
+    """Those that such a file may have."""
+
+
+@dataclass(frozen=True)
 class Frontend:
     name: str
     suffixes: tuple[str, ...]
+    format: FileFormat | None = None
+    """Where its files have a mark of their own."""
     extra: str = ""
     """The install extra that brings its framework, which also gives reference outputs."""
+    distributions: tuple[str, ...] = ()
+    """What a node must have installed. `a|b` is one that may go by either name."""
+    packages: tuple[str, ...] = ()
+    """An exception out of one of these is the framework's word on a model, and no bug of ours."""
     fallbacks: tuple[Route, ...] = ()
     """What to try, in order, when the stock route does not import or does not compile."""
 
 
-FRONTENDS = {
-    frontend.name: frontend
-    for frontend in (
-        Frontend("mlir", (".mlir", ".mlirbc")),
-        Frontend("vmfb", (".vmfb",)),
-        Frontend("tensorflow", (".py", ".keras"), "tf", (Route.PINNED, Route.XLA)),
-        Frontend("onnx", (".onnx",), "onnx", (Route.PINNED,)),
-        Frontend("tflite", (".tflite",), "tflite", (Route.PINNED,)),
-        Frontend("torch", (".pt2",), "torch"),
-    )
-}
+_TABLE = (
+    Frontend(
+        "mlir",
+        (".mlir", ".mlirbc"),
+        FileFormat("MLIR bytecode", rb"ML\xefR", (".mlir", ".mlirbc")),
+        packages=("iree",),
+    ),
+    Frontend(
+        "vmfb",
+        (".vmfb",),
+        FileFormat("a compiled IREE module", rb"PK\x03\x04.{26}module\.fb|.{8}IREE", (".vmfb",)),
+    ),
+    Frontend(
+        "tensorflow",
+        (".py", ".keras"),
+        extra="tf",
+        distributions=("tensorflow|tensorflow-cpu|tf-nightly", "keras"),
+        packages=("tensorflow", "keras", "google"),
+        fallbacks=(Route.PINNED, Route.XLA),
+    ),
+    Frontend(
+        "tflite",
+        (".tflite",),
+        FileFormat("a TFLite model", rb"....TFL3", (".tflite",)),
+        extra="tflite",
+        distributions=("tosa-converter-for-tflite", "ai-edge-litert"),
+        packages=("ai_edge_litert", "tosa_converter_for_tflite", "flatbuffers"),
+        fallbacks=(Route.PINNED,),
+    ),
+    Frontend(
+        "onnx",
+        (".onnx",),
+        FileFormat(
+            "an ONNX model", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", (".onnx", ".pb")
+        ),
+        extra="onnx",
+        distributions=("onnx", "onnxruntime|onnxruntime-gpu"),
+        packages=("onnx", "onnxruntime", "google"),
+        fallbacks=(Route.PINNED,),
+    ),
+    Frontend(
+        "torch",
+        (".pt2",),
+        extra="torch",
+        distributions=("torch", "iree-turbine"),
+        packages=("torch",),
+    ),
+)
+FRONTENDS = {frontend.name: frontend for frontend in _TABLE}
 SAVED_MODEL = "saved_model.pb"
 
-# What a file's first bytes show it to be, and the suffixes that such a file may have.
-_CONTENTS = (
-    (rb"ML\xefR", "MLIR bytecode", (".mlir", ".mlirbc")),
-    (rb"....TFL3", "a TFLite model", (".tflite",)),
-    (rb"PK\x03\x04.{26}module\.fb|.{8}IREE", "a compiled IREE module", (".vmfb",)),
-    (rb"PK\x03\x04", "a zip archive", (".pt2", ".keras", ".vmfb")),
-    (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", (".onnx", ".pb")),
-    (rb"\x89HDF", "an HDF5 file", ()),
-    (rb"\x93NUMPY", "a numpy array", ()),
-    (rb"\s*<(?i:!doctype|html)", "a web page", ()),
+_FORMATS = (
+    *(frontend.format for frontend in _TABLE if frontend.format),
+    FileFormat("a zip archive", rb"PK\x03\x04", (".pt2", ".keras", ".vmfb")),
+    FileFormat("an HDF5 file", rb"\x89HDF"),
+    FileFormat("a numpy array", rb"\x93NUMPY"),
+    FileFormat("a web page", rb"\s*<(?i:!doctype|html)"),
 )
+_TEXT = FileFormat("text", b"", (".mlir", ".mlirbc", ".py"))
 _ARCHIVE_MEMBERS = {".keras": "config.json", ".pt2": "archive_format"}
 
 
@@ -83,8 +136,22 @@ def frontend_of(name: str) -> Frontend:
     known = ", ".join(suffix for each in FRONTENDS.values() for suffix in each.suffixes)
     raise ValueError(
         f"{name} is not a known kind of source. Give a file that ends in {known}, "
-        "or a SavedModel folder."
+        "or a SavedModel folder, or state its `frontend` in a job file."
     )
+
+
+def name_for(frontend: Frontend, name: str, head: bytes) -> str:
+    """The file's name, with one of the frontend's suffixes added if need be: tools go by it."""
+    if PurePosixPath(name).suffix.lower() in frontend.suffixes:
+        return name
+    format = _format_of(head)
+    fitting = [each for each in frontend.suffixes if not format or each in format.suffixes]
+    if format and not fitting:
+        raise ValueError(
+            f"{name} is {format.description}, which the {frontend.name} frontend does not read. "
+            "Change `frontend`, or remove it."
+        )
+    return name + fitting[0]
 
 
 def check_content(name: str, file: IO[bytes]) -> None:
@@ -94,23 +161,24 @@ def check_content(name: str, file: IO[bytes]) -> None:
         raise ValueError(f"{name} is empty. Export or download it again.")
     if head.startswith(b"version https://git-lfs"):
         raise ValueError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    what, suffixes = _content_of(head)
-    if suffixes is not None and suffix not in suffixes:
+    format = _format_of(head)
+    if format and suffix not in format.suffixes:
         raise ValueError(
-            f"{name} is {what}, not a {suffix} file. Give it its true suffix, or export it again."
+            f"{name} is {format.description}, not a {suffix} file. Give it its true suffix, or "
+            "export it again."
         )
     if suffix in _ARCHIVE_MEMBERS:
         _check_archive(name, suffix, file)
-    elif suffixes is None and suffix not in (".onnx", ".pb"):  # Protobuf has no sure mark.
+    elif not format and suffix not in (".onnx", ".pb"):  # Protobuf has no sure mark.
         raise ValueError(f"{name} is not a {suffix} file, or is damaged. Export it again.")
 
 
-def _content_of(head: bytes) -> tuple[str, tuple[str, ...] | None]:
-    for mark, what, suffixes in _CONTENTS:
-        if re.match(mark, head, re.DOTALL):
-            return what, suffixes
-    is_text = encoding_of(head) != "utf-8" or not re.search(rb"[\x00-\x08\x0e-\x19]", head)
-    return ("text", (".mlir", ".mlirbc", ".py")) if is_text else ("unknown", None)
+def _format_of(head: bytes) -> FileFormat | None:
+    for format in _FORMATS:
+        if re.match(format.mark, head, re.DOTALL):
+            return format
+    text = head.decode(encoding_of(head), errors="replace")
+    return None if re.search(r"[\x00-\x08\x0e-\x19]", text) else _TEXT
 
 
 def _check_archive(name: str, suffix: str, file: IO[bytes]) -> None:

@@ -37,6 +37,7 @@ from ireefleet_jobs.spec.fields import (
     lowered,
     path_as_text,
 )
+from ireefleet_jobs.spec.frontends import FRONTENDS
 from ireefleet_jobs.tensors.lazy import np
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
@@ -47,6 +48,12 @@ def _device(kind: str) -> str:
     if kind not in BACKENDS and kind not in OTHER_DEVICE_NAMES:
         raise ValueError(f"unknown device '{kind}'. {suggest(kind, BACKENDS)}")
     return kind
+
+
+def _frontend(name: str) -> str:
+    if name not in FRONTENDS:
+        raise ValueError(f"unknown frontend '{name}'. {suggest(name, FRONTENDS)}")
+    return name
 
 
 def _import_type(word: str) -> str:
@@ -199,6 +206,8 @@ class Program(Spec):
     source: Annotated[Any, BeforeValidator(path_as_text)]
     """A path, `file.py:Name`, or in Python also MLIR text or a live TensorFlow or Keras model."""
     name: Name | None = None
+    frontend: Annotated[str, BeforeValidator(lowered), AfterValidator(_frontend)] | None = None
+    """What reads the source, where its suffix does not say."""
     flags: Flags = ()
     files: Many[FilePath] = ()
     parameters: dict[str, Many[FilePath]] = {}
@@ -243,6 +252,13 @@ class JobSpec(Spec):
         return any(t.against for t in self.target) or any(p.against for p in self.program)
 
 
+class WorkflowRequest(Spec):
+    """Such as `{"kind": "bisect", "settings": {"good": "3.11.0", "bad": "3.14.0"}}`."""
+
+    kind: Name
+    settings: dict[str, Any] = {}
+
+
 class Submission(Value):
     """A spec that stands alone: every path in it is a key of `files`, or a folder of keys."""
 
@@ -252,6 +268,8 @@ class Submission(Value):
     """The file or folder that the job is named after, where nobody stated a name."""
     for_bundle: bool = False
     """Do all that needs no device, so that a bundle can carry the job to one."""
+    workflow: WorkflowRequest | None = None
+    """What to do with the spec, in place of running it once."""
 
 
 class JobComparison(Spec):

@@ -69,3 +69,17 @@ def compare_recorded(after: Report, before: Report, threshold: float) -> Report:
     return after.replace(
         results=[compared(result.replace(is_winner=False)) for result in after.results]
     )
+
+
+def comparison_of(result: Result) -> str:
+    """Such as `slower: 1.15× cpu (1.13 to 1.17)`."""
+    if not (found := result.comparison):
+        return "fastest" * result.is_winner
+    unlike = ", on unlike hardware or by another method" * found.is_unlike
+    verdict, against = str(found.verdict), found.against
+    if result.is_winner:
+        verdict, against = "fastest" + ", but not clearly" * (verdict != "faster"), "the next"
+    elif against.startswith(f"{result.target} ["):
+        against = "the fastest"
+    interval = f"{found.ci_low:.2f} to {found.ci_high:.2f}"
+    return f"{verdict}: {found.ratio:.2f}× {against} ({interval}){unlike}"

@@ -6,7 +6,7 @@ from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.iree.targets import CompileTarget
 from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.base.software import installed_toolchain
-from ireefleet_workers.steps.check import SUITE
+from ireefleet_workers.steps.device_check import SUITE
 
 
 def compile_suite(kind: str, arch: str | None) -> bytes:

@@ -22,8 +22,12 @@ from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome
 from ireefleet_jobs.base.value import Digest, digest_of_file
 from ireefleet_jobs.devices.inventory import CodeTarget, toolchain_software
 from ireefleet_jobs.planning.matching import PROBED_FACTS
-from ireefleet_jobs.protocol.answers import Compiled, Imported, Referenced
-from ireefleet_jobs.protocol.tasks import CompilerRequest, JobRecord, TaskRecord, key_of
+from ireefleet_jobs.protocol.records import JobRecord, TaskRecord
+from ireefleet_jobs.protocol.requests import CompilerRequest
+from ireefleet_jobs.protocol.steps.compile import Compiled
+from ireefleet_jobs.protocol.steps.importing import Imported
+from ireefleet_jobs.protocol.steps.reference import Referenced
+from ireefleet_jobs.protocol.tasks import key_of
 from ireefleet_jobs.resolve.job import Bundling, Job
 from ireefleet_jobs.results.report import Report
 from ireefleet_jobs.tensors.sources import StoredTensor

@@ -16,8 +16,8 @@ THIS_PYTHON = "{}.{}".format(*sys.version_info)
 
 _OURS = ("ireefleet", "ireefleet_workers", "ireefleet_jobs")
 _FOR_ANY_PYTHON = (
-    *("annotated-types", "jinja2", "landlockpy", "markupsafe", "nvidia-ml-py", "platformdirs"),
-    *("pydantic", "rich", "sqlalchemy", "typing-extensions", "typing-inspection"),
+    *("annotated-types", "jinja2", "landlockpy", "markupsafe", "nvidia-ml-py", "packaging"),
+    *("platformdirs", "pydantic", "rich", "sqlalchemy", "typing-extensions", "typing-inspection"),
 )
 """Those that have compiled parts also work without them."""
 _FOR_ONE_PYTHON = ("iree-base-runtime", "ml-dtypes", "numpy", "psutil", "pydantic-core")

@@ -18,7 +18,7 @@ from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import print_all
 from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.base.errors import RequestError
-from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.text import counted, decode_text, printable
 from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report, Span
 
 _PLAIN_PROGRESS_EVERY = 10.0
@@ -52,12 +52,12 @@ def emit_report_file(path: Path, to: Destinations) -> Report:
     if to.out:
         raise RequestError(f"{path} is only a report, and holds no modules. Drop --out.")
     try:
-        report = BundleReport.model_validate_json(path.read_text("utf-8-sig"))
+        report = BundleReport.model_validate_json(decode_text(path.read_bytes()))
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:
         raise RequestError(
-            f"{path} is not a whole report in UTF-8. Give one as a bundle or --json wrote it."
+            f"{path} is not a whole report. Give one as a bundle or --json wrote it."
         ) from None
     prepare_outputs(to)
     _emit_in_all_forms(report, report.rendered(), lambda: report.timeline, to)
@@ -117,6 +117,8 @@ def wait_showing_progress(job: JobHandle) -> Report:
 
 def _counts(progress: Progress) -> str:
     counts = [f"{step} {done}/{total}" for step, (done, total) in progress.tasks.items()]
+    if progress.unplanned:
+        counts.append(f"{counted(progress.unplanned, 'case')} to come")
     # Nobody who is waiting needs to be told to wait: their own scheduler is on its way.
     waiting = "" if progress.waiting == NO_SCHEDULER else printable(progress.waiting)
     return "  ".join(filter(None, (*counts, waiting))) or "starting"

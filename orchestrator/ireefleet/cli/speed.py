@@ -128,7 +128,8 @@ def bisect(
     from rich.text import Text
 
     from ireefleet.cli.output import emit, prepare_outputs
-    from ireefleet.reports.wording import comparison_of
+    from ireefleet.client.bisection import follow_bisection
+    from ireefleet_jobs.timing.speeds import comparison_of
 
     def say(trial: "Trial") -> None:
         print(
@@ -141,7 +142,9 @@ def bisect(
     prepare_outputs(Destinations(json))
     row = None if between is None else [each.strip() for each in between.split(",") if each.strip()]
     with open_fleet() as fleet, overrides.applied_to(sources) as options:
-        found = fleet.bisect(*sources, good=good, bad=bad, between=row, on_trial=say, **options)
+        job = fleet.submit_bisection(*sources, good=good, bad=bad, between=row, **options)
+        print(f"The bisection is job {job.id}.", file=sys.stderr)
+        found = follow_bisection(job, say)
         lines = [found.message]
         if result := found.result:
             lines.append(f"{result.label}: {result.message or comparison_of(result)}")

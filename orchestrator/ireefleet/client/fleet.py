@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet.base.saving import replacing, save_archive
+from ireefleet.client.bisection import follow_bisection
 from ireefleet.client.connection import FleetConnection
 from ireefleet.client.handle import JobHandle
 from ireefleet.submission.packing import FilePacker
@@ -19,7 +20,7 @@ from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.results.bisection import Bisection, Trial
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
-from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison
+from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison, WorkflowRequest
 from ireefleet_jobs.timing.history import Series
 
 _WORTH_A_CHECK = 16 << 20
@@ -104,9 +105,28 @@ class Fleet(FleetConnection):
 
         The options are those of `submit`. With benchmarks, a slowdown is bad too.
         """
-        from ireefleet.client.bisector import Bisector
+        job = self.submit_bisection(*sources, good=good, bad=bad, between=between, **options)
+        return follow_bisection(job, on_trial)
 
-        return Bisector(self, sources, options, on_trial).search(good, bad, between)
+    def submit_bisection(
+        self,
+        *sources: Source,
+        good: str,
+        bad: str,
+        between: Sequence[str] | None = None,
+        configs: Sequence[str | os.PathLike[str]] = (),
+        select: str | None = None,
+        adjust: Adjust | None = None,
+        key: str | None = None,
+        detach: bool = False,
+    ) -> JobHandle:
+        """Queue what `bisect` waits for. The job's report has the answer as its `conclusion`."""
+        settings = {"good": good, "bad": bad, "between": between and list(between)}
+        workflow = WorkflowRequest(kind="bisect", settings=settings)
+        job_id = self._submit(sources, configs, select, adjust, key, workflow=workflow)
+        if not detach:
+            self._transport.keep_running(job_id)
+        return JobHandle(self, job_id)
 
     def history(self, name: str, target: str | None = None) -> list[Series]:
         """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""
@@ -240,16 +260,15 @@ class Fleet(FleetConnection):
         select: str | None,
         adjust: Adjust | None,
         key: str | None = None,
-        *,
-        for_bundle: bool = False,
+        **purpose: object,
     ) -> str:
+        """`purpose` has further fields of the `Submission`."""
         self._require_open()
         with tempfile.TemporaryDirectory(prefix="ireefleet-") as scratch:
             prepared = PreparedSubmission(
                 sources, FilePacker(Path(scratch)), adjust, configs, select
             )
-            if for_bundle:
-                prepared.submission = prepared.submission.replace(for_bundle=True)
+            prepared.submission = prepared.submission.replace(**purpose)
             try:
                 return self._send(prepared, key)
             except MissingFilesError:  # `gc` took one between the question and the submission.

@@ -9,7 +9,9 @@ from itertools import islice
 import numpy as np
 
 from ireefleet_jobs.base.text import shorten
-from ireefleet_jobs.protocol.tasks import CompileRequest, TaskRecord, VerifyRequest
+from ireefleet_jobs.protocol.records import TaskRecord
+from ireefleet_jobs.protocol.steps.compile import CompileRequest
+from ireefleet_jobs.protocol.steps.verify import VerifyRequest
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.comparison import Bounds, bounds_for, excess_of, precision_of
 from ireefleet_jobs.tensors.literals import show_element

@@ -3,17 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ireefleet.reports.wording import (
-    comparison_of,
-    is_news,
-    tally_of,
-    time_of,
-    trends_of,
-    urgency,
-    verdict_of,
-)
+from ireefleet.reports.wording import is_news, tally_of, time_of, trends_of, urgency, verdict_of
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.results.report import Report
+from ireefleet_jobs.timing.speeds import comparison_of
 
 _MOST_ROWS = 100
 
@@ -27,7 +20,7 @@ def markdown(report: Report) -> str:
     news = sorted(filter(is_news, results), key=urgency)
     blocks = [
         f"## {_text(report.name)}: {report.state}",
-        f"Job `{report.job}`: {tally_of(results)}. {trends_of(results)}".strip(),
+        *_summary(report),
         *_table(
             "", ("Target", "Results"), [(name, tally_of(own)) for name, own in columns.items()]
         ),
@@ -48,6 +41,12 @@ def markdown(report: Report) -> str:
         ),
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _summary(report: Report) -> list[str]:
+    if report.conclusion:
+        return [f"Job `{report.job}`.", *map(_text, report.conclusion.text.splitlines())]
+    return [f"Job `{report.job}`: {tally_of(report.results)}. {trends_of(report.results)}".strip()]
 
 
 def _table(title: str, headings: Sequence[str], rows: Sequence[Iterable[str]]) -> Iterator[str]:

@@ -7,7 +7,6 @@ from rich.table import Table
 from rich.text import Text
 
 from ireefleet.reports.wording import (
-    comparison_of,
     is_news,
     method_of,
     owner_of,
@@ -21,6 +20,7 @@ from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.base.units import show_duration
 from ireefleet_jobs.results.report import Report, Result
+from ireefleet_jobs.timing.speeds import comparison_of
 
 _MOST_ROWS = 200
 _MOST_NOTES = 30
@@ -73,6 +73,8 @@ def render_report(report: Report, *, has_a_store: bool = True) -> Iterator[Rende
     for note in report.notes[:_MOST_NOTES]:
         yield Text()
         yield Text(printable(note), "yellow")
+    if report.conclusion:
+        yield Text(printable(report.conclusion.text))
     yield Text()
     yield _summary(report)
 
@@ -216,5 +218,5 @@ def _summary(report: Report) -> Text:
         printable(f"{report.waiting}\n" if report.waiting else ""),
         printable(f"Job {report.job} ({report.name}) "),
         (report.state.value, "bold green" if report.exit_status == 0 else "bold red"),
-        f": {tally_of(report.results)}",
+        "" if report.conclusion and not report.results else f": {tally_of(report.results)}",
     )

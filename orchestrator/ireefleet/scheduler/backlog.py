@@ -5,23 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from ireefleet.scheduler.lifecycle import Claim, Task
-from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import Needs
-
-# Within a job, later steps go first so that results come early. Benchmarks go last, since each
-# one empties a node.
-_RANKS = {
-    Step.VERIFY: 0,
-    Step.COMPARE: 0,
-    Step.REFERENCE: 1,
-    Step.REPRODUCE: 1,
-    Step.COMPILE: 2,
-    Step.PROBE: 2,
-    Step.LOWER: 3,
-    Step.IMPORT: 4,
-    Step.INSTALL: 4,
-    Step.BENCHMARK: 5,
-}
 
 _Tasks = OrderedDict[int, Task]
 _Queue = dict[int, OrderedDict[str, OrderedDict[str, _Tasks]]]
@@ -41,7 +25,7 @@ class Backlog:
 
     def add(self, task: Task) -> None:
         """File a task under its most urgent claim. One that is here already is filed anew."""
-        claim = max(task.claims.values(), key=lambda claim: claim.priority)
+        claim = task.most_urgent_claim
         if self._filed_under.get(task.id) == claim:
             return
         self.discard(task)
@@ -80,6 +64,10 @@ class Backlog:
         self._last_turn["submitter", claim.submitter] = self._last_turn["job", claim.job_id] = turn
         self.discard(task)
 
+    def has_any(self, needs: Needs, claim: Claim) -> bool:
+        submitters = self._queues.get(needs, {}).get(claim.priority)
+        return bool(submitters and claim.job_id in submitters.get(claim.submitter, ()))
+
     def forget_job(self, job_id: str) -> None:
         self._last_turn.pop(("job", job_id), None)
 
@@ -101,12 +89,12 @@ class Backlog:
                     yield from tasks.values()
 
     def order(self, task: Task) -> tuple[int, ...]:
-        """Sorts the heads of the lanes: priority, then whoever has waited longest for a turn."""
+        """Sorts the heads of the queues: priority, then whoever has waited longest for a turn."""
         claim = self._filed_under[task.id]
         return (
             -claim.priority,
             self._last_turn.get(("submitter", claim.submitter), 0),
             self._last_turn.get(("job", claim.job_id), 0),
-            _RANKS[task.spec.request.step],
+            task.spec.request.rank,
             task.id,
         )

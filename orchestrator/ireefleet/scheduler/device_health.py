@@ -10,9 +10,9 @@ from ireefleet.store.scheduler_transaction import SchedulerTransaction
 from ireefleet_jobs.base.faults import Failure, Fault, Owner
 from ireefleet_jobs.devices import health
 from ireefleet_jobs.devices.inventory import Device, Needs, Node
-from ireefleet_jobs.protocol.answers import Answer, Checked
+from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.device_check import Checked, CheckRequest
 from ireefleet_jobs.protocol.orders import Order
-from ireefleet_jobs.protocol.tasks import CheckRequest
 from ireefleet_jobs.resolve.job import JobLimits
 
 log = logging.getLogger(__name__)

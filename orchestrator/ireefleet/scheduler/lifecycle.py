@@ -59,6 +59,8 @@ class Task:
     """What its earlier attempts add to its needs. It may change only out of the backlog."""
     warnings: list[str] = field(default_factory=list)
     booking: Booking | None = None
+    runs_for: str = ""
+    """The job whose turn the latest attempt took."""
     granted: JobLimits | None = None
     """The limits of the latest attempt."""
     created_at: float = 0
@@ -68,6 +70,10 @@ class Task:
     @property
     def state(self) -> TaskState:
         return self.history[-1]
+
+    @property
+    def most_urgent_claim(self) -> Claim:
+        return max(self.claims.values(), key=lambda claim: claim.priority)
 
     @property
     def needs(self) -> Needs:

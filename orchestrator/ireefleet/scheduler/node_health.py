@@ -10,8 +10,8 @@ from ireefleet.scheduler.lifecycle import Task
 from ireefleet.store.scheduler_transaction import SchedulerTransaction
 from ireefleet_jobs.base.faults import Failure, Fault, Owner
 from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.device_check import CheckRequest
 from ireefleet_jobs.protocol.orders import Order
-from ireefleet_jobs.protocol.tasks import CheckRequest
 
 log = logging.getLogger(__name__)
 

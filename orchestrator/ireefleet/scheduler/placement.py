@@ -1,7 +1,7 @@
 """Which waiting task goes to which free slot. No Ray, no SQL, no clock."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -13,12 +13,16 @@ _CHOICES = 8
 """Nodes. The best of a few is nearly as good as the best of all, whatever the fleet's size."""
 
 
-def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
+def place(
+    backlog: Backlog, capacity: Capacity, must_pause: Callable[[Task], bool] = lambda _: False
+) -> list[tuple[Task, Booking]]:
     """Take tasks from the backlog, in its order, for as long as they fit.
 
     A task that needs more than is free (a node or a device alone, or much memory) reserves a node
     when its turn comes. That node takes nothing later in the order, or a stream of small tasks
     would keep the large one waiting for ever.
+
+    `must_pause` is told of each task that is placed, and says whether to place no more for now.
     """
     placed: list[tuple[Task, Booking]] = []
     reserved: set[str] = set()
@@ -42,6 +46,8 @@ def place(backlog: Backlog, capacity: Capacity) -> list[tuple[Task, Booking]]:
         capacity.book(booking)
         backlog.serve(task)
         placed.append((task, booking))
+        if must_pause(task):
+            break
         if following := backlog.head(task.needs):
             heapq.heappush(heads, (backlog.order(following), following))
     return placed

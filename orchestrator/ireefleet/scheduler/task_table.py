@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -37,15 +38,16 @@ Listener = Callable[[str, str, FinishedTask[Answer]], None]
 
 
 class TaskTable:
-    def __init__(
-        self, term: int, build: str, capacity: Capacity, health: DeviceHealth, listener: Listener
-    ) -> None:
-        self._build, self._capacity, self._health = build, capacity, health
+    listener: Listener
+    """The planner sets it."""
+
+    def __init__(self, term: int, build: str, capacity: Capacity, health: DeviceHealth) -> None:
+        self._term, self._build, self._capacity, self._health = term, build, capacity, health
         self.running: dict[str, Task] = {}
         """By order id. A cancelled task stays here, and keeps its slot, until its child is gone."""
-        self._term, self._listener = term, listener
+        self.running_by_job = Counter[str]()
         self.backlog = Backlog()
-        self._tasks: dict[int, Task] = {}
+        self.tasks: dict[int, Task] = {}
         self._claimed: dict[str, set[Task]] = {}
         self._held: dict[int, OrderReplied] = {}
         self._out_last_time: set[str] = set()
@@ -65,16 +67,16 @@ class TaskTable:
             if key in shared:
                 transaction.counters.count_cache_hit(spec.request.step)
             if key in known and (done := known[key].done):
-                self._listener(claim.job_id, key, done)
+                self.listener(claim.job_id, key, done)
                 continue
             self._capacity.fit(spec.needs)  # If that fails, it must be here, where it ends one job.
             id = new.get(key) or known[key].id
-            if id not in self._tasks:
+            if id not in self.tasks:
                 created_at = known[key].created_at if key in known else time.time()
-                self._tasks[id] = Task(id, key, spec, spec.limits, created_at=created_at)
+                self.tasks[id] = Task(id, key, spec, spec.limits, created_at=created_at)
                 if earlier := past.get(id):
-                    self._resume(self._tasks[id], earlier)
-            task = self._tasks[id]
+                    self._resume(self.tasks[id], earlier)
+            task = self.tasks[id]
             if task.limits != spec.limits:
                 task.limits = task.limits.widest(spec.limits)
             is_usual = spec.priority == claim.priority
@@ -102,13 +104,23 @@ class TaskTable:
             self._held.pop(task.id, None)
             task.move(TaskState.CANCELLED)
             transaction.attempts.move_task(task.id, task.state.value)
-            del self._tasks[task.id]
+            del self.tasks[task.id]
         return aborts
 
-    def start_attempts(self, transaction: SchedulerTransaction) -> list[tuple[str, Order]]:
+    def start_attempts(
+        self, transaction: SchedulerTransaction, wants_refill: Callable[[str], bool]
+    ) -> list[tuple[str, Order]]:
         """The orders to send, by node, once the transaction has committed."""
+
+        def must_pause(task: Task) -> bool:
+            """Slots that a job's unplanned cases should have must not go to less urgent work."""
+            claim = task.most_urgent_claim
+            task.runs_for = claim.job_id
+            self.running_by_job[claim.job_id] += 1
+            return wants_refill(claim.job_id) and not self.backlog.has_any(task.needs, claim)
+
         orders = []
-        for task, booking in place(self.backlog, self._capacity):
+        for task, booking in place(self.backlog, self._capacity, must_pause):
             task.move(TaskState.RUNNING)
             task.booking, task.granted, site = booking, task.limits, booking.site
             task.started_at, claim = time.time(), next(iter(task.claims.values()))
@@ -183,7 +195,7 @@ class TaskTable:
             self.start_over(transaction, finding.held_tasks)
         for task_id in finding.held_tasks:
             if event := self._held.pop(task_id, None):
-                task = self._tasks[task_id]
+                task = self.tasks[task_id]
                 if finding.fault:
                     task.warnings.append(
                         f"It first gave {task.outcomes[-1]} on {finding.device_id}, which is now "
@@ -205,8 +217,8 @@ class TaskTable:
         """Run again the tasks whose failures wait for a check that will not come."""
         for task_id in task_ids:
             if self._held.pop(task_id, None):
-                self._tasks[task_id].first_failure = None
-                self._requeue(transaction, self._tasks[task_id])
+                self.tasks[task_id].first_failure = None
+                self._requeue(transaction, self.tasks[task_id])
 
     def interrupt(self, transaction: SchedulerTransaction, order_id: str) -> None:
         """End an attempt at no cost to its task."""
@@ -281,7 +293,7 @@ class TaskTable:
             device_id = self._capacity.first_if_all_unproven(needs)
             if device_id and any(task.needs == needs for task in tasks):
                 return device_id
-        held = (self._tasks[task_id] for task_id in self._held)
+        held = (self.tasks[task_id] for task_id in self._held)
         return next((task.device_id or "" for task in held if task in tasks), "")
 
     def _order_id(self, task: Task) -> str:
@@ -293,6 +305,9 @@ class TaskTable:
             return None
         assert task.booking
         self._capacity.give_back(task.booking)
+        self.running_by_job[task.runs_for] -= 1
+        if not self.running_by_job[task.runs_for]:
+            del self.running_by_job[task.runs_for]
         return task if task.state is TaskState.RUNNING else None
 
     @staticmethod
@@ -365,7 +380,7 @@ class TaskTable:
             key = key_of(request, self._build)
             transaction.attempts.replace_cached(key, task.id, is_cached=is_cached)
         task.move(TaskState.DONE)
-        del self._tasks[task.id]
+        del self.tasks[task.id]
         for job_id in task.claims:
             self._claimed[job_id].discard(task)
-            self._listener(job_id, task.key, done)
+            self.listener(job_id, task.key, done)

@@ -30,6 +30,7 @@ class FleetCollector(Collector):
         for name, state in (("queue_depth", "waiting"), ("running_tasks", "running")):
             rows = [(step.value, counts.get((step, state), 0)) for step in Step]
             yield _gauge(name, f"Tasks that are {state}", ["step"], rows)
+        yield _gauge("unplanned_cases", "Cases with no task yet", [], [[figures.unplanned_cases]])
         yield _gauge("jobs", "Jobs", ["state"], figures.jobs)
         yield _gauge(
             "longest_wait_seconds", "Of the tasks that wait now", [], [[figures.longest_wait]]

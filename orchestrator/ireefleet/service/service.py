@@ -23,7 +23,8 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.protocol.tasks import JobRecord
+from ireefleet_jobs.planning.workflows import workflow_job
+from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, Role, User
@@ -84,14 +85,19 @@ class Service:
         device_timeout = 0 if self.is_embedded else _DEVICE_TIMEOUT_ON_A_SERVER
         toolchain = installed_toolchain().version
         try:
-            job = Resolver(
+            resolver = Resolver(
                 submission,
                 self.store.artifacts.opener(submission.files.values()),
                 toolchain,
                 device_timeout,
                 known_flags,
                 self.toolchains,
-            ).job()
+                self.releases,
+            )
+            if submission.workflow:
+                job, files = workflow_job(submission.workflow, resolver)
+                return self._queue(job, [*submission.files.values(), *files], key)
+            job = resolver.job()
         except NotFoundError:
             raise MissingFilesError(
                 "The store lacks files of this job. Upload them, and submit it again."

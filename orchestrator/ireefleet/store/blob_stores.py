@@ -4,10 +4,11 @@ import io
 import math
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -141,11 +142,13 @@ class S3BlobStore(BlobStore):
             self._store.put(name, path, chunk_size=part)
 
     def open(self, name: str) -> IO[bytes]:
-        return io.BufferedReader(_RangeReader(self, self.entry(name)), 1 << 16)
+        """Without a download, so that checking a file's header costs one request."""
+        from obstore import open_reader
 
-    def read_range(self, name: str, start: int, length: int) -> bytes:
-        with self._translating_errors(self._errors):
-            return bytes(self._store.get_range(name, start=start, length=length))
+        translating = partial(self._translating_errors, self._errors)
+        with translating():
+            reader = open_reader(self._store, name, buffer_size=1 << 16)
+        return io.BufferedReader(_StandardFile(reader, translating))
 
     def entry(self, name: str) -> BlobInfo:
         with self._translating_errors(self._errors):
@@ -160,11 +163,13 @@ class S3BlobStore(BlobStore):
             self._store.delete(name)
 
 
-class _RangeReader(io.RawIOBase):
-    """Random access without a download, so that checking a file's header costs one request."""
+class _StandardFile(io.RawIOBase):
+    """obstore's reader as a file that Python's own libraries take, with our errors."""
 
-    def __init__(self, bucket: S3BlobStore, entry: BlobInfo) -> None:
-        self._bucket, self._entry, self._position = bucket, entry, 0
+    def __init__(
+        self, reader: Any, translating: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._reader, self._translating = reader, translating
 
     def readable(self) -> bool:
         return True
@@ -173,15 +178,13 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._entry.size)[whence])
-        return self._position
+        return int(self._reader.seek(offset, whence))
 
     def readinto(self, buffer: Any) -> int:
-        length = max(0, min(len(buffer), self._entry.size - self._position))
-        if length:
-            buffer[:length] = self._bucket.read_range(self._entry.name, self._position, length)
-        self._position += length
-        return length
+        with self._translating():
+            data = self._reader.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _entry(meta: Any) -> BlobInfo:

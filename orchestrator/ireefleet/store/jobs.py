@@ -90,6 +90,49 @@ def _with_notes(verdicts: Iterable[Verdict], notes: list[FallbackNote]) -> Itera
             yield verdict
 
 
+def _new_row(job: Job, submitter: str, key: str | None) -> dict[str, object]:
+    job_id = secrets.token_hex(6)
+    return {
+        "id": job_id,
+        "name": job.name,
+        "state": JobState.QUEUED.value,
+        "priority": job.highest_priority,
+        "origin": "",
+        "submitter": submitter,
+        "submission_key": key or job_id,
+        "round": 0,
+        "waiting": "",
+        "submitted_at": time.time(),
+    }
+
+
+def add_child(connection: sa.Connection, parent_id: str, key: str, job: Job) -> str | None:
+    """A workflow's job with this key, which is queued unless it was before.
+
+    None if the workflow has ended. Its row is locked, so that a cancellation finds every child.
+    """
+    query = sa.select(jobs).filter_by(id=parent_id).where(IS_OPEN).with_for_update(key_share=True)
+    if (parent := connection.execute(query).first()) is None:
+        return None
+    earlier = sa.select(jobs.c.id).filter_by(submitter=parent.submitter, submission_key=key)
+    if found := connection.scalar(earlier):
+        return str(found)
+    job = job.replace(priority=min(job.priority, parent.priority))  # Its token's cap holds.
+    row = _new_row(job, parent.submitter, key)
+    connection.execute(
+        sa.insert(jobs), row | {"via_server": parent.via_server, "parent": parent_id}
+    )
+    definition = {"job_id": row["id"], "body": job.model_dump_json()}
+    connection.execute(sa.insert(job_definitions), definition)
+    files = sa.select(sa.literal(row["id"]), job_artifacts.c.digest).filter_by(job_id=parent_id)
+    connection.execute(sa.insert(job_artifacts).from_select(["job_id", "digest"], files))
+    return str(row["id"])
+
+
+def _open_children(connection: sa.Connection, job_id: str) -> list[str]:
+    return list(connection.scalars(sa.select(jobs.c.id).filter_by(parent=job_id).where(IS_OPEN)))
+
+
 class Jobs:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -105,20 +148,8 @@ class Jobs:
         origin: str = "",
     ) -> str:
         """The job's id. A submitter's repeat of a job, with the same key, is the first again."""
-        job_id = secrets.token_hex(6)
-        row = {
-            "id": job_id,
-            "name": job.name,
-            "state": JobState.QUEUED.value,
-            "priority": job.highest_priority,
-            "origin": origin,
-            "submitter": submitter,
-            "submission_key": key or job_id,
-            "via_server": via_server,
-            "round": 0,
-            "waiting": "",
-            "submitted_at": time.time(),
-        }
+        row = _new_row(job, submitter, key) | {"via_server": via_server, "origin": origin}
+        job_id = str(row["id"])
         definition = {"job_id": job_id, "body": job.model_dump_json()}
         with self._database.writing() as connection:
             if not connection.scalar(self._database.insert_new(jobs).returning(jobs.c.id), row):
@@ -154,15 +185,22 @@ class Jobs:
     def cancel(self, job_id: str) -> None:
         """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
         with self._database.writing() as connection:
-            if self._close(connection, job_id, JobState.CANCELLED):
-                self._give_the_rest(
-                    connection, job_id, Failure.of(Fault.CANCELLED, "The job was cancelled.")
-                )
+            self._cancel(connection, job_id)
+            children = _open_children(connection, job_id)
+        for child in children:  # One at a time, since the scheduler locks their rows in any order.
+            self.cancel(child)
+
+    def _cancel(self, connection: sa.Connection, job_id: str) -> None:
+        if self._close(connection, job_id, JobState.CANCELLED):
+            failure = Failure.of(Fault.CANCELLED, "The job was cancelled.")
+            self._give_the_rest(connection, job_id, failure)
 
     def fail(self, connection: sa.Connection, job_id: str, error: Exception) -> None:
         """End an open job over an exception of ours, however little of it can be read."""
         if not self._close(connection, job_id, JobState.FAILED):
             return
+        for child in _open_children(connection, job_id):
+            self._cancel(connection, child)
         trace = printable("".join(traceback.format_exception(error)))
         connection.execute(sa.update(jobs).filter_by(id=job_id).values(traceback=trace))
         said = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
@@ -190,10 +228,14 @@ class Jobs:
             .where(~IS_OPEN, jobs.c.state != JobState.SUCCEEDED.value)
         )
         reopening = job.values(
-            state=JobState.QUEUED.value, finished_at=None, round=jobs.c.round + 1, traceback=None
+            state=JobState.QUEUED.value,
+            finished_at=None,
+            round=jobs.c.round + 1,
+            traceback=None,
+            conclusion=None,
         )
         unexpected, definition = results.c.job_id == job_id, self.definition(job_id)[0]
-        # How rivals compare depends on them all, so all are decided anew.
+        # A comparison depends on all that are compared, so all are decided anew.
         if not any(
             definition.is_compared(program, target) for _, program, target in definition.pairs()
         ):

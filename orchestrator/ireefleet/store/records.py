@@ -21,8 +21,8 @@ from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.faults import POLICIES, Fault, Owner
 from ireefleet_jobs.base.outcomes import Outcome, Step
 from ireefleet_jobs.base.text import printable
-from ireefleet_jobs.protocol.answers import Compiled
-from ireefleet_jobs.protocol.tasks import CompileRequest, StoredTaskRecord, TaskRecord
+from ireefleet_jobs.protocol.records import StoredTaskRecord, TaskRecord
+from ireefleet_jobs.protocol.steps.compile import Compiled, CompileRequest
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, Result, Span
 
 _JITTER = 0.002

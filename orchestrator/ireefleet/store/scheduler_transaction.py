@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from ireefleet.store.attempts import AttemptWriter, EndedAttempt
 from ireefleet.store.counters import Counters
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceWriter
-from ireefleet.store.jobs import IS_OPEN, SITES, read_definition, read_findings
+from ireefleet.store.jobs import IS_OPEN, SITES, add_child, read_definition, read_findings
 from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     attempts,
@@ -33,14 +33,17 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Site
 from ireefleet_jobs.planning.flow import FallbackNote, Verdict
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.tasks import REQUEST_TYPES, FinishedTask, TaskSpec
+from ireefleet_jobs.protocol.registry import request_type
+from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
 from ireefleet_jobs.resolve.job import Job
-from ireefleet_jobs.results.report import JobState
+from ireefleet_jobs.results.report import Conclusion, JobState
 
 log = logging.getLogger(__name__)
 
 _OPEN_JOBS = (
-    sa.select(*jobs.c["id", "round", "via_server"]).where(IS_OPEN).order_by(jobs.c.submitted_at)
+    sa.select(*jobs.c["id", "round", "via_server"])
+    .where(IS_OPEN)
+    .order_by(jobs.c.priority.desc(), jobs.c.submitted_at)
 )
 _LOCK_OPEN_JOBS = (
     sa.select(*jobs.c["id", "round", "state"])
@@ -62,7 +65,7 @@ class KnownTask:
 
 
 def open_jobs(store: Store, *, for_server: bool) -> dict[str, int]:
-    """Each one's round, by id. Jobs that came through a server are left to a server."""
+    """Each one's round, by id, the most urgent first. A server's jobs are left to a server."""
     with store.database.reading() as connection:
         rows = connection.execute(_OPEN_JOBS)
         return {id: round for id, round, via_server in rows if for_server or not via_server}
@@ -139,6 +142,34 @@ class SchedulerTransaction:
         self._execute(orphans.values(state="cancelled", shared_key=None))
         return was_at_work
 
+    def cancel_leftovers(self, job_id: str, but: Container[int]) -> None:
+        """The tasks of an ended job that an earlier term queued, and this one never came to."""
+        self.attempts.flush()
+        others = job_tasks.alias()
+        is_wanted = sa.exists().where(
+            others.c.task_id == tasks.c.id, others.c.job_id == jobs.c.id, IS_OPEN
+        )
+        own = sa.select(tasks.c.id).join_from(job_tasks, tasks).where(job_tasks.c.job_id == job_id)
+        for id in self._connection.scalars(own.where(tasks.c.state == "waiting", ~is_wanted)).all():
+            if id not in but:
+                self.attempts.move_task(id, "cancelled")
+
+    def add_child(self, job_id: str, round: int, key: str, job: Job) -> str | None:
+        return add_child(self._connection, job_id, f"{job_id} {round} {key}", job)
+
+    def conclude(self, job_id: str, round: int, conclusion: Conclusion) -> None:
+        """A final one ends the job."""
+        job = sa.update(jobs).filter_by(id=job_id, round=round).where(IS_OPEN)
+        self._execute(job.values(conclusion=conclusion.model_dump_json()))
+        if conclusion.exit_status is not None:
+            state = JobState.FAILED if conclusion.exit_status else JobState.SUCCEEDED
+            self._execute(job.values(state=state.value, finished_at=time.time()))
+
+    def note_unplanned(self, counts: dict[str, int]) -> None:
+        if rows := [{"job": job_id, "count": count} for job_id, count in counts.items()]:
+            job = sa.update(jobs).where(jobs.c.id == sa.bindparam("job"))
+            self._execute(job.values(unplanned=sa.bindparam("count")), rows)
+
     def add_findings(self, job_id: str, findings: dict[str, list[Site]]) -> None:
         for key, sites in findings.items():
             row = {"job_id": job_id, "key": key, "sites": SITES.dump_json(sites).decode()}
@@ -211,7 +242,7 @@ class SchedulerTransaction:
             own = own.where(job_tasks.c.job_id == job_id, job_tasks.c.key.in_(batch))
             for is_linked, query in ((False, shared), (True, own)):
                 for key, id, step, answer, node, device_id, created_at in self._execute(query):
-                    answer_type = REQUEST_TYPES[Step(step)].answer_type
+                    answer_type = request_type(Step(step)).answer_type
                     done = answer and FinishedTask(
                         id, answer_type.model_validate_json(answer), node, device_id
                     )

@@ -16,7 +16,7 @@ from sqlalchemy import (
     types,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 
 class Text(TypeDecorator[str]):
@@ -88,6 +88,9 @@ jobs = Table(
     # The file or folder that it is named after; empty if its name was stated; null in format 1.
     Column("origin", Text),
     Column("traceback", Text),  # Of an exception of ours that ended it.
+    Column("parent", Text),  # The workflow that queued it.
+    Column("conclusion", Text),  # A Conclusion.
+    Column("unplanned", Integer, nullable=False, server_default="0"),  # Cases with no task yet.
     Index(None, "submitter", "submission_key", unique=True),
     Index(None, "name", "submitted_at"),
     Index(None, "state", "submitted_at"),
@@ -171,7 +174,7 @@ series = Table(
     "series",
     metadata,
     Column("key", Text, primary_key=True),  # Of a user's job, a program, a case and a target.
-    Column("recent", Text, nullable=False),  # A list of Sightings, oldest first.
+    Column("recent", Text, nullable=False),  # A list of PastOutcomes, oldest first.
 )
 
 timings = Table(
@@ -212,7 +215,7 @@ artifacts = Table(
     Column("digest", Text, primary_key=True),
     Column("size", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
-    Column("data", LargeBinary),  # Null when the bytes are on the shelf.
+    Column("data", LargeBinary),  # Null when the bytes are in the blob store.
 )
 
 task_artifacts = Table(

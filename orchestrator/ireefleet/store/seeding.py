@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.schema import tasks
-from ireefleet_jobs.protocol.tasks import TaskRecord
+from ireefleet_jobs.protocol.records import TaskRecord
 
 
 def add_to_cache(database: Database, works: Mapping[str, TaskRecord]) -> None:

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from ireefleet.store.counters import ATTEMPT, BUCKETS, CACHE_HIT, WAIT
 from ireefleet.store.database import Database, Row
+from ireefleet.store.jobs import IS_OPEN
 from ireefleet.store.schema import counters, jobs, tasks
 
 Rows = Sequence[Sequence[Any]]
@@ -20,6 +21,7 @@ class Statistics:
     """State, count."""
     open_tasks: Rows
     """Step, state, count."""
+    unplanned_cases: int
     longest_wait: float
     waits: Rows
     """Step, then a histogram: the sum, the count within each of `BUCKETS`, and the whole count."""
@@ -31,7 +33,7 @@ class Statistics:
 
 def measure(database: Database) -> Statistics:
     count, step = sa.func.count(), tasks.c.step
-
+    unplanned = sa.select(sa.func.sum(jobs.c.unplanned)).where(IS_OPEN)
     open_tasks = sa.select(step, tasks.c.state, count).where(
         tasks.c.state.in_(["waiting", "running"])
     )
@@ -43,6 +45,7 @@ def measure(database: Database) -> Statistics:
         return Statistics(
             jobs=connection.execute(sa.select(jobs.c.state, count).group_by(jobs.c.state)).all(),
             open_tasks=connection.execute(open_tasks.group_by(step, tasks.c.state)).all(),
+            unplanned_cases=connection.scalar(unplanned) or 0,
             longest_wait=time.time() - oldest if oldest else 0.0,
             waits=_histograms(totals, WAIT),
             attempts=_histograms(totals, ATTEMPT),

@@ -12,7 +12,15 @@ from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.text import is_one_line
 from ireefleet_jobs.results.administration import JobFilter
-from ireefleet_jobs.results.report import JobState, JobSummary, Progress, Report, Result, StepCount
+from ireefleet_jobs.results.report import (
+    Conclusion,
+    JobState,
+    JobSummary,
+    Progress,
+    Report,
+    Result,
+    StepCount,
+)
 from ireefleet_jobs.results.triage import group_failures
 
 _NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
@@ -76,7 +84,7 @@ class JobViews:
         with self._database.reading() as connection:
             # The state comes first: once it says finished, every result is there to be read.
             job = connection.execute(
-                sa.select(*jobs.c["name", "state", "waiting"]).filter_by(id=job_id)
+                sa.select(*jobs.c["name", "state", "waiting", "conclusion"]).filter_by(id=job_id)
             ).one()
             bodies = sa.select(results.c.body).filter_by(job_id=job_id).order_by(results.c.position)
             found = [Result.model_validate_json(body) for body in connection.scalars(bodies)]
@@ -95,7 +103,10 @@ class JobViews:
             results=found,
             groups=group_failures(found),
             notes=notes,
-            **job._asdict(),
+            name=job.name,
+            state=job.state,
+            waiting=job.waiting,
+            conclusion=_conclusion(job.conclusion),
         )
 
     def progress(self, job_id: str) -> Progress:
@@ -103,7 +114,9 @@ class JobViews:
         running = running.where(job_tasks.c.job_id == job_id, tasks.c.state == "running")
         with self._database.reading() as connection:
             job = connection.execute(
-                sa.select(*jobs.c["state", "waiting"]).filter_by(id=job_id)
+                sa.select(*jobs.c["state", "waiting", "conclusion", "unplanned"]).filter_by(
+                    id=job_id
+                )
             ).one()
             counts = _count_tasks(connection, job_id)
             notes = _notes(connection, job_id, job.state)
@@ -113,7 +126,15 @@ class JobViews:
             for step in Step
             if (total := sum(n for key, n in counts.items() if key[0] == step))
         }
-        return Progress(tasks=by_step, running=labels, notes=notes, **job._asdict())
+        return Progress(
+            state=job.state,
+            tasks=by_step,
+            running=labels,
+            waiting=job.waiting,
+            notes=notes,
+            conclusion=_conclusion(job.conclusion),
+            unplanned=0 if JobState(job.state).is_finished else job.unplanned,
+        )
 
     def _summaries(self, conditions: list[sa.ColumnElement[bool]], limit: int) -> list[JobSummary]:
         count = sa.select(sa.func.count()).where(results.c.job_id == jobs.c.id)
@@ -145,6 +166,10 @@ class JobViews:
                 )
                 for row in rows
             ]
+
+
+def _conclusion(stored: str | None) -> Conclusion | None:
+    return Conclusion.model_validate_json(stored) if stored else None
 
 
 def _notes(connection: sa.Connection, job_id: str, state: str) -> list[str]:

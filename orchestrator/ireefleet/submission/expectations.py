@@ -167,19 +167,19 @@ def _listed(value: Any) -> list[Any]:
 
 def _save(path: Path, text: str, tally: Counter[str]) -> str:
     """In the encoding, and with the line ends and the mode, that the file had."""
-    rest = (
-        f" It has no way to list {counted(tally['unlisted'], 'unexpected result')}: state their "
-        "cases and targets in a job file, and run them all."
-    ) * bool(tally["unlisted"])
+    rest = ""
+    if tally["unlisted"]:
+        rest = (
+            f" It has no way to list {counted(tally['unlisted'], 'unexpected result')}: state "
+            "their cases and targets in a job file, and run them all."
+        )
     if not tally["added"] and not tally["removed"]:
         return f"{path} is unchanged.{rest}"
     old, mode = path.read_bytes(), path.stat().st_mode
-    encoding = encoding_of(old[:4])
+    encoding = encoding_of(old)
+    if "\r\n" in old.decode(encoding):
+        text = text.replace("\n", "\r\n")
     with replacing(path.resolve()) as file:
-        file.write(
-            (text.replace("\n", "\r\n") if "\r\n" in old.decode(encoding) else text).encode(
-                encoding
-            )
-        )
+        file.write(text.encode(encoding))
     path.chmod(mode)
     return f"Expected failures in {path}: {tally['added']} added, {tally['removed']} removed.{rest}"

@@ -3,6 +3,8 @@
 import re
 import zipfile
 
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.iree.toolchains import Toolchain, is_release
 from ireefleet_jobs.tensors.sources import Opener
@@ -20,7 +22,7 @@ def check_toolchain(toolchain: Toolchain, open: Opener) -> None:
         )
     members = set()
     for name, digest in toolchain.wheels.items():
-        if not re.fullmatch(r"\w[\w.+!]*(-[\w.+!]+){4,5}\.whl", name, re.ASCII):
+        if not _is_wheel_name(name):
             raise RequestError(
                 f"{name!r} is not a wheel's name. Keep the one that its build gave it."
             )
@@ -34,3 +36,12 @@ def check_toolchain(toolchain: Toolchain, open: Opener) -> None:
             raise RequestError(
                 f"None of the wheels holds IREE's {part}. Add its iree_base_{part} wheel."
             )
+
+
+def _is_wheel_name(name: str) -> bool:
+    """`packaging` takes any text as a tag, but a node makes a file of this name."""
+    try:
+        parse_wheel_filename(name)
+    except InvalidWheelFilename:
+        return False
+    return "/" not in name and name.isascii() and name.isprintable()

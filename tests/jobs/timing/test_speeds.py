@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ireefleet_jobs.results.bisection import narrow
+from ireefleet_jobs.planning.workflows.bisect import narrow
 from ireefleet_jobs.results.report import Report, Result, Timing
 from ireefleet_jobs.timing.speeds import compare_recorded, speed_of
 from ireefleet_jobs.timing.statistics import Estimate, find_shifts, paired_ratio, unpaired_ratio
@@ -69,8 +69,11 @@ def test_a_shift_is_a_new_level_that_lasts(levels, places):
 @given(st.integers(1, 40), st.integers(0, 40), st.sets(st.integers(1, 80)))
 def test_bisection_brackets_the_first_bad_one_around_those_that_it_cannot_test(good, bad, broken):
     def test(name):
+        yield from ()
         return "untestable" if name in broken else "good" if name < good else "bad"
 
-    last_good, *between, first_bad = narrow(range(good + bad + 1), test)
+    with pytest.raises(StopIteration) as end:
+        next(narrow(range(good + bad + 1), test))
+    last_good, *between, first_bad = end.value.value
     assert last_good < good <= first_bad
     assert set(between) <= broken

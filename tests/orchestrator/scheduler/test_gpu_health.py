@@ -7,8 +7,9 @@ from support import adds, job_of, only
 from ireefleet.executors.events import OrderReplied
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import Device
-from ireefleet_jobs.protocol.answers import Checked, Verified
+from ireefleet_jobs.protocol.device_check import Checked
 from ireefleet_jobs.protocol.orders import Reply
+from ireefleet_jobs.protocol.steps.verify import Verified
 
 VULKAN = {"device": "vulkan"}
 NO_ROOM = Failure.of(Fault.MEMORY_REFUSED, "RESOURCE_EXHAUSTED.")

@@ -17,7 +17,8 @@ from ireefleet.store.scheduler_transaction import scheduler_transaction
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.devices.inventory import Needs
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.tasks import FinishedTask, InstallRequest, TaskSpec
+from ireefleet_jobs.protocol.steps.install import InstallRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
 from ireefleet_jobs.results.administration import JobFilter, Retention, User
 
 pytestmark = pytest.mark.parametrize(

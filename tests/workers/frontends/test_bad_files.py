@@ -2,7 +2,7 @@ import io
 import zipfile
 
 import pytest
-from support import CASES, NEEDS_TFLITE, only
+from support import CASES, NEEDS_TFLITE, adds, job_of, only
 
 from ireefleet import SpecError
 
@@ -75,3 +75,16 @@ def test_mislabelled_and_truncated_files_are_named_as_such(complaint, name, cont
 @NEEDS_TFLITE
 def test_a_truncated_tflite_model_is_named_as_such(complaint, export, tmp_path):
     assert "truncated" in complaint("m.tflite", export.cnn(tmp_path).read_bytes()[:3000])
+
+
+def test_a_stated_frontend_reads_a_file_whatever_its_suffix(run, tmp_path):
+    (source := tmp_path / "adds.txt").write_text(adds(1.0))
+    case = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}
+    assert only(run(job_of(source, case, program={"frontend": "MLIR"}))).outcome == "passed"
+    for frontend, message in [
+        (None, "state its `frontend`"),
+        ("onnx", "is text, which the onnx frontend does not read"),
+        ("onyx", "Did you mean 'onnx'"),
+    ]:
+        with pytest.raises(SpecError, match=message):
+            run(job_of(source, program={"frontend": frontend}))

@@ -25,7 +25,7 @@ from ireefleet_workers.children.pool import ChildPool
 from ireefleet_workers.children.watchdog import Watchdog
 from ireefleet_workers.known_good import cases
 from ireefleet_workers.machine import gpus, probe
-from ireefleet_workers.steps.check import SUITE
+from ireefleet_workers.steps.device_check import SUITE
 
 
 def cuda(capability, uuid="0a-0b", index="0"):

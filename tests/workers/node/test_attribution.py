@@ -19,8 +19,10 @@ from support import CASES, adds, eventually
 
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_jobs.protocol.device_check import CheckRequest
 from ireefleet_jobs.protocol.orders import Order
-from ireefleet_jobs.protocol.tasks import CheckRequest, CompileRequest, ImportRequest
+from ireefleet_jobs.protocol.steps.compile import CompileRequest
+from ireefleet_jobs.protocol.steps.importing import ImportRequest
 from ireefleet_jobs.resolve.job import JobLimits, Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_workers.attempts import attempt

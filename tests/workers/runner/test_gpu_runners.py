@@ -12,8 +12,8 @@ from standin import Gpus, build_hip
 from ireefleet.scheduler.device_health import CHECK_LIMITS
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_jobs.protocol.device_check import CheckRequest
 from ireefleet_jobs.protocol.orders import Order
-from ireefleet_jobs.protocol.tasks import CheckRequest
 from ireefleet_workers.base.software import installed_toolchain
 from ireefleet_workers.children import pool, warm, watchdog
 from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool

@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Step
@@ -21,8 +21,8 @@ from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.iree.toolchains import Toolchain
+from ireefleet_jobs.protocol.device_check import CheckRequest
 from ireefleet_jobs.protocol.orders import Order
-from ireefleet_jobs.protocol.tasks import CheckRequest
 from ireefleet_jobs.resolve.job import Files, Model
 from ireefleet_jobs.spec.frontends import is_code
 from ireefleet_workers.attempts.blobs import BlobCache
@@ -31,21 +31,13 @@ from ireefleet_workers.base.diagnostics import framework_problem
 from ireefleet_workers.base.resources import default_threads
 from ireefleet_workers.base.software import Installation, installed_toolchain
 from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool
-from ireefleet_workers.children.process import ChildLog, start
+from ireefleet_workers.children.process import ChildLog, ToolExit, start
 from ireefleet_workers.children.warm import Response, WarmChild
 from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, Watchdog, failed
 from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
 from ireefleet_workers.runner.wire import Header, Payload
 
 _BAD_NAMES = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
-
-
-class ToolExit(NamedTuple):
-    status: int
-    output: str
-    seconds: float
-    peak_memory: int
-    """The kernel's high-water mark, as last seen."""
 
 
 @dataclass
@@ -75,8 +67,7 @@ class Attempt:
 
     def child_limits(self, who: str, seconds: float | None = None, key: str = "") -> ChildLimits:
         limits, request = self.order.limits, self.order.request
-        runs = request.step in (Step.VERIFY, Step.BENCHMARK)
-        key = key or ("run_timeout" if runs else "compile_timeout")
+        key = key or ("run_timeout" if request.runs_a_module else "compile_timeout")
         to_raise = "" if isinstance(request, CheckRequest) else key
         return ChildLimits(
             who, seconds or getattr(limits, key), to_raise, limits.memory, self.aborted
@@ -211,9 +202,6 @@ class Attempt:
     def runner_kind(self, device: str, toolchain: Toolchain | None) -> ChildKind:
         python_path = self.provide(toolchain).python_path if toolchain else ""
         return self.kind(RUNNER, python_path)._replace(device=device, card=self.card)
-
-    def runner(self, device: str) -> WarmChild:
-        return self.child(self.runner_kind(device, self.order.request.toolchain))
 
     def frontend(self, model: Model, threads: int | None = None) -> WarmChild:
         # Only importers load the compiler: a framework's child serves every toolchain.

@@ -14,8 +14,8 @@ from pydantic import TypeAdapter
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.value import digest_of
-from ireefleet_jobs.protocol.answers import Compared, Verified
-from ireefleet_jobs.protocol.tasks import CompareRequest, VerifyRequest
+from ireefleet_jobs.protocol.steps.compare import Compared, CompareRequest
+from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
 from ireefleet_jobs.results.report import Output
 from ireefleet_jobs.tensors.judging import OutputChecker, disagreement
 from ireefleet_jobs.tensors.literals import show_values

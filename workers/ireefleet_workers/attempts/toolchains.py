@@ -5,9 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
+
+from packaging.version import Version
 
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.base.faults import Fault
@@ -15,17 +19,15 @@ from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.iree.toolchains import (
     DISTRIBUTIONS,
-    OLDEST_RELEASE,
     Toolchain,
     is_release,
-    release_order,
+    is_supported,
 )
+from ireefleet_jobs.resolve.job import Files
 from ireefleet_workers.base.software import COMPILER, RUNTIME, Installation
+from ireefleet_workers.children.process import ToolExit
 from ireefleet_workers.children.watchdog import failed
 from ireefleet_workers.machine.locks import locking
-
-if TYPE_CHECKING:
-    from ireefleet_workers.attempts.attempt import Attempt
 
 _PIP = (sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input")
 _UNREACHABLE = re.compile(r"Retrying|NewConnectionError")
@@ -35,7 +37,28 @@ _SPARED_FOR = 86400.0
 """One that was used so lately may be in use now, and stays however many there are."""
 
 
-def provide(toolchain: Toolchain, folder: Path, attempt: "Attempt") -> Installation:
+class InstallingAttempt(Protocol):
+    """What an installation uses of the attempt that needs it."""
+
+    aborted: threading.Event
+    command: str
+    log: str
+
+    def lay_out(self, files: Files, folder: str) -> Path: ...
+
+    def run_tool(
+        self,
+        who: str,
+        command: Sequence[str],
+        cwd: Path,
+        *,
+        seconds: float,
+        environment: Mapping[str, str],
+        is_confined: bool,
+    ) -> ToolExit: ...
+
+
+def provide(toolchain: Toolchain, folder: Path, attempt: InstallingAttempt) -> Installation:
     """A folder appears only once it is whole, so whoever finds it needs no lock."""
     build = digest_of(toolchain.model_dump_json(include={"wheels"}).encode())[-16:]
     root = folder / (build if toolchain.wheels else toolchain.name)
@@ -61,11 +84,10 @@ def published_releases() -> list[str]:
                 "Check pip's settings on the fleet's machine."
             )
         halves.append(set(filter(is_release, versions[1].split(", "))))
-    releases = sorted(halves[0] & halves[1], key=release_order)
-    return [each for each in releases if release_order(each) >= release_order(OLDEST_RELEASE)]
+    return sorted(filter(is_supported, set.intersection(*halves)), key=Version)
 
 
-def _install(toolchain: Toolchain, root: Path, attempt: "Attempt") -> None:
+def _install(toolchain: Toolchain, root: Path, attempt: InstallingAttempt) -> None:
     shutil.rmtree(partial := root.with_name(f".{root.name}.part"), ignore_errors=True)
     wanted = [f"{name}=={toolchain.name}" for name in DISTRIBUTIONS]
     if toolchain.wheels:
@@ -76,7 +98,8 @@ def _install(toolchain: Toolchain, root: Path, attempt: "Attempt") -> None:
     access = {
         k: v for k, v in os.environ.items() if re.match(r"PIP_|(?i:\w+_proxy$)|REQUESTS_CA", k)
     }
-    attempt.command, command, attempt.log, log = "pip install", attempt.command, "", attempt.log
+    command, log = attempt.command, attempt.log
+    attempt.command, attempt.log = "pip install", ""
     try:
         ended = attempt.run_tool(
             "The installer",

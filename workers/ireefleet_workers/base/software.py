@@ -12,18 +12,10 @@ from pathlib import Path
 import ireefleet_jobs
 import ireefleet_workers
 from ireefleet_jobs.base.errors import UnavailableError
+from ireefleet_jobs.spec.frontends import FRONTENDS
 
 COMPILER, RUNTIME = "iree/compiler/_mlir_libs/iree-compile", "iree/_runtime_libs"
 _JOBS, _WORKERS = (Path(each.__path__[0]) for each in (ireefleet_jobs, ireefleet_workers))
-_REQUIREMENTS: dict[str, tuple[tuple[str, ...], ...]] = {
-    "mlir": (),
-    "vmfb": (),
-    "tensorflow": (("tensorflow", "tensorflow-cpu", "tf-nightly"), ("keras",)),
-    "onnx": (("onnx",), ("onnxruntime", "onnxruntime-gpu")),
-    "tflite": (("tosa-converter-for-tflite",), ("ai-edge-litert",)),
-    "torch": (("torch",), ("iree-turbine",)),
-}
-"""For each frontend, the distributions that it needs, each with the names that it may go by."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +77,13 @@ def own_build() -> str:
 def installed_frontends() -> dict[str, str]:
     """The frontends that can run here. A fingerprint covers the framework and our own importer."""
     importer = _fingerprint(_sources_in(_WORKERS / "frontends"))
-    found = {name: [_find(*names) for names in needs] for name, needs in _REQUIREMENTS.items()}
-    return {
-        name: _fingerprint([importer, *(each.version for each in distributions if each)])
-        for name, distributions in found.items()
-        if all(distributions)
-    }
+    installed = {}
+    for frontend in FRONTENDS.values():
+        found = [_find(*names.split("|")) for names in frontend.distributions]
+        if all(found):
+            versions = [each.version for each in found if each]
+            installed[frontend.name] = _fingerprint([importer, *versions])
+    return installed
 
 
 def _sources_in(folder: Path) -> list[str]:

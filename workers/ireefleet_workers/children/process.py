@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -38,6 +38,14 @@ _THREAD_COUNTS = (
 _KEPT_PER_END = 32 << 10
 _MOST_KEPT_ERRORS, _LONGEST_ERROR, _SCANNED_AT_ONCE = 50, 200, 1 << 20
 _ERROR = re.compile(rb"error: [^\n]{0,%d}" % _LONGEST_ERROR)
+
+
+class ToolExit(NamedTuple):
+    status: int
+    output: str
+    seconds: float
+    peak_memory: int
+    """The kernel's high-water mark, as last seen."""
 
 
 class ChildLog:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ireefleet_jobs.protocol.tasks import PinnedFunction
+from ireefleet_jobs.protocol.calls import PinnedFunction
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_jobs.tensors.signatures import Function

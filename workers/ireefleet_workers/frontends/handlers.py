@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 
 from ireefleet_jobs.base.errors import InputError
-from ireefleet_jobs.protocol.tasks import PinnedFunction
+from ireefleet_jobs.protocol.calls import PinnedFunction
 from ireefleet_jobs.resolve.job import Model
-from ireefleet_jobs.spec.frontends import Route
+from ireefleet_jobs.spec.frontends import FRONTENDS, Route
 from ireefleet_jobs.tensors.comparison import Tolerance, bounds_for, compare_values
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.types import Array, TensorType, raw_bytes
@@ -31,10 +31,7 @@ _UNSTEADY = (
 )
 
 
-_FRAMEWORKS = frozenset({
-    "iree", "tensorflow", "keras", "onnx", "onnxruntime", "torch", "ai_edge_litert",
-    "tosa_converter_for_tflite", "flatbuffers", "google",
-})  # fmt: skip
+_FRAMEWORKS = {package for each in FRONTENDS.values() for package in each.packages}
 
 
 class FrontendServer:

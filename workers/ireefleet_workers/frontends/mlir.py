@@ -42,7 +42,7 @@ def as_text(path: Path) -> str:
 def parsed(path: Path, context: Any = None) -> Iterator[Any]:
     from iree.compiler import ir
 
-    with context or _new_context():
+    with context or new_context():
         try:
             module = ir.Module.parseFile(str(path))
         except ir.MLIRError as error:
@@ -70,14 +70,14 @@ def describe(path: Path) -> tuple[list[Function], set[str]]:
     return [function for function in functions if function], set(found)
 
 
-def _new_context() -> Any:
+def new_context() -> Any:
     from iree.compiler import ir
 
     (context := ir.Context()).enable_multithreading(False)
     return context
 
 
-_lasting_context = cache(_new_context)
+_lasting_context = cache(new_context)
 
 
 def _function(op: Any) -> Function | None:

@@ -47,7 +47,7 @@ def _require_runtime(version: str) -> None:
 
 
 def _check(driver: str, modules: dict[str, str], folder: Path) -> Iterator[tuple[str, str]]:
-    from ireefleet_workers.known_good.cases import fault_in, request_for
+    from ireefleet_workers.known_good.cases import fault_in, suite_calls
 
     listing, _ = _ask({"op": "devices", "driver": driver})
     if not listing.get("devices"):
@@ -59,7 +59,9 @@ def _check(driver: str, modules: dict[str, str], folder: Path) -> Iterator[tuple
         if not (module := modules.get(arch) or modules.get("any")):
             yield "skipped", f"{name}: the bundle has no module for {arch}"
             continue
-        reply, outputs = _ask(*request_for(str(folder / module), uri))
+        calls, inputs = suite_calls()
+        loading = {"device": uri, "module": str(folder / module), "parameters": []}
+        reply, outputs = _ask({"op": "run", "calls": calls, **loading}, inputs)
         fault = reply.get("error") or fault_in(outputs)
         yield ("FAILED", f"{name}: {fault}") if fault else ("passed", name)
 

@@ -24,15 +24,14 @@ def _cases() -> dict[str, tuple[list[Any], Any]]:
     }
 
 
-def request_for(module: str, device: str) -> tuple[Header, list[Buffer]]:
-    """What to send to a runner."""
+def suite_calls() -> tuple[list[Header], list[Buffer]]:
+    """As a runner takes them, with the bytes of their inputs."""
     calls, buffers = [], list[Buffer]()
     for name, (inputs, _) in _cases().items():
         described = [{"shape": a.shape, "element": _ELEMENTS[a.dtype.name]} for a in inputs]
         calls.append({"function": name, "inputs": described})
         buffers += [array.tobytes() for array in inputs]
-    header = {"op": "run", "device": device, "module": module, "parameters": [], "calls": calls}
-    return header, buffers
+    return calls, buffers
 
 
 def fault_in(outputs: Sequence[Buffer]) -> str:

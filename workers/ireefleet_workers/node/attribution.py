@@ -7,12 +7,12 @@ import tempfile
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.protocol.tasks import CompilerRequest
+from ireefleet_jobs.protocol.requests import CompilerRequest
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.blobs import lack_of_room
 from ireefleet_workers.base.diagnostics import mentions_system_trouble
 from ireefleet_workers.children.watchdog import TaskFailedError
-from ireefleet_workers.steps.check import require_sound_compiler
+from ireefleet_workers.steps.device_check import require_sound_compiler
 
 _ROOMY = 1 << 30
 

@@ -14,8 +14,8 @@ from typing import Any
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.protocol.device_check import CheckRequest
 from ireefleet_jobs.protocol.orders import Order, Reply
-from ireefleet_jobs.protocol.tasks import CheckRequest
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.node.messages import (
     InputsMissing,

@@ -7,28 +7,14 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.device_check import CheckRequest
 from ireefleet_jobs.protocol.orders import Order, Reply
-from ireefleet_jobs.protocol.tasks import (
-    BenchmarkRequest,
-    CheckRequest,
-    CompareRequest,
-    CompileRequest,
-    ImportRequest,
-    InstallRequest,
-    LowerRequest,
-    ProbeRequest,
-    ReferenceRequest,
-    ReproduceRequest,
-    Request,
-    VerifyRequest,
-)
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.blobs import BlobCache
 from ireefleet_workers.children.pool import ChildPool
@@ -38,36 +24,9 @@ from ireefleet_workers.machine.locks import holding_for
 from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
 from ireefleet_workers.machine.probe import probe_node
 from ireefleet_workers.node import attribution
-from ireefleet_workers.steps.benchmark import benchmark
-from ireefleet_workers.steps.check import check_device
-from ireefleet_workers.steps.compare import compare_runs
-from ireefleet_workers.steps.compile import compile_module, lower_source, reproduce_crash
-from ireefleet_workers.steps.importing import import_model
-from ireefleet_workers.steps.probing import probe_compiler
-from ireefleet_workers.steps.reference import compute_reference
-from ireefleet_workers.steps.verify import verify
+from ireefleet_workers.steps import run_step
 
 CACHE_CAPACITY = 20 << 30
-
-
-def _install(request: InstallRequest, attempt: Attempt) -> Answer:
-    attempt.command = f"install IREE {attempt.toolchain.version}"
-    return Answer()
-
-
-_STEPS: dict[type[Request], Callable[[Any, Attempt], Answer]] = {
-    InstallRequest: _install,
-    ImportRequest: import_model,
-    ReferenceRequest: compute_reference,
-    ProbeRequest: probe_compiler,
-    LowerRequest: lower_source,
-    CompileRequest: compile_module,
-    ReproduceRequest: reproduce_crash,
-    VerifyRequest: verify,
-    CompareRequest: compare_runs,
-    BenchmarkRequest: benchmark,
-    CheckRequest: check_device,
-}
 
 
 class Worker:
@@ -170,7 +129,7 @@ class Worker:
             if attempt.aborted.is_set():
                 raise failed(Fault.CANCELLED, "It was cancelled.")
             with holding_for(devices, attempt.order.alone, attempt.aborted, attempt.announce):
-                return _STEPS[type(request)](request, attempt)
+                return run_step(request, attempt)
         except TaskFailedError as error:
             failure = error.failure
         except InputError as error:

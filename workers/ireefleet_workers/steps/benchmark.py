@@ -4,8 +4,7 @@ import secrets
 from collections.abc import Sequence
 from statistics import median
 
-from ireefleet_jobs.protocol.answers import Benchmarked, Timed
-from ireefleet_jobs.protocol.tasks import BenchmarkRequest
+from ireefleet_jobs.protocol.steps.benchmark import Benchmarked, BenchmarkRequest, Timed
 from ireefleet_jobs.results.report import Timing
 from ireefleet_jobs.timing.statistics import estimate_median, spread
 from ireefleet_workers.attempts.attempt import Attempt
@@ -19,7 +18,7 @@ _NOISY_SHARE_OF_CORES = 0.25
 _NOISY_SPREAD = 0.2
 
 
-def benchmark(request: BenchmarkRequest, attempt: Attempt) -> Benchmarked:
+def run(request: BenchmarkRequest, attempt: Attempt) -> Benchmarked:
     (interleaved := InterleavedBenchmark(request.entries, request.settings, attempt)).run()
     if all(candidate.failure for candidate in interleaved.candidates):
         return Benchmarked(failure=interleaved.candidates[0].failure)
@@ -42,8 +41,8 @@ def _timed(
 ) -> Timed:
     if candidate.failure:
         return Timed(failure=candidate.failure)
-    device = attempt.device
-    assert device
+    device, setup = attempt.device, candidate.setup
+    assert device and setup
     estimate, warnings = estimate_median(candidate.samples), []
     if foreign > _NOISY_SHARE_OF_CORES * usable_cores():
         warnings.append("The machine was noisy: other programs were using its cores.")
@@ -56,8 +55,8 @@ def _timed(
         samples=len(candidate.samples),
         samples_ms=_in_ms(candidate.samples),
         mode=candidate.entry.mode,
-        threads=candidate.figures["threads"] if device.physical == "cpu" else None,
-        overhead_ms=1e3 * candidate.figures["overhead"],
+        threads=setup.threads if device.physical == "cpu" else None,
+        overhead_ms=1e3 * setup.overhead,
         hardware=f"{device.name} ({device.kind}, {device.arch})",
         is_noisy=bool(warnings),
         heat=heat,

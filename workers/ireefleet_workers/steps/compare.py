@@ -1,15 +1,14 @@
 """Sort the runs of one case into camps that agree."""
 
-from ireefleet_jobs.protocol.answers import Compared
-from ireefleet_jobs.protocol.tasks import CompareRequest
+from ireefleet_jobs.protocol.steps.compare import Compared, CompareRequest
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.attempts import tensors
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.children.warm import IN_MEMORY
-from ireefleet_workers.steps.running import ask_about_tensors
+from ireefleet_workers.steps.inputs import ask_about_tensors
 
 
-def compare_runs(request: CompareRequest, attempt: Attempt) -> Compared:
+def run(request: CompareRequest, attempt: Attempt) -> Compared:
     sizes = (sum(TensorType.parse(each.type).byte_size for each in run) for run in request.runs)
     if max(sizes) <= IN_MEMORY:
         return tensors.compare(request, attempt.blobs.open)

@@ -3,16 +3,15 @@
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
-from ireefleet_jobs.protocol.answers import Imported
-from ireefleet_jobs.protocol.tasks import ImportRequest
+from ireefleet_jobs.protocol.steps.importing import Imported, ImportRequest
 from ireefleet_jobs.resolve.job import Model, Parameters
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.attempts.compiler import describe_module
 from ireefleet_workers.base.diagnostics import framework_problem
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.frontends import DIALECT_FOLDER, PARAMETER_SCOPE
 from ireefleet_workers.runner.wire import Header
-from ireefleet_workers.steps.compile import describe_module
 
 
 class _Importer:
@@ -35,7 +34,7 @@ class _Importer:
         return reply
 
 
-def import_model(request: ImportRequest, attempt: Attempt) -> Imported:
+def run(request: ImportRequest, attempt: Attempt) -> Imported:
     model = request.model
     if model.frontend == "vmfb":
         folder = attempt.lay_out(model.files, "source")

@@ -2,14 +2,14 @@
 
 import uuid
 
+from ireefleet_jobs.protocol.steps.benchmark import BenchmarkCandidate
 from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
-from ireefleet_jobs.protocol.tasks import BenchmarkCandidate
 from ireefleet_jobs.resolve.job import Files
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.base.diagnostics import runtime_problem
 from ireefleet_workers.children.watchdog import TaskFailedError
-from ireefleet_workers.steps.running import bytes_of, device_uri
+from ireefleet_workers.steps.inputs import bytes_of
 
 _PROFILE = "profile.ireeprof"
 _FLAGS = {
@@ -33,6 +33,7 @@ def profile(
     ]
     if not wanted:
         return {}, []
+    assert attempt.device
     execution, files, problems = entry.execution, {}, []
     stored = {"module.vmfb": execution.module} | parameter_files(execution)
     folder = attempt.lay_out(stored, uuid.uuid4().hex)
@@ -40,7 +41,7 @@ def profile(
     toolchain = attempt.provide(entry.toolchain)
     command = [
         str(toolchain.tool("iree-benchmark-module")),
-        *module_flags(execution, device_uri(execution, attempt)),
+        *module_flags(execution, attempt.device.uri_with(execution.driver)),
         *call.input_flags(attempt.blobs.open),
         *([f"--task_topology_max_group_count={threads}"] if threads else []),
     ]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ireefleet_jobs.base.faults import Fault
-from ireefleet_jobs.protocol.answers import Referenced
-from ireefleet_jobs.protocol.tasks import BoundCall, ReferenceRequest
+from ireefleet_jobs.protocol.calls import BoundCall
+from ireefleet_jobs.protocol.steps.reference import Referenced, ReferenceRequest
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.tensors.sources import StoredTensor
 from ireefleet_jobs.tensors.types import TensorType
@@ -13,10 +13,10 @@ from ireefleet_workers.base.diagnostics import framework_problem
 from ireefleet_workers.children.warm import Response
 from ireefleet_workers.children.watchdog import ChildLimits, failed
 from ireefleet_workers.runner.wire import Header
-from ireefleet_workers.steps.running import bytes_of
+from ireefleet_workers.steps.inputs import bytes_of
 
 
-def compute_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced:
+def run(request: ReferenceRequest, attempt: Attempt) -> Referenced:
     attempt.command = f"call {request.model.name} in {request.model.frontend}"
     child_limits = attempt.child_limits("The framework")
     reply, outputs = ask_framework(

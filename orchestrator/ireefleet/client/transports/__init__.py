@@ -8,7 +8,7 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.protocol.tasks import JobRecord
+from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.results.report import (
     ArtifactRecord,

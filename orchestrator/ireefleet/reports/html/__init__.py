@@ -16,6 +16,7 @@ from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
 from ireefleet_jobs.results.report import Report, Result, Span
+from ireefleet_jobs.timing.speeds import comparison_of
 
 _MOST_DETAILS = 1000
 # Both are written into every page: there is nothing more to fetch, and the policy names them.
@@ -80,6 +81,7 @@ _environment = jinja2.Environment(
 )
 _environment.globals |= {
     "words": wording,
+    "comparison_of": comparison_of,
     "plots": plots,
     "policy": POLICY,
     **{name: Markup(text) for name, text in _ASSETS.items()},

@@ -17,15 +17,13 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.iree.flags import name_of
 from ireefleet_jobs.iree.spellings import respelled
+from ireefleet_jobs.protocol.records import TaskRecord
+from ireefleet_jobs.protocol.requests import Request
+from ireefleet_jobs.protocol.steps.compare import CompareRequest
+from ireefleet_jobs.protocol.steps.compile import CompileRequest
+from ireefleet_jobs.protocol.steps.importing import ImportRequest
+from ireefleet_jobs.protocol.steps.verify import VerifyRequest
 from ireefleet_jobs.protocol.stock_calls import parameter_files
-from ireefleet_jobs.protocol.tasks import (
-    CompareRequest,
-    CompileRequest,
-    ImportRequest,
-    Request,
-    TaskRecord,
-    VerifyRequest,
-)
 from ireefleet_jobs.resolve.job import Files, JobLimits
 from ireefleet_jobs.results.report import AttemptLog, Result
 from ireefleet_jobs.tensors.sources import Opener

@@ -10,8 +10,8 @@ import numpy as np
 
 from ireefleet.reports.files import Member
 from ireefleet_jobs.iree.run_flags import spell_thresholds
+from ireefleet_jobs.protocol.steps.verify import VerifyRequest
 from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
-from ireefleet_jobs.protocol.tasks import VerifyRequest
 from ireefleet_jobs.results.report import Output
 from ireefleet_jobs.tensors.comparison import Tolerance, precision_of, stated_bounds
 from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor

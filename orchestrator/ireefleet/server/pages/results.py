@@ -9,7 +9,7 @@ from ireefleet.server.api import Caller, DigestInPath
 from ireefleet.server.browsers import show
 from ireefleet.server.downloads import attachment
 from ireefleet_jobs.base.errors import NotFoundError
-from ireefleet_jobs.protocol.tasks import ImportRequest
+from ireefleet_jobs.protocol.steps.importing import ImportRequest
 
 router = APIRouter()
 

@@ -82,7 +82,7 @@ def _in_order_of_names(function: Function, dialect: str, lowered: str) -> str:
     """Put a signature behind a function that takes and returns its tensors sorted by name.
 
     TensorFlow emits them in the order of a hash table, and only its own dialect says which
-    is which.
+    is which. IREE cannot parse that dialect, so this reads text.
     """
     symbol = rf'@(?:{re.escape(function.name)}|"{re.escape(function.name)}")'
     original = re.search(rf'^.*exported_names = \["{re.escape(function.name)}"\].*$', dialect, re.M)

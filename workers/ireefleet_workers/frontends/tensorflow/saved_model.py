@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
 from ireefleet_jobs.base.text import counted, shorten
-from ireefleet_jobs.protocol.tasks import PinnedFunction
+from ireefleet_jobs.protocol.calls import PinnedFunction
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Reference, Source

@@ -3,6 +3,7 @@
 import os
 import threading
 import uuid
+from contextlib import closing
 from importlib import resources
 from pathlib import Path
 
@@ -10,15 +11,15 @@ from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.value import Digest, digest_of
 from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.protocol.answers import Checked
-from ireefleet_jobs.protocol.tasks import CheckRequest
+from ireefleet_jobs.protocol.device_check import Checked, CheckRequest
 from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.attempts.compiler import require_success
 from ireefleet_workers.base.software import installed_toolchain
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
-from ireefleet_workers.known_good.cases import fault_in, request_for
-from ireefleet_workers.steps.compile import require_success
-from ireefleet_workers.steps.probing import first_known
-from ireefleet_workers.steps.running import ask_runner
+from ireefleet_workers.known_good.cases import fault_in, suite_calls
+from ireefleet_workers.sessions import open_session
+from ireefleet_workers.sessions.session import ModuleCalls
+from ireefleet_workers.steps.probe import first_known
 
 SUITE = resources.files("ireefleet_workers.known_good") / "suite.mlir"
 
@@ -28,7 +29,7 @@ _COMPILING: dict[tuple[str, ...], threading.Lock] = {}
 """By flags, so that a node's GPUs, which are checked together, share one compile."""
 
 
-def check_device(request: CheckRequest, attempt: Attempt) -> Checked:
+def run(request: CheckRequest, attempt: Attempt) -> Checked:
     assert attempt.device
     if pid := attempt.pool.stuck_on(attempt.card):
         problem = f"Process {pid} is stuck in its driver, and cannot be ended. Reset the GPU."
@@ -45,12 +46,11 @@ def check_device(request: CheckRequest, attempt: Attempt) -> Checked:
             raise
         require_sound_compiler(attempt)
         return Checked(not_run=f"The known-good suite does not compile for it: {error}")
-    runner = attempt.runner(attempt.device.uri)
-    header, buffers = request_for(attempt.show(module, runner), attempt.device.uri)
-    _, outputs = ask_runner(attempt, runner, attempt.child_limits("The runner"), header, buffers)
-    if fault := fault_in(
-        [each.read_bytes() if isinstance(each, Path) else each for each in outputs]
-    ):
+    with closing(open_session(attempt)) as session:
+        session.load(ModuleCalls(module, (), *suite_calls()))
+        made = session.call(attempt.child_limits("The runner")).tensors
+    outputs = [each.read_bytes() if isinstance(each, Path) else each for each in made]
+    if fault := fault_in(outputs):
         raise failed(Fault.WRONG_OUTPUT, f"{fault}.")
     return Checked()
 

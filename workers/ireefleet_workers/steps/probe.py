@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.devices.inventory import KnownArch
 from ireefleet_jobs.iree.backends import BACKENDS
-from ireefleet_jobs.protocol.answers import Probed
-from ireefleet_jobs.protocol.tasks import ProbeRequest
+from ireefleet_jobs.protocol.steps.probe import Probed, ProbeRequest
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.base.module_info import EMPTY_PROGRAM, code_in
 from ireefleet_workers.children.watchdog import TaskFailedError, failed
 
 
-def probe_compiler(request: ProbeRequest, attempt: Attempt) -> Probed:
+def run(request: ProbeRequest, attempt: Attempt) -> Probed:
     return Probed(known=first_known(request.kind, request.candidates, attempt))
 
 

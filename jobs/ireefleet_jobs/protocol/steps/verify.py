@@ -1,0 +1,37 @@
+"""The step `verify`: run a case on a device, and judge its outputs."""
+
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.calls import Execution
+from ireefleet_jobs.protocol.requests import Request
+from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.tensors.comparison import Tolerance
+
+
+class Verified(Answer):
+    compared: bool = False
+    outputs: tuple[Output, ...] = ()
+
+
+class VerifyRequest(Request):
+    """A test of hardware, which is never cached or shared."""
+
+    step = Step.VERIFY
+    answer_type = Verified
+    rank = 0
+    runs_a_module = True
+    cacheable = False
+
+    position: str
+    """Of its result, so that two equal cases both run."""
+    execution: Execution
+    tolerance: Tolerance
+    conversions: dict[str, str]
+    """The element types that the compiler replaced, which set the default tolerances."""
+    keep_outputs: bool
+    random_reference: bool
+    """The expected outputs are a framework's answer to random inputs."""
+
+    def own_inputs(self) -> set[Digest]:
+        return self.execution.inputs()

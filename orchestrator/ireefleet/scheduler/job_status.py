@@ -1,0 +1,74 @@
+"""Write down for users which jobs run, why the others wait, and how much is still unplanned."""
+
+from collections.abc import Collection
+
+from ireefleet.scheduler.capacity import Capacity
+from ireefleet.scheduler.lifecycle import Claim
+from ireefleet.scheduler.open_jobs import OpenJob
+from ireefleet.scheduler.passes import SchedulerPass
+from ireefleet.scheduler.planner import Planner
+from ireefleet.scheduler.task_table import TaskTable
+from ireefleet.scheduler.waiting import STARTING, why_fleet_is_idle, why_job_waits
+from ireefleet_jobs.devices.inventory import join_with_and
+
+
+class JobStatus:
+    def __init__(self, planner: Planner, table: TaskTable, capacity: Capacity) -> None:
+        self._planner, self._table, self._capacity = planner, table, capacity
+        self.are_nodes_probed = False
+        self.why_unprobed = STARTING
+        self.blocked: dict[str, str] = {}
+        """Why orders wait on their nodes, by their ids."""
+
+    @property
+    def why_idle(self) -> str:
+        return why_fleet_is_idle(self._capacity) if self.are_nodes_probed else self.why_unprobed
+
+    def publish(self, this: SchedulerPass, *, of_all_jobs: bool) -> None:
+        """Or else only of those that run, which costs little."""
+        jobs, running = self._planner.jobs, dict[str, Claim]()
+        for order_id, task in self._table.running.items():
+            if order_id not in self.blocked:
+                running.update(task.claims)
+        for job_id in list(jobs if of_all_jobs else running):
+            job, why = jobs[job_id], ""
+            if job_id not in running:
+                with self._planner.ending_on_error(this, [job_id]):
+                    why = self._why_waiting(job, running.values())
+            elif not job.has_started:
+                job.has_started = True
+                this.transaction.mark_started(job_id)
+            if why != job.waiting:
+                job.waiting = why
+                this.transaction.note_waiting(job_id, why)
+        if of_all_jobs:
+            self._publish_unplanned(this)
+
+    def _publish_unplanned(self, this: SchedulerPass) -> None:
+        changed = {}
+        for job_id, job in self._planner.jobs.items():
+            if job.unplanned != job.plan.window.unplanned:
+                changed[job_id] = job.unplanned = job.plan.window.unplanned
+        this.transaction.note_unplanned(changed)
+
+    def _why_waiting(self, job: OpenJob, running: Collection[Claim]) -> str:
+        if not self.are_nodes_probed:
+            return self.why_unprobed
+        if job.children:
+            noun = "job" if len(job.children) == 1 else "jobs"
+            return f"It waits for its {noun} {join_with_and(list(job.children))}."
+        if job.audits and job.waiting:
+            return job.waiting
+        job_id = job.claim.job_id
+        lack = job.plan.searches.lack(self._capacity.nodes) or self._table.lack(job_id)
+        blocked: Collection[str] = self._blocked_orders_of(job_id)
+        if not (blocked or running):  # Then it is behind other jobs' orders.
+            blocked = self.blocked.values()
+        unchecked = self._table.awaited_check(job_id)
+        return why_job_waits(job.claim, lack, unchecked, blocked, running, self._capacity)
+
+    def _blocked_orders_of(self, job_id: str) -> list[str]:
+        tasks = self._table.running
+        return [
+            why for id, why in self.blocked.items() if id in tasks and job_id in tasks[id].claims
+        ]

@@ -1,0 +1,105 @@
+"""Call the compiler for an attempt, say why it failed, and read the module that it made."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.iree.flags import type_conversions
+from ireefleet_jobs.iree.spellings import respelled
+from ireefleet_jobs.protocol.requests import CompilerRequest
+from ireefleet_jobs.protocol.steps.compile import Compiled
+from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.diagnostics import (
+    compiler_cause,
+    compiler_problem,
+    crash_frames,
+    is_diagnostic,
+    linker_signal,
+    runtime_problem,
+)
+from ireefleet_workers.base.module_info import code_in_module, functions_in
+from ireefleet_workers.base.software import known_flags
+from ireefleet_workers.children.process import ToolExit
+from ireefleet_workers.children.watchdog import TaskFailedError, death_of, failed
+
+_THREADS_PAY_FROM = 64 << 10
+"""Bytes of source. Below that, the compiler's threads cost more than they save."""
+
+
+MODULE_FILE = "module.vmfb"
+
+
+LONGEST_LISTING = 64 << 20
+
+
+def compiler_arguments(
+    request: CompilerRequest, attempt: Attempt, folder: Path, *more: str
+) -> list[str]:
+    is_small = (folder / request.source).stat().st_size < _THREADS_PAY_FROM
+    flags = request.flags
+    if request.toolchain:
+        flags = tuple(respelled(flag, known_flags(attempt.toolchain)) for flag in flags)
+    return [
+        request.source_argument,
+        *flags,
+        *more,
+        *["--mlir-disable-threading"] * is_small,
+    ]
+
+
+def run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> ToolExit:
+    command = [str(attempt.toolchain.compiler), *arguments]
+    try:
+        return attempt.run_tool("The compiler", command, folder, readable=[attempt.toolchain.root])
+    except TaskFailedError as error:
+        if error.failure.code is not Fault.CRASH:
+            raise
+        frames, death = crash_frames(attempt.log), error.failure.message.removesuffix(".")
+        message = (
+            f"{death}{f' in {frames[0]}' if frames else ''}. That is a bug in IREE: report it."
+        )
+        raise failed(Fault.CRASH, message, " ← ".join(frames)) from None
+
+
+def require_success(ended: ToolExit, made: Path) -> None:
+    """Only a diagnostic about the source shows that another try would fail in the same way."""
+    status, output = ended.status, ended.output
+    if status and (number := linker_signal(output)):
+        raise TaskFailedError(death_of("The linker", -number))
+    if status or not made.is_file():
+        problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
+        if re.search(r"""['"`]mhlo[.'"`]""", problem):
+            problem += "\nIREE no longer reads MHLO. Import the model again, which gives StableHLO."
+        if re.search(r"dense_resource<.*xf64>}> : \(\) -> tensor<\S*f32>", output):
+            problem += "\nIREE cannot demote this model's f64 weights. Export it with f32."
+        code = Fault.DIAGNOSTIC if status == 1 and is_diagnostic(output) else Fault.REFUSED
+        raise failed(code, problem, compiler_cause(output))
+
+
+def describe_module(
+    path: Path, attempt: Attempt, declared: Sequence[Function] = (), flags: Sequence[str] = ()
+) -> Compiled:
+    """Keep a module, with what it says of itself."""
+    # Through a file, because a large module's listing would not survive the log's limit.
+    listing = attempt.scratch / "module.listing"
+    command = [str(attempt.toolchain.tool("iree-dump-module")), f"./{path.name}"]
+    status, output, *_ = attempt.run_tool(
+        "The module reader", command, path.parent, stdout=listing, readable=[attempt.toolchain.root]
+    )
+    if status:
+        raise failed(
+            Fault.REFUSED,
+            f"{path.name} is not a whole module for IREE {attempt.toolchain.version} "
+            f"({runtime_problem(output)}). Compile it again with that release.",
+        )
+    with attempt.open_made(listing) as file:
+        dump = file.read(LONGEST_LISTING).decode(errors="replace")
+    digest, conversions = attempt.keep(path), type_conversions(flags)
+    # Only the torch ABI gives each function an asynchronous twin.
+    convert = Function.converted_inside if "$async(" in dump else Function.converted
+    functions = functions_in(dump, [convert(function, conversions) for function in declared])
+    code = code_in_module(attempt.blobs.path(digest))
+    defects = tuple(f.defect for f in functions if f.defect)
+    return Compiled(digest=digest, functions=functions, code=code, warnings=defects)

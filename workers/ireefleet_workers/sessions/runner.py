@@ -1,0 +1,86 @@
+"""A device of this machine, through a runner: a child that has IREE's Python runtime loaded."""
+
+import re
+from collections.abc import Sequence
+
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.iree.toolchains import Toolchain
+from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.diagnostics import runtime_problem
+from ireefleet_workers.children.warm import Response
+from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, failed
+from ireefleet_workers.runner.wire import Header, Payload
+from ireefleet_workers.sessions.session import CallOutputs, DeviceSession, ModuleCalls, TimingSetup
+
+_ADVICE = {
+    "parameter": 'Give the weights with `parameters = { SCOPE = "FILE" }`.',
+    "version mismatch": "Compile it again with this release of IREE.",
+}
+_NO_ROOM = re.compile(r"RESOURCE_EXHAUSTED|CUDA_ERROR_DEVICE_UNAVAILABLE")
+"""The code of IREE's status, and CUDA's for a GPU in exclusive mode that another process has."""
+_CRASH_ADVICE = "Check the inputs for indices out of range and for dynamic sizes that disagree."
+
+
+class RunnerSession(DeviceSession):
+    def __init__(
+        self, attempt: Attempt, uri: str, toolchain: Toolchain | None, *, for_timing: bool
+    ) -> None:
+        super().__init__(attempt, uri, toolchain, for_timing=for_timing)
+        kind = attempt.runner_kind(uri, toolchain)
+        self._runner = attempt.pool.start(kind) if for_timing else attempt.child(kind)
+
+    def load(self, program: ModuleCalls) -> None:
+        """It travels with the next request, which saves a round trip."""
+        attempt, runner = self.attempt, self._runner
+        functions = ", ".join(call["function"] for call in program.calls)
+        attempt.command = f"call {functions} on {self.uri}"
+        parameters = [
+            {"scope": each.scope, "path": attempt.show(each.digest, runner), "format": each.format}
+            for each in program.parameters
+        ]
+        self._tensors = program.tensors
+        self._loading: Header = {
+            "device": self.uri,
+            "module": attempt.show(program.module, runner),
+            "parameters": parameters,
+            "calls": program.calls,
+        }
+
+    def call(self, limits: ChildLimits) -> CallOutputs:
+        reply, tensors = self._ask(limits, self._loading | {"op": "run"}, self._tensors)
+        return CallOutputs(reply["outputs"], tensors)
+
+    def prepare_timing(
+        self, limits: ChildLimits, *, threads: int, is_streamed: bool, warm_up: float
+    ) -> TimingSetup:
+        options = {"op": "prepare", "threads": threads, "streamed": is_streamed, "warm_up": warm_up}
+        reply, _ = self._ask(limits, self._loading | options, self._tensors)
+        self.cpu_seconds = reply["cpu"]
+        return TimingSetup(reply["estimate"], reply["overhead"], reply["threads"])
+
+    def sample(self, limits: ChildLimits, seconds: float) -> float:
+        reply, _ = self._ask(limits, {"op": "sample", "seconds": seconds})
+        self.cpu_seconds = reply["cpu"]
+        return float(reply["sample"])
+
+    def close(self) -> None:
+        """A shared runner stays with the attempt, whose end decides whether it may serve again."""
+        if self.for_timing:
+            self._runner.discard()
+
+    def _ask(
+        self, limits: ChildLimits, request: Header, payloads: Sequence[Payload] = ()
+    ) -> Response:
+        """The runner's answer, or else its crash or its refusal as a failure with advice."""
+        try:
+            reply, data = self.attempt.ask(self._runner, limits, request, payloads)
+        except TaskFailedError as error:
+            if error.failure.code is Fault.CRASH and limits.timeout_key:
+                raise failed(Fault.CRASH, f"{error.failure.message} {_CRASH_ADVICE}") from None
+            raise
+        if refusal := reply.get("error"):
+            advice = next((text for sign, text in _ADVICE.items() if sign in refusal), "")
+            message = f"The runtime refused it: {runtime_problem(refusal)}. {advice}".strip()
+            code = Fault.MEMORY_REFUSED if _NO_ROOM.search(refusal) else Fault.REFUSED
+            raise failed(code, message)
+        return reply, data
