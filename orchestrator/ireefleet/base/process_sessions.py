@@ -14,7 +14,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,10 +46,10 @@ class SessionProcess:
         environment: Mapping[str, str] | None = None,
         *,
         may_fork: bool = False,
+        passed_fds: Sequence[int] = (),
     ) -> None:
         """Without a file, it logs in full to our own standard error."""
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("IREEFLEET_")}
-        inherited |= locks_setting()
+        inherited = inherited_environment()
         # Ray hands a driver's folder to its workers' sys.path, so it must be an empty one.
         self._folder = _new_folder()
         theirs, ours = os.pipe()
@@ -60,6 +60,7 @@ class SessionProcess:
             environment=inherited | dict(environment or {}),
             stdin=theirs,
             output=log_file.fileno() if log_file else None,
+            passed_fds=passed_fds,
             leads_session=True,
         )
         try:
@@ -78,7 +79,7 @@ class SessionProcess:
             self._input.close()
             self._process.wait(patience)
         finally:
-            _kill_session(self._process.pid)
+            kill_session(self._process.pid)
             self._process.wait(patience)
             shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -106,7 +107,7 @@ class ProcessSession:
     def clear(self) -> None:
         """Kill all that it started, and reap it: a container's first process may never do so."""
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        _kill_session(os.getpid())
+        kill_session(os.getpid())
         with suppress(ChildProcessError):
             for _ in range(400):
                 if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -129,6 +130,12 @@ def run_as_session(main: Callable[[ProcessSession], int]) -> NoReturn:
     finally:
         session.clear()
         os._exit(status)  # Ray's own exit handlers would wait for the processes that we ended.
+
+
+def inherited_environment() -> dict[str, str]:
+    """Our own variables may hold secrets, and what they set reaches a child in other ways."""
+    others = {k: v for k, v in os.environ.items() if not k.startswith("IREEFLEET_")}
+    return others | locks_setting()
 
 
 def locks_setting() -> dict[str, str]:
@@ -154,7 +161,7 @@ def _new_folder() -> str:
         ) from None
 
 
-def _kill_session(session_id: int) -> None:
+def kill_session(session_id: int) -> None:
     """End every process of a session that we started, except the caller."""
     for _ in range(1000):
         members = [pid for pid in psutil.pids() if _is_live_member(pid, session_id)]

@@ -55,6 +55,10 @@ class Settings:
         return self.home / "ray-token"
 
     @property
+    def scheduler_log(self) -> Path:
+        return self.home / "scheduler.log"
+
+    @property
     def node_folder(self) -> Path:
         return self.home / "node"
 

@@ -79,9 +79,10 @@ def main() -> None:
     allow_forking()
     # numpy would start a thread for each core, which takes time, and rules out a fork.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # Searching for them is slow.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    gc.set_threshold(100_000)  # Most commands are over before there is garbage worth a search.
+    gc.set_threshold(500_000)  # Most commands are over before there is garbage worth a search.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]  # Its command line is slow to load.
     # Typer would build the options of every command, where only one's are needed.
     if wanted := [

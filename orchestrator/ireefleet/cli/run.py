@@ -38,13 +38,16 @@ def run(
     ] = False,
 ) -> None:
     """Submit a job, show its progress, and print its results. Ctrl-C cancels it."""
-    from ireefleet.cli.output import prepare_outputs
+    from ireefleet.base.agent_process import early_agent
 
     if update_expected:
         overrides.require_lists(sources)
-    prepare_outputs(to)
-    with open_fleet() as fleet:
-        report = follow(fleet, overrides.submit(fleet, sources), to, owns_job=True)
+    with early_agent():
+        from ireefleet.cli.output import prepare_outputs
+
+        prepare_outputs(to)
+        with open_fleet() as fleet:
+            report = follow(fleet, overrides.submit(fleet, sources), to, owns_job=True)
     if update_expected:
         from ireefleet.submission.expectations import update_lists
 

@@ -45,11 +45,14 @@ class Executor(ABC):
         self.links: dict[str, NodeLink] = {}
         self.demand: Demand = {}
         self.is_ending = False
-        """Its agents are about to be killed, and must not be started again."""
 
     @abstractmethod
     def start(self, settings: ExecutorSettings, scheduler: SchedulerAccess) -> None:
         """Return at once, and go on in threads. Emit `NodesProbed` once all nodes have joined."""
+
+    def end(self) -> None:
+        """Start no agent again. The scheduler's whole session is about to be killed."""
+        self.is_ending = True
 
     def carry_out(self, orders: Iterable[tuple[str, Order]], aborts: Sequence[str]) -> None:
         """An order for a node that has just left is dropped: its departure ends the attempt."""

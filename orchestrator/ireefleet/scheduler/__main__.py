@@ -44,7 +44,7 @@ def main(session: ProcessSession) -> int:
         log.warning("another scheduler has taken over")
         return AGAIN
     finally:
-        executor.is_ending = True
+        executor.end()
     session.clear()  # Our agent goes first, since a successor's will use the same folder.
     store.leases.release(given["holder"])
     return 0

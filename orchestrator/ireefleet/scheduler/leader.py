@@ -39,7 +39,8 @@ class Leader:
         self._store, self._term, self._home = store, term, home
         self._executor, self._executor_settings = executor, executor_settings
         self._leaving, self._for_server = leaving, for_server
-        self._events = SimpleQueue[Event | CacheAudited]()
+        self._events = SimpleQueue[Event | CacheAudited | None]()
+        threading.Thread(target=self._wake_on_leaving, daemon=True).start()
         self._auditor = CacheAuditor(store.artifacts, self._events.put)
         self._has_started_executor = False
         self._membership: dict[tuple[type, str], Event] = {}
@@ -84,11 +85,16 @@ class Leader:
             self._executor.carry_out(instructions.orders, instructions.aborts)
             if instructions.demand is not None:
                 self._executor.demand = instructions.demand
-            events = self._take_events(0 if engine.has_more_to_plan else _POLL)
+            is_in_a_hurry = engine.has_more_to_plan or now >= deadline
+            events = self._take_events(0 if is_in_a_hurry else _POLL)
         with scheduler_transaction(
             self._store, self._term, "The scheduler is leaving."
         ) as transaction:
             transaction.take_over()
+
+    def _wake_on_leaving(self) -> None:
+        self._leaving.wait()
+        self._events.put(None)
 
     def _start_executor_if_needed(self) -> None:
         if self._for_server or self._has_work():
@@ -117,10 +123,11 @@ class Leader:
     def _take_events(self, patience: float) -> list[Event | CacheAudited]:
         """All that has happened, so that a busy scheduler commits in batches."""
         try:
-            events = [self._events.get(timeout=patience)]
+            taken = [self._events.get(timeout=patience)]
         except Empty:
             return []
-        events += (self._events.get() for _ in range(self._events.qsize()))
+        taken += (self._events.get() for _ in range(self._events.qsize()))
+        events = [each for each in taken if each is not None]
         for event in events:
             match event:
                 case NodeJoined(node):

@@ -1,12 +1,14 @@
 """Keeps a scheduler process going, and leaves nothing of it behind."""
 
 import json
+import os
 import secrets
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
+from ireefleet.base.agent_process import AgentProcess, take_early_agent
 from ireefleet.base.process_sessions import SessionProcess
 from ireefleet.base.settings import Settings
 from ireefleet.store import Store
@@ -43,9 +45,10 @@ class SchedulerSupervisor:
             "confine": settings.confine or (Confine.DEFAULT if for_server else Confine.OFF),
             "keys": keys,
         }
-        self._log = settings.home / "scheduler.log"
+        self._log = settings.scheduler_log
         self._lock = threading.Lock()
         self._process: SessionProcess | None = None
+        self._early_agent: AgentProcess | None = None
         self._holder, self._started_at, self._failures = "", 0.0, 0
 
     def ensure_running(self) -> None:
@@ -76,8 +79,16 @@ class SchedulerSupervisor:
         may_fork = not self._for_server and given["executor"] == "local"
         if may_fork:
             self._store.close()  # A connection must not cross a fork. The next use opens another.
-        with nullcontext() if self._for_server else self._log.open("ab") as log:
-            return SessionProcess("ireefleet.scheduler", given, log, may_fork=may_fork)
+        self._early_agent = agent = take_early_agent()
+        handover, fds = (agent.handover(), agent.fds) if agent else ({}, [])
+        try:
+            with nullcontext() if self._for_server else self._log.open("ab") as log:
+                return SessionProcess(
+                    "ireefleet.scheduler", given, log, handover, may_fork=may_fork, passed_fds=fds
+                )
+        finally:
+            for fd in fds:  # The agent is to see their end when the scheduler dies.
+                os.close(fd)
 
     def _end(self) -> None:
         process, self._process = self._process, None
@@ -85,6 +96,8 @@ class SchedulerSupervisor:
             try:
                 process.end()
             finally:
+                if self._early_agent:
+                    self._early_agent.kill()
                 with suppress(UnavailableError):  # Then the lease runs out by itself.
                     self._store.leases.release(self._holder)
 

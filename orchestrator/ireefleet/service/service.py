@@ -8,10 +8,8 @@ from typing import TypeVar
 
 from ireefleet.base.settings import Settings
 from ireefleet.reports.files import zipped
-from ireefleet.reports.reproducer import Reproducer
 from ireefleet.store import Store, garbage
 from ireefleet.store.tokens import new_secret
-from ireefleet.submission.wheels import check_toolchain
 from ireefleet_jobs.base.errors import (
     ForbiddenError,
     MissingFilesError,
@@ -165,6 +163,8 @@ class Service:
 
     def reproducer(self, result_id: str) -> Iterator[bytes]:
         """A zip."""
+        from ireefleet.reports.reproducer import Reproducer  # It loads numpy.
+
         records, artifacts = self.store.records, self.store.artifacts
         job_id, result = records.result(result_id)
         programs = self.store.jobs.definition(job_id)[0].programs
@@ -213,6 +213,8 @@ class Service:
         return published_releases()
 
     def add_toolchain(self, toolchain: Toolchain) -> None:
+        from ireefleet.submission.wheels import check_toolchain
+
         self._own_toolchain(toolchain.name)
         check_toolchain(toolchain, self.store.artifacts.open)
         added = RegisteredToolchain(

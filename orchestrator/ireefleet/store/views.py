@@ -60,7 +60,7 @@ class JobViews:
         """With the seconds until it is worth asking again: a small share of the job's age."""
         with self._database.reading() as connection:
             state, submitted_at = connection.execute(_STATE, {"job": job_id}).one()
-        return JobState(state), min(0.125, max(0.008, (time.time() - submitted_at) / 50))
+        return JobState(state), min(0.125, max(0.008, (time.time() - submitted_at) / 80))
 
     def summary(self, job_id: str) -> JobSummary:
         return self._summaries([jobs.c.id == job_id], 1)[0]

@@ -59,7 +59,7 @@ def served(request, tmp_path_factory):
         (folder / name).mkdir()
     (folder / "data/table").write_text("1 2")
     (folder / "user/.bashrc").touch()
-    options = [f"--db=sqlite:///{folder}/store/fleet.db", f"--artifacts={folder}/shelf"]
+    options = [f"--db=sqlite:///{folder}/store/fleet.db", f"--artifacts={folder}/artifacts"]
     options += ["--confine=strict"] * (request.param == "strict")
     with Server(folder / "home", *options, env={"HOME": str(folder / "user")}) as server:
         yield SimpleNamespace(server=server, folder=folder, mode=request.param)
@@ -113,7 +113,7 @@ def tried(served):
             "Ray's socket": f"connect(socket.AF_UNIX, '{raylet}')",
             "the database": f"read('{folder}/store/fleet.db')",
             "the database's log": f"read('{folder}/store/fleet.db-wal')",
-            "an artifact": f"read('{next(folder.glob('blob_store/??/*'))}')",
+            "an artifact": f"read('{next(folder.glob('artifacts/??/*'))}')",
             "the node's cache": f"read('{blob}')",
             "a link to the cache": f"os.link('{blob}', 'mine')",
             "another job's module": f"read('{others_module}')",
@@ -121,7 +121,7 @@ def tried(served):
             "the token, by a program": f"read_by_a_program('{server.home}/admin-token')",
             "changing the cache": f"open('{blob}', 'ab')",
             "truncating the database": f"os.truncate('{folder}/store/fleet.db-shm', 1 << 15)",
-            "changing our code": f"open('{ROOT}/workers/ireefleet_workers/worker.py', 'ab')",
+            "changing our code": f"open('{ROOT}/workers/ireefleet_workers/node/worker.py', 'ab')",
             "changing Python's packages": f"open('{sys.prefix}/pyvenv.cfg', 'ab')",
             "changing the user's shell": f"open('{folder}/user/.bashrc', 'ab')",
             "signalling the agent": f"os.kill({agent}, 0)",

@@ -15,7 +15,7 @@ from ireefleet_jobs.iree.targets import CompileTarget
 from ireefleet_jobs.protocol.device_check import CheckRequest
 from ireefleet_jobs.protocol.orders import Order
 from ireefleet_workers.base.software import installed_toolchain
-from ireefleet_workers.children import pool, warm, watchdog
+from ireefleet_workers.children import linux, pool, warm, watchdog
 from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool
 from ireefleet_workers.node.worker import Worker
 
@@ -73,7 +73,7 @@ def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_
         assert check(sound) is None
 
         os.kill(pid := worker.pool.stuck_on(hung.card), signal.SIGKILL)
-        assert warm.dies_within(pid, 30)
+        assert linux.dies_within(pid, 30)
         assert check(hung) is None
 
 
@@ -86,7 +86,7 @@ def test_a_warm_hip_runner_keeps_no_memory_on_its_card(tmp_path, monkeypatch):
     flags = CompileTarget.of("rocm", "gfx1100", ()).compiler_flags(None)
     command = [installed_toolchain().compiler, "-", *flags, "-o", module := tmp_path / "m.vmfb"]
     subprocess.run(command, input=source, text=True, check=True)
-    child_limits = watchdog.Allowance("It", 60, "", 8 << 30, threading.Event())
+    child_limits = watchdog.ChildLimits("It", 60, "", 8 << 30, threading.Event())
     with closing(ChildPool()) as children:
         runner = children.start(ChildKind(RUNNER))
         for size in (10, 100, 1000):
@@ -107,6 +107,6 @@ def test_runners_work_on_a_python_that_lacks_newer_calls_as_condas_does(monkeypa
         monkeypatch.delattr(os, name, raising=False)
     with closing(ChildPool()) as children:
         runner = children.start(ChildKind(RUNNER))
-        assert not warm.dies_within(runner.pid, 0)
+        assert not linux.dies_within(runner.pid, 0)
         assert runner.end() == -signal.SIGKILL
         runner.discard()

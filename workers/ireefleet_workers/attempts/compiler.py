@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.iree.flags import type_conversions
+from ireefleet_jobs.iree.plugins import flags_without_unused_plugins
 from ireefleet_jobs.iree.spellings import respelled
 from ireefleet_jobs.protocol.requests import CompilerRequest
 from ireefleet_jobs.protocol.steps.compile import Compiled
@@ -37,16 +38,31 @@ LONGEST_LISTING = 64 << 20
 def compiler_arguments(
     request: CompilerRequest, attempt: Attempt, folder: Path, *more: str
 ) -> list[str]:
-    is_small = (folder / request.source).stat().st_size < _THREADS_PAY_FROM
+    if (folder / request.source).stat().st_size < _THREADS_PAY_FROM:
+        more = (*more, "--mlir-disable-threading")
     flags = request.flags
     if request.toolchain:
         flags = tuple(respelled(flag, known_flags(attempt.toolchain)) for flag in flags)
-    return [
-        request.source_argument,
-        *flags,
-        *more,
-        *["--mlir-disable-threading"] * is_small,
-    ]
+    return [request.source_argument, *flags, *more]
+
+
+def run_compiler_quickly(
+    request: CompilerRequest, arguments: Sequence[str], attempt: Attempt, folder: Path
+) -> ToolExit:
+    """Without the plugins that it does not use, where it is small enough for that to matter."""
+    source, toolchain = folder / arguments[0], attempt.toolchain
+    is_simple = len(request.files) == 1 and source.stat().st_size < _THREADS_PAY_FROM
+    if is_simple and toolchain.is_own:
+        without = flags_without_unused_plugins(
+            toolchain.version, source.read_bytes(), request.flags
+        )
+        try:
+            return run_compiler([*arguments, *without], attempt, folder)
+        except TaskFailedError as error:
+            if error.failure.code is not Fault.CRASH or not without:
+                raise
+        attempt.log = ""  # A crash may depend on anything, so it must be the recorded command's.
+    return run_compiler(arguments, attempt, folder)
 
 
 def run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> ToolExit:

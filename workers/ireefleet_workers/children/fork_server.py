@@ -19,8 +19,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy  # noqa: F401  Every child needs it.
-
 from ireefleet_workers.children.confinement import Confinement
 
 _LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
@@ -35,6 +33,8 @@ def main(control: socket.socket, preloaded: Sequence[str]) -> None:
     if preloaded:
         with suppress(Exception):  # Each child meets it again, and says so to its task.
             importlib.import_module(preloaded[0]).preload(*preloaded[1:])
+    else:
+        importlib.import_module("numpy")  # It serves every other toolchain.
     gc.freeze()
     while True:
         message, fds, *_ = socket.recv_fds(control, _LONGEST_MESSAGE, 2)

@@ -74,18 +74,21 @@ class _IdleChild(NamedTuple):
 class ChildPool:
     """Of the idle children, the longest idle goes when a GPU or the CPU has too many."""
 
-    def __init__(
-        self, folder: Path | None = None, protection: ConfinementPolicy | None = None
-    ) -> None:
-        """`folder` is the node's. Without one, children can only be asked about devices."""
-        self._folder, self.protection = folder, protection or ConfinementPolicy()
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        """The node's. Without one, children can only be asked about devices."""
+        self.protection = ConfinementPolicy()
         self._servers: dict[tuple[tuple[str, ...], int], ForkServer] = {}
         self._idle: list[_IdleChild] = []
         self._most_idle = 8 + 2 * len(os.sched_getaffinity(0))
         self._stuck: dict[int, str] = {}
         """The runners that outlived SIGKILL, with the GPU of each."""
         self._lock = threading.Lock()
-        self._server_for(ChildKind(RUNNER))
+        self.prepare(ChildKind(RUNNER))
+
+    def prepare(self, kind: ChildKind) -> None:
+        """Have its fork server load now, so that the first task need not wait for that."""
+        self._server_for(kind)
 
     def take(self, kind: ChildKind, fresh: bool = False) -> WarmChild:
         while child := self._take_idle(kind):
@@ -99,7 +102,7 @@ class ChildPool:
     def start(self, kind: ChildKind) -> WarmChild:
         settings: dict[str, object] = {"serves": kind.serves, "python_path": kind.python_path}
         settings |= {"environment": {}, "confinement": None}
-        folder = self._folder and self._folder / "scratch" / uuid.uuid4().hex
+        folder = self.folder and self.folder / "scratch" / uuid.uuid4().hex
         if folder:
             settings |= self._furnish(kind, folder)
         child = self._server_for(kind).fork(settings)
@@ -156,14 +159,14 @@ class ChildPool:
 
     def _furnish(self, kind: ChildKind, folder: Path) -> dict[str, object]:
         """Make a child's folders, and give the settings that go with them."""
-        assert self._folder
+        assert self.folder
         for name in ("work", "tmp", "given"):
             (folder / name).mkdir(parents=True)
         own, environment = [folder / "work", folder / "tmp"], {"TMPDIR": str(folder / "tmp")}
         readable = [folder / "given", *([Path(kind.python_path)] if kind.python_path else [])]
         if kind.name == RUNNER and self.protection.is_on:
             # Drivers keep compiled kernels there, so one submitter must not fill it for another.
-            cache = self._folder / "driver-caches" / digest_of(kind.submitter.encode())[-16:]
+            cache = self.folder / "driver-caches" / digest_of(kind.submitter.encode())[-16:]
             cache.mkdir(parents=True, exist_ok=True)
             own.append(cache)
             environment |= dict.fromkeys(_CACHE_VARIABLES, str(cache))

@@ -1,16 +1,22 @@
 """One module for each kind of source, run in a warm child. A new one implements `Frontend`."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ireefleet_jobs.protocol.calls import PinnedFunction
-from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.spec.frontends import Route
-from ireefleet_jobs.tensors.signatures import Function
-from ireefleet_jobs.tensors.types import Array, TensorType
-from ireefleet_workers.runner.wire import RefusedError
+from ireefleet_workers.runner.wire import Header, RefusedError
+
+if TYPE_CHECKING:  # These load pydantic, which the frontend of MLIR does without.
+    from ireefleet_jobs.protocol.calls import PinnedFunction
+    from ireefleet_jobs.resolve.job import Model
+    from ireefleet_jobs.tensors.signatures import Function
+    from ireefleet_jobs.tensors.types import Array, TensorType
 
 DIALECT_FOLDER = "framework"
 PARAMETER_SCOPE = "model"
@@ -20,16 +26,22 @@ PARAMETER_SCOPE = "model"
 class Source:
     """A model whose files are laid out in a folder."""
 
-    model: Model
+    model_fields: Header
     folder: Path
+
+    @cached_property
+    def model(self) -> Model:
+        from ireefleet_jobs.resolve.job import Model
+
+        return Model.model_validate(self.model_fields)
 
     @property
     def path(self) -> Path:
-        return self.folder / self.model.name
+        return self.folder / str(self.model_fields["name"])
 
     @property
     def stem(self) -> str:
-        return self.model.name if self.path.is_dir() else Path(self.model.name).stem
+        return self.path.name if self.path.is_dir() else self.path.stem
 
 
 @dataclass(frozen=True)
@@ -39,8 +51,14 @@ class Conversion:
     source: Source
     out: Path
     route: Route
-    pins: tuple[PinnedFunction, ...]
+    pin_fields: Sequence[Header]
     as_text: bool
+
+    @cached_property
+    def pins(self) -> tuple[PinnedFunction, ...]:
+        from ireefleet_jobs.protocol.calls import PinnedFunction
+
+        return tuple(map(PinnedFunction.model_validate, self.pin_fields))
 
     def pinned_types(self) -> tuple[TensorType, ...]:
         """For a format that holds one function."""

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet_jobs.base.text import decode_text, encoding_of
-from ireefleet_jobs.tensors.signatures import Function, is_internal, parse_arguments
 from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.frontends import Conversion, Converted, Frontend
-from ireefleet_workers.runner.wire import RefusedError
+from ireefleet_workers.runner.wire import Header, RefusedError
 
 _SMALL = 64 << 10
 """Making a context takes longer than reading such a file, but a context never frees anything."""
@@ -51,8 +50,8 @@ def parsed(path: Path, context: Any = None) -> Iterator[Any]:
         yield module
 
 
-def describe(path: Path) -> tuple[list[Function], set[str]]:
-    """A module's public functions, and the element types of all its values."""
+def describe(path: Path) -> tuple[list[Header], set[str]]:
+    """A module's public functions with their types as text, and the element types in it."""
     from iree.compiler import ir
 
     is_small = path.stat().st_size < _SMALL
@@ -80,16 +79,16 @@ def new_context() -> Any:
 _lasting_context = cache(new_context)
 
 
-def _function(op: Any) -> Function | None:
+def _function(op: Any) -> Header | None:
     attributes = op.attributes
     if "function_type" not in attributes or not any(len(region.blocks) for region in op.regions):
         return None
     name, type = attributes["sym_name"].value, attributes["function_type"].value
     is_public = "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
-    if not is_public or is_internal(name):
+    if not is_public:
         return None
     inputs, outputs = (", ".join(map(str, side)) for side in (type.inputs, type.results))
-    return Function(name=name, inputs=parse_arguments(inputs), outputs=parse_arguments(outputs))
+    return {"name": name, "inputs": inputs, "outputs": outputs}
 
 
 FRONTEND = Mlir()

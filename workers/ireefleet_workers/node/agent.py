@@ -19,13 +19,14 @@ from ireefleet_workers.children.process import kill_tree
 from ireefleet_workers.children.protection import ConfinementPolicy
 from ireefleet_workers.node.endpoint import Endpoint
 from ireefleet_workers.node.settings import AgentSettings
+from ireefleet_workers.node.warm_up import WarmUp
 from ireefleet_workers.node.worker import Worker
 
 _ORPHANED_AFTER = 60.0
 
 
 class Agent(Endpoint):
-    def __init__(self, settings: AgentSettings) -> None:
+    def __init__(self, settings: AgentSettings, warm_up: WarmUp | None = None) -> None:
         home = os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
         (root := Path(home).expanduser() / settings.folder).mkdir(parents=True, exist_ok=True)
         self._heard_at = time.monotonic()
@@ -34,9 +35,10 @@ class Agent(Endpoint):
         tempfile.gettempdir()  # Fixed now, while it is where every other fleet has its locks.
         mode = Confine.named(os.environ.get(confinement.VARIABLE)) or Confine(settings.confine)
         protection = ConfinementPolicy(mode, [*settings.private, home, str(root)])
-        super().__init__(
-            Worker(root, protection, name=settings.name, most_slots=settings.most_slots)
+        worker = Worker(
+            root, protection, name=settings.name, most_slots=settings.most_slots, warm_up=warm_up
         )
+        super().__init__(worker)
         collect_garbage_rarely()
 
     def collect(self, patience: float) -> list[Any]:

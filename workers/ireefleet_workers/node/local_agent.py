@@ -14,15 +14,21 @@ from ireefleet_workers.children.linux import name_this_process
 from ireefleet_workers.node import pipes
 from ireefleet_workers.node.agent import Agent, exit_with_children
 from ireefleet_workers.node.settings import AgentSettings
+from ireefleet_workers.node.warm_up import WarmUp
+from ireefleet_workers.steps import load_usual_steps
 
 
 def main(first: Connection, others: Sequence[Connection]) -> None:
     name_this_process("ireefleet-agent")
     agent = Future[Agent]()
+    warm_up = None
+    with suppress(Exception):  # The agent will meet it again.
+        warm_up = WarmUp()
+    threading.Thread(target=load_usual_steps, daemon=True).start()
     try:
-        agent.set_result(Agent(AgentSettings(*pipes.receive(first))))
+        agent.set_result(Agent(AgentSettings(*pipes.receive(first)), warm_up))
     except EOFError:  # Its scheduler left without ever leading.
-        return
+        exit_with_children()
     except Exception as error:  # Every call will say so.
         agent.set_exception(error)
     for pipe in others:

@@ -24,6 +24,7 @@ from ireefleet_workers.machine.locks import holding_for
 from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
 from ireefleet_workers.machine.probe import probe_node
 from ireefleet_workers.node import attribution
+from ireefleet_workers.node.warm_up import WarmUp
 from ireefleet_workers.steps import run_step
 
 CACHE_CAPACITY = 20 << 30
@@ -40,15 +41,19 @@ class Worker:
         name: str = "",
         most_slots: int | None = None,
         prebuilt: PrebuiltSoftware | None = None,
+        warm_up: WarmUp | None = None,
     ) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are routine here.
         self._folder = folder = folder.resolve()
         self._scratch = folder / "scratch"
         shutil.rmtree(self._scratch, ignore_errors=True)
         self.blobs = BlobCache(folder / "blobs", CACHE_CAPACITY)
-        self.pool, self._watchdog = ChildPool(folder, protection), Watchdog()
+        self.pool = warm_up.pool if warm_up else ChildPool()
+        self.pool.folder, self.pool.protection = folder, protection or ConfinementPolicy()
+        self._watchdog = warm_up.watchdog if warm_up else Watchdog()
         self._prebuilt = prebuilt
-        node = probe_node(self.pool, self._watchdog, name, prebuilt)
+        node = warm_up.node if warm_up and not (name or self.pool.protection.is_on) else None
+        node = node or probe_node(self.pool, self._watchdog, name, prebuilt)
         self.node = node.replace(slots=min(node.slots, most_slots or node.slots))
 
     def admit(self, order: Order, announce: Callable[[str], None] = lambda _: None) -> Attempt:

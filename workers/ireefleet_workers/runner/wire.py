@@ -14,7 +14,8 @@ Header = dict[str, Any]
 Buffer = bytes | bytearray | memoryview
 Payload = Buffer | Path
 """A node keeps what is large in a file, so that only its children ever hold it in memory."""
-Handler = Callable[[Header, list[bytearray]], tuple[Header, Sequence[Buffer]]]
+Response = tuple[Header, Sequence[Buffer]]
+Handler = Callable[[Header, list[bytearray]], Response]
 
 ErrorKind = Literal["refusal", "memory", "system", "bug"]
 """Of an exception in a child: the program's, refused memory, the machine's, or our own."""

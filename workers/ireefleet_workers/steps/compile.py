@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.protocol.steps.compile import Compiled, CompileRequest
-from ireefleet_jobs.protocol.steps.lower import Lowered
 from ireefleet_jobs.results.report import CompileCost
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.compiler import (
@@ -17,34 +16,33 @@ from ireefleet_workers.attempts.compiler import (
     compiler_arguments,
     describe_module,
     require_success,
-    run_compiler,
+    run_compiler_quickly,
 )
 from ireefleet_workers.children.process import ToolExit
 from ireefleet_workers.children.watchdog import TaskFailedError
 
 _COUNTING, _COUNTS = "--iree-scheduling-dump-statistics", "statistics.json"
+_NO_COST = CompileCost(seconds=0, peak_memory=0)
 
 
 def run(request: CompileRequest, attempt: Attempt) -> Compiled:
     folder = attempt.lay_out(request.files, "compile")
-    phases = ["--dump-compilation-phases-to=phases"] * request.keep_phases
+    phases = ["--dump-compilation-phases-to=phases"] if request.keep_phases else []
     arguments = compiler_arguments(request, attempt, folder, "-o", MODULE_FILE, *phases)
     attempt.command = shlex.join(["iree-compile", *arguments])  # What follows changes no byte.
     if not any(flag.startswith(_COUNTING) for flag in request.flags):
         arguments += [f"{_COUNTING}-format=json", f"{_COUNTING}-file=../{_COUNTS}"]
-    ended = resumed = request.lowered and _resume(request.lowered, arguments, attempt, folder)
+    ended, earlier = _resume(request, arguments, attempt, folder), _NO_COST
+    if ended and request.lowered:
+        earlier = request.lowered.cost or _NO_COST
     try:
-        require_success(
-            ended := ended or run_compiler(arguments, attempt, folder), folder / MODULE_FILE
-        )
+        ended = ended or run_compiler_quickly(request, arguments, attempt, folder)
+        require_success(ended, folder / MODULE_FILE)
         compiled = describe_module(folder / MODULE_FILE, attempt, request.functions, request.flags)
     except TaskFailedError as error:
         if not error.failure.is_programs:
             raise
         compiled = Compiled(failure=error.failure)
-    earlier = (request.lowered.cost if request.lowered and resumed else None) or CompileCost(
-        seconds=0, peak_memory=0
-    )
     cost = ended and CompileCost(
         seconds=round(earlier.seconds + ended.seconds, 3),
         peak_memory=max(earlier.peak_memory, ended.peak_memory),
@@ -57,13 +55,15 @@ def run(request: CompileRequest, attempt: Attempt) -> Compiled:
 
 
 def _resume(
-    lowered: Lowered, arguments: Sequence[str], attempt: Attempt, folder: Path
+    request: CompileRequest, arguments: Sequence[str], attempt: Attempt, folder: Path
 ) -> ToolExit | None:
-    """None if that fails: a failure must be the one that the recorded command gives."""
-    source = str(attempt.lay_out({"input.mlirbc": lowered.digest}, "lowered") / "input.mlirbc")
+    """From the shared input phase. None if that fails: a failure must be the recorded command's."""
+    if not request.lowered:
+        return None
+    source = attempt.lay_out({"input.mlirbc": request.lowered.digest}, "lowered") / "input.mlirbc"
+    resuming = [str(source), "--compile-from=input", *arguments[1:]]
     try:
-        ended = run_compiler([source, "--compile-from=input", *arguments[1:]], attempt, folder)
-        if not ended.status:
+        if not (ended := run_compiler_quickly(request, resuming, attempt, folder)).status:
             return ended
     except TaskFailedError as error:
         if error.failure.code is not Fault.CRASH:

@@ -5,7 +5,8 @@ from pathlib import Path
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.protocol.steps.importing import Imported, ImportRequest
 from ireefleet_jobs.resolve.job import Model, Parameters
-from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_jobs.spec.frontends import FRONTENDS
+from ireefleet_jobs.tensors.signatures import Function, is_internal, parse_arguments
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.compiler import describe_module
 from ireefleet_workers.base.diagnostics import framework_problem
@@ -50,12 +51,14 @@ def run(request: ImportRequest, attempt: Attempt) -> Imported:
     # Each stage is a request of its own, so that what one found outlives a crash in the next.
     found, importer = Imported(), _Importer(model, attempt)
     try:
-        # Users' code may depend on anything, such as a download, so its failure is never cached.
-        if saved := importer.ask("save", Fault.REFUSED)["saved"]:
-            files = attempt.keep_all(importer.out, saved := Path(saved).name)
-            model = model.replace(name=saved, symbol="", files=files)
-            found, importer = found.replace(saved=model), _Importer(model, attempt)
-        found = found.replace(functions=_functions(importer.ask("signatures")))
+        if FRONTENDS[model.frontend].extra:  # Only a framework has anything to say to these two.
+            # Users' code may depend on anything, such as a download, so its failure is not cached.
+            if saved := importer.ask("save", Fault.REFUSED)["saved"]:
+                files = attempt.keep_all(importer.out, saved := Path(saved).name)
+                model = model.replace(name=saved, symbol="", files=files)
+                found, importer = found.replace(saved=model), _Importer(model, attempt)
+            declared = importer.ask("signatures")["functions"]
+            found = found.replace(functions=tuple(map(Function.model_validate, declared)))
         made = importer.ask("convert", **request.model_dump(include={"route", "pins", "as_text"}))
         found = found.replace(name=Path(made["path"]).name, digest=attempt.keep(Path(made["path"])))
         found = found.replace(size=attempt.made[found.digest])
@@ -84,5 +87,13 @@ def run(request: ImportRequest, attempt: Attempt) -> Imported:
     )
 
 
-def _functions(reply: Header) -> tuple[Function, ...]:
-    return tuple(Function.model_validate(each) for each in reply["functions"])
+def _functions(described: Header) -> tuple[Function, ...]:
+    return tuple(
+        Function(
+            name=each["name"],
+            inputs=parse_arguments(each["inputs"]),
+            outputs=parse_arguments(each["outputs"]),
+        )
+        for each in described["functions"]
+        if not is_internal(each["name"])
+    )

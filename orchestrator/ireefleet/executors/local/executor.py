@@ -7,6 +7,7 @@ import time
 from abc import abstractmethod
 from functools import partial
 
+from ireefleet.base.agent_process import AgentProcess
 from ireefleet.executors.events import NodeJoined, NodeLeft, NodesProbed
 from ireefleet.executors.executor import Executor, ExecutorSettings, SchedulerAccess
 from ireefleet.executors.handles import AgentError, AgentHandle, reason_of
@@ -55,12 +56,19 @@ class SingleNodeExecutor(Executor):
 class LocalExecutor(SingleNodeExecutor):
     def __init__(self) -> None:
         super().__init__()
-        self._first_agent: PipeHandle | None = PipeHandle(may_fork=True)
+        self._agent = PipeHandle(AgentProcess.handed_over() or AgentProcess.start(may_fork=True))
+        self._has_begun = False
+
+    def end(self) -> None:
+        super().end()
+        self._agent.kill()
 
     def _start_agent(self, settings: AgentSettings) -> AgentHandle:
-        agent, self._first_agent = self._first_agent or PipeHandle(may_fork=False), None
-        agent.begin(settings)
-        return agent
+        if self._has_begun:
+            self._agent = PipeHandle(AgentProcess.start(may_fork=False))
+        self._has_begun = True
+        self._agent.begin(settings)
+        return self._agent
 
 
 class InProcessExecutor(SingleNodeExecutor):

@@ -1,14 +1,12 @@
 """An agent on this machine: in a process of its own behind pipes, or in the scheduler's."""
 
-import os
-import signal
 import threading
 from contextlib import suppress
 from dataclasses import astuple
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
-from ireefleet.base.module_process import ModuleCommand, ModuleProcess
+from ireefleet.base.agent_process import AgentProcess
 from ireefleet.executors.handles import AgentError, AgentLostError
 from ireefleet_workers.node import pipes
 from ireefleet_workers.node.settings import AgentSettings
@@ -18,18 +16,11 @@ _OWN_PIPES = {"collect": 1, "take": 2}
 
 
 class PipeHandle:
-    """The process loads its code at once, and does nothing more until `begin`."""
+    """Until `begin`, the process only warms up."""
 
-    def __init__(self, *, may_fork: bool) -> None:
-        pairs = [Pipe() for _ in range(len(_OWN_PIPES) + 1)]
-        self._pipes = [(ours, threading.Lock()) for ours, _ in pairs]
-        fds = [theirs.fileno() for _, theirs in pairs]
-        command = ModuleCommand(
-            "ireefleet_workers.node.local_agent", [str(fd) for fd in fds], passed_fds=fds
-        )
-        self._process = ModuleProcess(command, may_fork=may_fork)
-        for _, theirs in pairs:
-            theirs.close()
+    def __init__(self, process: AgentProcess) -> None:
+        self._process = process
+        self._pipes = [(Connection(fd), threading.Lock()) for fd in process.fds]
 
     def begin(self, settings: AgentSettings) -> None:
         with suppress(OSError):  # The first call will say that it has died.
@@ -54,10 +45,7 @@ class PipeHandle:
             self.call(method, *arguments)
 
     def kill(self) -> None:
-        """With the compilers that it has started, which are in its group."""
-        with suppress(OSError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait(5)
+        self._process.kill()
 
 
 class InProcessHandle:
