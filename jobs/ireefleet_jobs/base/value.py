@@ -10,7 +10,6 @@ Digest = str
 
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 CheckedDigest = Annotated[Digest, Field(pattern=DIGEST_PATTERN)]
-_FIELD_SETS: dict[frozenset[str], set[str]] = {}
 
 
 class Value(BaseModel):
@@ -18,18 +17,8 @@ class Value(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    def model_post_init(self, _: object, /) -> None:
-        self._compact()
-
     def replace(self, **changes: object) -> Self:
-        return self.model_copy(update=changes)._compact()
-
-    def _compact(self) -> Self:
-        """Share pydantic's set of the fields that were given: it is larger than most values."""
-        given = self.__pydantic_fields_set__
-        shared = _FIELD_SETS.setdefault(frozenset(given), given)
-        object.__setattr__(self, "__pydantic_fields_set__", shared)
-        return self
+        return self.model_copy(update=changes)
 
 
 def digest_of(data: bytes | memoryview) -> Digest:

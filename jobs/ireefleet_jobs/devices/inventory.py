@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from functools import cached_property
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -94,6 +95,21 @@ class Needs(Value):
     alone: Literal["", "device", "node"] = ""
     avoided_node: str = Field(default="", exclude=True)
     """Where its last attempt was lost. The scheduler sets it, so no stored key has it."""
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Needs) and self._identity == other._identity
+
+    def replace(self, **changes: object) -> Self:
+        (changed := super().replace(**changes)).__dict__.pop("_identity", None)
+        return changed
+
+    @cached_property
+    def _identity(self) -> str:
+        """It is kept, since the scheduler looks up each task's needs a dozen times."""
+        return self.model_dump_json() + self.avoided_node
 
 
 class Site(Value):

@@ -137,13 +137,13 @@ class TensorType:
     def is_static(self) -> bool:
         return None not in self.shape
 
-    @property
+    @cached_property
     def static_shape(self) -> tuple[int, ...]:
         if not self.is_static:
             raise InputError(f"{self} has a dynamic size. Put a number in place of each '?'.")
         return tuple(size or 0 for size in self.shape)
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.static_shape)
 
@@ -175,7 +175,14 @@ class TensorType:
         """Raw little-endian, row-major bytes as an array of this type."""
         return np.frombuffer(data, self.dtype.numpy).reshape(self.static_shape)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return TensorType.parse, (str(self),)
+
     def __str__(self) -> str:
+        return self._spelling
+
+    @cached_property
+    def _spelling(self) -> str:
         return "".join(f"{'?' if size is None else size}x" for size in self.shape) + self.dtype.name
 
     @classmethod

@@ -7,6 +7,7 @@ import uuid
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -20,6 +21,11 @@ def lack_of_room(folder: Path) -> str:
     if shutil.disk_usage(folder).free >= _LEAST_ROOM:
         return ""
     return f"The disk of {folder} is full. Free some space; work goes on by itself."
+
+
+@lru_cache(maxsize=1024)
+def _path_in(folder: Path, digest: Digest) -> Path:
+    return folder / digest.removeprefix("sha256:")
 
 
 class BlobCache:
@@ -41,7 +47,7 @@ class BlobCache:
         """When each file was last changed, as of the time that its digest was checked."""
 
     def path(self, digest: Digest) -> Path:
-        return self._folder / digest.removeprefix("sha256:")
+        return _path_in(self._folder, digest)
 
     def open(self, digest: Digest) -> IO[bytes]:
         return self.path(digest).open("rb")
@@ -67,14 +73,14 @@ class BlobCache:
     def has(self, digest: Digest) -> bool:
         """Whether the artifact is here and whole."""
         try:
-            changed = self.path(digest).stat().st_mtime_ns
-            if self._sound.get(digest) != changed:
+            found = self.path(digest).stat()
+            if self._sound.get(digest) != found.st_mtime_ns:
                 with self.path(digest).open("rb") as file:
                     if digest_of_file(file) != digest:
                         return False
         except FileNotFoundError:
             return False
-        self._record(digest)
+        self._record(digest, found)
         return True
 
     def digests(self) -> list[Digest]:
@@ -91,11 +97,10 @@ class BlobCache:
             digest = digest_of_file(file)
         self.pin([digest])
         os.replace(path, self.path(digest))  # noqa: PTH105
-        self._record(digest)
+        self._record(digest, self.path(digest).stat())
         return digest
 
-    def _record(self, digest: Digest) -> None:
-        stat = self.path(digest).stat()
+    def _record(self, digest: Digest, stat: os.stat_result) -> None:
         with self._lock:
             self._total += stat.st_size - self._sizes.pop(digest, 0)
             self._sizes[digest], self._sound[digest] = stat.st_size, stat.st_mtime_ns

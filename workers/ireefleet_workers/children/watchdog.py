@@ -131,7 +131,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._watches: set[WatchedChild] = set()
-        self._changed = threading.Condition()
+        self._changed, self._is_idle = threading.Condition(), True
         threading.Thread(target=self._patrol, name="watchdog", daemon=True).start()
 
     @contextmanager
@@ -146,7 +146,8 @@ class Watchdog:
         watch = WatchedChild(pid, child_limits, log, on_breach, time.monotonic())
         with self._changed:
             self._watches.add(watch)
-            self._changed.notify()
+            if self._is_idle:
+                self._changed.notify()
         try:
             yield watch
         finally:
@@ -156,7 +157,10 @@ class Watchdog:
     def _patrol(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._watches)
+                if not self._watches:
+                    self._is_idle = True
+                    self._changed.wait()
+                    self._is_idle = False
                 for watch in self._watches:
                     watch.check()
-            time.sleep(_PERIOD)
+            time.sleep(_PERIOD)  # Also with none to watch, or each quick task would wake it.

@@ -24,7 +24,7 @@ def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]
 
 def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
     loaded, outputs = LoadedModule(request, buffers), list[list[Header]]()
-    reader = OutputReader(loaded.device)
+    reader = OutputReader(loaded.device, is_cpu=request["device"].startswith("local-"))
     for call in loaded.calls:
         results = loaded.invoke(call)
         outputs.append([reader.read(results.get_variant(i)) for i in range(len(results))])

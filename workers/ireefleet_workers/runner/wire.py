@@ -27,7 +27,7 @@ SYSTEM_ERRORS = (
 """What a machine says when it is short of something or broken."""
 
 _LONGEST_HEADER = 64 << 20
-_CHUNK = 1 << 20
+_CHUNK, _SMALL = 1 << 20, 16 << 10
 
 
 class RefusedError(Exception):
@@ -44,7 +44,12 @@ def size_of(payload: Payload) -> int:
 
 def send(channel: socket.socket, header: Header, payloads: Sequence[Payload] = ()) -> None:
     text = json.dumps([header, [size_of(each) for each in payloads]]).encode()
-    channel.sendall(struct.pack("!Q", len(text)) + text)
+    head = struct.pack("!Q", len(text)) + text
+    small = [each for each in payloads if not isinstance(each, Path) and len(each) < _SMALL]
+    if len(small) == len(payloads):  # In one piece, so that the other side wakes only once.
+        channel.sendall(b"".join([head, *small]))
+        return
+    channel.sendall(head)
     for payload in payloads:
         if isinstance(payload, Path):
             with payload.open("rb") as file:

@@ -3,6 +3,8 @@
 Each has a function `run`, which takes the request and an `Attempt` and gives the answer.
 """
 
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 
 from ireefleet_jobs.protocol.answers import Answer
@@ -18,6 +20,11 @@ def load_usual_steps() -> None:
 
 
 def run_step(request: Request, attempt: Attempt) -> Answer:
-    name = type(request).__module__.rpartition(".")[2]
-    answer: Answer = import_module(f"{__name__}.{name}").run(request, attempt)
-    return answer
+    return _function_for(type(request).__module__)(request, attempt)
+
+
+@cache
+def _function_for(module_of_request: str) -> Callable[[Request, Attempt], Answer]:
+    name = module_of_request.rpartition(".")[2]
+    run: Callable[[Request, Attempt], Answer] = import_module(f"{__name__}.{name}").run
+    return run
