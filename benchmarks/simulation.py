@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
-from ireefleet.scheduler.lifecycle import Claim, Task
+from ireefleet.scheduler.lifecycle import Task, TaskClaim
 from ireefleet.scheduler.placement import place
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs, Node
@@ -63,7 +63,7 @@ def simulate(node_count, waiting, seconds=60):
     def refill():
         for _ in range(waiting - backlog.counts.total()):
             _, step, needs, mean, memory = chance.choices(MIX, [kind[0] for kind in MIX])[0]
-            claim = Claim(f"job{(n := chance.randrange(200))}", f"user{n % 20}", 0)
+            claim = TaskClaim(f"job{(n := chance.randrange(200))}", f"user{n % 20}", 0)
             spec = TaskSpec(SimpleNamespace(step=step), needs, LIMITS, "", memory)
             backlog.add(task := Task(next(ids), "", spec, LIMITS, {claim.job_id: claim}))
             means[task.id] = mean

@@ -6,6 +6,7 @@ python benchmarks/stock_tools.py shell-out|floor CASES.json CONFIG...
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -30,21 +31,23 @@ TOOLS = {
 
 
 def run_case(tools, case, keys):
-    """The step that fails, if any, and the module's digest."""
+    """The step that fails, if any; the module's digest; and the compiler's first error."""
 
-    def fails(*command):
+    def call(*command):
         try:
-            return subprocess.run(command, cwd=case, capture_output=True, timeout=120).returncode
+            return subprocess.run(command, cwd=case, capture_output=True, timeout=120)
         except subprocess.TimeoutExpired:
-            return True
+            return subprocess.CompletedProcess(command, 1, b"", b"")
 
     with tempfile.TemporaryDirectory() as scratch:
         module, (source,) = Path(scratch, "module.vmfb"), Path(case).glob("*.mlir*")
-        if fails(*tools[0], source.name, *keys["iree_compile_flags"], "-o", module):
-            return "compile", None
+        compiled = call(*tools[0], source.name, *keys["iree_compile_flags"], "-o", module)
+        if compiled.returncode:
+            error = re.search(r"error: (.{1,100})", compiled.stderr.decode(errors="replace"))
+            return "compile", None, error[1] if error else ""
         digest = f"sha256:{hashlib.sha256(module.read_bytes()).hexdigest()}"
         running = (f"--module={module}", *keys["iree_run_module_flags"], f"--flagfile={FLAG_FILE}")
-        return "verify" if fails(*tools[1], *running) else None, digest
+        return "verify" if call(*tools[1], *running).returncode else None, digest, ""
 
 
 def main(kind, listing, *configs):

@@ -1,15 +1,16 @@
 """An IREE test suite through ireefleet, beside its own way of running and the bare native tools.
 
-PYTHONPATH=tests python benchmarks/suite.py SUITE CONFIG [--every N] [--only PART]
+PYTHONPATH=tests python benchmarks/suite.py SUITE CONFIG [--runner FILE] [--every N] [--only PART]
 
-Every contender has as many slots as this machine has cores. It also checks that each case gets the
-stock tools' verdict, and that each module has the bytes that they give, and exits with 1 if not.
+Each way has as many slots as this machine has cores. It also checks that each case gets the stock
+tools' verdict, module and compile error, and exits with 1 if not.
 """
 
 import argparse
 import compileall
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,7 +24,7 @@ import pyjson5
 from services import Server
 from stock_tools import FLAG_FILE, SLOTS, TOOLS, run_case
 from support import IREEFLEET, adds
-from turns import Contender, in_turns
+from turns import TimedCommand, in_turns
 
 STOCK = (sys.executable, Path(__file__).with_name("stock_tools.py"))
 
@@ -48,17 +49,20 @@ def product(*arguments):
 
 
 def differences(report, suite, by_config):
-    """Against the stock tools: the results with another verdict, and those with other bytes.
+    """Against the stock tools: the results with another verdict, other bytes or another error.
 
     Prints them, and gives their number. A case with no result counts.
     """
     targets = list(dict.fromkeys(result["target"] for result in report["results"]))
     verdicts, modules = [], []
     for result in report["results"]:
-        step, digest = by_config[targets.index(result["target"])][str(suite / result["program"])]
+        stock = by_config[targets.index(result["target"])]
+        step, digest, error = stock[str(suite / result["program"])]
         name = f"{result['program']} on {result['target']}"
         if step != (None if result["outcome"] == "passed" else result["step"]):
             verdicts.append(f"{name}: {result['outcome']}, but the stock tools fail at {step}")
+        elif error not in result["message"]:
+            verdicts.append(f"{name}: the stock compiler says '{error}'")
         if digest != result["artifact"]:
             modules.append(f"{name}: other bytes")
     expected = sum(map(len, by_config))
@@ -68,65 +72,89 @@ def differences(report, suite, by_config):
     return len(verdicts) + len(modules) + missing
 
 
-def small_file(server, scratch):
-    """The median of what a new file takes more through the server than with the native tools."""
-    extra = []
-    for number in range(9):
+def small_file(_suite, _config, _listing, _chosen, scratch, _runner):
+    """A new file with no server, beside the two stock tools from the PATH, in 15 pairs."""
+    flags = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
+    keys = {"iree_compile_flags": flags, "iree_run_module_flags": []}
+    home = ("--home", scratch / "small")
+    pairs = []
+    for number in range(16):
         (case := scratch / f"small{number}").mkdir()
         (case / "model.mlir").write_text(adds(f"{number}.0"))
         (case / FLAG_FILE).write_text("--input=2xf32=1 2")
-        flags = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
-        keys, start = {"iree_compile_flags": flags, "iree_run_module_flags": []}, time.monotonic()
-        assert run_case(TOOLS["floor"], case, keys)[0] is None
-        native = time.monotonic() - start
-        seconds, report = product(case / "model.mlir", "--input=2xf32=1 2", *server)
+        start = time.monotonic()
+        assert run_case(TOOLS["shell-out"], case, keys)[0] is None
+        stock = time.monotonic() - start
+        seconds, report = product(case / "model.mlir", "--input=2xf32=1 2", *home)
         assert report["steps"]["compile"] == {"ran": 1, "cached": 0}
-        extra.append(seconds - native)
-    return statistics.median(extra)
+        pairs.append((seconds / stock, seconds, stock))
+    first, *pairs = pairs  # The first one also makes the store and checks the devices.
+    ratio, ours, stock = (statistics.median(column) for column in zip(*pairs, strict=True))
+    print(f"One small new file: {ours:.2f} s beside {stock:.2f} s, {ratio:.2f}×")
+    print(f"  The first in a new home: {first[0]:.2f}×")
+    return 0
 
 
-def one_config(suite, config, listing, chosen, scratch):
+def own_runner(runner, suite, config, listing, scratch):
+    """The suite's own pytest runner, on a copy, since it writes modules beside the cases."""
+    copy = scratch / "copy"
+    for case in map(Path, json.loads(listing.read_text())):
+        shutil.copytree(case, copy / case.relative_to(suite), copy_function=shutil.copyfile)
+        (copy / case.relative_to(suite)).chmod(0o755)
+    shutil.copyfile(runner, copy / "conftest.py")
+    tools = Path(sys.executable).parent
+    pytest = (tools / "pytest", copy, f"--numprocesses={SLOTS}", "--quiet", "--tb=no")
+    return ["env", f"PATH={tools}:{os.defpath}", *pytest, "--config-files", config]
+
+
+def one_config(suite, config, listing, chosen, scratch, runner):
     arguments, home = (suite, "--config", config, *chosen), ("--home", scratch / "one")
-    floor, shell = (
-        Contender([*STOCK, "floor", listing, config]),
-        Contender([*STOCK, "shell-out", listing, config], 1.7),
+    floor = TimedCommand([*STOCK, "floor", listing, config])
+    ours = TimedCommand([IREEFLEET, "run", *arguments, *home, "--json=-"])
+    if runner:
+        usual = TimedCommand(own_runner(runner, suite, config, listing, scratch), 1.8)
+    else:
+        usual = TimedCommand([*STOCK, "shell-out", listing, config], 1.7)
+    in_turns(floor, ours, usual)
+    if runner:
+        print(f"The suite's runner: {usual.output.decode().splitlines()[-1]}")
+    print(
+        f"Floor {floor.seconds:.1f} s; {'runner' if runner else 'shell-out'} {usual.seconds:.1f} s"
     )
-    in_turns(floor, ours := Contender([IREEFLEET, "run", *arguments, *home, "--json=-"]), shell)
-    report = json.loads(ours.output)
-    print(f"Floor {floor.seconds:.1f} s; shell-out {shell.seconds:.1f} s")
     print(
         f"Empty store: {ours.seconds:.1f} s, {ours.seconds / floor.seconds:.2f}× the floor, "
-        f"{shell.seconds / ours.seconds:.2f}× faster"
+        f"{usual.seconds / ours.seconds:.2f}× faster"
     )
-    differing = differences(report, suite, json.loads(shell.output))
+    stock = json.loads(floor.output)
+    differing = differences(json.loads(ours.output), suite, stock)
 
     def again(name, *where):
         runs = [product(*arguments, *where) for _ in range(5)]
         seconds, steps = statistics.median(seconds for seconds, _ in runs), runs[-1][1]["steps"]
-        return f"Again, {name}: {seconds:.2f} s, {shell.seconds / seconds:.0f}× faster; {steps}"
+        return f"Again, {name}: {seconds:.2f} s, {usual.seconds / seconds:.0f}× faster; {steps}"
 
-    print(again("embedded", *home))
+    print(again("with no server", *home))
     with Server(scratch / "one") as server:
-        remote = ("--server", server.url, "--token", server.TOKEN)
-        print(again("through a server", *remote))
-        print(f"One small new file through it: {small_file(remote, scratch):+.2f} s")
-    return differing
+        print(again("through a server", "--server", server.url, "--token", server.TOKEN))
+    print("From an empty store on Ray:")
+    _, on_ray = product(*arguments, "--home", scratch / "ray", "--executor=ray")
+    return differing + differences(on_ray, suite, stock)
 
 
-def three_configs(suite, config, listing, chosen, scratch):
+def three_configs(suite, config, listing, chosen, scratch, _runner):
     configs = [config, *further_configs(config, scratch)]
     options = (*(f"--config={each}" for each in configs), *chosen, "--home", scratch / "three")
-    shell = Contender([*STOCK, "shell-out", listing, *configs], 2.2)
-    in_turns(ours := Contender([IREEFLEET, "run", suite, *options, "--json=-"]), shell)
+    shell = TimedCommand([*STOCK, "shell-out", listing, *configs], 2.2)
+    in_turns(ours := TimedCommand([IREEFLEET, "run", suite, *options, "--json=-"]), shell)
     ratio = shell.seconds / ours.seconds
     print(f"Three configs: {ours.seconds:.1f} s beside {shell.seconds:.1f} s, {ratio:.2f}× faster")
     return differences(json.loads(ours.output), suite, json.loads(shell.output))
 
 
-def confinement(suite, config, listing, chosen, scratch):
+def confinement(suite, config, listing, chosen, scratch, _runner):
     """What confining the children costs, and that it changes no verdict and no module."""
     runs = {
-        mode: Contender(
+        mode: TimedCommand(
             [
                 *("env", f"IREEFLEET_CONFINE={mode}", IREEFLEET, "run", suite, *chosen),
                 *("--config", config, "--home", scratch / mode, "--json=-"),
@@ -149,12 +177,18 @@ def confinement(suite, config, listing, chosen, scratch):
 
 
 def main():
-    parts = {"one": one_config, "three": three_configs, "confinement": confinement}
+    parts = {
+        "small": small_file,
+        "one": one_config,
+        "three": three_configs,
+        "confinement": confinement,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=lambda path: Path(path).resolve())
     parser.add_argument("config", type=lambda path: Path(path).resolve())
     parser.add_argument("--every", type=int, default=1, help="Take only every nth case.")
     parser.add_argument("--only", choices=parts)
+    parser.add_argument("--runner", help="The suite's own conftest.py, in place of shell-out.")
     given = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for package in (iree.compiler, iree.runtime):
@@ -165,7 +199,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         (listing := Path(folder, "cases.json")).write_text(json.dumps(list(map(str, cases))))
         differing = [
-            parts[name](given.suite, given.config, listing, chosen, Path(folder))
+            parts[name](given.suite, given.config, listing, chosen, Path(folder), given.runner)
             for name in ([given.only] if given.only else parts)
         ]
     return any(differing)

@@ -13,7 +13,7 @@ from pathlib import Path
 from services import Postgres, Server
 from support import adds, job_of
 
-from ireefleet.base.process_sessions import SessionProcess, run_as_session
+from ireefleet.base.process_sessions import SupervisedProcess, run_as_session
 
 CASE = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}
 
@@ -39,7 +39,7 @@ def bare_calls(session):
 def bare_rate(folder):
     path = f"{Path(__file__).parent.absolute()}:{Path(__file__).parent.parent.absolute()}/tests"
     out = Path(folder, "rate")
-    process = SessionProcess(
+    process = SupervisedProcess(
         "throughput", {"out": str(out)}, None, {"PYTHONPATH": path, "BARE": "1"}
     )
     while process.status is None:

@@ -16,7 +16,7 @@ ROUND = 5.0
 """Seconds in which each has one turn. It is short of every timeout in the fleet."""
 
 
-class Contender:
+class TimedCommand:
     def __init__(self, command, weight=1):
         """With weights like their times, all end together."""
         self.command, self.weight, self.seconds = [str(word) for word in command], weight, 0.0
@@ -45,7 +45,7 @@ class Contender:
         return not self._process.is_running()
 
     def _running(self):
-        """Without those that the contender has stopped itself, which must stay so."""
+        """Without those that the command has stopped itself, which must stay so."""
         found = set()
         for process in (self._process, *self._process.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
@@ -54,8 +54,8 @@ class Contender:
         return found
 
 
-def in_turns(*contenders):
-    left = list(contenders)
+def in_turns(*commands):
+    left = list(commands)
     while left:
         total = sum(each.weight for each in left)
         left = [each for each in left if not each.take_turn(ROUND * each.weight / total)]

@@ -2,10 +2,10 @@
 
 from ireefleet.executors.events import NodeJoined, NodesProbed, OrderReplied
 from ireefleet.scheduler import audits
-from ireefleet.scheduler.engine import Engine
+from ireefleet.scheduler.engine import SchedulerEngine
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import Device, Node
-from ireefleet_jobs.protocol.device_check import Checked
+from ireefleet_jobs.protocol.device_check import DeviceChecked
 from ireefleet_jobs.protocol.orders import Reply
 from ireefleet_jobs.protocol.steps.compile import Compiled
 from ireefleet_jobs.protocol.steps.importing import Imported
@@ -36,7 +36,7 @@ class Stage:
 
     def restart(self, *nodes):
         self.store.leases.release("test")
-        self.engine = Engine(self.store, self.store.leases.acquire("test"))
+        self.engine = SchedulerEngine(self.store, self.store.leases.acquire("test"))
         self.events = [*map(NodeJoined, nodes or [node()]), NodesProbed()]
 
     def step(self, *events):
@@ -58,7 +58,7 @@ class Stage:
         failure = self.check_failures.get(order.device_id)
         if order.device_id in self.faulty:
             failure = Failure.of(Fault.WRONG_OUTPUT, "matmul gave wrong values.")
-        return OrderReplied(order.id, Reply(answer=Checked(failure=failure)), [])
+        return OrderReplied(order.id, Reply(answer=DeviceChecked(failure=failure)), [])
 
     def wait(self, seconds):
         return [order for _ in range(seconds) for order in self.step()]

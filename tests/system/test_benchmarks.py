@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-STOCK = [{"/suite/a": [None, "sha256:1"], "/suite/b": ["compile", None]}]
-A = {"program": "a", "target": "t", "outcome": "passed", "step": "verify", "artifact": "sha256:1"}
-B = {"program": "b", "target": "t", "outcome": "error", "step": "compile", "artifact": None}
+STOCK = [{"/suite/a": [None, "sha256:1", ""], "/suite/b": ["compile", None, "no such op"]}]
+PASSED = {"outcome": "passed", "step": "verify", "artifact": "sha256:1", "message": ""}
+FAILED = {"outcome": "error", "step": "compile", "artifact": None, "message": "error: no such op"}
+A = {"program": "a", "target": "t", **PASSED}
+B = {"program": "b", "target": "t", **FAILED}
 
 
 @pytest.mark.parametrize(
@@ -16,6 +18,7 @@ B = {"program": "b", "target": "t", "outcome": "error", "step": "compile", "arti
         ([A, B], 0),
         ([A | {"outcome": "mismatch"}, B], 1),
         ([A | {"artifact": "sha256:2"}, B], 1),
+        ([A, B | {"message": "error: no such dialect"}], 1),
         ([A], 1),
     ],
 )

@@ -7,7 +7,7 @@ from ireefleet_jobs.base.errors import RequestError, suggest
 VARIABLE = "IREEFLEET_CONFINE"
 
 
-class Confine(StrEnum):
+class ConfinementMode(StrEnum):
     OFF = "off"
     DEFAULT = "default"
     """Away from the fleet's secrets, store, cache, code and processes, and from other jobs."""
@@ -15,10 +15,10 @@ class Confine(StrEnum):
     """Also with no network, and no writing outside the scratch folder."""
 
     @staticmethod
-    def named(word: str | None) -> "Confine | None":
+    def named(word: str | None) -> "ConfinementMode | None":
         if not word:
             return None
-        if (name := word.strip().lower()) not in list(Confine):
-            advice = suggest(name, list(Confine))
+        if (name := word.strip().lower()) not in list(ConfinementMode):
+            advice = suggest(name, list(ConfinementMode))
             raise RequestError(f"{word!r} is not a value of --confine or {VARIABLE}. {advice}")
-        return Confine(name)
+        return ConfinementMode(name)

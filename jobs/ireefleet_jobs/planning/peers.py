@@ -25,8 +25,8 @@ def blame(
     assert isinstance(task.request, VerifyRequest)
     on = tuple(pending.target.on.items())
     others = task.needs.replace(device_id="", other_than=done.device_id, on=on)
-    is_news = failure.is_programs and pending.listed_failure is not Step.VERIFY
-    if not is_news or not (yield FindSites(others, timeout=0)).sites:
+    is_unlisted = failure.is_programs and pending.listed_failure is not Step.VERIFY
+    if not is_unlisted or not (yield FindSites(others, timeout=0)).sites:
         return pending.failed(Step.VERIFY, failure)
     peer: FinishedTask[Verified] = yield replace(
         task,
@@ -89,12 +89,12 @@ def cross_check(
         if failure := compared.answer.failure:
             message = f"The devices could not be compared. {failure.message}"
             return pending, failure.replace(message=message)
-        camps = [
-            _names([run for run in runs if kinds.index(run.outputs) in camp])
-            for camp in compared.answer.camps
+        groups = [
+            _names([run for run in runs if kinds.index(run.outputs) in group])
+            for group in compared.answer.groups
         ]
-        if len(camps) > 1:
-            sides = " | ".join(camps)
+        if len(groups) > 1:
+            sides = " | ".join(groups)
             message = f"The devices differ, and nothing says which is right: {sides}"
             message += f"\n{compared.answer.difference}"
             return pending, Failure.of(Fault.DISAGREEMENT, message, "the devices differ")
@@ -102,5 +102,7 @@ def cross_check(
 
 
 def _names(runs: Sequence[_Run]) -> str:
-    more = [f"{len(runs) - _MOST_NAMED} more"] * (len(runs) > _MOST_NAMED)
-    return join_with_and([run.name for run in runs[:_MOST_NAMED]] + more)
+    names = [run.name for run in runs[:_MOST_NAMED]]
+    if len(runs) > _MOST_NAMED:
+        names.append(f"{len(runs) - _MOST_NAMED} more")
+    return join_with_and(names)

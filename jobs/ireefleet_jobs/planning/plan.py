@@ -18,12 +18,12 @@ from ireefleet_jobs.planning.flow import (
     RunJob,
     Verdict,
 )
-from ireefleet_jobs.planning.lanes import first_lanes, flows_in_groups
+from ireefleet_jobs.planning.flow_queues import first_queues, flows_in_groups
 from ireefleet_jobs.planning.searches import SiteSearches
 from ireefleet_jobs.planning.window import (
     LARGEST_WINDOW,
+    FlowQueue,
     FlowSource,
-    Lane,
     NewFlow,
     Window,
     WindowSize,
@@ -62,7 +62,7 @@ class _Gathering:
 class _RunningFlow(NamedTuple):
     flow: Flow[Any]
     group: int
-    lane: Lane
+    queue: FlowQueue
     gathering: _Gathering | None = None
     position: int = 0
     """Among those that are gathered."""
@@ -97,11 +97,11 @@ class Plan:
         if job.workflow:
             self._barriers = Barriers[_RunningFlow]([1])
             flow = workflow_of(job.workflow).run()
-            self._ready.append((_RunningFlow(flow, 0, Lane("workflow", in_progress=1)), None))
+            self._ready.append((_RunningFlow(flow, 0, FlowQueue("workflow", in_progress=1)), None))
         else:
             self._barriers = Barriers(flows_in_groups(job))
-            for key, source in first_lanes(job, window).items():
-                self.window.add_lane(key, source)
+            for key, source in first_queues(job, window).items():
+                self.window.add_queue(key, source)
 
     @property
     def is_finished(self) -> bool:
@@ -143,8 +143,8 @@ class Plan:
 
     def _start_a_flow(self, size: WindowSize) -> None:
         if started := self.window.start_next(size):
-            new, lane = started
-            self._ready.append((_RunningFlow(new.flow, new.group, lane), None))
+            new, queue = started
+            self._ready.append((_RunningFlow(new.flow, new.group, queue), None))
 
     def _resume(self, running: _RunningFlow, value: object, progress: PlanProgress) -> None:
         try:
@@ -158,7 +158,7 @@ class Plan:
             case FindSites():
                 self.searches.add(effect, running)
             case Barrier():
-                running.lane.in_progress -= 1
+                running.queue.in_progress -= 1
                 self._wake(self._barriers.wait(running.group, running, effect))
             case Gather():
                 self._gather(running, effect)
@@ -177,7 +177,7 @@ class Plan:
         progress: PlanProgress,
     ) -> None:
         """An effect that its flow does not wait on."""
-        group, lane = running.group, running.lane
+        group, queue = running.group, running.queue
         match effect:
             case Verdict():
                 progress.verdicts.append(effect)
@@ -186,16 +186,16 @@ class Plan:
             case Conclusion():
                 progress.conclusion = effect
             case Fork(flows):
-                self._start_now([_RunningFlow(flow, group, lane) for flow in flows])
+                self._start_now([_RunningFlow(flow, group, queue) for flow in flows])
             case ForkCases(flows, count, needs):
                 self._barriers.join(group, count)
                 source = FlowSource((NewFlow(flow, group) for flow in flows), count)
-                self.window.add_fork(lane, needs, source)
+                self.window.add_fork(queue, needs, source)
 
     def _start_now(self, flows: list[_RunningFlow]) -> None:
         for each in reversed(flows):
             self._barriers.join(each.group, 1)
-            each.lane.in_progress += 1
+            each.queue.in_progress += 1
             self._ready.appendleft((each, None))
 
     def _gather(self, parent: _RunningFlow, effect: Gather) -> None:
@@ -205,7 +205,7 @@ class Plan:
         gathering = _Gathering(parent, len(effect.flows))
         self._start_now(
             [
-                _RunningFlow(flow, parent.group, parent.lane, gathering, position)
+                _RunningFlow(flow, parent.group, parent.queue, gathering, position)
                 for position, flow in enumerate(effect.flows)
             ]
         )
@@ -221,12 +221,12 @@ class Plan:
         self._leave(running)
 
     def _leave(self, running: _RunningFlow) -> None:
-        running.lane.in_progress -= 1
+        running.queue.in_progress -= 1
         self._wake(self._barriers.leave(running.group))
 
     def _wake(self, released: Iterable[tuple[_RunningFlow, object]]) -> None:
         for running, answer in released:
-            running.lane.in_progress += 1
+            running.queue.in_progress += 1
             self._ready.append((running, answer))
 
     def _ask(self, running: _RunningFlow, task: TaskSpec, progress: PlanProgress) -> None:

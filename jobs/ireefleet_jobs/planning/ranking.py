@@ -49,7 +49,7 @@ def _rank(verdict: Verdict, program: JobProgram, target: JobTarget) -> Flow[None
 
 
 def _against(ours: Verdict, verdicts: Sequence[Verdict], baseline: tuple[str, str]) -> Result:
-    result, heat = ours.result, ours.result.timing and ours.result.timing.heat
+    result, benchmark_id = ours.result, ours.result.timing and ours.result.timing.heat
     theirs = [
         each.result
         for each in verdicts
@@ -58,7 +58,7 @@ def _against(ours: Verdict, verdicts: Sequence[Verdict], baseline: tuple[str, st
     if not (timed := [each for each in theirs if each.timing]):
         warning = "It was not compared: {} on {} has no time for this case.".format(*baseline)
         return result.replace(warnings=[*result.warnings, warning])
-    nearest = min(timed, key=lambda each: not each.timing or each.timing.heat != heat)
+    nearest = min(timed, key=lambda each: not each.timing or each.timing.heat != benchmark_id)
     return result.replace(comparison=compare_times(result, nearest, ours.threshold))
 
 

@@ -5,16 +5,16 @@ from ireefleet_jobs.protocol.answers import Answer
 from ireefleet_jobs.protocol.requests import Request
 
 
-class Checked(Answer):
+class DeviceChecked(Answer):
     not_run: str = ""
     """Why the suite could not be compiled, which is no fault of the device."""
 
 
-class CheckRequest(Request):
+class DeviceCheckRequest(Request):
     """Run the known-good suite. It is the fleet's own work, and belongs to no job."""
 
     step = Step.VERIFY
-    answer_type = Checked
+    answer_type = DeviceChecked
     runs_a_module = True
     cacheable = False
 

@@ -56,7 +56,7 @@ class Resolver(ResolveContext):
 def _require_compared_flags_to_count(
     targets: Sequence[JobTarget], programs: Sequence[JobProgram]
 ) -> None:
-    """A program's flag replaces a target's, which would make the rivals the same unseen."""
+    """A program's flag replaces a target's, which could make compared targets equal unseen."""
     first = {target.name: target for target in reversed(targets)}
     differing = {
         name_of(flag)

@@ -1,4 +1,4 @@
-"""What a job's failures mean: which belong together, and which are news."""
+"""What a job's failures mean: which belong together, and which are new."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

@@ -58,8 +58,10 @@ class OutputChecker:
                 self._check_one(name, got[index], wanted, declared[index])
 
     def summary(self) -> str:
-        more = len(self.problems) - _MOST_PROBLEMS
-        return "\n".join([*self.problems[:_MOST_PROBLEMS], *([f"and {more} more"] * (more > 0))])
+        lines = self.problems[:_MOST_PROBLEMS]
+        if more := len(self.problems) - len(lines):
+            lines.append(f"and {more} more")
+        return "\n".join(lines)
 
     def warnings(self) -> tuple[str, ...]:
         unchecked = [

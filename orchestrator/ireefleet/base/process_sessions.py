@@ -35,7 +35,7 @@ _LONGEST_RAY_FOLDER = 43
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class SessionProcess:
+class SupervisedProcess:
     """The starter's side."""
 
     def __init__(
@@ -85,7 +85,7 @@ class SessionProcess:
 
 
 @dataclass(frozen=True)
-class ProcessSession:
+class ProcessContext:
     """The process's own side."""
 
     given: dict[str, Any]
@@ -115,12 +115,12 @@ class ProcessSession:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def run_as_session(main: Callable[[ProcessSession], int]) -> NoReturn:
+def run_as_session(main: Callable[[ProcessContext], int]) -> NoReturn:
     with os.fdopen(0, "rb", closefd=False) as settings:
         given, is_verbose = json.loads(settings.readline())
     configure_logs(verbose=is_verbose)
     allow_forking()
-    session, status = ProcessSession(given, Path.cwd()), 1
+    session, status = ProcessContext(given, Path.cwd()), 1
     try:
         status = main(session)
     except UnavailableError as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 import platformdirs
 
 from ireefleet_jobs.base import confinement
-from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_jobs.base.errors import RequestError, suggest
 
 EXECUTORS = {
@@ -24,7 +24,7 @@ class Settings:
     """A SQLAlchemy URL. None means SQLite in the home."""
     artifacts: str | None = None
     """A folder or `s3://BUCKET/PREFIX` for large artifacts. None means where the store says."""
-    confine: Confine | None = None
+    confine: ConfinementMode | None = None
     """None means that a server confines by default, and an embedded fleet not at all."""
     executor: str | None = None
     """None means `ray` for a server, and `local` for an embedded fleet."""
@@ -42,7 +42,7 @@ class Settings:
         if artifacts and "://" not in artifacts:
             artifacts = str(Path(artifacts).expanduser().absolute())
         db = db or os.environ.get("IREEFLEET_DB")
-        confine = Confine.named(os.environ.get(confinement.VARIABLE))
+        confine = ConfinementMode.named(os.environ.get(confinement.VARIABLE))
         executor = _executor_named(executor or os.environ.get("IREEFLEET_EXECUTOR"))
         return Settings(Path(home).expanduser().absolute(), db, artifacts, confine, executor)
 

@@ -23,7 +23,7 @@ from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import print_all
 from ireefleet.scheduler.leader import Leader
 from ireefleet.store import Store
-from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_jobs.base.errors import FleetError, RequestError, SchedulerError, at
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.units import parse_duration
@@ -104,7 +104,7 @@ def _run(
     job_id = store.jobs.submit(job, (), "bundle")
     term = store.leases.acquire("bundle")
     assert term
-    agent = AgentSettings(str(settings.node_folder), Confine.OFF, ())
+    agent = AgentSettings(str(settings.node_folder), ConfinementMode.OFF, ())
     leader = Leader(
         store,
         term,

@@ -33,7 +33,7 @@ from ireefleet_workers.node.messages import (
 _SILENCE = 15.0
 """An agent answers every second, so this finds a frozen one however Ray is set up."""
 _MOST_KNOWN = 200_000
-_TRANSFER_THREADS = ThreadPoolExecutor(1024, "courier")
+_TRANSFER_THREADS = ThreadPoolExecutor(1024, "transfer")
 
 
 class GpuReservations(Protocol):

@@ -48,7 +48,7 @@ def excerpt_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> Exce
 
 
 @dataclass(frozen=True)
-class Picture:
+class MismatchGrid:
     """An output as a grid, in which each cell has the worst of the elements that it covers."""
 
     name: str
@@ -63,14 +63,14 @@ class Picture:
     """Index, what it has, what was expected, and their distance."""
 
 
-def pictures_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> list[Picture]:
+def pictures_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> list[MismatchGrid]:
     verify = next((w.request for w in work if isinstance(w.request, VerifyRequest)), None)
     if result.outcome != "mismatch" or not verify:
         return []
     return list(islice(_pictures(result, verify, open), _MOST_PICTURES))
 
 
-def _pictures(result: Result, verify: VerifyRequest, open: Opener) -> Iterator[Picture]:
+def _pictures(result: Result, verify: VerifyRequest, open: Opener) -> Iterator[MismatchGrid]:
     expected = [
         t
         for c in verify.execution.calls
@@ -96,7 +96,7 @@ def _pictures(result: Result, verify: VerifyRequest, open: Opener) -> Iterator[P
 
 def _picture(
     name: str, got: Array, want: Array, bounds: Bounds, excess: Array, count: int
-) -> Picture:
+) -> MismatchGrid:
     with np.errstate(all="ignore"):
         allowed = bounds.atol + bounds.rtol * np.abs(want.reshape(-1).astype(np.complex128))
         times = 1 + excess / np.where(allowed > 0, allowed, 1)
@@ -113,7 +113,7 @@ def _picture(
         index = [int(each) for each in np.unravel_index(at, want.shape)]
         distance = float(excess[at] + np.nan_to_num(allowed[at], posinf=0))
         worst.append((index, show_element(got.flat[at]), show_element(want.flat[at]), distance))
-    return Picture(
+    return MismatchGrid(
         name,
         TensorType.of(want),
         bounds,

@@ -8,7 +8,7 @@ from ireefleet_jobs.results.report import Report, Span
 
 
 @dataclass(frozen=True)
-class Format:
+class ReportFormat:
     title: str
     suffix: str
     writer: str
@@ -22,8 +22,8 @@ class Format:
 
 
 FORMATS = {
-    "html": Format("Report to mail (HTML)", "html", "html:html_report", has_timeline=True),
-    "junit": Format("JUnit", "xml", "junit:junit_xml"),
-    "markdown": Format("Markdown", "md", "markdown:markdown"),
-    "csv": Format("CSV", "csv", "spreadsheet:csv_table"),
+    "html": ReportFormat("Report to mail (HTML)", "html", "html:html_report", has_timeline=True),
+    "junit": ReportFormat("JUnit", "xml", "junit:junit_xml"),
+    "markdown": ReportFormat("Markdown", "md", "markdown:markdown"),
+    "csv": ReportFormat("CSV", "csv", "spreadsheet:csv_table"),
 }

@@ -3,7 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ireefleet.reports.wording import is_news, tally_of, time_of, trends_of, urgency, verdict_of
+from ireefleet.reports.wording import (
+    needs_attention,
+    tally_of,
+    time_of,
+    trends_of,
+    urgency,
+    verdict_of,
+)
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.results.report import Report
 from ireefleet_jobs.timing.speeds import comparison_of
@@ -17,7 +24,7 @@ def markdown(report: Report) -> str:
         result.column: [r for r in results if r.column == result.column]
         for result in {r.column: r for r in results}.values()
     }
-    news = sorted(filter(is_news, results), key=urgency)
+    notable = sorted(filter(needs_attention, results), key=urgency)
     blocks = [
         f"## {_text(report.name)}: {report.state}",
         *_summary(report),
@@ -27,7 +34,10 @@ def markdown(report: Report) -> str:
         *_table(
             "Unexpected or changed",
             ("Case", "Outcome", "Owner", "Message"),
-            [(r.label, verdict_of(r), r.owner or "", r.message.partition("\n")[0]) for r in news],
+            [
+                (r.label, verdict_of(r), r.owner or "", r.message.partition("\n")[0])
+                for r in notable
+            ],
         ),
         *_table(
             "Failures by cause",

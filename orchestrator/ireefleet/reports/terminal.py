@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ireefleet.reports.wording import (
-    is_news,
     method_of,
+    needs_attention,
     owner_of,
     tally_of,
     time_of,
@@ -44,7 +44,7 @@ def render_report(report: Report, *, has_a_store: bool = True) -> Iterator[Rende
     """Without a store, it names no command that would need one."""
     results = shown = report.results
     if len(results) > _MOST_ROWS:
-        shown = sorted((r for r in results if is_news(r) or r.timing), key=urgency)
+        shown = sorted((r for r in results if needs_attention(r) or r.timing), key=urgency)
     if shown:
         headings = (
             "PROGRAM",

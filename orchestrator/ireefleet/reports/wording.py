@@ -20,7 +20,9 @@ _WHOSE = {
 def verdict_of(result: Result) -> str:
     """Such as `error at compile (expected)` or `mismatch at verify (new)`."""
     is_fine = result.outcome in FINE
-    notes = ["unexpected" if is_fine else "expected"] * (is_fine != result.as_expected)
+    notes = []
+    if is_fine != result.as_expected:
+        notes.append("unexpected" if is_fine else "expected")
     if result.trend and not (result.trend is Trend.KNOWN and result.as_expected):
         notes.append("failing differently" if result.trend is Trend.DIFFERENT else result.trend)
     step = f" at {result.step}" if is_failure(result.outcome) else ""
@@ -46,8 +48,11 @@ def method_of(timing: Timing) -> str:
 
 def cost_of(cost: CompileCost) -> str:
     parts = [show_duration(cost.seconds), f"{show_size(cost.peak_memory)} of memory"]
-    parts += [f"a module of {show_size(cost.size)}"] if cost.size else []
-    return ", ".join(parts + [f"dispatches: {cost.dispatches}"] * (cost.dispatches is not None))
+    if cost.size:
+        parts.append(f"a module of {show_size(cost.size)}")
+    if cost.dispatches is not None:
+        parts.append(f"dispatches: {cost.dispatches}")
+    return ", ".join(parts)
 
 
 def tally_of(results: Sequence[Result]) -> str:
@@ -71,11 +76,11 @@ def trends_of(results: Sequence[Result]) -> str:
 
 
 def urgency(result: Result) -> tuple[bool, int]:
-    """Sorts the unexpected first, and among equals the news."""
+    """Sorts the unexpected first, and among equals what changed."""
     order = [Trend.NEW, Trend.DIFFERENT, Trend.FLAKY, Trend.FIXED, None, Trend.KNOWN]
     is_quiet = not result.trend and not is_failure(result.outcome)
     return result.as_expected, len(order) if is_quiet else order.index(result.trend)
 
 
-def is_news(result: Result) -> bool:
+def needs_attention(result: Result) -> bool:
     return not result.as_expected or result.trend not in (None, Trend.KNOWN)

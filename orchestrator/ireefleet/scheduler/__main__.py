@@ -5,7 +5,7 @@ import pkgutil
 from contextlib import suppress
 from pathlib import Path
 
-from ireefleet.base.process_sessions import ProcessSession, run_as_session
+from ireefleet.base.process_sessions import ProcessContext, run_as_session
 from ireefleet.base.settings import EXECUTORS, Settings
 from ireefleet.executors.executor import Executor, ExecutorSettings
 from ireefleet.scheduler.leader_watch import LeaderWatch
@@ -20,7 +20,7 @@ from ireefleet_workers.node.settings import AgentSettings
 log = logging.getLogger("ireefleet.scheduler")
 
 
-def main(session: ProcessSession) -> int:
+def main(session: ProcessContext) -> int:
     name_this_process("ireefleet-sched")
     collect_garbage_rarely()
     given = session.given
@@ -51,7 +51,7 @@ def main(session: ProcessSession) -> int:
 
 
 def _executor_settings(
-    session: ProcessSession, store: Store, settings: Settings
+    session: ProcessContext, store: Store, settings: Settings
 ) -> ExecutorSettings:
     given = session.given
     # Two fleets may use one cluster, and each one's agents want a folder to themselves.
@@ -62,7 +62,7 @@ def _executor_settings(
     return ExecutorSettings(agent, session.folder, given["ray"], ports)
 
 
-def _stand_by(store: Store, session: ProcessSession) -> int | None:
+def _stand_by(store: Store, session: ProcessContext) -> int | None:
     """The term, or None if told to leave first."""
     holder, for_server = session.given["holder"], session.given["for_server"]
     watch, leaving = LeaderWatch(Path(session.given["home"]), holder), session.leaving

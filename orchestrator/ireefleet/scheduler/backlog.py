@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import count
 
-from ireefleet.scheduler.lifecycle import Claim, Task
+from ireefleet.scheduler.lifecycle import Task, TaskClaim
 from ireefleet_jobs.devices.inventory import Needs
 
 _Tasks = OrderedDict[int, Task]
@@ -15,7 +15,7 @@ _Queue = dict[int, OrderedDict[str, OrderedDict[str, _Tasks]]]
 class Backlog:
     def __init__(self) -> None:
         self._queues: dict[Needs, _Queue] = {}
-        self._filed_under: dict[int, Claim] = {}
+        self._filed_under: dict[int, TaskClaim] = {}
         self.counts = Counter[Needs]()
         self._turns = count(1)
         self._last_turn: dict[tuple[str, str], int] = {}
@@ -64,7 +64,7 @@ class Backlog:
         self._last_turn["submitter", claim.submitter] = self._last_turn["job", claim.job_id] = turn
         self.discard(task)
 
-    def has_any(self, needs: Needs, claim: Claim) -> bool:
+    def has_any(self, needs: Needs, claim: TaskClaim) -> bool:
         submitters = self._queues.get(needs, {}).get(claim.priority)
         return bool(submitters and claim.job_id in submitters.get(claim.submitter, ()))
 

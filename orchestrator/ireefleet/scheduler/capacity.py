@@ -14,7 +14,7 @@ _USABLE_MEMORY = 0.85
 
 
 @dataclass(frozen=True)
-class Booking:
+class SlotBooking:
     site: Site
     slots: float
     memory: int
@@ -61,7 +61,7 @@ class NodeUsage:
     def is_open(self) -> bool:
         return self.used < self.slots and not self.trouble
 
-    def holds(self, booking: Booking) -> bool:
+    def holds(self, booking: SlotBooking) -> bool:
         usage = self.usage[booking.physical]
         return (
             self.used + booking.slots <= self.slots
@@ -70,7 +70,7 @@ class NodeUsage:
             and not (booking.is_exclusive and usage.tasks)
         )
 
-    def gpu_holds(self, booking: Booking) -> bool:
+    def gpu_holds(self, booking: SlotBooking) -> bool:
         """An idle GPU takes any task, since only running it can show that it does not fit."""
         device, usage = booking.site.device, self.usage[booking.physical]
         if not (device and device.card and usage.tasks):
@@ -179,14 +179,14 @@ class Capacity:
             fit = self._fits[needs] = FittingSites(sites, most)
         return fit
 
-    def book(self, booking: Booking) -> None:
+    def book(self, booking: SlotBooking) -> None:
         self.open.pop(booking.site.node.name, None)
         self._enter(booking, +1)
 
-    def give_back(self, booking: Booking) -> None:
+    def give_back(self, booking: SlotBooking) -> None:
         self._enter(booking, -1)
 
-    def note_turn(self, booking: Booking) -> None:
+    def note_turn(self, booking: SlotBooking) -> None:
         """Its task has run, so among idle GPUs, the others come first."""
         self.usage_by_node[booking.site.node.name].usage[booking.physical].last_turn = next(
             self._turns
@@ -215,7 +215,7 @@ class Capacity:
         nodes = (node.replace(out_of_service={}) for node in self.nodes)
         return sites_for(needs.replace(avoided_node=""), nodes)
 
-    def _enter(self, booking: Booking, sign: int) -> None:
+    def _enter(self, booking: SlotBooking, sign: int) -> None:
         node_usage = self.usage_by_node[booking.site.node.name]
         node_usage.tasks += sign
         node_usage.used += sign * booking.slots

@@ -11,7 +11,7 @@ from ireefleet_jobs.base.faults import Failure, Fault, Owner
 from ireefleet_jobs.devices import health
 from ireefleet_jobs.devices.inventory import Device, Needs, Node
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.device_check import Checked, CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceChecked, DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order
 from ireefleet_jobs.resolve.job import JobLimits
 
@@ -149,7 +149,7 @@ class DeviceHealth:
                 seconds = CHECK_LIMITS.run_timeout * 2**record.timeouts
                 order = Order(
                     id=next(self._order_ids),
-                    request=CheckRequest(software={}),
+                    request=DeviceCheckRequest(software={}),
                     limits=CHECK_LIMITS.replace(run_timeout=seconds),
                     device_id=device_id,
                     fresh=check.is_fresh,
@@ -182,7 +182,7 @@ class DeviceHealth:
         self._capacity.uncheckable.pop(device_id, None)
         if failure:
             return self._failed(transaction, device_id, check, failure, now)
-        assert isinstance(answer, Checked)
+        assert isinstance(answer, DeviceChecked)
         finding = self._passed(transaction, device_id, check, answer)
         if device_id not in self._due and was_new and record.device.card:
             self._entering[device_id] = now
@@ -263,7 +263,11 @@ class DeviceHealth:
         return CheckResult(device_id, fault, check.held_tasks + later.held_tasks)
 
     def _passed(
-        self, transaction: SchedulerTransaction, device_id: str, check: _DueCheck, answer: Checked
+        self,
+        transaction: SchedulerTransaction,
+        device_id: str,
+        check: _DueCheck,
+        answer: DeviceChecked,
     ) -> CheckResult:
         record = self._records[device_id]
         if device_id in self._quarantined:

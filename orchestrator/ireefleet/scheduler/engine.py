@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 _HEARTBEAT = 1.0
 
 
-class Engine:
+class SchedulerEngine:
     """Holds nothing that the store does not: after any failure, drop it and make another."""
 
     def __init__(self, store: Store, term: int, *, for_server: bool = False) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ireefleet.scheduler.capacity import Capacity
-from ireefleet.scheduler.lifecycle import Claim
+from ireefleet.scheduler.lifecycle import TaskClaim
 from ireefleet.scheduler.open_jobs import OpenJob
 from ireefleet.scheduler.passes import SchedulerPass
 from ireefleet.scheduler.planner import Planner
@@ -26,7 +26,7 @@ class JobStatus:
 
     def publish(self, this: SchedulerPass, *, of_all_jobs: bool) -> None:
         """Or else only of those that run, which costs little."""
-        jobs, running = self._planner.jobs, dict[str, Claim]()
+        jobs, running = self._planner.jobs, dict[str, TaskClaim]()
         for order_id, task in self._table.running.items():
             if order_id not in self.blocked:
                 running.update(task.claims)
@@ -51,7 +51,7 @@ class JobStatus:
                 changed[job_id] = job.unplanned = job.plan.window.unplanned
         this.transaction.note_unplanned(changed)
 
-    def _why_waiting(self, job: OpenJob, running: Collection[Claim]) -> str:
+    def _why_waiting(self, job: OpenJob, running: Collection[TaskClaim]) -> str:
         if not self.are_nodes_probed:
             return self.why_unprobed
         if job.children:

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from ireefleet.executors.events import Event, NodeJoined, NodeLeft, NodesProbed, ResourcesOffered
 from ireefleet.executors.executor import Executor, ExecutorSettings, SchedulerAccess
 from ireefleet.scheduler.audits import CacheAudited, CacheAuditor
-from ireefleet.scheduler.engine import Engine
+from ireefleet.scheduler.engine import SchedulerEngine
 from ireefleet.store import Store
 from ireefleet.store.scheduler_transaction import open_jobs, scheduler_transaction
 from ireefleet_jobs.base.errors import UnavailableError
@@ -62,7 +62,7 @@ class Leader:
                     return
 
     def _lead(self) -> None:
-        engine = Engine(self._store, self._term, for_server=self._for_server)
+        engine = SchedulerEngine(self._store, self._term, for_server=self._for_server)
         log.info("running the queue", extra={"term": self._term})
         self._take_events(0)
         events: list[Event | CacheAudited] = list(self._membership.values())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from ireefleet.scheduler.capacity import Booking
+from ireefleet.scheduler.capacity import SlotBooking
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import Outcome
 from ireefleet_jobs.devices.inventory import Needs
@@ -30,7 +30,7 @@ _MOVES = {
 
 
 @dataclass(frozen=True)
-class Claim:
+class TaskClaim:
     """A job's interest in a task, which is kept apart from the task since jobs share work."""
 
     job_id: str
@@ -45,7 +45,7 @@ class Task:
     spec: TaskSpec
     limits: JobLimits
     """The widest among the jobs that have claimed it."""
-    claims: dict[str, Claim] = field(default_factory=dict)
+    claims: dict[str, TaskClaim] = field(default_factory=dict)
     outcomes: list[str] = field(default_factory=list)
     """Of the attempts that have ended."""
     counted_losses: int = 0
@@ -58,7 +58,7 @@ class Task:
     narrowed: Needs | None = None
     """What its earlier attempts add to its needs. It may change only out of the backlog."""
     warnings: list[str] = field(default_factory=list)
-    booking: Booking | None = None
+    booking: SlotBooking | None = None
     runs_for: str = ""
     """The job whose turn the latest attempt took."""
     granted: JobLimits | None = None
@@ -72,7 +72,7 @@ class Task:
         return self.history[-1]
 
     @property
-    def most_urgent_claim(self) -> Claim:
+    def most_urgent_claim(self) -> TaskClaim:
         return max(self.claims.values(), key=lambda claim: claim.priority)
 
     @property

@@ -10,7 +10,7 @@ from ireefleet.scheduler.lifecycle import Task
 from ireefleet.store.scheduler_transaction import SchedulerTransaction
 from ireefleet_jobs.base.faults import Failure, Fault, Owner
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.device_check import CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class NodeHealth:
                 record.check_at = None
                 order = Order(
                     id=next(self._order_ids),
-                    request=CheckRequest(software={}, of_the_node=True),
+                    request=DeviceCheckRequest(software={}, of_the_node=True),
                     limits=CHECK_LIMITS,
                     device_id=self._capacity.usage_by_node[name].node.devices[0].id,
                     fresh=True,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ireefleet.scheduler.audits import CacheAudit
-from ireefleet.scheduler.lifecycle import Claim
+from ireefleet.scheduler.lifecycle import TaskClaim
 from ireefleet.store import Store
 from ireefleet.store.scheduler_transaction import open_jobs, read_job
 from ireefleet_jobs.base.errors import UnavailableError
@@ -21,7 +21,7 @@ _LONGEST_READING = 0.5
 
 @dataclass
 class OpenJob:
-    claim: Claim
+    claim: TaskClaim
     round: int
     plan: Plan
     waiting: str | None = None
@@ -78,6 +78,6 @@ def read_changes(store: Store, held: Mapping[str, OpenJob], *, for_server: bool)
         except Exception as error:
             changes.unreadable[job_id] = error
         else:
-            claim = Claim(job_id, submitter, definition.priority)
+            claim = TaskClaim(job_id, submitter, definition.priority)
             changes.opened[job_id] = OpenJob(claim, round, plan)
     return changes

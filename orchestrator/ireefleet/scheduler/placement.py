@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from ireefleet.scheduler.backlog import Backlog
-from ireefleet.scheduler.capacity import Booking, Capacity, NodeUsage
+from ireefleet.scheduler.capacity import Capacity, NodeUsage, SlotBooking
 from ireefleet.scheduler.lifecycle import Task
 
 _CHOICES = 8
@@ -15,7 +15,7 @@ _CHOICES = 8
 
 def place(
     backlog: Backlog, capacity: Capacity, must_pause: Callable[[Task], bool] = lambda _: False
-) -> list[tuple[Task, Booking]]:
+) -> list[tuple[Task, SlotBooking]]:
     """Take tasks from the backlog, in its order, for as long as they fit.
 
     A task that needs more than is free (a node or a device alone, or much memory) reserves a node
@@ -24,7 +24,7 @@ def place(
 
     `must_pause` is told of each task that is placed, and says whether to place no more for now.
     """
-    placed: list[tuple[Task, Booking]] = []
+    placed: list[tuple[Task, SlotBooking]] = []
     reserved: set[str] = set()
     heads = [(backlog.order(task), task) for task in backlog.heads()] if capacity.open else []
     heapq.heapify(heads)
@@ -55,7 +55,7 @@ def place(
 
 def _choices(
     task: Task, capacity: Capacity, reserved: set[str]
-) -> Iterator[tuple[NodeUsage, Booking]]:
+) -> Iterator[tuple[NodeUsage, SlotBooking]]:
     """The best site of each node, from the one that has waited longest for work."""
     fit = capacity.fit(task.needs)
     memory = min(task.memory, fit.most_memory)  # It is a guess, so the largest node may try.
@@ -71,7 +71,7 @@ def _choices(
             takes_node = alone == "node" or (alone and not (device and device.card))
             slots = node_usage.slots if takes_node else share
             on_device = int(task.spec.device_memory * share)
-            booking = Booking(site, slots, int(memory * share), bool(alone), on_device)
+            booking = SlotBooking(site, slots, int(memory * share), bool(alone), on_device)
             # A task that waits only for a full GPU reserves nothing: that GPU may hang.
             if f"{name}/{booking.physical}" not in reserved and (
                 alone or node_usage.gpu_holds(booking)
@@ -81,7 +81,7 @@ def _choices(
             yield node_usage, min(bookings, key=partial(_burden, node_usage))
 
 
-def _burden(node_usage: NodeUsage, booking: Booking) -> tuple[float, ...]:
+def _burden(node_usage: NodeUsage, booking: SlotBooking) -> tuple[float, ...]:
     """What fits, on the least busy GPU and node, and then on the GPU that has been idle longest."""
     usage, is_gpu = node_usage.usage[booking.physical], booking.physical != "cpu"
     return (

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
 from ireefleet.base.agent_process import AgentProcess, take_early_agent
-from ireefleet.base.process_sessions import SessionProcess
+from ireefleet.base.process_sessions import SupervisedProcess
 from ireefleet.base.settings import Settings
 from ireefleet.store import Store
-from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_jobs.base.errors import SchedulerError, UnavailableError
 
 AGAIN = 75
@@ -42,12 +42,13 @@ class SchedulerSupervisor:
             "executor": settings.executor or ("ray" if for_server else "local"),
             "ray": ray,
             "ports": ray_ports and (ray_ports.start, ray_ports.stop),
-            "confine": settings.confine or (Confine.DEFAULT if for_server else Confine.OFF),
+            "confine": settings.confine
+            or (ConfinementMode.DEFAULT if for_server else ConfinementMode.OFF),
             "keys": keys,
         }
         self._log = settings.scheduler_log
         self._lock = threading.Lock()
-        self._process: SessionProcess | None = None
+        self._process: SupervisedProcess | None = None
         self._early_agent: AgentProcess | None = None
         self._holder, self._started_at, self._failures = "", 0.0, 0
 
@@ -73,7 +74,7 @@ class SchedulerSupervisor:
         with self._lock:
             self._end()
 
-    def _start(self) -> SessionProcess:
+    def _start(self) -> SupervisedProcess:
         given = self._given | {"holder": self._holder}
         # Ray would hand a forked driver's module path on to its workers.
         may_fork = not self._for_server and given["executor"] == "local"
@@ -83,7 +84,7 @@ class SchedulerSupervisor:
         handover, fds = (agent.handover(), agent.fds) if agent else ({}, [])
         try:
             with nullcontext() if self._for_server else self._log.open("ab") as log:
-                return SessionProcess(
+                return SupervisedProcess(
                     "ireefleet.scheduler", given, log, handover, may_fork=may_fork, passed_fds=fds
                 )
         finally:

@@ -10,7 +10,7 @@ from ireefleet.executors.events import OrderReplied
 from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.device_health import CheckResult, DeviceHealth
-from ireefleet.scheduler.lifecycle import Claim, Task, TaskState
+from ireefleet.scheduler.lifecycle import Task, TaskClaim, TaskState
 from ireefleet.scheduler.placement import place
 from ireefleet.scheduler.retries import (
     NextAction,
@@ -54,7 +54,7 @@ class TaskTable:
         self._unserved, self.recent_losses = UnservedWork(capacity), RecentLosses()
 
     def request(
-        self, transaction: SchedulerTransaction, claim: Claim, specs: dict[str, TaskSpec]
+        self, transaction: SchedulerTransaction, claim: TaskClaim, specs: dict[str, TaskSpec]
     ) -> None:
         """Answer each from the store, join it to equal work in flight, or else queue it."""
         known = transaction.find_tasks(claim.job_id, list(specs))

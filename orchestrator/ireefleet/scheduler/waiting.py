@@ -3,17 +3,17 @@
 from collections.abc import Collection
 
 from ireefleet.scheduler.capacity import Capacity
-from ireefleet.scheduler.lifecycle import Claim
+from ireefleet.scheduler.lifecycle import TaskClaim
 
 STARTING = "The nodes are starting."
 
 
 def why_job_waits(
-    claim: Claim,
+    claim: TaskClaim,
     lack: str,
     unchecked: str,
     blocked: Collection[str],
-    running: Collection[Claim],
+    running: Collection[TaskClaim],
     fleet: Capacity,
 ) -> str:
     """`unchecked` is a device whose check it waits for. `blocked` has the reasons of the orders

@@ -1,4 +1,4 @@
-"""The routes of `/api/v1`. Each is a thin call of `Service`, which checks the caller's role."""
+"""The routes of `/api/v1`. Each only calls `FleetService`, which checks the caller's role."""
 
 import time
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from ireefleet.server.downloads import attachment
 from ireefleet.server.problems import Problem
-from ireefleet.service.service import Service
+from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.value import DIGEST_PATTERN, CheckedDigest, Value
 from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
@@ -36,7 +36,7 @@ from ireefleet_jobs.timing.history import Series
 
 router = APIRouter(
     prefix="/api/v1",
-    dependencies=[Security(HTTPBearer(auto_error=False))],  # For the description; `Gate` checks.
+    dependencies=[Security(HTTPBearer(auto_error=False))],  # `AuthMiddleware` does the check.
     responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
 )
 for _body in (Submission, JobComparison, Retention, Toolchain, User):
@@ -46,12 +46,12 @@ _BYTES = {
 }
 
 
-async def _service(request: Request) -> Service:
+async def _service(request: Request) -> FleetService:
     state = request.app.state
-    return Service(state.store, state.settings, request.user, is_embedded=False)
+    return FleetService(state.store, state.settings, request.user, is_embedded=False)
 
 
-Caller = Annotated[Service, Depends(_service)]
+Caller = Annotated[FleetService, Depends(_service)]
 Key = Annotated[str | None, Header(pattern=r"^[!-~]{1,200}$")]
 DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 

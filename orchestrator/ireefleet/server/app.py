@@ -1,4 +1,4 @@
-"""The web application: the API, the pages, metrics and the health check, behind the gate."""
+"""The web application: the API, the pages, metrics and the health check, behind the token check."""
 
 import warnings
 from importlib.metadata import version

@@ -65,8 +65,8 @@ def serve(
         settings, store, for_server=True, ray=ray, ray_ports=ray_ports, keys=keys
     )
     stopping = threading.Event()
-    keeper = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
-    keeper.start()
+    supervising = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
+    supervising.start()
     host, port = listener.getsockname()[:2]
     scheme = "https" if listening.tls_cert else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
@@ -78,7 +78,7 @@ def serve(
             uvicorn.Server(config).run([listener])
     finally:
         stopping.set()
-        keeper.join()
+        supervising.join()
         supervisor.stop()
         log.info("stopped")
 

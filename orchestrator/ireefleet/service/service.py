@@ -50,7 +50,7 @@ _SCHEDULER_STARTS = "No scheduler is running. The server is starting one."
 
 
 @dataclass
-class Service:
+class FleetService:
     store: Store
     settings: Settings
     user: User

@@ -1,4 +1,4 @@
-"""Immutable bytes by digest: small ones in SQL, large ones on a shelf."""
+"""Immutable bytes by digest: small ones in SQL, large ones in a blob store."""
 
 import hashlib
 import io
@@ -46,7 +46,7 @@ class Artifacts:
         self._hashed: set[BlobInfo] = set()
 
     def stage(self, chunks: Iterable[bytes]) -> StagedArtifact:
-        """Take in bytes. They are on the shelf before any row can name them."""
+        """Take in bytes. They are in the blob store before any row can name them."""
         head, rest = b"", iter(chunks)
         for chunk in rest:
             if len(head := head + chunk) > INLINE_LIMIT:

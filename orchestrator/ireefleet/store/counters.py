@@ -13,7 +13,7 @@ BUCKETS = (0.01, 0.1, 1.0, 10.0, 60.0, 600.0)
 ATTEMPT, WAIT, CACHE_HIT = "attempt", "wait", "cache_hit"
 
 
-class Counters:
+class CounterUpdates:
     """What one transaction adds."""
 
     def __init__(self, database: Database, connection: sa.Connection) -> None:

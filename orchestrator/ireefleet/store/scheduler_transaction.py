@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from ireefleet.store import Store
 from ireefleet.store.attempts import AttemptWriter, EndedAttempt
-from ireefleet.store.counters import Counters
+from ireefleet.store.counters import CounterUpdates
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceWriter
 from ireefleet.store.jobs import IS_OPEN, SITES, add_child, read_definition, read_findings
@@ -104,7 +104,7 @@ class SchedulerTransaction:
         self._execute = connection.execute
         self.devices = DeviceWriter(store.database, connection, term)
         self.attempts = AttemptWriter(store.database, store.artifacts, connection, term)
-        self.counters = Counters(store.database, connection)
+        self.counters = CounterUpdates(store.database, connection)
         self._verdicts: dict[tuple[str, int], list[Verdict]] = {}
         self._complete: set[str] = set()
 

@@ -158,7 +158,10 @@ def _set_xfail(table: Any, target: str, step: Step | None, is_toml: bool) -> lis
         del table["xfail"]
     else:
         del table["xfail"][target]
-    return ["added"] * bool(step) + ["removed"] * bool(listed)
+    changes = ["added"] if step else []
+    if listed:
+        changes.append("removed")
+    return changes
 
 
 def _listed(value: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from support import adds, job_of, only
 from ireefleet.executors.events import OrderReplied
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import Device
-from ireefleet_jobs.protocol.device_check import Checked
+from ireefleet_jobs.protocol.device_check import DeviceChecked
 from ireefleet_jobs.protocol.orders import Reply
 from ireefleet_jobs.protocol.steps.verify import Verified
 
@@ -62,7 +62,7 @@ def test_gpus_enter_service_together_but_do_not_wait_long_for_one_that_hangs(sto
         return {order.device_id: order for _, order in stage.engine.step(events, second).orders}
 
     def passed(check):
-        return OrderReplied(check.id, Reply(answer=Checked()), [])
+        return OrderReplied(check.id, Reply(answer=DeviceChecked()), [])
 
     checks = orders_at(10, compiled)
     assert checks.keys() == {"a", "b", "hung"}

@@ -7,7 +7,7 @@ import pytest
 from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.demand import ResourceShape, demand_of
-from ireefleet.scheduler.lifecycle import Claim, Task, TaskState
+from ireefleet.scheduler.lifecycle import Task, TaskClaim, TaskState
 from ireefleet.scheduler.placement import place
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs, Node
@@ -22,7 +22,7 @@ GIB = 1 << 30
 def task(job="j", submitter="s", priority=0, needs=ANYWHERE, memory=1, on_device=0):
     spec = TaskSpec(SimpleNamespace(step=Step.COMPILE), needs, None, job, memory, on_device)
     limits = SimpleNamespace(memory=64 * GIB)
-    return Task(next(IDS), "", spec, limits, {job: Claim(job, submitter, priority)})
+    return Task(next(IDS), "", spec, limits, {job: TaskClaim(job, submitter, priority)})
 
 
 def fleet_of(slots, *tasks, gpus=0):

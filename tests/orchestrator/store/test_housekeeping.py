@@ -9,7 +9,7 @@ from stage import COMPILED, IMPORTED, VMVX, Stage
 from support import adds, job_of, only, require
 
 from ireefleet import NotFoundError, Role, User
-from ireefleet.service.service import Service
+from ireefleet.service.service import FleetService
 from ireefleet.store import garbage, schema
 from ireefleet.store.artifacts import INLINE_LIMIT
 from ireefleet.store.statistics import measure
@@ -31,7 +31,7 @@ def test_gc_spares_a_file_that_a_user_was_told_is_here_until_their_job_comes(
 ):
     store.jobs.cancel(submit(compile_only(1.0)))
     source = digest_of(adds(1.0).encode())
-    service = Service(store, settings, User(name="ci", role=Role.ADMIN), is_embedded=False)
+    service = FleetService(store, settings, User(name="ci", role=Role.ADMIN), is_embedded=False)
     assert service.missing([source]) == set()
     assert service.collect_garbage(Retention(max_size=0)).artifacts == 0
     store.jobs.cancel(submit(compile_only(1.0), "ci"))

@@ -19,7 +19,7 @@ from support import CASES, adds, eventually
 
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.protocol.device_check import CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order
 from ireefleet_jobs.protocol.steps.compile import CompileRequest
 from ireefleet_jobs.protocol.steps.importing import ImportRequest
@@ -174,7 +174,7 @@ def test_a_compiler_that_fails_on_everything_makes_its_node_unsound(worker, tmp_
 
 def test_a_missing_tmpdir_makes_the_node_unsound_until_it_is_back(worker):
     def checking():
-        request = CheckRequest(software={}, of_the_node=True)
+        request = DeviceCheckRequest(software={}, of_the_node=True)
         return answer(worker, request, device_id=worker.node.devices[0].id).answer.failure
 
     shutil.rmtree(tempfile.tempdir)

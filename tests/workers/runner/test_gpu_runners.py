@@ -12,7 +12,7 @@ from standin import Gpus, build_hip
 from ireefleet.scheduler.device_health import CHECK_LIMITS
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.protocol.device_check import CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order
 from ireefleet_workers.base.software import installed_toolchain
 from ireefleet_workers.children import linux, pool, warm, watchdog
@@ -51,7 +51,7 @@ def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_
     def check(device, seconds=60):
         limits = CHECK_LIMITS.replace(run_timeout=seconds)
         order = Order(
-            id="check", request=CheckRequest(software={}), limits=limits, device_id=device.id
+            id="check", request=DeviceCheckRequest(software={}), limits=limits, device_id=device.id
         )
         return worker.run(worker.admit(order)).answer.failure
 

@@ -21,7 +21,7 @@ from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.iree.toolchains import Toolchain
-from ireefleet_jobs.protocol.device_check import CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order
 from ireefleet_jobs.resolve.job import Files, Model
 from ireefleet_jobs.spec.frontends import is_code
@@ -29,7 +29,7 @@ from ireefleet_workers.attempts.blobs import BlobCache
 from ireefleet_workers.attempts.toolchains import provide
 from ireefleet_workers.base.diagnostics import framework_problem
 from ireefleet_workers.base.resources import default_threads
-from ireefleet_workers.base.software import Installation, installed_toolchain
+from ireefleet_workers.base.software import InstalledToolchain, installed_toolchain
 from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool
 from ireefleet_workers.children.process import ChildLog, ToolExit, start
 from ireefleet_workers.children.warm import Response, WarmChild
@@ -68,7 +68,7 @@ class Attempt:
     def child_limits(self, who: str, seconds: float | None = None, key: str = "") -> ChildLimits:
         limits, request = self.order.limits, self.order.request
         key = key or ("run_timeout" if request.runs_a_module else "compile_timeout")
-        to_raise = "" if isinstance(request, CheckRequest) else key
+        to_raise = "" if isinstance(request, DeviceCheckRequest) else key
         return ChildLimits(
             who, seconds or getattr(limits, key), to_raise, limits.memory, self.aborted
         )
@@ -142,10 +142,10 @@ class Attempt:
         return path
 
     @cached_property
-    def toolchain(self) -> Installation:
+    def toolchain(self) -> InstalledToolchain:
         return self.provide(self.order.request.toolchain)
 
-    def provide(self, toolchain: Toolchain | None) -> Installation:
+    def provide(self, toolchain: Toolchain | None) -> InstalledToolchain:
         if toolchain is None:
             return installed_toolchain()
         try:
@@ -275,7 +275,9 @@ class Attempt:
         self._laid_out.clear()
         while self._children:
             kind, child = self._children.popitem()
-            child.uses += not isinstance(self.order.request, CheckRequest)  # That leaves it sound.
+            child.uses += not isinstance(
+                self.order.request, DeviceCheckRequest
+            )  # That leaves it sound.
             if keeps_children and not (after_failure and kind.name == RUNNER):
                 self.pool.give_back(kind, child)
             else:

@@ -77,7 +77,7 @@ def judge(
 
 
 def compare(request: CompareRequest, open: Opener) -> Compared:
-    """Sort the runs of one case into camps that agree."""
+    """Sort the runs of one case into groups that agree."""
 
     def load(output: Output) -> Array:
         with open(output.artifact) as file:
@@ -88,14 +88,14 @@ def compare(request: CompareRequest, open: Opener) -> Compared:
         first, second = ([load(output) for output in request.runs[run]] for run in (one, other))
         return disagreement(names, first, second, request.tolerance, request.conversions)
 
-    camps: list[list[int]] = []
+    groups: list[list[int]] = []
     for run in range(len(request.runs)):
-        if camp := next((camp for camp in camps if not differ(camp[0], run)), None):
-            camp.append(run)
+        if group := next((group for group in groups if not differ(group[0], run)), None):
+            group.append(run)
         else:
-            camps.append([run])
-    difference = differ(camps[0][0], camps[1][0]) if len(camps) > 1 else ""
-    return Compared(camps=tuple(map(tuple, camps)), difference=difference)
+            groups.append([run])
+    difference = differ(groups[0][0], groups[1][0]) if len(groups) > 1 else ""
+    return Compared(groups=tuple(map(tuple, groups)), difference=difference)
 
 
 def _output(name: str, array: Array) -> Output:

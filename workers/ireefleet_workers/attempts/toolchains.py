@@ -24,7 +24,7 @@ from ireefleet_jobs.iree.toolchains import (
     is_supported,
 )
 from ireefleet_jobs.resolve.job import Files
-from ireefleet_workers.base.software import COMPILER, RUNTIME, Installation
+from ireefleet_workers.base.software import COMPILER, RUNTIME, InstalledToolchain
 from ireefleet_workers.children.process import ToolExit
 from ireefleet_workers.children.watchdog import failed
 from ireefleet_workers.machine.locks import locking
@@ -58,7 +58,7 @@ class InstallingAttempt(Protocol):
     ) -> ToolExit: ...
 
 
-def provide(toolchain: Toolchain, folder: Path, attempt: InstallingAttempt) -> Installation:
+def provide(toolchain: Toolchain, folder: Path, attempt: InstallingAttempt) -> InstalledToolchain:
     """A folder appears only once it is whole, so whoever finds it needs no lock."""
     build = digest_of(toolchain.model_dump_json(include={"wheels"}).encode())[-16:]
     root = folder / (build if toolchain.wheels else toolchain.name)
@@ -69,7 +69,7 @@ def provide(toolchain: Toolchain, folder: Path, attempt: InstallingAttempt) -> I
                 _install(toolchain, root, attempt)
                 _forget_unused(folder)
     os.utime(root)
-    return Installation(toolchain.name, build, root, root, is_own=False)
+    return InstalledToolchain(toolchain.name, build, root, root, is_own=False)
 
 
 def published_releases() -> list[str]:

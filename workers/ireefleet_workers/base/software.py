@@ -19,7 +19,7 @@ _JOBS, _WORKERS = (Path(each.__path__[0]) for each in (ireefleet_jobs, ireefleet
 
 
 @dataclass(frozen=True)
-class Installation:
+class InstalledToolchain:
     """A toolchain on this machine."""
 
     version: str
@@ -44,14 +44,14 @@ class Installation:
 
 
 @cache
-def installed_toolchain() -> Installation:
+def installed_toolchain() -> InstalledToolchain:
     compiler, runtime = _find("iree-base-compiler"), _find("iree-base-runtime")
     if not compiler or not runtime or compiler.version != runtime.version:
         raise UnavailableError(
             "IREE's compiler and runtime must be installed, in one version. "
             "Run: pip install --upgrade iree-base-compiler iree-base-runtime"
         )
-    return Installation(
+    return InstalledToolchain(
         version=compiler.version,
         fingerprint=_fingerprint(_build_of(each) for each in (compiler, runtime)),
         root=Path(str(compiler.locate_file(""))),
@@ -60,7 +60,7 @@ def installed_toolchain() -> Installation:
 
 
 @cache
-def known_flags(toolchain: Installation | None = None) -> frozenset[str]:
+def known_flags(toolchain: InstalledToolchain | None = None) -> frozenset[str]:
     """The names of the flags that a compiler takes: by default, the installed one."""
     command = [str((toolchain or installed_toolchain()).compiler), "--help-hidden"]
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout

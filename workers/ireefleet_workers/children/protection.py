@@ -14,7 +14,7 @@ import platformdirs
 
 import ireefleet_jobs
 import ireefleet_workers
-from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_workers.base.resources import locks_folder
 from ireefleet_workers.children.confinement import Confinement, shortfall
 
@@ -37,13 +37,13 @@ _DOWNLOADS = (".cache", ".keras")
 
 @dataclass(frozen=True)
 class ConfinementPolicy:
-    mode: Confine = Confine.OFF
+    mode: ConfinementMode = ConfinementMode.OFF
     private: Sequence[str] = ()
     """Homes, databases, artifacts, keys and Ray's own folders."""
 
     @property
     def is_on(self) -> bool:
-        return self.mode is not Confine.OFF
+        return self.mode is not ConfinementMode.OFF
 
     def __str__(self) -> str:
         return f"{self.mode}. {shortfall()}" if self.is_on and shortfall() else str(self.mode)
@@ -60,7 +60,7 @@ class ConfinementPolicy:
             elif folder not in hidden:
                 code.append(folder)
         return Confinement(
-            is_strict=self.mode is Confine.STRICT,
+            is_strict=self.mode is ConfinementMode.STRICT,
             hidden=hidden,
             read_only=[*self._read_only, *_dot_files()],
             readable=[*code, *map(str, readable)],
@@ -70,7 +70,7 @@ class ConfinementPolicy:
 
     @cached_property
     def _hidden(self) -> list[str]:
-        if self.mode is Confine.DEFAULT:  # A child cannot add to the user's home by itself.
+        if self.mode is ConfinementMode.DEFAULT:  # A child cannot add to the user's home by itself.
             for name in _DOWNLOADS:
                 with suppress(OSError):
                     Path(f"~/{name}").expanduser().mkdir(exist_ok=True)

@@ -13,7 +13,7 @@ import platformdirs
 import psutil
 
 from ireefleet_jobs.base import confinement
-from ireefleet_jobs.base.confinement import Confine
+from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_workers.base.resources import collect_garbage_rarely
 from ireefleet_workers.children.process import kill_tree
 from ireefleet_workers.children.protection import ConfinementPolicy
@@ -33,7 +33,9 @@ class Agent(Endpoint):
         (mark := root / "agent").write_text(name := uuid.uuid4().hex)
         threading.Thread(target=self._exit_when_unwanted, args=(mark, name), daemon=True).start()
         tempfile.gettempdir()  # Fixed now, while it is where every other fleet has its locks.
-        mode = Confine.named(os.environ.get(confinement.VARIABLE)) or Confine(settings.confine)
+        mode = ConfinementMode.named(os.environ.get(confinement.VARIABLE)) or ConfinementMode(
+            settings.confine
+        )
         protection = ConfinementPolicy(mode, [*settings.private, home, str(root)])
         worker = Worker(
             root, protection, name=settings.name, most_slots=settings.most_slots, warm_up=warm_up

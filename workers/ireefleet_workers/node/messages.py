@@ -61,7 +61,7 @@ def encode(message: NodeMessage) -> list[Any]:
 
 
 def decode(encoded: list[Any], orders: Mapping[str, Order]) -> NodeMessage | None:
-    """None for news of an order that is not open. Raises `ValueError` for what is malformed."""
+    """None if its order is not open. Raises `ValueError` for what is malformed."""
     if (order := orders.get(encoded[1])) is None:
         return None
     match encoded:
@@ -75,4 +75,4 @@ def decode(encoded: list[Any], orders: Mapping[str, Order]) -> NodeMessage | Non
             return OrderUnstarted(order.id)
         case ["blocked", _, str(reason)]:
             return OrderBlocked(order.id, reason)
-    raise ValueError("its agent sent news that makes no sense")
+    raise ValueError("its agent sent a message that makes no sense")

@@ -1,4 +1,4 @@
-"""A node's queue of orders and its news of them, so that both can travel in batches."""
+"""A node's queue of orders and of its messages about them, so that both can travel in batches."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ from typing import Any
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.protocol.device_check import CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order, Reply
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.node.messages import (
@@ -62,7 +62,7 @@ class OrderQueue:
                         order, partial(self._block, order.id)
                     )
             attempt = self._attempts[order.id]
-            if isinstance(order.request, CheckRequest):
+            if isinstance(order.request, DeviceCheckRequest):
                 self._queue(self._checks, self._serve, attempt)
             elif attempt.card:
                 self._queue(self._gpus[attempt.card], self._serve_in_a_slot, attempt)
@@ -79,7 +79,7 @@ class OrderQueue:
             self._worker.blobs.unpin(attempt.held)
 
     def collect(self, patience: float) -> list[list[Any]]:
-        """All the news there is, encoded, once there is some."""
+        """All waiting messages, encoded, once there is one."""
         while self._queued and time.monotonic() - self._queued[0][0] > _LONGEST_WAIT:
             _, order_id, future = self._queued.popleft()
             if future.cancel():

@@ -13,7 +13,7 @@ from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.device_check import CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order, Reply
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.blobs import BlobCache
@@ -110,7 +110,7 @@ class Worker:
         is_sound = not failure or failure.is_programs
         attempt.release(after_failure=failure is not None, keeps_children=is_sound)
         # Only now, or a task that filled the disk by itself would take the node out of service.
-        if failure or isinstance(request, CheckRequest):
+        if failure or isinstance(request, DeviceCheckRequest):
             failure = self.disk_trouble() or failure
         if failure and failure.is_programs:
             answer = answer.replace(failure=failure.replace(message=printable(failure.message)))
@@ -128,7 +128,7 @@ class Worker:
         request = attempt.order.request
         devices = [attempt.card or "cpu"]
         # Work on a GPU uses the CPU too. A check hardly does, and may hang again and again.
-        if attempt.card and not isinstance(request, CheckRequest):
+        if attempt.card and not isinstance(request, DeviceCheckRequest):
             devices.append("cpu")
         try:
             if attempt.aborted.is_set():

@@ -22,9 +22,9 @@ def run(request: BenchmarkRequest, attempt: Attempt) -> Benchmarked:
     (interleaved := InterleavedBenchmark(request.entries, request.settings, attempt)).run()
     if all(candidate.failure for candidate in interleaved.candidates):
         return Benchmarked(failure=interleaved.candidates[0].failure)
-    heat = secrets.token_hex(6)
+    benchmark_id = secrets.token_hex(6)
     entries = [
-        _timed(candidate, request, attempt, heat, interleaved.foreign_cores)
+        _timed(candidate, request, attempt, benchmark_id, interleaved.foreign_cores)
         for candidate in interleaved.candidates
     ]
     if request.reference:
@@ -36,7 +36,7 @@ def _timed(
     candidate: CandidateSamples,
     request: BenchmarkRequest,
     attempt: Attempt,
-    heat: str,
+    benchmark_id: str,
     foreign: float,
 ) -> Timed:
     if candidate.failure:
@@ -59,7 +59,7 @@ def _timed(
         overhead_ms=1e3 * setup.overhead,
         hardware=f"{device.name} ({device.kind}, {device.arch})",
         is_noisy=bool(warnings),
-        heat=heat,
+        heat=benchmark_id,
     )
     files, problems = profile(candidate.entry, request.settings, timing.threads, attempt)
     return Timed(timing=timing, warnings=(*warnings, *problems), files=files)

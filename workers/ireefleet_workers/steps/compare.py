@@ -1,4 +1,4 @@
-"""Sort the runs of one case into camps that agree."""
+"""Sort the runs of one case into groups that agree."""
 
 from ireefleet_jobs.protocol.steps.compare import Compared, CompareRequest
 from ireefleet_jobs.tensors.types import TensorType

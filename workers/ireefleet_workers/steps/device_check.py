@@ -11,7 +11,7 @@ from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.value import Digest, digest_of
 from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.protocol.device_check import Checked, CheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceChecked, DeviceCheckRequest
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.compiler import require_success
 from ireefleet_workers.base.software import installed_toolchain
@@ -29,7 +29,7 @@ _COMPILING: dict[tuple[str, ...], threading.Lock] = {}
 """By flags, so that a node's GPUs, which are checked together, share one compile."""
 
 
-def run(request: CheckRequest, attempt: Attempt) -> Checked:
+def run(request: DeviceCheckRequest, attempt: Attempt) -> DeviceChecked:
     assert attempt.device
     if pid := attempt.pool.stuck_on(attempt.card):
         problem = f"Process {pid} is stuck in its driver, and cannot be ended. Reset the GPU."
@@ -38,21 +38,21 @@ def run(request: CheckRequest, attempt: Attempt) -> Checked:
         require_sound_compiler(attempt)
     try:
         if not (module := _suite_for(attempt.device, attempt)):
-            return Checked(not_run="The bundle has no known-good suite for it.")
+            return DeviceChecked(not_run="The bundle has no known-good suite for it.")
     except TaskFailedError as error:
         if error.failure.code is Fault.TIME_LIMIT:  # The machine is busy. The device is untried.
             raise failed(Fault.NODE_ERROR, error.failure.message) from None
         if not error.failure.is_programs:
             raise
         require_sound_compiler(attempt)
-        return Checked(not_run=f"The known-good suite does not compile for it: {error}")
+        return DeviceChecked(not_run=f"The known-good suite does not compile for it: {error}")
     with closing(open_session(attempt)) as session:
         session.load(ModuleCalls(module, (), *suite_calls()))
         made = session.call(attempt.child_limits("The runner")).tensors
     outputs = [each.read_bytes() if isinstance(each, Path) else each for each in made]
     if fault := fault_in(outputs):
         raise failed(Fault.WRONG_OUTPUT, f"{fault}.")
-    return Checked()
+    return DeviceChecked()
 
 
 def require_sound_compiler(attempt: Attempt) -> None:

@@ -22,7 +22,7 @@ class Benchmarked(Answer):
 
 
 class BenchmarkCandidate(Value):
-    """One contender in a benchmark."""
+    """One of the modules that a benchmark times."""
 
     execution: Execution
     toolchain: Toolchain | None

@@ -1,5 +1,7 @@
 """The step `compare`: find out which runs of one case agree."""
 
+from pydantic import AliasChoices, Field
+
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.protocol.answers import Answer
@@ -9,10 +11,12 @@ from ireefleet_jobs.tensors.comparison import Tolerance
 
 
 class Compared(Answer):
-    camps: tuple[tuple[int, ...], ...] = ()
-    """The indices of the runs, in groups that agree."""
+    groups: tuple[tuple[int, ...], ...] = Field(
+        (), validation_alias=AliasChoices("groups", "camps")
+    )
+    """The indices of the runs, in groups that agree. Format 1 stored them as `camps`."""
     difference: str = ""
-    """Between the first two camps."""
+    """Between the first two groups."""
 
 
 class CompareRequest(Request):

@@ -10,7 +10,7 @@ from pathlib import Path
 from ireefleet.base.settings import Settings
 from ireefleet.client.transports import chunks_of
 from ireefleet.scheduler.supervisor import SchedulerSupervisor
-from ireefleet.service.service import Service
+from ireefleet.service.service import FleetService
 from ireefleet.store import Store
 from ireefleet.store.database import in_batches, pinned_url
 from ireefleet_jobs.base.errors import UnavailableError
@@ -19,7 +19,7 @@ from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.results.administration import Role, User
 
 
-class EmbeddedTransport(Service):
+class EmbeddedTransport(FleetService):
     """Whoever can open the store can do anything to it, so the user is an admin."""
 
     def __init__(self, settings: Settings) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet.base.logs import configure_logs
-from ireefleet.base.process_sessions import SessionProcess, locks_setting
+from ireefleet.base.process_sessions import SupervisedProcess, locks_setting
 from ireefleet.base.settings import Settings, write_secret
 from ireefleet.executors.ray.access import HEAD_PORT, choose_ray_token, head_address
 from ireefleet.executors.ray.node_process import REFUSED
@@ -76,7 +76,9 @@ def keep_node(
 def _one_life(given: dict[str, Any], environment: dict[str, str]) -> bool:
     """Whether another is worth trying."""
     try:
-        process = SessionProcess("ireefleet.executors.ray.node_process", given, None, environment)
+        process = SupervisedProcess(
+            "ireefleet.executors.ray.node_process", given, None, environment
+        )
     except UnavailableError as error:
         log.error("%s", error)
         return True

@@ -2,7 +2,7 @@
 
 import logging
 
-from ireefleet.base.process_sessions import ProcessSession, run_as_session
+from ireefleet.base.process_sessions import ProcessContext, run_as_session
 from ireefleet.executors.ray.access import explain_refusal, is_token_refused, why_unreachable
 from ireefleet.executors.ray.startup import (
     detect_faults_quickly,
@@ -16,7 +16,7 @@ log = logging.getLogger("ireefleet.node")
 REFUSED = 2
 
 
-def live(session: ProcessSession) -> int:
+def live(session: ProcessContext) -> int:
     join, said, leaving = session.given["join"], "", session.leaving
     while join and (reason := why_unreachable(join)):
         if reason != said:
@@ -31,8 +31,9 @@ def live(session: ProcessSession) -> int:
         log.error("%s", explain_refusal(join, error) if join else f"Ray does not start: {error}")
         return REFUSED if not join or is_token_refused(error) else 1
     log.info("node is up", extra={"head": node.gcs_address})
+    essential = ("raylet",) if join else ("raylet", "gcs_server")
     while not leaving.wait(0.5):
-        require_ray_alive("raylet", *["gcs_server"] * (not join))
+        require_ray_alive(*essential)
     stop_in_order()
     return 0
 

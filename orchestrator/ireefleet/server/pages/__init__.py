@@ -1,4 +1,4 @@
-"""The web pages. Like the API, each is a thin call of `Service`."""
+"""The web pages. Like the API, each is a thin call of `FleetService`."""
 
 from fastapi import APIRouter
 

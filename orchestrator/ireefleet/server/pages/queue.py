@@ -11,7 +11,7 @@ from ireefleet.client.transports import CHUNK
 from ireefleet.server.api import Caller
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.pages.common import PROVEN
-from ireefleet.service.service import Service
+from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.value import digest_of_file
 from ireefleet_jobs.results.administration import JobFilter
@@ -93,7 +93,7 @@ def submit(
     return go_to(f"/jobs/{service.submit(Submission(spec=JobSpec.of(spec), files=digests), None)}")
 
 
-def _targets(service: Service) -> dict[str, str]:
+def _targets(service: FleetService) -> dict[str, str]:
     """The kinds of device that are up, each with how many there are."""
     kinds = Counter(device.kind for node in service.nodes() for device in node.devices)
     return {kind: f"×{count}" for kind, count in kinds.items()}

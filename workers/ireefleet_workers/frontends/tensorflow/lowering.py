@@ -9,7 +9,7 @@ from tensorflow.mlir import experimental as tf_mlir
 
 from ireefleet_jobs.tensors.signatures import Argument, Function, split_outside_brackets
 from ireefleet_workers.frontends import Conversion
-from ireefleet_workers.frontends.tensorflow.saved_model import Export, SavedModel
+from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel, SavedModelExport
 from ireefleet_workers.runner.wire import RefusedError
 
 
@@ -49,7 +49,7 @@ def lower_pinned(model: SavedModel, conversion: Conversion) -> str:
 
 
 def _lower_wrappers(
-    functions: Mapping[str, Any], wrapped: Iterable[Export], conversion: Conversion
+    functions: Mapping[str, Any], wrapped: Iterable[SavedModelExport], conversion: Conversion
 ) -> str:
     wrapper = tf.Module()
     wrapper._state = [variable for export in wrapped for variable in export.concrete.variables]

@@ -26,7 +26,7 @@ _MADE_UP_NAME = re.compile(r"|(keras_tensor|input_layer|args)(_\d+)*")
 
 
 @dataclass(frozen=True)
-class Export:
+class SavedModelExport:
     """Arguments and results are flat, in `tf.nest`'s order: dictionaries go by sorted key."""
 
     function: Function
@@ -170,7 +170,7 @@ def _left_out(traces: dict[str, int]) -> str:
     )
 
 
-def _export(name: str, concrete: Any, parameters: Sequence[str]) -> Export:
+def _export(name: str, concrete: Any, parameters: Sequence[str]) -> SavedModelExport:
     args, kwargs = concrete.structured_input_signature
     labels = [*parameters, *map(str, range(len(parameters), len(args)))]
     inputs = [
@@ -190,7 +190,7 @@ def _export(name: str, concrete: Any, parameters: Sequence[str]) -> Export:
             defect=f"{name} takes or returns tf.string, and IREE has no strings. Export the "
             "numeric part of the model, or leave this function out with `exported_names`."
         )
-    return Export(function, concrete)
+    return SavedModelExport(function, concrete)
 
 
 def _with_keras_names(inputs: list[Argument], specs: Sequence[Any]) -> list[Argument]:

@@ -1,4 +1,4 @@
-"""A job's programs on its targets, as the first lanes of its window."""
+"""A job's programs on its targets, as the first queues of its window."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from ireefleet_jobs.planning.window import FlowSource, NewFlow
 from ireefleet_jobs.resolve.job import Job, JobProgram
 
 
-class LaneKey(NamedTuple):
+class QueueKey(NamedTuple):
     """All that may make one program's first tasks wait while another's could run."""
 
     target: int
@@ -33,13 +33,13 @@ def flows_in_groups(job: Job) -> list[int]:
     return counts
 
 
-def first_lanes(job: Job, window: int) -> dict[LaneKey, FlowSource]:
-    lanes: dict[LaneKey, _Members] = {}
+def first_queues(job: Job, window: int) -> dict[QueueKey, FlowSource]:
+    queues: dict[QueueKey, _Members] = {}
     for index, program in enumerate(job.programs):
         priority = program.settings.get("priority", job.priority)
         for target in job.target_indices(program):
-            members = lanes.setdefault(
-                LaneKey(target, priority, program.model.frontend), _Members()
+            members = queues.setdefault(
+                QueueKey(target, priority, program.model.frontend), _Members()
             )
             members.programs.append(index)
             members.cases += _cases_in(program)
@@ -47,7 +47,7 @@ def first_lanes(job: Job, window: int) -> dict[LaneKey, FlowSource]:
         job = packed(job)
     return {
         key: FlowSource(_flows(job, key.target, members.programs), members.cases)
-        for key, members in lanes.items()
+        for key, members in queues.items()
     }
 
 
