@@ -13,14 +13,14 @@ from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of
 
-ReportFormat = Literal["raw", "npy", "npz", "pb"]
+TensorFormat = Literal["raw", "npy", "npz", "pb"]
 
 _PARSED_UP_TO = 16 << 20
 CHUNK = 1 << 18
 """Elements."""
 
 
-def read_type(file: IO[bytes], format: ReportFormat, member: str = "") -> TensorType:
+def read_type(file: IO[bytes], format: TensorFormat, member: str = "") -> TensorType:
     """The type of the tensor in a self-describing file, once the file is seen to be whole."""
     if format == "pb":
         return _read_onnx_type(file)
@@ -32,7 +32,7 @@ def read_type(file: IO[bytes], format: ReportFormat, member: str = "") -> Tensor
     return _read_npy_type(file, size)
 
 
-def read_array(file: IO[bytes], format: ReportFormat, type: TensorType, member: str = "") -> Array:
+def read_array(file: IO[bytes], format: TensorFormat, type: TensorType, member: str = "") -> Array:
     """The tensor in a file whose type is known, in native byte order."""
     if format == "raw":
         return type.view(file.read())
@@ -47,7 +47,7 @@ def read_array(file: IO[bytes], format: ReportFormat, type: TensorType, member: 
 
 
 def read_chunks(
-    file: IO[bytes], format: ReportFormat, type: TensorType, member: str = ""
+    file: IO[bytes], format: TensorFormat, type: TensorType, member: str = ""
 ) -> Iterator[Array]:
     """As `read_array`, but flat and a few elements at a time, wherever the format allows that."""
     with ExitStack() as stack:

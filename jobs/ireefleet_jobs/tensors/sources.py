@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.value import Digest, Value
-from ireefleet_jobs.tensors.files import CHUNK, ReportFormat, read_array, read_chunks
+from ireefleet_jobs.tensors.files import CHUNK, TensorFormat, read_array, read_chunks
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.types import Array, TensorType
@@ -40,7 +40,7 @@ class StoredTensor(Value):
     kind: Literal["stored"] = "stored"
     type: TensorType
     digest: Digest
-    format: ReportFormat = "raw"
+    format: TensorFormat = "raw"
     member: str = ""
     signless: bool = False
 

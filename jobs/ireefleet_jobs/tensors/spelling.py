@@ -9,7 +9,7 @@ from typing import IO
 from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.tensors.files import ReportFormat, npz_members, read_type
+from ireefleet_jobs.tensors.files import TensorFormat, npz_members, read_type
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.sources import BareNumber, IgnoredOutput, LiteralTensor, StoredTensor
 from ireefleet_jobs.tensors.types import TensorType
@@ -17,7 +17,7 @@ from ireefleet_jobs.tensors.types import TensorType
 FileFinder = Callable[[str], tuple[Digest, IO[bytes]]]
 """From a path in a job to that file's digest and its open content."""
 
-_FORMATS: dict[str, ReportFormat] = {"npy": "npy", "npz": "npz", "pb": "pb"}
+_FORMATS: dict[str, TensorFormat] = {"npy": "npy", "npz": "npz", "pb": "pb"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf|nan|true|false", re.IGNORECASE)
 
 
@@ -35,7 +35,7 @@ class FileReference:
         return FileReference(match[1] or "", match[2], match[3] or "") if match else None
 
     @property
-    def format(self) -> ReportFormat:
+    def format(self) -> TensorFormat:
         return _FORMATS.get(self.path.rpartition(".")[2].lower(), "raw")
 
     def at(self, path: str) -> "FileReference":
