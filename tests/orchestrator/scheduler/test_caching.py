@@ -5,7 +5,7 @@ from stage import COMPILED, IMPORTED, VMVX, Stage, node
 from support import adds, job_of, only
 
 from ireefleet.executors.events import OrderReplied
-from ireefleet.scheduler import engine
+from ireefleet.scheduler import engine, open_jobs
 from ireefleet.store.artifacts import INLINE_LIMIT
 from ireefleet_jobs.base.faults import POLICIES, Fault, Owner, Retry
 from ireefleet_jobs.base.outcomes import NO_VERDICT
@@ -82,7 +82,8 @@ def test_a_timeout_without_the_cache_leaves_a_cached_module(stage, submit):
 def test_another_build_of_ireefleet_uses_nothing_that_this_one_cached(stage, submit, monkeypatch):
     submit(compile_only())
     stage.answer(stage.up_to_compile(), COMPILED)
-    monkeypatch.setattr(engine, "own_build", lambda: "with a fix")
+    for module in (engine, open_jobs):
+        monkeypatch.setattr(module, "own_build", lambda: "with a fix")
     stage.restart()
     submit(compile_only())
     assert stage.up_to_compile().request.step == "compile"

@@ -11,6 +11,7 @@ from ireefleet.scheduler.lifecycle import Task, TaskClaim, TaskState
 from ireefleet.scheduler.placement import place
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs, Node
+from ireefleet_jobs.protocol.registry import request_type
 from ireefleet_jobs.protocol.tasks import TaskSpec
 
 IDS = count(1)
@@ -20,7 +21,9 @@ GIB = 1 << 30
 
 
 def task(job="j", submitter="s", priority=0, needs=ANYWHERE, memory=1, on_device=0):
-    spec = TaskSpec(SimpleNamespace(step=Step.COMPILE), needs, None, job, memory, on_device)
+    spec = TaskSpec(
+        request_type(Step.COMPILE).model_construct(), needs, None, job, memory, on_device
+    )
     limits = SimpleNamespace(memory=64 * GIB)
     return Task(next(IDS), "", spec, limits, {job: TaskClaim(job, submitter, priority)})
 

@@ -25,13 +25,13 @@ from ireefleet_jobs.protocol.steps.compile import CompileRequest
 from ireefleet_jobs.protocol.steps.importing import ImportRequest
 from ireefleet_jobs.resolve.job import JobLimits, Model
 from ireefleet_jobs.spec.frontends import Route
-from ireefleet_workers.attempts import attempt
+from ireefleet_workers.attempts import attempt, compiler
 from ireefleet_workers.base.software import COMPILER, installed_toolchain
 from ireefleet_workers.children.process import ChildLog
 from ireefleet_workers.children.watchdog import ChildLimits, WatchedChild
 from ireefleet_workers.machine import locks
 from ireefleet_workers.node.worker import Worker
-from ireefleet_workers.steps import check, compile
+from ireefleet_workers.steps import device_check
 
 LIMITS = JobLimits(compile_timeout=60, run_timeout=60, device_timeout=0, memory=8 << 30)
 FLAGS = CompileTarget.of("cpu", "generic", ()).compiler_flags(None)
@@ -166,7 +166,7 @@ def test_a_linker_that_fails_amid_a_long_log_is_still_seen(worker, tmp_path):
 def test_a_compiler_that_fails_on_everything_makes_its_node_unsound(worker, tmp_path, monkeypatch):
     script(tmp_path / COMPILER, "echo 'error while loading shared libraries' >&2; exit 127")
     broken = replace(installed_toolchain(), root=tmp_path)
-    for module in (attempt, check):
+    for module in (attempt, device_check):
         monkeypatch.setattr(module, "installed_toolchain", lambda: broken)
     failure = compiling(worker, adds(1.0)).failure
     assert (failure.code, "shared libraries" in failure.message) == ("node_unsound", True)
@@ -215,7 +215,7 @@ def test_what_an_importer_raises_goes_to_its_owner(worker, code, fault):
 
 
 def test_an_exception_in_the_nodes_own_code_is_ours(worker, monkeypatch):
-    monkeypatch.setattr(compile, "functions_in", lambda *_: [][0])
+    monkeypatch.setattr(compiler, "functions_in", lambda *_: [][0])
     failure = compiling(worker, adds(1.0)).failure
     assert (failure.outcome, failure.policy.owner) == ("internal_error", "ireefleet")
 
