@@ -74,7 +74,7 @@ class QueuedServer:
             return sum(sum(process.cpu_times()[:2]) for process in own)
 
         def attempts_made():
-            return self.ask(sa.select(sa.func.max(attempts.c.id)))
+            return self.ask(sa.select(sa.func.count()).select_from(attempts))
 
         own = self.own_processes()
         before, cpu = attempts_made(), cpu_seconds()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ireefleet_jobs.iree.toolchains import RegisteredToolchain
     from ireefleet_jobs.results.administration import Collected, Role, User
     from ireefleet_jobs.results.bisection import Bisection, Trial
+    from ireefleet_jobs.results.explanation import Culprit, Drift, Explanation, Explanations
     from ireefleet_jobs.results.report import (
         ArtifactRecord,
         AttemptLog,
@@ -61,6 +62,7 @@ __all__ = [  # noqa: RUF022
     "Report", "Result", "Output", "Outcome", "Step", "Trend", "FailureGroup", "CompileCost",
     "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
     "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord", "Fault", "Owner",
+    "Explanations", "Explanation", "Culprit", "Drift",
     # The fleet itself.
     "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
@@ -70,7 +72,7 @@ __all__ = [  # noqa: RUF022
 _HOMES = (
     *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
     *("iree.toolchains", "spec.job_spec", "results.report", "results.administration"),
-    *("results.bisection", "timing.history"),
+    *("results.bisection", "results.explanation", "timing.history"),
 )
 
 

@@ -123,6 +123,8 @@ class Failure(Value):
     message: str
     cause: str = ""
     """What it shares with failures like it, where the message alone would not tell."""
+    compiler_pass: str = ""
+    """In which the compiler died by a signal. With damaged memory, only that stays the same."""
     in_used_child: bool = False
     """Seen in a process that had run other work, which may be what broke it."""
 

@@ -17,6 +17,10 @@ class Step(StrEnum):
     VERIFY = "verify"
     COMPARE = "compare"
     BENCHMARK = "benchmark"
+    OUTLINE = "outline"
+    """Lists a program's operations. This step and the next two serve to explain a failure."""
+    CUT = "cut"
+    MEASURE = "measure"
 
     def reaches(self, other: "Step") -> bool:
         """Whether work that ended at this step got as far as the other."""

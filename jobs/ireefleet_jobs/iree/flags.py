@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ireefleet_jobs.base.text import is_one_line
 
 MAX_FLAGS = 1000
+COMPILE_ONE_DISPATCH = "--compile-mode=hal-executable"
 
 _REPEATABLE = ("--iree-parameter-import", "--iree-plugin", "--iree-link-bitcode")
 _READS_A_FILE = re.compile(

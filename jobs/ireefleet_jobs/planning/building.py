@@ -93,7 +93,7 @@ def compile_for(
 
     def task_for(request: Request, label: str) -> TaskSpec:
         task = pair.task(request, label, pair.compiler_needs)
-        return replace(task, memory=_COMPILER_BYTES + 12 * imported.size)
+        return replace(task, memory=compiler_memory(imported.size))
 
     lowered: Lowered | None = None
     if (early := _shared_input_flags(pair, imported, flags)) is not None:
@@ -136,6 +136,10 @@ def compile_for(
         compiled=done.answer,
         conversions=tuple(conversions),
     )
+
+
+def compiler_memory(source_size: int) -> int:
+    return _COMPILER_BYTES + 12 * source_size
 
 
 def _shared_input_flags(

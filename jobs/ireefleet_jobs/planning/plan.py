@@ -94,9 +94,10 @@ class Plan:
         self._recent_answers = OrderedDict[str, FinishedTask[Answer]]()
         """They spare the store a question. Only cacheable tasks are asked for again."""
         self._most_recent = 2 * window
-        if job.workflow:
+        self.workflow = workflow_of(job.workflow) if job.workflow else None
+        if self.workflow:
             self._barriers = Barriers[_RunningFlow]([1])
-            flow = workflow_of(job.workflow).run()
+            flow = self.workflow.run()
             self._ready.append((_RunningFlow(flow, 0, FlowQueue("workflow", in_progress=1)), None))
         else:
             self._barriers = Barriers(flows_in_groups(job))

@@ -30,7 +30,9 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
             yield each.verdict(Step.COMPILE, Outcome.SKIPPED)
     elif program.problem:
         yield from _end(job, pending, Step.IMPORT, Failure.of(Fault.REFUSED, program.problem))
-    elif pair := (yield from _equip(job, pending)):
+    elif isinstance(pair := (yield from equip(job, program, pending.target)), tuple):
+        yield from _end(job, pending, *pair)
+    else:
         if pair.on_demand:
             label = f"IREE {pair.on_demand.name}"
             done: FinishedTask[Answer] = yield pair.task(InstallRequest(software={}), label)
@@ -40,9 +42,13 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
         yield from Pipeline(pair).run(pending)
 
 
-def _equip(job: Job, pending: PendingResult) -> Flow[ProgramOnTarget | None]:
-    """The software to use: what most nodes have, or else a toolchain for them to install."""
-    program, target = pending.program, pending.target
+def equip(
+    job: Job, program: JobProgram, target: JobTarget
+) -> Flow[ProgramOnTarget | tuple[Step, Failure]]:
+    """The software to use: what most nodes have, or else a toolchain for them to install.
+
+    If no node can do one of the steps, it gives that step and what is lacking.
+    """
     frontend, toolchain = program.model.frontend, toolchain_software(target.toolchain)
     searches = {Step.IMPORT: Needs(software=((frontend, ""),))}
     if target.compile_on:
@@ -51,8 +57,7 @@ def _equip(job: Job, pending: PendingResult) -> Flow[ProgramOnTarget | None]:
     for step, needs in searches.items():
         found.append((yield FindSites(needs, program.limits.device_timeout)))
         if lack := found[-1].lack:
-            yield from _end(job, pending, step, lack)
-            return None
+            return step, lack
     usual = [each.usual_software(toolchain) for each in found]
     framework = {frontend: usual[0][frontend]}
     if target.wheels or not all(toolchain in software for software in usual):

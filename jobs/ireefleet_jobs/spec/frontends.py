@@ -44,6 +44,10 @@ class Frontend:
     """An exception out of one of these is the framework's word on a model, and no bug of ours."""
     fallbacks: tuple[Route, ...] = ()
     """What to try, in order, when the stock route does not import or does not compile."""
+    engine: str = ""
+    """What runs parts of such a model, if `explain` can cut it without going through MLIR."""
+    takes_constants: bool = False
+    """Its graph can be given values to write into a part."""
 
 
 _TABLE = (
@@ -82,6 +86,8 @@ _TABLE = (
             "an ONNX model", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", (".onnx", ".pb")
         ),
         extra="onnx",
+        engine="onnxruntime",
+        takes_constants=True,
         distributions=("onnx", "onnxruntime|onnxruntime-gpu"),
         packages=("onnx", "onnxruntime", "google"),
         fallbacks=(Route.PINNED,),
@@ -90,6 +96,7 @@ _TABLE = (
         "torch",
         (".pt2",),
         extra="torch",
+        engine="PyTorch",
         distributions=("torch", "iree-turbine"),
         packages=("torch",),
     ),

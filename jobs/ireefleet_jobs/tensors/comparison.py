@@ -76,7 +76,7 @@ def precision_of(dtype: DType, conversions: Mapping[str, str]) -> DType:
 def bounds_for(want: Array, tolerance: Tolerance, precision: DType) -> Bounds:
     """The bounds for an expected tensor that was computed in the given element type."""
     rtol, atol = stated_bounds(tolerance, precision)
-    return Bounds(rtol, rtol * (_root_mean_square(want) or 1.0) if atol is None else atol)
+    return Bounds(rtol, rtol * (root_mean_square(want) or 1.0) if atol is None else atol)
 
 
 def stated_bounds(tolerance: Tolerance, precision: DType) -> tuple[float, float | None]:
@@ -101,7 +101,7 @@ def compare_values(got: Array, want: Array, bounds: Bounds) -> Difference | None
         return None
     count, worst_excess, worst_at = 0, -1.0, 0
     for start, got_part, want_part in zip(
-        range(0, want.size, _CHUNK), _chunks(got), _chunks(want), strict=True
+        range(0, want.size, _CHUNK), in_chunks(got), in_chunks(want), strict=True
     ):
         excess = excess_of(got_part, want_part, bounds)
         count += int(np.count_nonzero(excess > 0))
@@ -136,7 +136,7 @@ def zeros_would_pass(want: Array, bounds: Bounds) -> bool:
 def mostly_unchecked(want: Array, bounds: Bounds) -> bool:
     """Whether a few huge values have raised `atol` above most of the others."""
     hidden = nonzero = 0
-    for part in _chunks(want):
+    for part in in_chunks(want):
         sizes = np.abs(_widen(part))
         nonzero += int(np.count_nonzero(sizes))
         hidden += int(np.count_nonzero((sizes > 0) & (sizes <= bounds.atol)))
@@ -150,7 +150,7 @@ def is_one_constant(want: Array, bounds: Bounds) -> bool:
     return compare_values(np.broadcast_to(want.flat[0], want.shape), want, bounds) is None
 
 
-def _chunks(array: Array) -> Iterator[Array]:
+def in_chunks(array: Array) -> Iterator[Array]:
     flat = array.reshape(-1)
     return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
 
@@ -160,7 +160,7 @@ def _widen(array: Array) -> Array:
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _root_mean_square(array: Array) -> float:
+def root_mean_square(array: Array) -> float:
     """Of the finite values. Scaled first, as the squares of 1e300 and 1e-300 are no floats."""
 
     if 0 < array.size <= _CHUNK and array.dtype.kind != "c":
@@ -169,7 +169,7 @@ def _root_mean_square(array: Array) -> float:
             return math.sqrt(squares / array.size)
 
     def magnitudes() -> Iterator[Array]:
-        for part in _chunks(array):
+        for part in in_chunks(array):
             sizes = np.abs(_widen(part))
             yield sizes[np.isfinite(sizes)]
 

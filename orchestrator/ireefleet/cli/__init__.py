@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ireefleet.base.module_process import allow_forking
-from ireefleet.cli import admin, browse, machine, run, speed, toolchains
+from ireefleet.cli import admin, browse, explain, machine, run, speed, toolchains
 from ireefleet.cli.hangup import end_on_hangup
 from ireefleet.cli.options import with_fleet_options
 from ireefleet_jobs.base.errors import FleetError, RequestError
@@ -37,6 +37,7 @@ for command in (
     browse.fetch,
     browse.repro,
     browse.trace,
+    explain.explain,
     speed.compare,
     speed.history,
     speed.bisect,

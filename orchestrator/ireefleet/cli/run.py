@@ -3,10 +3,12 @@
 import errno
 import signal
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.cli.explain import DEFAULT_FOLDER, follow_explanation
 from ireefleet.cli.hangup import leave_the_terminal
 from ireefleet.cli.job_options import Sources, overrides_from_options
 from ireefleet.cli.options import JobReference, open_fleet, with_options
@@ -16,6 +18,7 @@ from ireefleet.cli.report_options import (
     destinations_from_options,
     status_of,
 )
+from ireefleet_jobs.base.outcomes import is_failure
 from ireefleet_jobs.base.text import printable
 
 if TYPE_CHECKING:
@@ -36,6 +39,10 @@ def run(
         bool,
         typer.Option("--update-expected", help="Rewrite the expected failures to fit the results."),
     ] = False,
+    explain: Annotated[
+        bool,
+        typer.Option("--explain", help="Then find the operations at fault, as `explain` does."),
+    ] = False,
 ) -> None:
     """Submit a job, show its progress, and print its results. Ctrl-C cancels it."""
     from ireefleet.base.agent_process import early_agent
@@ -48,6 +55,14 @@ def run(
         prepare_outputs(to)
         with open_fleet() as fleet:
             report = follow(fleet, overrides.submit(fleet, sources), to, owns_job=True)
+            if explain and any(is_failure(result.outcome) for result in report.results):
+                is_aside = Path("-") in (to.json, *to.files.values())
+                job = fleet.submit_explanation(report.job)
+                if (
+                    follow_explanation(fleet, job, to.out or DEFAULT_FOLDER, is_aside=is_aside)
+                    == 130
+                ):
+                    raise typer.Exit(130)
     if update_expected:
         from ireefleet.submission.expectations import update_lists
 

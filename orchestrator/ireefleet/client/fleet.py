@@ -10,6 +10,7 @@ from typing import Any
 from ireefleet.base.saving import replacing, save_archive
 from ireefleet.client.bisection import follow_bisection
 from ireefleet.client.connection import FleetConnection
+from ireefleet.client.explanations import with_folders
 from ireefleet.client.handle import JobHandle
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import Adjust, PreparedSubmission, Source
@@ -19,6 +20,7 @@ from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
 from ireefleet_jobs.results.bisection import Bisection, Trial
+from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
 from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison, WorkflowRequest
 from ireefleet_jobs.timing.history import Series
@@ -127,6 +129,36 @@ class Fleet(FleetConnection):
         if not detach:
             self._transport.keep_running(job_id)
         return JobHandle(self, job_id)
+
+    def explain(
+        self,
+        reference: str,
+        text: str = "",
+        *,
+        out: str | os.PathLike[str] | None = None,
+        budget: float | str = "5m",
+    ) -> Explanations:
+        """Find the operations at fault in a result, or in one result for each cause of a job.
+
+        `text` picks results by name. With `out`, each gets a folder below it.
+        """
+        job = self.submit_explanation(reference, text, budget=budget)
+        job.wait()
+        return self.explanations(job.id, out=out)
+
+    def submit_explanation(
+        self, reference: str, text: str = "", *, budget: float | str = "5m"
+    ) -> JobHandle:
+        """Queue what `explain` waits for."""
+        self._require_open()
+        wanted = ExplainSettings.of({"reference": reference, "text": text, "budget": budget})
+        self._transport.keep_running(job_id := self._transport.explain(wanted, None))
+        return JobHandle(self, job_id)
+
+    def explanations(self, job: str, *, out: str | os.PathLike[str] | None = None) -> Explanations:
+        """What the job of an explanation has found, so far or in the end."""
+        found = self._transport.explanations(self.job(job).id)
+        return found if out is None else with_folders(self._transport, found, Path(out))
 
     def history(self, name: str, target: str | None = None) -> list[Series]:
         """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""

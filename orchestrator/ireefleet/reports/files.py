@@ -51,7 +51,7 @@ def everything(report: Report) -> dict[str, Digest]:
     """The products, and the outputs that were kept."""
     outputs = (
         (
-            f"outputs/{_joined(r.program, r.target, r.case, str(i), output.type)}.bin",
+            f"outputs/{file_name(r.program, r.target, r.case, str(i), output.type)}.bin",
             output.artifact,
         )
         for r in report.results
@@ -61,19 +61,19 @@ def everything(report: Report) -> dict[str, Digest]:
 
 
 def _products(result: Result) -> Iterator[tuple[str, Digest]]:
-    stem = _joined(result.program, result.target, result.variant)
+    stem = file_name(result.program, result.target, result.variant)
     if result.artifact and result.outcome == "imported":
-        yield f"{_joined(result.program, result.variant)}.mlir", result.artifact
+        yield f"{file_name(result.program, result.variant)}.mlir", result.artifact
     elif result.artifact:
         yield f"{stem}.vmfb", result.artifact
     for name, digest in result.files.items():
         if name.startswith("parameters/"):  # One for all the targets.
-            yield _joined(result.program, name.removeprefix("parameters/")), digest
+            yield file_name(result.program, name.removeprefix("parameters/")), digest
         else:
-            yield "/".join([f"{stem}.ir", *map(_joined, name.split("/"))]), digest
+            yield "/".join([f"{stem}.ir", *map(file_name, name.split("/"))]), digest
 
 
-def _joined(*parts: str | None) -> str:
+def file_name(*parts: str | None) -> str:
     name = re.sub(r"[/\\]|^\.", "_", ".".join(filter(None, parts)))
     return name.encode()[:200].decode(errors="ignore")
 

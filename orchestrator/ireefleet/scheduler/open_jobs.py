@@ -28,6 +28,7 @@ class OpenJob:
     unplanned: int | None = None
     """These two as the store has them."""
     has_started: bool = False
+    deadline: float | None = None
     audits: dict[CacheAudit, str] = field(default_factory=dict)
     """Those that are out, or else why each has to be repeated."""
     children: dict[str, str] = field(default_factory=dict)

@@ -44,6 +44,10 @@ class Planner:
             this.transaction.fail_job(job_id, error)
         self.jobs |= changes.opened
         self.wake(changes.opened)
+        for job_id, job in changes.opened.items():
+            if job.plan.workflow and (budget := job.plan.workflow.budget):
+                job.deadline = this.transaction.deadline_of(job_id, this.now + budget)
+                self._end_if_out_of_time(this, job)
         for job_id, report in changes.finished_children:
             job = self.jobs[job_id]
             job.plan.job_finished(job.children.pop(report.job), report)
@@ -114,6 +118,8 @@ class Planner:
 
     def keep_time(self, this: SchedulerPass) -> None:
         """Search for sites again, and repeat the audits that the store was away for."""
+        for job in [each for each in self.jobs.values() if each.deadline]:
+            self._end_if_out_of_time(this, job)
         for job_id, job in self.jobs.items():
             if job.plan.searches:
                 self.wake([job_id])
@@ -122,6 +128,15 @@ class Planner:
                     job.waiting, job.audits[audit] = problem, ""
                     this.transaction.note_waiting(job_id, problem)
                     this.instructions.audits.append(audit)
+
+    def _end_if_out_of_time(self, this: SchedulerPass, job: OpenJob) -> None:
+        job_id, workflow = job.claim.job_id, job.plan.workflow
+        if not (workflow and job.deadline and this.now >= job.deadline):
+            return
+        with self.ending_on_error(this, [job_id]):
+            if last := this.transaction.last_conclusion(job_id):
+                this.transaction.conclude(job_id, job.round, workflow.when_out_of_time(last))
+                self.drop(this, job_id)
 
     def _window_size(self, job_id: str) -> WindowSize:
         return WindowSize(window_of_each(len(self.jobs)), self._table.running_by_job[job_id])

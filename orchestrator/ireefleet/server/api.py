@@ -22,6 +22,7 @@ from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     ArtifactRecord,
     AttemptLog,
@@ -119,6 +120,26 @@ def submit(
 def compare_jobs(wanted: JobComparison, service: Caller, idempotency_key: Key = None) -> JobSummary:
     """Queue a job that times two others against each other, in turns on one device."""
     return service.summary(service.compare_jobs(wanted, idempotency_key))
+
+
+@router.post("/explanations", status_code=201)
+def explain(wanted: ExplainSettings, service: Caller, idempotency_key: Key = None) -> JobSummary:
+    """Queue a job that finds the operations at fault in a result, or in a job's failures."""
+    return service.summary(service.explain(wanted, idempotency_key))
+
+
+@router.get("/explanations/{job}")
+def read_explanations(job: str, service: Caller) -> Explanations:
+    """What such a job has found so far."""
+    return service.explanations(job)
+
+
+@router.get(
+    "/explanations/{job}/{result}", response_class=StreamingResponse, responses={200: _BYTES}
+)
+def download_explanation(job: str, result: str, service: Caller) -> StreamingResponse:
+    """A zip with the small program, its script and the text of an issue."""
+    return attachment(service.explanation_folder(job, result))
 
 
 @router.get("/jobs")

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ireefleet.base.settings import Settings
 from ireefleet.reports.files import zipped
+from ireefleet.service import explaining
 from ireefleet.store import Store, garbage
 from ireefleet.store.tokens import new_secret
 from ireefleet_jobs.base.errors import (
@@ -21,11 +22,12 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.planning.workflows import workflow_job
+from ireefleet_jobs.planning.workflows import job_of, workflow_job
 from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, Role, User
+from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     NO_SCHEDULER,
     ArtifactRecord,
@@ -115,6 +117,19 @@ class FleetService:
         if self.user.max_priority is not None:  # It has the later job's, which may be another's.
             job = job.replace(priority=min(job.priority, self.user.max_priority))
         return self._queue(job, [*files, *more], key)
+
+    def explain(self, wanted: ExplainSettings, key: str | None) -> str:
+        self._require(Role.SUBMIT)
+        user = self.user
+        workflow = explaining.explain_workflow(self.store, wanted, user.name, user.max_priority)
+        results = [subject.result.id for subject in workflow.subjects]
+        return self._queue(job_of(workflow), workflow.files(), key, explains=results)
+
+    def explanations(self, job_id: str) -> Explanations:
+        return explaining.explanations_in(self.store, self.find(job_id))
+
+    def explanation_folder(self, job_id: str, result_id: str) -> Iterator[bytes]:
+        return explaining.explanation_folder(self.store, self.find(job_id), result_id)
 
     def cancel(self, job_id: str) -> None:
         self.store.jobs.cancel(self._own_job(job_id).id)
@@ -284,12 +299,25 @@ class FleetService:
             self._require_owner(f"Toolchain {name}", found.added_by)
         return bool(found)
 
-    def _queue(self, job: Job, files: Iterable[Digest], key: str | None, origin: str = "") -> str:
+    def _queue(
+        self,
+        job: Job,
+        files: Iterable[Digest],
+        key: str | None,
+        origin: str = "",
+        explains: Iterable[str] = (),
+    ) -> str:
         if job.priority == 0:  # A cap below the default must not refuse jobs that ask for nothing.
             job = job.replace(priority=min(0, self.user.max_priority or 0))
         self._require_priority(job.highest_priority)
         return self.store.jobs.submit(
-            job, files, self.user.name, key, via_server=not self.is_embedded, origin=origin
+            job,
+            files,
+            self.user.name,
+            key,
+            via_server=not self.is_embedded,
+            origin=origin,
+            explains=explains,
         )
 
     def _with_text_as_files(self, submission: Submission) -> Submission:

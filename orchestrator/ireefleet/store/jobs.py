@@ -15,6 +15,7 @@ from ireefleet.store.results import add_bare_result, add_results
 from ireefleet.store.schema import (
     artifact_holds,
     artifacts,
+    explanations,
     job_artifacts,
     job_definitions,
     job_findings,
@@ -146,6 +147,7 @@ class Jobs:
         *,
         via_server: bool = False,
         origin: str = "",
+        explains: Iterable[str] = (),
     ) -> str:
         """The job's id. A submitter's repeat of a job, with the same key, is the first again."""
         row = _new_row(job, submitter, key) | {"via_server": via_server, "origin": origin}
@@ -164,6 +166,8 @@ class Jobs:
                     )
                 return first
             connection.execute(sa.insert(job_definitions), definition)
+            if explained := [{"result_id": each, "job_id": job_id} for each in explains]:
+                connection.execute(sa.insert(explanations), explained)
             for batch in in_batches(list(set(files))):
                 connection.execute(
                     sa.insert(job_artifacts), [{"job_id": job_id, "digest": d} for d in batch]
@@ -233,6 +237,7 @@ class Jobs:
             round=jobs.c.round + 1,
             traceback=None,
             conclusion=None,
+            deadline=None,
         )
         unexpected, definition = results.c.job_id == job_id, self.definition(job_id)[0]
         # A comparison depends on all that are compared, so all are decided anew.

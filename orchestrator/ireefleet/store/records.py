@@ -3,6 +3,7 @@
 import json
 import secrets
 import time
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
@@ -10,6 +11,7 @@ from ireefleet.store.database import Database
 from ireefleet.store.schema import (
     artifacts,
     attempts,
+    explanations,
     job_tasks,
     jobs,
     properties,
@@ -92,17 +94,32 @@ class TaskRecords:
 
     def work_behind(self, result_id: str) -> list[TaskRecord]:
         """The tasks that led to a result, in order."""
+        return self.work(self.tasks_behind(result_id))
+
+    def tasks_behind(self, result_id: str) -> list[int]:
         with self._database.reading() as connection:
-            ids = json.loads(
-                connection.scalar(sa.select(results.c.task_ids).filter_by(id=result_id)) or "[]"
-            )
-            query = sa.select(*tasks.c["id", "step", "request", "answer"]).where(
-                tasks.c.id.in_(ids)
-            )
+            ids = connection.scalar(sa.select(results.c.task_ids).filter_by(id=result_id))
+        return list(json.loads(ids or "[]"))
+
+    def work(self, ids: Sequence[int]) -> list[TaskRecord]:
+        query = sa.select(*tasks.c["id", "step", "request", "answer"]).where(tasks.c.id.in_(ids))
+        with self._database.reading() as connection:
             rows = {row.id: row for row in connection.execute(query)}
         if rows.keys() != set(ids):
             raise NotFoundError("`gc` has removed the work behind this result. Run its job again.")
         return [StoredTaskRecord.model_validate(rows[id]._asdict()).parsed() for id in ids]
+
+    def attempts_of_tasks(self, ids: Sequence[int]) -> list[AttemptLog]:
+        return self._attempts(tasks.c.id.in_(ids))
+
+    def latest_to_explain(self, result_id: str) -> str | None:
+        """The id of a job."""
+        query = sa.select(jobs.c.id).join(explanations).where(explanations.c.result_id == result_id)
+        with self._database.reading() as connection:
+            latest: str | None = connection.scalar(
+                query.order_by(jobs.c.submitted_at.desc()).limit(1)
+            )
+        return latest
 
     def work_of_job(self, job_id: str) -> list[StoredTaskRecord]:
         query = sa.select(*tasks.c["step", "request", "answer"]).join_from(job_tasks, tasks)

@@ -165,6 +165,16 @@ class SchedulerTransaction:
             state = JobState.FAILED if conclusion.exit_status else JobState.SUCCEEDED
             self._execute(job.values(state=state.value, finished_at=time.time()))
 
+    def deadline_of(self, job_id: str, unless_set: float) -> float:
+        """A later scheduler keeps the one that the first has set."""
+        deadline = sa.func.coalesce(jobs.c.deadline, unless_set)
+        setting = sa.update(jobs).filter_by(id=job_id).values(deadline=deadline)
+        return float(self._execute(setting.returning(jobs.c.deadline)).scalar_one())
+
+    def last_conclusion(self, job_id: str) -> Conclusion | None:
+        text = self._connection.scalar(sa.select(jobs.c.conclusion).filter_by(id=job_id))
+        return Conclusion.model_validate_json(text) if text else None
+
     def note_unplanned(self, counts: dict[str, int]) -> None:
         if rows := [{"job": job_id, "count": count} for job_id, count in counts.items()]:
             job = sa.update(jobs).where(jobs.c.id == sa.bindparam("job"))

@@ -90,6 +90,7 @@ jobs = Table(
     Column("traceback", Text),  # Of an exception of ours that ended it.
     Column("parent", Text),  # The workflow that queued it.
     Column("conclusion", Text),  # A Conclusion.
+    Column("deadline", Double),  # When a workflow's budget ends.
     Column("unplanned", Integer, nullable=False, server_default="0"),  # Cases with no task yet.
     Index(None, "submitter", "submission_key", unique=True),
     Index(None, "name", "submitted_at"),
@@ -102,6 +103,14 @@ job_definitions = Table(
     metadata,
     Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
     Column("body", Text, nullable=False),  # A Job.
+)
+
+# A result keeps its id when its job is retried, but not its row, so that is no foreign key.
+explanations = Table(
+    "explanations",
+    metadata,
+    Column("result_id", Text, primary_key=True),
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
 )
 
 job_artifacts = Table(

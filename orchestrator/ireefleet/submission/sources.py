@@ -53,6 +53,7 @@ class SpecPart:
 
 def read_parts(sources: Sequence[Source], *, has_configs: bool) -> list[SpecPart]:
     parts: list[SpecPart] = []
+    sources = [_job_file_in(source) or source for source in sources]
     for is_spec, group in groupby(sources, lambda s: isinstance(s, JobSpec) or is_job_file(s)):
         if is_spec:
             parts += map(_part_of, group)
@@ -61,6 +62,14 @@ def read_parts(sources: Sequence[Source], *, has_configs: bool) -> list[SpecPart
             spec = spec_of_models(models, has_configs=has_configs)
             parts.append(SpecPart(spec, origin=_origin_of(models[0])))
     return parts
+
+
+def _job_file_in(source: Source) -> str | None:
+    """The folder of an explanation stands for its job, and not for the several models in it."""
+    if isinstance(source, JobSpec) or not isinstance(source, str | os.PathLike):
+        return None
+    job_file, issue = (os.path.join(source, name) for name in ("job.toml", "issue.md"))  # noqa: PTH118
+    return job_file if os.path.isfile(job_file) and os.path.isfile(issue) else None  # noqa: PTH113
 
 
 def _part_of(source: Source) -> SpecPart:

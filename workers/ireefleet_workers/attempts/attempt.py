@@ -203,9 +203,11 @@ class Attempt:
         python_path = self.provide(toolchain).python_path if toolchain else ""
         return self.kind(RUNNER, python_path)._replace(device=device, card=self.card)
 
-    def frontend(self, model: Model, threads: int | None = None) -> WarmChild:
-        # Only importers load the compiler: a framework's child serves every toolchain.
-        python_path = self.toolchain.python_path if self.order.request.step is Step.IMPORT else ""
+    def frontend(
+        self, model: Model, threads: int | None = None, *, with_toolchain: bool = False
+    ) -> WarmChild:
+        """A child that does not load the compiler serves every toolchain."""
+        python_path = self.toolchain.python_path if with_toolchain else ""
         kind = self.kind(model.frontend, python_path)._replace(
             threads=threads or default_threads(),
             runs_source=model.name in model.files and is_code(model.name),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.iree.flags import type_conversions
 from ireefleet_jobs.iree.plugins import flags_without_unused_plugins
 from ireefleet_jobs.iree.spellings import respelled
@@ -16,6 +16,7 @@ from ireefleet_workers.base.diagnostics import (
     compiler_cause,
     compiler_problem,
     crash_frames,
+    crashed_pass,
     is_diagnostic,
     linker_signal,
     runtime_problem,
@@ -76,7 +77,8 @@ def run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> To
         message = (
             f"{death}{f' in {frames[0]}' if frames else ''}. That is a bug in IREE: report it."
         )
-        raise failed(Fault.CRASH, message, " ← ".join(frames)) from None
+        failure = Failure.of(Fault.CRASH, message, " ← ".join(frames))
+        raise TaskFailedError(failure.replace(compiler_pass=crashed_pass(attempt.log))) from None
 
 
 def require_success(ended: ToolExit, made: Path) -> None:

@@ -15,8 +15,10 @@ from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.protocol.steps.compare import Compared, CompareRequest
+from ireefleet_jobs.protocol.steps.measure import Measured, MeasureRequest
 from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
 from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.tensors.deviation import deviation_of
 from ireefleet_jobs.tensors.judging import OutputChecker, disagreement
 from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.signatures import Argument
@@ -98,6 +100,15 @@ def compare(request: CompareRequest, open: Opener) -> Compared:
     return Compared(groups=tuple(map(tuple, groups)), difference=difference)
 
 
+def measure(request: MeasureRequest, open: Opener) -> Measured:
+    deviations = (
+        deviation_of(got.load(open), want.load(open), request.tolerance, request.conversions)
+        for got, want in request.pairs
+    )
+    with np.errstate(all="ignore"):
+        return Measured(deviations=tuple(deviations))
+
+
 def _output(name: str, array: Array) -> Output:
     values = show_values(array) if array.size <= _PRINTED_ELEMENTS else None
     type, digest = str(TensorType.of(array)), digest_of(raw_bytes(array))
@@ -139,10 +150,15 @@ def _compare(request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]
     return {"answer": compared.model_dump_json()}, []
 
 
+def _measure(request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]:
+    measured = measure(MeasureRequest.model_validate_json(request["request"]), _opener(request))
+    return {"answer": measured.model_dump_json()}, []
+
+
 def preload() -> None:
     """Importing this module is all that it takes."""
 
 
 def serve(channel: socket.socket) -> None:
-    handlers = {"make": _make, "judge": _judge, "compare": _compare}
+    handlers = {"make": _make, "judge": _judge, "compare": _compare, "measure": _measure}
     wire.serve(channel, handlers, lambda error: isinstance(error, InputError))

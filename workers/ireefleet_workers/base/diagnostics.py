@@ -10,6 +10,7 @@ from ireefleet_workers.runner.wire import SYSTEM_ERRORS
 
 _LONGEST_LINE = 400
 _FRAMES_IN_A_CAUSE = 2
+_STATED_CRASH = r"(Assertion .* failed|LLVM ERROR: .*)"
 _SIGNAL_FRAMES = re.compile(
     r"PrintStackTrace|SignalHandler|libc\.so|\babort\b|\braise\b|pthread_kill"
     # Nor does a frame with no name say where, or one of the drivers that every pass goes through.
@@ -81,11 +82,17 @@ def compiler_cause(output: str) -> str:
 
 def crash_frames(output: str) -> list[str]:
     """The failed assertion, or else the functions on top of LLVM's stack dump."""
-    if stated := re.search(r"(Assertion .* failed|LLVM ERROR: .*)", output):
+    if stated := re.search(_STATED_CRASH, output):
         return [shorten(stated[1], _LONGEST_LINE)]
     frames = re.findall(r"^ *#\d+ 0x[0-9a-f]+ (.*)", output, re.MULTILINE)
     named = [frame for frame in frames if not _SIGNAL_FRAMES.search(frame)][:_FRAMES_IN_A_CAUSE]
     return [shorten(f.replace("(anonymous namespace)::", "").partition("(")[0], 160) for f in named]
+
+
+def crashed_pass(output: str) -> str:
+    """The innermost pass on LLVM's stack dump, unless the compiler said why it gave up."""
+    running = re.search(r"^ *#\d+ 0x[0-9a-f]+ .*?(\w+)::runOnOperation", output, re.MULTILINE)
+    return running[1] if running and not re.search(_STATED_CRASH, output) else ""
 
 
 def runtime_problem(error: str) -> str:

@@ -63,6 +63,16 @@ class FrontendServer:
 
         return reference_calls.take_samples(self.frontend, _source(request), request, data)
 
+    def outline(self, request: wire.Header, _: list[bytearray]) -> Response:
+        from ireefleet_workers.frontends.graphs import handlers
+
+        return handlers.outline(_source(request), request)
+
+    def cut(self, request: wire.Header, data: list[bytearray]) -> Response:
+        from ireefleet_workers.frontends.graphs import handlers
+
+        return handlers.cut(_source(request), request, data)
+
 
 def _source(request: wire.Header) -> Source:
     source = Source(request["model"], Path(request["folder"]))
@@ -87,5 +97,5 @@ def preload(name: str) -> None:
 
 def serve(channel: socket.socket, name: str) -> None:
     host = FrontendServer(name)
-    operations = ("save", "signatures", "convert", "describe", "run", "time")
+    operations = ("save", "signatures", "convert", "describe", "run", "time", "outline", "cut")
     wire.serve(channel, {op: getattr(host, op) for op in operations}, _is_refusal)

@@ -79,14 +79,17 @@ def new_context() -> Any:
 _lasting_context = cache(new_context)
 
 
-def _function(op: Any) -> Header | None:
+def is_public_function(op: Any) -> bool:
     attributes = op.attributes
     if "function_type" not in attributes or not any(len(region.blocks) for region in op.regions):
+        return False
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
+
+
+def _function(op: Any) -> Header | None:
+    if not is_public_function(op):
         return None
-    name, type = attributes["sym_name"].value, attributes["function_type"].value
-    is_public = "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
-    if not is_public:
-        return None
+    name, type = op.attributes["sym_name"].value, op.attributes["function_type"].value
     inputs, outputs = (", ".join(map(str, side)) for side in (type.inputs, type.results))
     return {"name": name, "inputs": inputs, "outputs": outputs}
 

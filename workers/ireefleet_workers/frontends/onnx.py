@@ -25,7 +25,7 @@ _OLDEST_OPSET = 17
 """IREE lacks lowerings for older versions of common operators."""
 _ARCHIVE_FROM = 4 << 20
 """Bytes of model. Below that, a module that stands alone is worth more than the saving."""
-_PROTOBUF_LIMIT = (2 << 30) - (64 << 20)
+PROTOBUF_LIMIT = (2 << 30) - (64 << 20)
 
 
 class Onnx(Frontend):
@@ -33,20 +33,20 @@ class Onnx(Frontend):
         import iree.compiler.tools.import_onnx.__main__  # noqa: F401
 
     def signatures(self, source: Source) -> list[Function]:
-        graph = _read(source).graph
-        inputs, outputs = map(_argument, _inputs(graph)), map(_argument, graph.output)
+        graph = read_model(source).graph
+        inputs, outputs = map(argument_of, inputs_of(graph)), map(argument_of, graph.output)
         return [Function(name=graph.name, inputs=tuple(inputs), outputs=tuple(outputs))]
 
     def convert(self, conversion: Conversion) -> Converted:
         from iree.compiler.tools.import_onnx import __main__ as importer
 
         source, steps, options = conversion.source, [], []
-        model = _read(source)
+        model = read_model(source)
         conversion.note_dialect(".onnx.txt", onnx.helper.printable_graph(model.graph))
         if conversion.pins:
             steps.append(_pin(model, conversion))
         size = sum(path.stat().st_size for path in {source.path, *_data_files(source, model)})
-        if size < _PROTOBUF_LIMIT:
+        if size < PROTOBUF_LIMIT:
             onnx.load_external_data_for_model(model, str(source.folder))
             model = _upgrade(model, steps)
         else:
@@ -85,7 +85,7 @@ class OnnxReference(Reference):
         return lambda: self._session.run(None, feed)
 
 
-def _read(source: Source) -> Any:
+def read_model(source: Source) -> Any:
     name = source.model.name
     try:
         model = onnx.load(source.path, format="protobuf", load_external_data=False)
@@ -109,13 +109,13 @@ def _data_files(source: Source, model: Any) -> set[Path]:
     return {source.folder / entry.value for entry in entries if entry.key == "location"}
 
 
-def _inputs(graph: Any) -> list[Any]:
+def inputs_of(graph: Any) -> list[Any]:
     """Older models list their weights among the inputs."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in weights]
 
 
-def _argument(value: Any) -> Argument:
+def argument_of(value: Any) -> Argument:
     tensor = value.type.tensor_type
     if tensor.elem_type not in ONNX_DTYPES or not tensor.HasField("shape"):
         return Argument(name=value.name)
@@ -130,7 +130,7 @@ def _argument(value: Any) -> Argument:
 
 def _pin(model: Any, conversion: Conversion) -> str:
     types = conversion.pinned_types()
-    for value, type in zip(_inputs(model.graph), types, strict=True):
+    for value, type in zip(inputs_of(model.graph), types, strict=True):
         value.type.CopyFrom(
             onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, type.shape)
         )

@@ -21,7 +21,7 @@ class Torch(Frontend):
         import torch._export.serde.serialize  # noqa: F401
 
     def signatures(self, source: Source) -> list[Function]:
-        program = _read(source)
+        program = read_program(source)
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
         inputs = [s.arg.name for s in signature.input_specs if s.kind == InputKind.USER_INPUT]
@@ -41,11 +41,11 @@ class Torch(Frontend):
             Function(
                 name="main",
                 inputs=tuple(
-                    _argument(values[n], label).replace(sizes=_sizes(values[n], program))
+                    argument_of(values[n], label).replace(sizes=_sizes(values[n], program))
                     for n, label in zip(inputs, input_names, strict=True)
                 ),
                 outputs=tuple(
-                    _argument(values[n], label)
+                    argument_of(values[n], label)
                     for n, label in zip(outputs, output_names, strict=True)
                 ),
             )
@@ -62,14 +62,14 @@ class Torch(Frontend):
             aten._native_batch_norm_legit_functional,
             aten._native_batch_norm_legit_no_training,
         )
-        program = _read(conversion.source)
+        program = read_program(conversion.source)
         conversion.note_dialect(".fx.txt", str(program))
         if _trains_batch_norm(program):
             raise RefusedError(
                 "The program has a BatchNorm in training mode, which IREE cannot compile. "
                 "Call model.eval(), and export it again."
             )
-        _forget_derived_ranges(program)
+        forget_derived_ranges(program)
         program = program.run_decompositions(torch._decomp.get_decompositions(norms))
         if changed := list(program.graph_signature.user_inputs_to_mutate.values()):
             raise RefusedError(
@@ -82,7 +82,7 @@ class Torch(Frontend):
         return Converted(path, ["in-place operations made functional", "exported by iree-turbine"])
 
     def load(self, source: Source) -> Reference:
-        return TorchReference(_read(source))
+        return TorchReference(read_program(source))
 
 
 class TorchReference(Reference):
@@ -102,7 +102,7 @@ class TorchReference(Reference):
         return call
 
 
-def _read(source: Source) -> Any:
+def read_program(source: Source) -> Any:
     try:
         return torch.export.load(source.path)
     except Exception as error:
@@ -112,7 +112,7 @@ def _read(source: Source) -> Any:
         ) from None
 
 
-def _forget_derived_ranges(program: Any) -> None:
+def forget_derived_ranges(program: Any) -> None:
     """Loading files `2 * n` among the symbols, on which torch then trips. `n` implies its range."""
     mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
     ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
@@ -138,7 +138,7 @@ def _paths(tree: Any) -> list[str]:
     return [".".join(map(word, path)) for path, _ in pytree.tree_flatten_with_path(tree)[0]]
 
 
-def _argument(value: Any, name: str) -> Argument:
+def argument_of(value: Any, name: str) -> Argument:
     shape = tuple(size if isinstance(size, int) else None for size in value.shape)
     dims = tuple("" if isinstance(size, int) else str(size) for size in value.shape)
     dtype = dtype_named(str(value.dtype).removeprefix("torch."))

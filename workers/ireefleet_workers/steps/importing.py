@@ -4,35 +4,15 @@ from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.protocol.steps.importing import Imported, ImportRequest
-from ireefleet_jobs.resolve.job import Model, Parameters
+from ireefleet_jobs.resolve.job import Parameters
 from ireefleet_jobs.spec.frontends import FRONTENDS
 from ireefleet_jobs.tensors.signatures import Function, is_internal, parse_arguments
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.compiler import describe_module
-from ireefleet_workers.base.diagnostics import framework_problem
-from ireefleet_workers.children.watchdog import TaskFailedError, failed
+from ireefleet_workers.children.watchdog import TaskFailedError
 from ireefleet_workers.frontends import DIALECT_FOLDER, PARAMETER_SCOPE
 from ireefleet_workers.runner.wire import Header
-
-
-class _Importer:
-    """The child that reads one model, with the model's files laid out for it."""
-
-    def __init__(self, model: Model, attempt: Attempt) -> None:
-        self._model, self._attempt, self._child = model, attempt, attempt.frontend(model)
-        folder = attempt.folder_of(self._child)
-        self._source, self.out = attempt.lay_out(model.files, folder / "source"), folder / "out"
-        self.out.mkdir()
-
-    def ask(self, op: str, refusal: Fault = Fault.DIAGNOSTIC, **more: object) -> Header:
-        places = {"folder": str(self._source), "out": str(self.out)}
-        request = {"op": op, "model": self._model.model_dump(), **places, **more}
-        reply, _ = self._attempt.ask(
-            self._child, self._attempt.child_limits("The importer"), request
-        )
-        if "error" in reply:
-            raise failed(refusal, framework_problem(reply["error"]))
-        return reply
+from ireefleet_workers.steps.model_reader import ModelReader
 
 
 def run(request: ImportRequest, attempt: Attempt) -> Imported:
@@ -49,14 +29,14 @@ def run(request: ImportRequest, attempt: Attempt) -> Imported:
     )
 
     # Each stage is a request of its own, so that what one found outlives a crash in the next.
-    found, importer = Imported(), _Importer(model, attempt)
+    found, importer = Imported(), ModelReader(model, attempt)
     try:
         if FRONTENDS[model.frontend].extra:  # Only a framework has anything to say to these two.
             # Users' code may depend on anything, such as a download, so its failure is not cached.
             if saved := importer.ask("save", Fault.REFUSED)["saved"]:
                 files = attempt.keep_all(importer.out, saved := Path(saved).name)
                 model = model.replace(name=saved, symbol="", files=files)
-                found, importer = found.replace(saved=model), _Importer(model, attempt)
+                found, importer = found.replace(saved=model), ModelReader(model, attempt)
             declared = importer.ask("signatures")["functions"]
             found = found.replace(functions=tuple(map(Function.model_validate, declared)))
         made = importer.ask("convert", **request.model_dump(include={"route", "pins", "as_text"}))

@@ -3,6 +3,7 @@
 from ireefleet_jobs.base.errors import SpecError, suggest
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.planning.workflows.bisect import BisectWorkflow
+from ireefleet_jobs.planning.workflows.explain import ExplainWorkflow
 from ireefleet_jobs.planning.workflows.workflow import Workflow
 from ireefleet_jobs.resolve.job import Job, StoredWorkflow
 from ireefleet_jobs.resolve.resolver import Resolver
@@ -10,6 +11,7 @@ from ireefleet_jobs.spec.job_spec import WorkflowRequest
 
 WORKFLOWS: dict[str, type[Workflow]] = {
     "bisect": BisectWorkflow,
+    "explain": ExplainWorkflow,
 }
 
 
@@ -19,7 +21,12 @@ def workflow_job(wanted: WorkflowRequest, resolver: Resolver) -> tuple[Job, set[
         problem = f"unknown workflow '{wanted.kind}'. {suggest(wanted.kind, WORKFLOWS)}"
         raise SpecError(problem, ("workflow", "kind"))
     workflow = WORKFLOWS[wanted.kind].prepare(wanted.settings, resolver)
-    job = Job(
+    return job_of(workflow), workflow.files()
+
+
+def job_of(workflow: Workflow) -> Job:
+    kind = next(name for name, each in WORKFLOWS.items() if isinstance(workflow, each))
+    return Job(
         name=workflow.name,
         priority=workflow.priority,
         cache=True,
@@ -27,9 +34,8 @@ def workflow_job(wanted: WorkflowRequest, resolver: Resolver) -> tuple[Job, set[
         keep_outputs=False,
         targets=(),
         programs=(),
-        workflow=StoredWorkflow(kind=wanted.kind, definition=workflow.model_dump(mode="json")),
+        workflow=StoredWorkflow(kind=kind, definition=workflow.model_dump(mode="json")),
     )
-    return job, workflow.files()
 
 
 def workflow_of(stored: StoredWorkflow) -> Workflow:

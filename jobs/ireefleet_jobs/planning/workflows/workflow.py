@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
 
+from ireefleet_jobs.base.errors import SpecError
 from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.planning.flow import Flow
 from ireefleet_jobs.resolve.resolver import Resolver
+from ireefleet_jobs.results.report import Conclusion
 
 
 class Workflow(Value):
@@ -14,11 +16,13 @@ class Workflow(Value):
 
     name: str
     priority: int
+    budget: float | None = None
+    """Seconds from its start, after which the scheduler ends it with what it has found."""
 
     @classmethod
-    @abstractmethod
     def prepare(cls, settings: Mapping[str, Any], resolver: Resolver) -> Self:
-        """At submission. It refuses whatever can be refused without running anything."""
+        """From a submission. It refuses whatever can be refused without running anything."""
+        raise SpecError("it takes no programs. Use its own route.", ("workflow", "kind"))
 
     @abstractmethod
     def run(self) -> Flow[None]:
@@ -27,3 +31,7 @@ class Workflow(Value):
     def files(self) -> set[Digest]:
         """What it needs kept, beside the submission's own files."""
         return set()
+
+    def when_out_of_time(self, last: Conclusion) -> Conclusion:
+        """The final conclusion, from the last one before its budget ended."""
+        return last.replace(exit_status=1)

@@ -28,7 +28,7 @@ class CompileRequest(CompilerRequest):
     """As the source declares them, for the modules that do not record their own signatures."""
     route: str
     keep_phases: bool
-    lowered: Lowered | None = Field(None, exclude=True)
+    lowered: Lowered | None = Field(default=None, exclude=True)
     """The source after the input phase. It saves time and changes nothing, so no key has it."""
 
     def own_inputs(self) -> set[Digest]:

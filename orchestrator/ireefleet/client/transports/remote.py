@@ -17,6 +17,7 @@ from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     ArtifactRecord,
     AttemptLog,
@@ -75,6 +76,17 @@ class HttpTransport:
 
     def compare_jobs(self, wanted: JobComparison, key: str | None) -> str:
         return self._queue("rematches", wanted, key)
+
+    def explain(self, wanted: ExplainSettings, key: str | None) -> str:
+        return self._queue("explanations", wanted, key)
+
+    def explanations(self, job_id: str) -> Explanations:
+        return Explanations.model_validate(self._call("GET", f"explanations/{job_id}"))
+
+    def explanation_folder(self, job_id: str, result_id: str) -> Iterator[bytes]:
+        path = f"explanations/{job_id}/{_segment(result_id)}"
+        with self._connection.stream("GET", path) as response:
+            yield from response.iter_bytes()
 
     def cancel(self, job_id: str) -> None:
         self._call("POST", f"jobs/{job_id}/cancel")

@@ -15,6 +15,7 @@ from ireefleet.reports.html.matrix import Matrix
 from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.results.explanation_text import show_error, size_of
 from ireefleet_jobs.results.report import Report, Result, Span
 from ireefleet_jobs.timing.speeds import comparison_of
 
@@ -82,6 +83,8 @@ _environment = jinja2.Environment(
 _environment.globals |= {
     "words": wording,
     "comparison_of": comparison_of,
+    "show_error": show_error,
+    "size_of": size_of,
     "plots": plots,
     "policy": POLICY,
     **{name: Markup(text) for name, text in _ASSETS.items()},

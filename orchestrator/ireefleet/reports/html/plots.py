@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from ireefleet_jobs.base.units import show_duration
+from ireefleet_jobs.results.explanation import ErrorPoint
 from ireefleet_jobs.results.report import Span, Timing
 from ireefleet_jobs.timing.history import Point
 
@@ -114,6 +115,25 @@ def course(points: Sequence[Point], height: float) -> HistoryPlot:
     return HistoryPlot(
         dots, _ticks(low, high, y, 1e-3), [(d.x - step / 2, d.point.toolchain) for d in changes]
     )
+
+
+@dataclass(frozen=True)
+class ErrorPlot:
+    dots: list[tuple[float, float, ErrorPoint]]
+    ticks: Ticks
+
+
+def errors(points: Sequence[ErrorPoint], operations: int, height: float) -> ErrorPlot:
+    """On a logarithmic axis, whose ends also take no error at all, and a NaN."""
+    lowest, highest = -8, 2
+
+    def y(error: float) -> float:
+        power = min(highest, max(lowest, math.log10(error or 10.0**lowest)))
+        return height * (highest - power) / (highest - lowest)
+
+    labels = {10.0**highest: "100 or NaN", 1: "1", 1e-2: "0.01", 1e-4: "1e-4", 1e-6: "1e-6", 0: "0"}
+    dots = [(WIDTH * (p.position + 0.5) / operations, y(p.error), p) for p in points]
+    return ErrorPlot(dots, [(y(error), label) for error, label in labels.items()])
 
 
 def _ticks(low: float, high: float, place: Callable[[float], float], unit: float) -> Ticks:

@@ -45,9 +45,9 @@ class Reproducer:
         limits: JobLimits,
     ) -> None:
         self._result, self._work, self._logs, self._limits = result, work, logs, limits
-        self._import, self._compile = self._last(ImportRequest), self._last(CompileRequest)
+        self.importing, self.compiling = self._last(ImportRequest), self._last(CompileRequest)
         self._verify = self._last(VerifyRequest)
-        if self._import is None:
+        if self.importing is None:
             raise RequestError(
                 f"Nothing ran for this result, so there is nothing to repeat. {result.message}"
             )
@@ -56,7 +56,7 @@ class Reproducer:
                 f"This result is {result.outcome}, which says nothing about its program, so there "
                 f"is nothing to repeat. See `ireefleet logs {result.id}`, or retry the job."
             )
-        self._is_ready_module = self._import.model.frontend == "vmfb"
+        self._is_ready_module = self.importing.model.frontend == "vmfb"
         self._compare = self._last(CompareRequest) if result.outcome == Outcome.DISAGREED else None
 
     def digests(self) -> set[Digest]:
@@ -64,14 +64,24 @@ class Reproducer:
         return {*self._stored().values(), *(d for each in requests for d in each.own_inputs())}
 
     def members(self, read: Reader, open: Opener) -> Iterator[Member]:
-        commands = self._build_commands()
-        running = self._verify and self._running(self._verify, open)
-        if running:
-            commands += self._run_commands(running)
+        building, running, closing = self.commands(open)
+        yield "repro.sh", [self._script([*building, *running, *closing]).encode()]
+        yield "README.txt", [self.readme().encode()]
+        yield from self.files(read, open)
+
+    def commands(self, open: Opener) -> tuple[list[str], list[str], list[str]]:
+        """Those that build the module, that run it, and that say if no tool shows the failure."""
+        running, closing = self.run_script(open), []
         if is_failure(self._result.outcome) and (what := self._not_shown()):
-            commands += [f"echo '{what}, which no stock command shows. See README.txt.'", "exit 2"]
-        yield "repro.sh", [self._script(commands).encode()]
-        yield "README.txt", [self._readme().encode()]
+            closing = [f"echo '{what}, which no stock command shows. See README.txt.'", "exit 2"]
+        return self._build_commands(), self._run_commands(running) if running else [], closing
+
+    def run_script(self, open: Opener) -> RunScript | None:
+        return self._running(self._verify, open) if self._verify else None
+
+    def files(self, read: Reader, open: Opener) -> Iterator[Member]:
+        """All that the commands read."""
+        running = self.run_script(open)
         yield from ((name, read(digest)) for name, digest in self._stored().items())
         yield from running.members() if running else ()
         if self._result.outcome == Outcome.OUT_OF_MEMORY:
@@ -98,12 +108,12 @@ class Reproducer:
         return (found[0][0] if is_settled or not worked else worked[-1]) if found else None
 
     def _stored(self) -> Files:
-        assert self._import
-        model, files = self._import.model, dict[str, Digest]()
-        if model.frontend != "mlir" or not self._compile:
+        assert self.importing
+        model, files = self.importing.model, dict[str, Digest]()
+        if model.frontend != "mlir" or not self.compiling:
             files |= {f"model/{name}": digest for name, digest in model.files.items()}
-        if self._compile:
-            files |= {f"source/{name}": digest for name, digest in self._compile.files.items()}
+        if self.compiling:
+            files |= {f"source/{name}": digest for name, digest in self.compiling.files.items()}
         if self._verify:
             files |= parameter_files(self._verify.execution)
         kept = {
@@ -122,12 +132,12 @@ class Reproducer:
         return RunScript(verify, device, open, others, rules.tolerance, rules.conversions)
 
     def _build_commands(self) -> list[str]:
-        assert self._import
-        model = shlex.quote(f"model/{self._import.model.name}")
-        if self._compile:
+        assert self.importing
+        model = shlex.quote(f"model/{self.importing.model.name}")
+        if self.compiling:
             arguments = [
-                self._compile.source_argument,
-                *self._compiler_flags(self._compile),
+                self.compiling.source_argument,
+                *self._compiler_flags(self.compiling),
                 "-o",
                 "../module.vmfb",
             ]
@@ -135,10 +145,10 @@ class Reproducer:
             return [f"(cd source && {_wrapped(program, arguments)})"]
         if self._is_ready_module:
             return [f"cp {model} module.vmfb", "iree-dump-module module.vmfb >/dev/null"]
-        importer = _PUBLIC_IMPORTERS.get(self._import.model.frontend, "")
-        if self._import.model.frontend == "mlir":
+        importer = _PUBLIC_IMPORTERS.get(self.importing.model.frontend, "")
+        if self.importing.model.frontend == "mlir":
             importer = "iree-compile {} --compile-to=input -o /dev/null"
-        if not importer or self._import.model.name.endswith((".py", ".keras")):
+        if not importer or self.importing.model.name.endswith((".py", ".keras")):
             return []
         return [importer.format(model)]
 
@@ -170,7 +180,7 @@ class Reproducer:
         heading = "#!/bin/sh\n# README.txt says what this shows, and which tools it needs.\nset -ex"
         return "\n".join([heading, 'cd "$(dirname "$0")"', *commands, ""])
 
-    def _readme(self) -> str:
+    def readme(self) -> str:
         result = self._result
         builds = {
             name: build for w in self._work for name, build in w.request.software.items() if build
@@ -178,8 +188,8 @@ class Reproducer:
         packages = " ".join(
             f"iree-base-{part}=={result.toolchain}" for part in ("compiler", "runtime")
         )
-        if self._import and self._import.toolchain and self._import.toolchain.wheels:
-            packages = " ".join(self._import.toolchain.wheels)
+        if self.importing and self.importing.toolchain and self.importing.toolchain.wheels:
+            packages = " ".join(self.importing.toolchain.wheels)
         lines = [
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,
@@ -202,4 +212,4 @@ class Reproducer:
 
 
 def _wrapped(program: str, arguments: Sequence[str]) -> str:
-    return " \\\n  ".join([program, *map(shlex.quote, arguments)])
+    return " \\\n  ".join([program, *map(shlex.quote, arguments)]).replace(" -o \\\n  ", " -o ")

@@ -63,7 +63,7 @@ class RunScript:
                 yield name, self._bytes_of(tensor, dtype)
             for index, expected in enumerate(call.call.expect or ()):
                 if not isinstance(expected, IgnoredOutput):
-                    yield _expected_file(call, index), self._bytes_of(expected, expected.type.dtype)
+                    yield expected_file(call, index), self._bytes_of(expected, expected.type.dtype)
         for run in self._other_runs():
             yield from ((name, self._bytes_of(each, each.type.dtype)) for name, each in run.items())
         scripts = {command[1] for command in self.commands() if command[0] == "python3"}
@@ -105,7 +105,7 @@ class RunScript:
         for index, expected in enumerate(call.call.expect or ()):
             spelled = "(ignored)"
             if not isinstance(expected, IgnoredOutput):
-                spelled = f"{str(expected.type).replace('ui', 'i')}=@{_expected_file(call, index)}"
+                spelled = f"{str(expected.type).replace('ui', 'i')}=@{expected_file(call, index)}"
             flags.append(f"--expected_output={spelled}")
         thresholds = dict(self.tolerance.thresholds or {})
         for unknown_to_it in ("rtol", "bf16") if self.tolerance.is_old_tool else ():
@@ -141,7 +141,7 @@ class RunScript:
         expected = call.call.expect and [
             None
             if isinstance(each, IgnoredOutput)
-            else _described(_expected_file(call, index), each.type)
+            else _described(expected_file(call, index), each.type)
             for index, each in enumerate(call.call.expect)
         ]
         declared = [each.type and each.type.dtype.numpy_name for each in call.call.function.outputs]
@@ -179,7 +179,7 @@ def _is_plain(dtype: DType) -> bool:
     return dtype.is_native and dtype.kind != "complex"
 
 
-def _expected_file(call: StockCall, index: int) -> str:
+def expected_file(call: StockCall, index: int) -> str:
     return f"{call.prefix}expected_{index}.bin"
 
 

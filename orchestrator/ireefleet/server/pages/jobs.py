@@ -36,6 +36,7 @@ def job_page(
     job = service.summary(reference)
     report = service.report(job.id)
     matrix = Matrix.of(report.results, q, show, cause)
+    is_explanation = report.conclusion and "explanations" in report.conclusion.details
     namesakes = JobFilter(name=job.name, submitter=job.submitter, before=job.id, limit=1)
     return browsers.show(
         request,
@@ -52,7 +53,14 @@ def job_page(
         size=PAGE_SIZE,
         timeline=plots.timeline(service.timeline(job.id)),
         downloads=_DOWNLOADS,
+        explanations=service.explanations(job.id).explanations if is_explanation else [],
     )
+
+
+@router.get("/explanations/{result_id}")
+def explanation_folder(service: Caller, reference: str, result_id: str) -> Response:
+    folder = service.explanation_folder(reference, result_id)
+    return attachment(folder, f"explained-{result_id}.zip")
 
 
 @router.get("/download/{suffix}")

@@ -6,10 +6,14 @@ from fastapi import APIRouter, Request, Response
 
 from ireefleet.reports.evidence import LEVELS, excerpt_of, pictures_of
 from ireefleet.server.api import Caller, DigestInPath
-from ireefleet.server.browsers import show
+from ireefleet.server.browsers import go_to, show
 from ireefleet.server.downloads import attachment
+from ireefleet.server.pages.common import PROVEN
+from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.base.outcomes import is_failure
 from ireefleet_jobs.protocol.steps.importing import ImportRequest
+from ireefleet_jobs.results.explanation import ExplainSettings
 
 router = APIRouter()
 
@@ -35,8 +39,33 @@ def result_page(request: Request, service: Caller, result_id: str) -> Response:
         attempts=service.logs(result_id),
         has_reproducer=any(isinstance(each.request, ImportRequest) for each in work),
         levels=LEVELS,
+        can_be_explained=is_failure(result.outcome),
+        **_explanation_of(service, result_id),
         **evidence,
     )
+
+
+def _explanation_of(service: FleetService, result_id: str) -> dict[str, Any]:
+    if not (job_id := service.store.records.latest_to_explain(result_id)):
+        return {}
+    search, found = service.summary(job_id), service.explanations(job_id).explanations
+    is_live = not search.state.is_finished
+    return {
+        "search": search,
+        "is_live": is_live,
+        "progress": service.progress(job_id) if is_live else None,
+        "explanation": next((each for each in found if each.result == result_id), None),
+    }
+
+
+@router.post("/results/{result_id}/explain", dependencies=PROVEN)
+def explain(service: Caller, result_id: str) -> Response:
+    """A second click finds the first one's job: by its key if it is that quick, or else open."""
+    result = service.store.records.result(result_id)[1]
+    latest = service.store.records.latest_to_explain(result.id)
+    if not latest or service.summary(latest).state.is_finished:
+        service.explain(ExplainSettings(reference=result.id), f"explain {result.id} after {latest}")
+    return go_to(f"/results/{result.id}#explanation")
 
 
 @router.get("/results/{result_id}/reproducer")

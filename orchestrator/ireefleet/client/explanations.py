@@ -1,0 +1,30 @@
+"""Write the folders of a job's explanations."""
+
+from itertools import count
+from pathlib import Path
+
+from ireefleet.base.saving import save_archive
+from ireefleet.client.transports import Transport
+from ireefleet.reports.files import file_name
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.results.explanation import Explanation, Explanations
+
+
+def with_folders(transport: Transport, found: Explanations, out: Path) -> Explanations:
+    def saved(each: Explanation) -> Explanation:
+        if not each.tasks:
+            return each
+        path = _unused(out, file_name(each.program, each.target))
+        try:
+            save_archive(transport.explanation_folder(found.job, each.result), path)
+        except RequestError as error:  # The answer must not be lost over that.
+            return each.replace(notes=[*each.notes, f"It has no folder. {error}"])
+        return each.replace(folder=str(path))
+
+    return found.replace(explanations=[saved(each) for each in found.explanations])
+
+
+def _unused(out: Path, name: str) -> Path:
+    """An earlier folder may hold its user's own edits."""
+    paths = (out / (name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists() and path.suffix.lower() != ".zip")
