@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from ireefleet.base.settings import Settings
 from ireefleet.reports.files import zipped
-from ireefleet.service import explaining
 from ireefleet.store import Store, garbage
 from ireefleet.store.tokens import new_secret
 from ireefleet_jobs.base.errors import (
@@ -119,16 +118,22 @@ class FleetService:
         return self._queue(job, [*files, *more], key)
 
     def explain(self, wanted: ExplainSettings, key: str | None) -> str:
+        from ireefleet.service import explaining  # Here, to spare every other command its time.
+
         self._require(Role.SUBMIT)
         user = self.user
         workflow = explaining.explain_workflow(self.store, wanted, user.name, user.max_priority)
         results = [subject.result.id for subject in workflow.subjects]
-        return self._queue(job_of(workflow), workflow.files(), key, explains=results)
+        return self._queue(job_of("explain", workflow), workflow.files(), key, explains=results)
 
     def explanations(self, job_id: str) -> Explanations:
+        from ireefleet.service import explaining
+
         return explaining.explanations_in(self.store, self.find(job_id))
 
     def explanation_folder(self, job_id: str, result_id: str) -> Iterator[bytes]:
+        from ireefleet.service import explaining
+
         return explaining.explanation_folder(self.store, self.find(job_id), result_id)
 
     def cancel(self, job_id: str) -> None:

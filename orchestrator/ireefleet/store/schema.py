@@ -16,7 +16,7 @@ from sqlalchemy import (
     types,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 
 
 class Text(TypeDecorator[str]):

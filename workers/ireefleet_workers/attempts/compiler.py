@@ -1,7 +1,7 @@
 """Call the compiler for an attempt, say why it failed, and read the module that it made."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Failure, Fault
@@ -58,7 +58,9 @@ def run_compiler_quickly(
             toolchain.version, source.read_bytes(), request.flags
         )
         try:
-            return run_compiler([*arguments, *without], attempt, folder)
+            # The stack of a crash would go unread, and naming its frames takes half a second.
+            environment = {"LLVM_DISABLE_SYMBOLIZATION": "1"} if without else {}
+            return run_compiler([*arguments, *without], attempt, folder, environment)
         except TaskFailedError as error:
             if error.failure.code is not Fault.CRASH or not without:
                 raise
@@ -66,10 +68,21 @@ def run_compiler_quickly(
     return run_compiler(arguments, attempt, folder)
 
 
-def run_compiler(arguments: Sequence[str], attempt: Attempt, folder: Path) -> ToolExit:
+def run_compiler(
+    arguments: Sequence[str],
+    attempt: Attempt,
+    folder: Path,
+    environment: Mapping[str, str] | None = None,
+) -> ToolExit:
     command = [str(attempt.toolchain.compiler), *arguments]
     try:
-        return attempt.run_tool("The compiler", command, folder, readable=[attempt.toolchain.root])
+        return attempt.run_tool(
+            "The compiler",
+            command,
+            folder,
+            readable=[attempt.toolchain.root],
+            environment=environment,
+        )
     except TaskFailedError as error:
         if error.failure.code is not Fault.CRASH:
             raise

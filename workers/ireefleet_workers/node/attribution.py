@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.protocol.requests import CompilerRequest
+from ireefleet_jobs.protocol.tasks import key_of
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.blobs import lack_of_room
 from ireefleet_workers.base.diagnostics import mentions_system_trouble
@@ -62,7 +63,7 @@ def as_seen_here(failure: Failure, attempt: Attempt) -> Failure:
         return Failure.of(Fault.NODE_ERROR, message)
     if failure.code in (Fault.REFUSED, Fault.CRASH) and _compiles(attempt):
         try:
-            require_sound_compiler(attempt)
+            _rule_out_the_compiler(failure, attempt)
         except TaskFailedError as error:
             return error.failure
         except OSError as error:
@@ -70,6 +71,19 @@ def as_seen_here(failure: Failure, attempt: Attempt) -> Failure:
     if failure.policy.is_cached and mentions_system_trouble(said):
         return failure.replace(code=Fault.REFUSED)
     return failure.replace(in_used_child=attempt.may_blame_a_used_child())
+
+
+def _rule_out_the_compiler(failure: Failure, attempt: Attempt) -> None:
+    """A crash that a sound compiler has had here, on this input and at this place, stands."""
+    key = key_of(attempt.order.request, failure.cause)
+    seen_before = attempt.scratch.parent.with_name("known-good") / f"crash-{key}"
+    is_placed = failure.code is Fault.CRASH and bool(failure.cause)
+    if is_placed and seen_before.exists():
+        return
+    require_sound_compiler(attempt)
+    if is_placed:
+        seen_before.parent.mkdir(exist_ok=True)
+        seen_before.touch()
 
 
 def _compiles(attempt: Attempt) -> bool:

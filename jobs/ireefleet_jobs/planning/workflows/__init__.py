@@ -1,18 +1,19 @@
 """The table of workflows. A new one is a module here that implements `Workflow`, and a row."""
 
+import pkgutil
+
 from ireefleet_jobs.base.errors import SpecError, suggest
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.planning.workflows.bisect import BisectWorkflow
-from ireefleet_jobs.planning.workflows.explain import ExplainWorkflow
 from ireefleet_jobs.planning.workflows.workflow import Workflow
 from ireefleet_jobs.resolve.job import Job, StoredWorkflow
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.spec.job_spec import WorkflowRequest
 
-WORKFLOWS: dict[str, type[Workflow]] = {
-    "bisect": BisectWorkflow,
-    "explain": ExplainWorkflow,
+WORKFLOWS = {
+    "bisect": f"{__name__}.bisect:BisectWorkflow",
+    "explain": f"{__name__}.explain:ExplainWorkflow",
 }
+"""Only one that is in use is imported, since every command loads this table."""
 
 
 def workflow_job(wanted: WorkflowRequest, resolver: Resolver) -> tuple[Job, set[Digest]]:
@@ -20,12 +21,11 @@ def workflow_job(wanted: WorkflowRequest, resolver: Resolver) -> tuple[Job, set[
     if wanted.kind not in WORKFLOWS:
         problem = f"unknown workflow '{wanted.kind}'. {suggest(wanted.kind, WORKFLOWS)}"
         raise SpecError(problem, ("workflow", "kind"))
-    workflow = WORKFLOWS[wanted.kind].prepare(wanted.settings, resolver)
-    return job_of(workflow), workflow.files()
+    workflow = _class_of(wanted.kind).prepare(wanted.settings, resolver)
+    return job_of(wanted.kind, workflow), workflow.files()
 
 
-def job_of(workflow: Workflow) -> Job:
-    kind = next(name for name, each in WORKFLOWS.items() if isinstance(workflow, each))
+def job_of(kind: str, workflow: Workflow) -> Job:
     return Job(
         name=workflow.name,
         priority=workflow.priority,
@@ -39,4 +39,9 @@ def job_of(workflow: Workflow) -> Job:
 
 
 def workflow_of(stored: StoredWorkflow) -> Workflow:
-    return WORKFLOWS[stored.kind].model_validate(stored.definition)
+    return _class_of(stored.kind).model_validate(stored.definition)
+
+
+def _class_of(kind: str) -> type[Workflow]:
+    found: type[Workflow] = pkgutil.resolve_name(WORKFLOWS[kind])
+    return found
