@@ -176,3 +176,23 @@ def test_the_cookie_is_guarded_artifacts_never_render_and_errors_say_what_to_do(
         "/submit", data=proof | {"target": "cpu"}, files={"files": ("../a.mlir", "")}, headers=HTML
     )
     assert (empty.status_code, "a.mlir is empty" in empty.text) == (422, True)
+
+
+def test_explain_shows_the_culprit_among_its_neighbours_and_on_a_plot(page, server, remote):
+    result = only(remote.submit(CASES / "explain/zero_pivot.onnx").wait())
+    http, proof = signed_in(server, server.TOKEN)
+    sign_in(page, server.TOKEN, f"/results/{result.id}")
+    page.get_by_role("button", name="Explain").click()
+    assert http.post(f"/results/{result.id}/explain", data=proof).status_code == 303
+    culprit = page.get_by_role("group", name="Det among its neighbours")
+    expect(culprit).to_contain_text("Det_42")
+    expect(culprit.get_by_role("list", name="Feeding it")).to_contain_text("Mul_41")
+    expect(page.locator("#explanation circle")).to_have_count(84)
+    expect(page.locator("#explanation circle.shift")).to_have_count(1)
+    expect(page.get_by_role("button", name="Cancel")).to_have_count(0)
+    assert len(remote.jobs(name="explain zero_pivot")) == 1
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the small program").click()
+    assert {"repro.sh", "issue.md"} < set(zipfile.ZipFile(download.value.path()).namelist())
+    page.get_by_role("link", name="The search").click()
+    expect(page.get_by_role("group", name="Det among its neighbours")).to_be_visible()
