@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -31,7 +30,7 @@ def repro(tmp_path):
     (tools / "timeout").symlink_to(shutil.which("timeout"))
 
     def status_of(folder, change=lambda copy: None, path=tools):
-        copy = shutil.copytree(folder, tmp_path / f"copy {len(os.listdir(tmp_path))}")
+        copy = shutil.copytree(folder, tmp_path / f"copy {len([*tmp_path.iterdir()])}")
         change(copy)
         done = subprocess.run([copy / "repro.sh"], env={"PATH": str(path)}, capture_output=True)
         return done.returncode

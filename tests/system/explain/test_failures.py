@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from support import CASES, job_of
 
 pytestmark = pytest.mark.end_to_end
@@ -56,14 +57,14 @@ def test_a_fault_in_code_generation_is_cut_to_one_dispatch(explain):
 
 
 def test_large_weights_are_left_out_where_the_fault_allows(explain, tmp_path):
-    weight = numpy_helper.from_array(np.random.default_rng(0).random((256, 256)), "w")
-    x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.DOUBLE, [256, 256]) for n in "xy")
-    nodes = [helper.make_node("Pow", ["w", "x"], ["a"]), helper.make_node("Neg", ["a"], ["y"])]
-    graph = helper.make_graph(nodes, "main", [x], [y], [weight])
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+      main (float[1,64,8,8] x, float[1,18,6,6] offsets) => (float[1,64,6,6] y) {
+        a = DeformConv(x, w, offsets)  y = Neg(a) }""")
+    weight = np.random.default_rng(0).random((64, 64, 3, 3), np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
     onnx.save(model, tmp_path / "net.onnx")
     found = explain(tmp_path / "net.onnx")
-    assert [each.op for each in found.culprits] == ["Pow"]
+    assert [each.op for each in found.culprits] == ["DeformConv"]
     assert sum(path.stat().st_size for path in Path(found.folder).rglob("*.*")) < 40_000
 
 

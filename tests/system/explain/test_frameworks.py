@@ -5,13 +5,12 @@ from onnx import helper, numpy_helper
 from support import job_of
 
 pytestmark = pytest.mark.slow
-TOKENS = {
-    "inputs": {
-        "input_ids": {"random": "1x8xi64", "low": 1000, "high": 30000},
-        "attention_mask": "1x8xi64=1",
-        "token_type_ids": "1x8xi64=0",
-    }
-}
+
+
+def tokens(shape):
+    ids = {"random": f"{shape}xi64", "low": 1000, "high": 30000}
+    masks = {"attention_mask": f"{shape}xi64=1", "token_type_ids": f"{shape}xi64=0"}
+    return {"inputs": {"input_ids": ids, **masks}}
 
 
 def minilm(file):
@@ -82,11 +81,12 @@ def test_a_fault_planted_in_minilm_is_the_only_one_named(explain, tmp_path):
     for offset, node in enumerate(planted, start=1):
         graph.node.insert(place + offset, node)
     onnx.save(model, tmp_path / "planted.onnx")
-    found = explain(job_of(tmp_path / "planted.onnx", TOKENS))
+    found = explain(job_of(tmp_path / "planted.onnx", tokens("1x8")))
     assert ([each.name for each in found.culprits], found.confirmed) == (["planted"], True)
 
 
 def test_quantized_minilm_has_no_culprit(explain):
-    found = explain(job_of(minilm("model_quantized.onnx"), TOKENS))
+    # With so many tokens, some value is sure to lie at the edge between two quantized steps.
+    found = explain(job_of(minilm("model_quantized.onnx"), tokens("8x64")))
     assert (found.culprits, found.is_answered) == ([], True), found.message
     assert found.drift and found.tolerance

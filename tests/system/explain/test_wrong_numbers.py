@@ -79,12 +79,12 @@ def test_operations_that_are_wrong_only_together_are_named_together(explain, mod
 
 
 def test_rounding_that_builds_up_blames_nothing_and_its_tolerance_passes(explain, model, run):
-    path = model("""main (float[8,64] x, float[64,64] w) => (float[8,64] y) {
-      big = Constant<value_float=3e4>()
-      a = MatMul(x, w)  b = Erf(a)  c = Mul(b, big)  d = Sin(c)  y = Add(d, x) }""")
+    layers = "\n".join(f"m{n} = MatMul(t{n}, w)  t{n + 1} = Tanh(m{n})" for n in range(24))
+    path = model(f"main (float[8,64] t0, float[64,64] w) => (float[8,64] t24) {{ {layers} }}")
     found = explain(path)
     assert (found.culprits, found.is_answered) == ([], True)
-    assert "Sin" in [each.op for each in found.drift]
+    errors = [each.error for each in found.drift]
+    assert len(errors) > 1 and errors == sorted(errors)
     assert only(run(job_of(path, program=found.tolerance))).outcome == "passed"
 
 

@@ -53,6 +53,8 @@ class Search:
     suspect: int | None = None
     values: dict[int, Tensor] = field(default_factory=dict)
     """The case's inputs, and what the reference gave for the others."""
+    compiles: set[str] = field(default_factory=set)
+    """The different ones that it has asked for, whether or not they were cached."""
     tester: Tester = field(init=False)
 
     def start(self) -> Flow[None]:
@@ -60,7 +62,7 @@ class Search:
         pair = yield from equip(subject.job, subject.program, subject.target)
         if isinstance(pair, tuple):
             raise SearchEndedError(f"The search cannot start. {pair[1].message}")
-        self.tester = Tester(subject, pair)
+        self.tester = Tester(subject, pair, self.compiles)
         request = OutlineRequest(
             software=pair.toolchain | pair.framework,
             model=subject.program.model,
@@ -128,8 +130,7 @@ class Search:
         return (yield from self.tester.run(part.model, part.inputs, setup, label, **options))
 
     def update(self, **changes: object) -> Flow[None]:
-        compiles = self.tester.compiles if hasattr(self, "tester") else 0
-        self.explanation = self.explanation.replace(compiles=compiles, **changes)
+        self.explanation = self.explanation.replace(compiles=len(self.compiles), **changes)
         yield from self.publish(self.explanation)
 
     def note(self, text: str) -> Flow[None]:

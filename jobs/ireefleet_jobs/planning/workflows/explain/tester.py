@@ -64,9 +64,9 @@ def stored(outputs: Sequence[Output]) -> tuple[StoredTensor, ...]:
 
 
 class Tester:
-    def __init__(self, subject: Subject, pair: ProgramOnTarget) -> None:
-        self.subject, self.pair = subject, pair
-        self._compiles: set[str] = set()
+    def __init__(self, subject: Subject, pair: ProgramOnTarget, compiles: set[str]) -> None:
+        """It adds each compile that it asks for to `compiles`."""
+        self.subject, self.pair, self._compiles = subject, pair, compiles
         program, target = subject.program, subject.target
         self.as_it_failed = Setup(
             subject.flags,
@@ -75,11 +75,6 @@ class Tester:
             subject.result.device_id or "",
             program.driver or target.driver,
         )
-
-    @property
-    def compiles(self) -> int:
-        """How many different ones it has asked for, whether or not they were cached."""
-        return len(self._compiles)
 
     def ask(self, request: Request, what: str, **changes: Any) -> Flow[FinishedTask[Any]]:
         """Its failure, if any, is the program's. Any other says nothing, and ends the search."""
