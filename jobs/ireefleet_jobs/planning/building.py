@@ -174,9 +174,7 @@ def try_fallbacks(
     """The first route that works for these calls; else the stock one, with what the others said."""
     assert stock.failure
     pins, pending = _pins_of(calls), stock.pending
-    is_dynamic = any(
-        a.type is None or not a.type.is_static for c in calls for a in c.function.inputs
-    )
+    is_dynamic = any(call.function.is_dynamic for call in calls)
     said = [stock.failure.message]
     first = f"The stock route failed at {stock.step}: {stock.failure.message}"
     yield FallbackNote(

@@ -99,7 +99,8 @@ class Pipeline:
             return
         compile_target = None if self.job.import_only else self.compile_target
         build = yield from try_fallbacks(self.pair, stock, calls, compile_target, device)
-        if build.failure and build.failure.is_programs and pending.case:
+        chose_shapes = pending.case and any(call.function.is_dynamic for call in calls)
+        if build.failure and build.failure.is_programs and chose_shapes:
             # Shapes that the framework refuses are not IREE's fault.
             referenced = yield from ask_reference(self.pair, stock, pending, calls)
             if failure := referenced.answer.failure:

@@ -44,6 +44,11 @@ class Function(Value):
     defect: str = ""
     """Why it must not be called, with the next step."""
 
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether a call has any say in the shapes."""
+        return any(each.type is None or not each.type.is_static for each in self.inputs)
+
     def converted(self, conversions: Mapping[str, str]) -> "Function":
         """This function after the compiler has replaced some element types by others."""
 
