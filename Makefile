@@ -59,9 +59,9 @@ $(BIN)/python:
 	@touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[tf,onnx,tflite,postgres,s3,dev]'
+	$(INSTALL) --editable '.[tf,onnx,tflite,jax,postgres,s3,dev]'
 	@touch $@ .venv/has-demo
 
 .venv/has-torch: .venv/has-dev
-	$(INSTALL) --editable '.[torch]'
+	$(INSTALL) --editable '.[torch,hf]'
 	@touch $@

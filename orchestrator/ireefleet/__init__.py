@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ireefleet.client.compiled import CompiledModule
     from ireefleet.client.fleet import Fleet
     from ireefleet.client.handle import JobHandle
     from ireefleet_jobs.base.errors import (
         ConflictError,
         FleetError,
         ForbiddenError,
+        JobFailedError,
         NotFoundError,
         RequestError,
         SpecError,
@@ -43,36 +45,41 @@ if TYPE_CHECKING:
         Trend,
     )
     from ireefleet_jobs.spec.job_spec import (
+        Accept,
         Benchmark,
         Call,
         Case,
+        Formula,
         JobSpec,
         Limits,
         Program,
         Random,
+        Reference,
         Target,
     )
+    from ireefleet_jobs.tensors.metrics import Metrics
     from ireefleet_jobs.timing.history import Point, Series
 
 __all__ = [  # noqa: RUF022
-    "Fleet", "JobHandle",
+    "Fleet", "JobHandle", "CompiledModule",
     # What is submitted.
-    "JobSpec", "Program", "Case", "Call", "Target", "Limits", "Benchmark", "Random",
+    "JobSpec", "Program", "Case", "Call", "Target", "Limits", "Benchmark", "Random", "Formula",
+    "Accept", "Reference",
     # What comes back.
     "Report", "Result", "Output", "Outcome", "Step", "Trend", "FailureGroup", "CompileCost",
     "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
     "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord", "Fault", "Owner",
-    "Explanations", "Explanation", "Culprit", "Drift",
+    "Explanations", "Explanation", "Culprit", "Drift", "Metrics",
     # The fleet itself.
     "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
-    "WaitTimeoutError", "UnauthorizedError", "ForbiddenError", "ConflictError",
+    "WaitTimeoutError", "UnauthorizedError", "ForbiddenError", "ConflictError", "JobFailedError",
 ]  # fmt: skip
 
 _HOMES = (
     *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
     *("iree.toolchains", "spec.job_spec", "results.report", "results.administration"),
-    *("results.bisection", "results.explanation", "timing.history"),
+    *("results.bisection", "results.explanation", "timing.history", "tensors.metrics"),
 )
 
 

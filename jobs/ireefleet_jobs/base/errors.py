@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 Place = tuple[str | int, ...]
 """A path of keys and indices into a job spec."""
@@ -69,6 +70,14 @@ class SchedulerError(UnavailableError):
 
 class WaitTimeoutError(FleetError, TimeoutError):
     """The job had not finished in time. It goes on."""
+
+
+class JobFailedError(FleetError):
+    """A job has a result that was not expected, or has not finished. `report` has them all."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class SpecError(RequestError):

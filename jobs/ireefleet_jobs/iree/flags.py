@@ -9,7 +9,12 @@ from ireefleet_jobs.base.text import is_one_line
 MAX_FLAGS = 1000
 COMPILE_ONE_DISPATCH = "--compile-mode=hal-executable"
 
-_REPEATABLE = ("--iree-parameter-import", "--iree-plugin", "--iree-link-bitcode")
+_TAKES_A_LIST = re.compile(
+    r"--iree-(parameter-import|opt-import-parameter(s|-keys)|plugin|link-bitcode"
+    r"|hal-target-(device|backends)|hal-local-(target|host)-device-backends"
+    r"|hal-substitute-executable-(source|configuration|object)|hal-executable-object-search-path)"
+)
+"""Each time that it is given adds a value."""
 _READS_A_FILE = re.compile(
     r"--iree-(.*-(spec-path|spec-filename|dialect-library|ops-file-name|from|search-path|bc-dir)"
     r"|parameter-import|opt-import-parameters|link-bitcode)"
@@ -55,7 +60,8 @@ def split_flags(words: Iterable[str]) -> list[str]:
 def layer(*layers: Sequence[str], as_given: bool = False) -> tuple[str, ...]:
     """The flags in order, where a later one replaces an earlier one of its name.
 
-    With `as_given`, that holds only between the layers, and each keeps its own repeats.
+    For a flag that takes a list, and for all with `as_given`, that holds only between the layers,
+    and each keeps its own repeats.
     """
     flags: list[str] = []
     for later in layers:
@@ -63,7 +69,7 @@ def layer(*layers: Sequence[str], as_given: bool = False) -> tuple[str, ...]:
         flags = [flag for flag in flags if name_of(flag) not in last]
         for index, flag in enumerate(later):
             name = name_of(flag)
-            if as_given or name in _REPEATABLE or index == last[name]:
+            if as_given or _TAKES_A_LIST.fullmatch(name) or index == last[name]:
                 flags.append(flag)
     return tuple(flags)
 

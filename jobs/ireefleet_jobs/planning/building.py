@@ -1,5 +1,6 @@
 """From a model to a module: importing and compiling, by the stock route or by a fallback."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -15,7 +16,7 @@ from ireefleet_jobs.planning.architecture import settle_architecture
 from ireefleet_jobs.planning.flow import FallbackNote, Flow
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.calls import BoundCall, PinnedFunction
+from ireefleet_jobs.protocol.calls import BoundCall, Execution, PinnedFunction
 from ireefleet_jobs.protocol.requests import Request
 from ireefleet_jobs.protocol.steps.compile import Compiled, CompileRequest
 from ireefleet_jobs.protocol.steps.importing import Imported, ImportRequest
@@ -26,6 +27,7 @@ from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_jobs.tensors.signatures import Function
 
+_MOST_DECOMPOSED = 8
 _COMPILER_BYTES = 384 << 20
 """About what the compiler takes for a small program. It holds a large one many times over."""
 _LARGEST_SHARED = 16 << 20
@@ -61,6 +63,24 @@ class ModelBuild:
         if self.compiled:
             return replace(self, compiled=self.compiled.replace(failure=failure))
         return replace(self, imported=self.imported.replace(failure=failure))
+
+    def as_ready_module(self) -> "ModelBuild":
+        """Where the source is itself a compiled module."""
+        module = self.imported
+        if module.failure:
+            return self
+        compiled = Compiled(digest=module.digest, functions=module.functions, code=module.code)
+        return replace(self, compiled=compiled)
+
+    def execution_of(self, pair: ProgramOnTarget, calls: tuple[BoundCall, ...]) -> Execution:
+        assert self.compiled
+        return Execution(
+            module=self.compiled.digest,
+            parameters=(*pair.program.parameters, *self.imported.parameters),
+            driver=pair.program.driver or pair.target.driver,
+            calls=calls,
+            built=tuple(map(self.as_built, calls)),
+        )
 
     def as_built(self, call: BoundCall) -> Function:
         """The module's function for a call."""
@@ -161,7 +181,9 @@ def _shared_input_flags(
 def has_fallback(pair: ProgramOnTarget, build: ModelBuild) -> bool:
     """Only the tools' own refusals are worth another route: a limit would be met again."""
     refused = build.failure and build.failure.outcome in (Outcome.ERROR, Outcome.CRASH)
-    return bool(refused and build.functions and pair.frontend.fallbacks)
+    can_be_called = any(not each.defect for each in build.functions)
+    routes = (r for r in pair.frontend.fallbacks if r is not Route.DECOMPOSED or _refused_by(build))
+    return bool(refused and can_be_called and any(routes))
 
 
 def try_fallbacks(
@@ -187,11 +209,15 @@ def try_fallbacks(
     for route in pair.frontend.fallbacks:
         if route is Route.PINNED and not is_dynamic:
             continue
-        build = yield from _import(
-            pair, replace(stock, pending=pending, compiled=None, pins=pins), route
-        )
-        if compile_target and not build.failure:
-            build = yield from compile_for(pair, build, compile_target, device)
+        if route is Route.DECOMPOSED:
+            build = yield from _decompose(pair, stock, compile_target, device)
+        else:
+            start = replace(stock, pending=pending, compiled=None, pins=pins)
+            build = yield from _import(pair, start, route)
+            if compile_target and not build.failure:
+                build = yield from compile_for(pair, build, compile_target, device)
+        if not build.failure and route is Route.DECOMPOSED:
+            return build
         if not build.failure:
             shapes = "+".join(str(type) for pin in pins for type in pin.inputs)
             warning = (
@@ -207,7 +233,35 @@ def try_fallbacks(
     return replace(stock, pending=pending).failing("\n".join(said))
 
 
-def _import(pair: ProgramOnTarget, build: ModelBuild, route: Route) -> Flow[ModelBuild]:
+def _decompose(
+    pair: ProgramOnTarget,
+    build: ModelBuild,
+    compile_target: CompileTarget | None,
+    device: Device | None,
+) -> Flow[ModelBuild]:
+    """The compiler names one operation at a time, so go on while it names a new one."""
+    named: list[str] = []
+    while len(named) < _MOST_DECOMPOSED and (op := _refused_by(build)) and op not in named:
+        named.append(op)
+        pending = build.pending.but(warnings=())  # Each import words its warning anew.
+        start = replace(build, pending=pending, compiled=None)
+        build = yield from _import(pair, start, Route.DECOMPOSED, tuple(sorted(named)))
+        if compile_target and not build.failure:
+            build = yield from compile_for(pair, build, compile_target, device)
+    warnings = (*pair.target.warnings, *pair.program.warnings, *build.pending.warnings)
+    return replace(build, pending=build.pending.but(warnings=warnings))
+
+
+def _refused_by(build: ModelBuild) -> str:
+    """The operation of PyTorch's that the compiler's diagnostic is about, if any."""
+    message = build.failure.message if build.compiled and build.failure else ""
+    named = re.search(r"torch\.(aten\.\w+(?:\.\w+)?)", message)
+    return named[1] if named else ""
+
+
+def _import(
+    pair: ProgramOnTarget, build: ModelBuild, route: Route, decompose: tuple[str, ...] = ()
+) -> Flow[ModelBuild]:
     request = ImportRequest(
         software=pair.toolchain | pair.framework,
         model=build.model,
@@ -215,6 +269,7 @@ def _import(pair: ProgramOnTarget, build: ModelBuild, route: Route) -> Flow[Mode
         pins=build.pins,
         as_text=pair.job.import_only and pair.frontend.name == "mlir",
         keep_dialect="framework" in pair.program.keep_ir,
+        decompose=decompose,
     )
     done: FinishedTask[Imported] = yield pair.task(request, pair.program.name)
     imported = done.answer

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ireefleet_jobs.base.errors import InputError, suggest
 from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.planning.default_inputs import DYNAMIC_SIZES, default_inputs
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.resolve.job import JobCall, JobCase, JobProgram
 from ireefleet_jobs.tensors.literals import parse_values
-from ireefleet_jobs.tensors.signatures import AllowedSizes, Argument, Function
+from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import (
     BareNumber,
     GivenTensor,
@@ -15,16 +16,11 @@ from ireefleet_jobs.tensors.sources import (
     IgnoredOutput,
     LiteralTensor,
     Tensor,
-    drawn,
 )
 from ireefleet_jobs.tensors.types import TensorType
 
 UNNAMED = "case"
 """For a case that has no name of its own, while its function is not known."""
-_DYNAMIC_SIZES = (2, 5)
-"""Not 1, which broadcasts and so hides mistakes."""
-_IMAGE_SCALE = 16
-"""A dynamic height or width of 2 would not get through a few convolutions."""
 
 
 def cases_of(program: JobProgram, functions: Sequence[Function]) -> Collection[JobCase]:
@@ -66,11 +62,12 @@ def bind_case(
 
 def _default_cases(program: JobProgram, function: Function) -> Iterator[JobCase]:
     is_dynamic = any(each.type and not each.type.is_static for each in function.inputs)
-    for size in _DYNAMIC_SIZES if is_dynamic else _DYNAMIC_SIZES[:1]:
+    for size in DYNAMIC_SIZES if is_dynamic else DYNAMIC_SIZES[:1]:
         yield JobCase(
             name=f"{function.name}[{size}]" if is_dynamic else function.name,
             calls=(JobCall(function=function.name, dynamic_size=size),),
             tolerance=program.tolerance,
+            reference=program.reference,
             benchmark=program.benchmark,
         )
 
@@ -84,7 +81,7 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
         if call.inputs is None and call.expect is not None and function.inputs:
             raise InputError("the case has `expect` but no `inputs`")
         given = (
-            tuple(_random_inputs(function, call.dynamic_size))
+            tuple(default_inputs(function, call.dynamic_size))
             if call.inputs is None
             else call.inputs
         )
@@ -107,8 +104,11 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
             )
     except InputError as error:
         problem = str(error).removesuffix(".")
+        if call.inputs is None and call.expect is None:
+            raise InputError(f"We cannot make up inputs for {function}: {problem}.") from None
         raise InputError(f"{problem}. Make the case fit {function}.") from None
-    return BoundCall(function=function, inputs=inputs, expect=expect)
+    are_ours = call.inputs is None and bool(inputs)
+    return BoundCall(function=function, inputs=inputs, expect=expect, are_inputs_ours=are_ours)
 
 
 def _function(name: str | None, functions: Sequence[Function]) -> Function:
@@ -122,38 +122,12 @@ def _function(name: str | None, functions: Sequence[Function]) -> Function:
     return by_name[name]
 
 
-def _random_inputs(function: Function, dynamic_size: int) -> Iterator[Tensor]:
-    for index, argument in enumerate(function.inputs):
-        if argument.type is None:
-            raise InputError(f"the type of input {index} is unknown, so `inputs` must be given")
-        dtype, declared = argument.type.dtype, argument.type.shape
-        shape = tuple(
-            _default_size(argument, axis, dynamic_size) if size is None else size
-            for axis, size in enumerate(declared)
-        )
-        if argument.quantized and dtype.is_exact:
-            low = -(1 << 8 * dtype.size - 1) if dtype.kind == "int" else 0
-            yield drawn(TensorType(shape, dtype), index, low, low + (1 << 8 * dtype.size))
-        else:
-            yield drawn(TensorType(shape, dtype), index)
-
-
-def _default_size(argument: Argument, axis: int, dynamic_size: int) -> int:
-    assert argument.type
-    allowed, usual = argument.sizes[axis] if argument.sizes else AllowedSizes(), AllowedSizes()
-    if (allowed.first, allowed.step) != (usual.first, usual.step):
-        size = allowed.first + allowed.step * (dynamic_size - usual.first)
-    else:
-        size = dynamic_size * (_IMAGE_SCALE if axis and len(argument.type.shape) == 4 else 1)
-    return size if allowed.most is None else min(size, allowed.most)
-
-
 def _check_named_sizes(inputs: Sequence[Tensor], arguments: Sequence[Argument]) -> None:
     seen: dict[str, tuple[int | None, str]] = {}
     for tensor, argument in zip(inputs, arguments, strict=True):
         for name, size in zip(argument.dims, tensor.type.shape, strict=False):
             first_size, first = seen.setdefault(name, (size, argument.name))
-            if name and size != first_size:
+            if name.isidentifier() and size != first_size:
                 raise InputError(
                     f"{name} is {first_size} in {first}, but {size} in {argument.name}"
                 )

@@ -13,24 +13,16 @@ from ireefleet_jobs.planning.cases import bind_case
 from ireefleet_jobs.planning.flow import Flow, Verdict
 from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.references import right_outputs
 from ireefleet_jobs.planning.timing import time_case
 from ireefleet_jobs.planning.verdicts import PendingResult
-from ireefleet_jobs.protocol.calls import BoundCall, Execution
+from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.steps.compile import Compiled
-from ireefleet_jobs.protocol.steps.reference import Referenced, ReferenceRequest
 from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
 from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import Bundling
+from ireefleet_jobs.results.report import Timing
 from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor
-
-
-def ask_reference(
-    pair: ProgramOnTarget, build: ModelBuild, pending: PendingResult, calls: Sequence[BoundCall]
-) -> Flow[FinishedTask[Referenced]]:
-    bare = tuple(call.replace(expect=None) for call in calls)
-    request = ReferenceRequest(software=pair.framework, model=build.model, calls=bare)
-    done: FinishedTask[Referenced] = yield pair.task(request, pending.label)
-    return done
 
 
 def check_case(
@@ -48,27 +40,24 @@ def check_case(
     assert pending.case
     case = pending.case
 
-    uses_reference = bool(pair.frontend.extra) and any(call.expect is None for call in calls)
-    if uses_reference:
-        referenced = yield from ask_reference(pair, build, pending, calls)
-        pending = pending.after(referenced)
-        if failure := referenced.answer.failure:
-            return pending.failed(Step.REFERENCE, failure)
+    if case.reference_problem:
+        return pending.failed(Step.REFERENCE, Failure.of(Fault.REFUSED, case.reference_problem))
+    answers = None
+    if any(call.expect is None for call in calls):
+        answers = yield from right_outputs(pair, build, pending, calls)
+    if answers:
+        pending = answers.pending
+        if answers.failure:
+            return pending.failed(Step.REFERENCE, answers.failure)
         calls = tuple(
             call.replace(expect=outputs) if call.expect is None else call
-            for call, outputs in zip(calls, referenced.answer.outputs, strict=True)
+            for call, outputs in zip(calls, answers.outputs, strict=True)
         )
 
     if pair.job.bundling is Bundling.PREPARING:
         return pending.verdict(Step.COMPILE, Outcome.COMPILED)
 
-    execution = Execution(
-        module=build.compiled.digest,
-        parameters=(*pair.program.parameters, *build.imported.parameters),
-        driver=pair.program.driver or pair.target.driver,
-        calls=calls,
-        built=tuple(map(build.as_built, calls)),
-    )
+    execution = build.execution_of(pair, calls)
     is_random = any(isinstance(tensor, RandomTensor) for call in calls for tensor in call.inputs)
     request = VerifyRequest(
         software=pair.runtime,
@@ -79,13 +68,16 @@ def check_case(
         ),
         conversions=dict(build.conversions),
         keep_outputs=pair.job.keep_outputs,
-        random_reference=uses_reference and is_random,
+        random_reference=bool(answers) and is_random,
     )
     task = pair.task(request, pending.label, needs, instead)
     task = replace(task, device_memory=_least_memory(build.compiled, calls))
     verified: FinishedTask[Verified] = yield task
-    pending = pending.after(verified).noting(outputs=list(verified.answer.outputs))
+    pending = pending.after(verified).noting(
+        outputs=list(verified.answer.outputs), metrics=verified.answer.metrics
+    )
     if failure := verified.answer.failure:
+        failure = failure if answers else _owning_up_to_inputs(failure, calls)
         return (yield from blame(task, verified, pending, failure))
     outcome, message = Outcome.PASSED, ""
     if not verified.answer.compared:
@@ -100,7 +92,28 @@ def check_case(
     pending = pending.after(timed).noting(timing=timed.answer.timing)
     if failure := timed.answer.failure:
         return pending.failed(Step.BENCHMARK, failure)
+    pending = pending.noting(*_golden_time_warnings(pair, timed.answer.timing))
     return pending.verdict(Step.BENCHMARK, outcome, message)
+
+
+def _owning_up_to_inputs(failure: Failure, calls: Sequence[BoundCall]) -> Failure:
+    """No framework has vouched for the inputs that we made up, so they may be what is wrong."""
+    ours = [call.input_types for call in calls if call.are_inputs_ours]
+    if not ours or failure.outcome not in (Outcome.ERROR, Outcome.CRASH):
+        return failure
+    advice = (
+        f"The inputs were ours: random values of {ours[0]}. Give `inputs` that fit the program."
+    )
+    return failure.replace(message=f"{failure.message}\n{advice}")
+
+
+def _golden_time_warnings(pair: ProgramOnTarget, timing: Timing | None) -> list[str]:
+    golden = pair.program.golden_times.get(pair.target.name)
+    if not timing or golden is None or timing.ci_low_ms <= golden * 1000:
+        return []
+    return [
+        f"It takes {timing.median_ms:.3g} ms, where its golden time allows {golden * 1000:.3g} ms."
+    ]
 
 
 def _least_memory(module: Compiled, calls: Sequence[BoundCall]) -> int:

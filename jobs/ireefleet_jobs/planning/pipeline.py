@@ -6,7 +6,7 @@ from functools import partial
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Outcome, Step
-from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs
+from ireefleet_jobs.devices.inventory import Device, Needs
 from ireefleet_jobs.planning.building import (
     ModelBuild,
     compile_for,
@@ -15,9 +15,10 @@ from ireefleet_jobs.planning.building import (
     try_fallbacks,
 )
 from ireefleet_jobs.planning.cases import bind_case, cases_of
-from ireefleet_jobs.planning.checking import ask_reference, check_case
+from ireefleet_jobs.planning.checking import check_case
 from ireefleet_jobs.planning.flow import FindSites, Flow, Fork, ForkCases, FoundSites
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.references import ask_framework
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.steps.compile import Compiled
@@ -31,7 +32,7 @@ class Pipeline:
     def __init__(self, pair: ProgramOnTarget) -> None:
         self.pair, self.job, self.target = pair, pair.job, pair.target
         self.compile_target = pair.compile_target_for(pair.target)
-        self._any_device = self._needs_of(Compiled())
+        self._any_device = pair.needs_of(Compiled())
         self._imported: ModelBuild | None = None
         """Set where the devices chose the architecture, so that others may choose it again."""
 
@@ -66,10 +67,11 @@ class Pipeline:
             problem = f"The module holds code for {kinds[0]}, not {kind}. Use --target {kinds[0]}."
             yield from self._end(build, Step.IMPORT, Failure.of(Fault.REFUSED, problem))
             return
-        compiled = Compiled(digest=module.digest, functions=module.functions, code=module.code)
-        code = self._needs_of(compiled).code
+        build = build.as_ready_module()
+        assert build.compiled
+        code = self.pair.needs_of(build.compiled).code
         pending = build.pending.noting(artifact=module.digest, arch=(code and code.arch) or None)
-        yield from self._settle(replace(build, pending=pending, compiled=compiled), None)
+        yield from self._settle(replace(build, pending=pending), None)
 
     def _compile(self, build: ModelBuild, device: Device | None) -> Flow[None]:
         if not has_fallback(self.pair, build):
@@ -102,9 +104,9 @@ class Pipeline:
         chose_shapes = pending.case and any(call.function.is_dynamic for call in calls)
         if build.failure and build.failure.is_programs and chose_shapes:
             # Shapes that the framework refuses are not IREE's fault.
-            referenced = yield from ask_reference(self.pair, stock, pending, calls)
-            if failure := referenced.answer.failure:
-                yield build.pending.after(referenced).failed(Step.REFERENCE, failure)
+            asked = yield from ask_framework(self.pair, stock.model, build.pending, calls)
+            if asked.failure:
+                yield asked.pending.failed(Step.REFERENCE, asked.failure)
                 return
         yield from self._use(build, device)
 
@@ -129,7 +131,7 @@ class Pipeline:
         elif self.job.bundling is Bundling.PREPARING:
             yield self._fork_cases(build, self._any_device)
         else:
-            yield from self._run_cases(build, self._needs_of(build.compiled), chosen)
+            yield from self._run_cases(build, self.pair.needs_of(build.compiled), chosen)
 
     def _run_cases(self, build: ModelBuild, needs: Needs, chosen: Device | None) -> Flow[None]:
         """Start the cases on each device that the target spreads over."""
@@ -164,13 +166,6 @@ class Pipeline:
                 yield from self._compile_for_the_devices(replace(self._imported, pending=anew))
                 return
         yield verdict
-
-    def _needs_of(self, compiled: Compiled) -> Needs:
-        """The module's own word on what it runs on; one with no kernels has none to give."""
-        kind = self.compile_target.backend.kind
-        code = sorted(compiled.code, key=lambda code: code.kind != kind) or [CodeTarget(kind=kind)]
-        software, on = tuple(self.pair.runtime.items()), tuple(self.target.on.items())
-        return Needs(software=software, code=code[0], on=on)
 
     def _spread(self, build: ModelBuild, found: FoundSites) -> list[tuple[ModelBuild, Device]]:
         chosen: dict[str, Device] = {}

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from ireefleet_jobs.devices.inventory import Needs
+from ireefleet_jobs.devices.inventory import CodeTarget, Needs
 from ireefleet_jobs.iree.targets import CompileTarget
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.protocol.requests import Request
+from ireefleet_jobs.protocol.steps.compile import Compiled
 from ireefleet_jobs.protocol.tasks import TaskSpec
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.spec.frontends import FRONTENDS, Frontend
@@ -36,6 +37,13 @@ class ProgramOnTarget:
     def compiler_needs(self) -> Needs:
         on = tuple(self.target.compile_on.items())
         return Needs(software=tuple(self.compiler.items()), on=on)
+
+    def needs_of(self, compiled: Compiled) -> Needs:
+        """The module's own word on what it runs on; one with no kernels has none to give."""
+        kind = self.program.compile_target_for(self.target).backend.kind
+        code = sorted(compiled.code, key=lambda code: code.kind != kind) or [CodeTarget(kind=kind)]
+        software, on = tuple(self.runtime.items()), tuple(self.target.on.items())
+        return Needs(software=software, code=code[0], on=on)
 
     def compile_target_for(self, target: JobTarget) -> CompileTarget:
         compile_target = self.program.compile_target_for(target)

@@ -2,11 +2,9 @@
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Outcome, Step
-from ireefleet_jobs.devices.inventory import Needs, toolchain_software
-from ireefleet_jobs.iree.toolchains import Toolchain
-from ireefleet_jobs.planning.flow import FindSites, Flow, FoundSites
+from ireefleet_jobs.planning.equipping import equip
+from ireefleet_jobs.planning.flow import Flow
 from ireefleet_jobs.planning.pipeline import Pipeline
-from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.ranking import ranked
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.answers import Answer
@@ -40,31 +38,6 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
                 yield from _end(job, pending.after(done), Step.INSTALL, done.answer.failure)
                 return
         yield from Pipeline(pair).run(pending)
-
-
-def equip(
-    job: Job, program: JobProgram, target: JobTarget
-) -> Flow[ProgramOnTarget | tuple[Step, Failure]]:
-    """The software to use: what most nodes have, or else a toolchain for them to install.
-
-    If no node can do one of the steps, it gives that step and what is lacking.
-    """
-    frontend, toolchain = program.model.frontend, toolchain_software(target.toolchain)
-    searches = {Step.IMPORT: Needs(software=((frontend, ""),))}
-    if target.compile_on:
-        searches[Step.COMPILE] = Needs(on=tuple(target.compile_on.items()))
-    found: list[FoundSites] = []
-    for step, needs in searches.items():
-        found.append((yield FindSites(needs, program.limits.device_timeout)))
-        if lack := found[-1].lack:
-            return step, lack
-    usual = [each.usual_software(toolchain) for each in found]
-    framework = {frontend: usual[0][frontend]}
-    if target.wheels or not all(toolchain in software for software in usual):
-        on_demand = Toolchain(name=target.toolchain, wheels=target.wheels)
-        return ProgramOnTarget(job, program, target, {}, framework, {}, on_demand)
-    builds = [{toolchain: software[toolchain]} for software in usual]
-    return ProgramOnTarget(job, program, target, builds[0], framework, builds[-1])
 
 
 def _end(job: Job, pending: PendingResult, step: Step, failure: Failure) -> Flow[None]:

@@ -18,7 +18,7 @@ from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.signatures import Function
 
-_NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path"}
+_NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path", "golden_times", "origin"}
 _UPDATE = "Take it off the list, or run with --update-expected."
 
 
@@ -133,6 +133,7 @@ class PendingResult:
             stale = f"It is listed as failing at {listed}, but did not. {_UPDATE}"
             message = f"{message}\n{stale}" if is_failure(outcome) else stale
         usual = {"arch": self.target.arch, "toolchain": self.target.toolchain}
+        usual["origin"] = self.program.origin or None
         variant = "+".join(filter(None, (self.target.variant, self.fields.get("variant"))))
         result = Result(
             program=self.program.name,

@@ -15,6 +15,12 @@ class BoundCall(Value):
     function: Function
     inputs: tuple[Tensor, ...]
     expect: tuple[Expected, ...] | None = None
+    are_inputs_ours: bool = False
+    """The case gave none, so they were made up."""
+
+    @property
+    def input_types(self) -> str:
+        return ", ".join(str(each.type) for each in self.inputs)
 
 
 class PinnedFunction(Value):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ireefleet_jobs.protocol.calls import BoundCall, Execution
 from ireefleet_jobs.tensors.literals import show_element
 from ireefleet_jobs.tensors.signatures import Argument, Function
-from ireefleet_jobs.tensors.sources import Opener, Tensor
+from ireefleet_jobs.tensors.sources import Opener, Tensor, is_buffer
 from ireefleet_jobs.tensors.types import DType
 
 
@@ -25,7 +25,7 @@ class StockCall:
                 spelled = show_element(value) if dtype.is_exact else repr(float(value))
             else:
                 spelled = f"{tensor.type.with_dtype(dtype)}".replace("ui", "i") + f"=@{name}"
-            flags.append(f"--input={spelled}")
+            flags.append(f"--input={'&' * is_buffer(tensor)}{spelled}")
         return flags
 
     def input_files(self) -> dict[str, tuple[Tensor, DType]]:

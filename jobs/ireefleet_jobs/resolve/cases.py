@@ -1,30 +1,46 @@
 """From a case as it is written to its calls, with every tensor checked."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ireefleet_jobs.base.errors import SpecError, at, forgiving
 from ireefleet_jobs.iree.run_flags import RunFlags
+from ireefleet_jobs.resolve.context import ResolveContext
 from ireefleet_jobs.resolve.job import (
+    InputTypes,
     JobCall,
     JobCase,
 )
+from ireefleet_jobs.resolve.references import resolve_reference
 from ireefleet_jobs.resolve.uploads import Uploads
-from ireefleet_jobs.spec.job_spec import Call, Case, Program, Random
+from ireefleet_jobs.spec.job_spec import Accept, Call, Case, Formula, Program, Random
 from ireefleet_jobs.tensors.comparison import Tolerance
-from ireefleet_jobs.tensors.sources import GivenTensor, GivenTensors, drawn
-from ireefleet_jobs.tensors.spelling import read_archive, read_tensor
+from ireefleet_jobs.tensors.metrics import Metrics
+from ireefleet_jobs.tensors.sources import (
+    BareNumber,
+    FormulaTensor,
+    GivenTensor,
+    GivenTensors,
+    IgnoredOutput,
+    drawn,
+)
+from ireefleet_jobs.tensors.spelling import TensorReader, read_archive
 from ireefleet_jobs.tensors.types import TensorType
 
 
-def resolve_case(uploads: Uploads, case: Case, program: Program) -> JobCase:
+def resolve_accept(accept: Accept | None) -> Metrics | None:
+    return Metrics(**accept.model_dump()) if accept else None
+
+
+def resolve_case(context: ResolveContext, case: Case, program: Program) -> JobCase:
     if case.calls and (case.function or case.inputs is not None or case.expect is not None):
         raise SpecError("move function, inputs and expect into one of the calls.", ("calls",))
-    calls, thresholds = [], None
+    calls, thresholds, reference = list[JobCall](), None, None
     with forgiving(program.keep_going) as problems:
-        for index, call in enumerate(() if case.problem else case.calls or (case,)):
-            with at(*(("calls", index) if case.calls else ())):
-                calls.append(_call(uploads, call))
+        calls += resolve_calls(context.uploads, case)
+        if not program.problem:
+            reference = resolve_reference(context, case.reference or program.reference, program)
         if case.run_flags is not None:
             with at("run_flags"):
                 thresholds = RunFlags.parse(case.run_flags, of_a_case=True).thresholds
@@ -37,10 +53,38 @@ def resolve_case(uploads: Uploads, case: Case, program: Program) -> JobCase:
             rtol=program.rtol if case.rtol is None else case.rtol,
             atol=program.atol if case.atol is None else case.atol,
             thresholds=thresholds,
+            accept=resolve_accept(case.accept or program.accept),
         ),
+        reference=reference,
+        reference_problem=case.reference_problem,
         benchmark=case.benchmark if states_benchmark else program.benchmark,
         xfail=case.xfail,
     )
+
+
+def resolve_calls(uploads: Uploads, case: Case) -> Iterator[JobCall]:
+    for index, call in enumerate(() if case.problem else case.calls or (case,)):
+        with at(*(("calls", index) if case.calls else ())):
+            resolved = _call(uploads, call)
+        yield resolved
+
+
+def input_types_of(calls: Iterable[JobCall]) -> tuple[InputTypes, ...]:
+    """Each different set of types that the calls pass."""
+    found: dict[str, InputTypes] = {}
+    for inputs in (call.inputs for call in calls):
+        if isinstance(inputs, dict):
+            by_name = {name: _type_of(each) for name, each in sorted(inputs.items())}
+            found.setdefault(repr(by_name), by_name)
+        elif inputs is not None:
+            found.setdefault(repr(in_order := tuple(map(_type_of, inputs))), in_order)
+    return tuple(found.values())
+
+
+def _type_of(tensor: GivenTensor) -> TensorType:
+    if isinstance(tensor, BareNumber | IgnoredOutput):
+        raise ValueError('the inputs give this model its types, so each needs one, as in "f32=2".')
+    return tensor.type
 
 
 def _call(uploads: Uploads, call: Call) -> JobCall:
@@ -60,12 +104,20 @@ def _tensors(uploads: Uploads, given: Any) -> GivenTensors | None:
         if len(archive) > 1:
             positional = all(re.fullmatch(r"arr_\d+", name) for name in archive)
             return tuple(archive.values()) if positional else dict(archive)
-    tensors: dict[Any, GivenTensor] = {}
-    for position, (key, value) in enumerate(given.items() if by_name else enumerate(given)):
+    items = list(given.items() if by_name else enumerate(given))
+    reader = TensorReader((value for _, value in items if isinstance(value, str)), uploads.find)
+    tensors: list[GivenTensor] = []
+    for position, (key, value) in enumerate(items):
         with at(key):
-            if isinstance(value, Random):
-                seed = position if value.seed is None else value.seed
-                tensors[key] = drawn(TensorType.parse(value.random), seed, value.low, value.high)
-            else:
-                tensors[key] = read_tensor(value, uploads.find)
-    return tensors if by_name else tuple(tensors.values())
+            tensors += reader.read(value) if isinstance(value, str) else [_drawn(value, position)]
+            if by_name and len(tensors) > position + 1:
+                raise ValueError("a name stands for one tensor. Give the tensors as a list.")
+    return dict(zip(given, tensors, strict=True)) if by_name else tuple(tensors)
+
+
+def _drawn(value: Random | Formula, position: int) -> GivenTensor:
+    if isinstance(value, Formula):
+        type = TensorType.parse(value.formula).within_limits()
+        return FormulaTensor(type=type, **value.model_dump(exclude={"formula"}))
+    seed = position if value.seed is None else value.seed
+    return drawn(TensorType.parse(value.random), seed, value.low, value.high)

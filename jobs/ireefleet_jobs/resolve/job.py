@@ -9,16 +9,21 @@ from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.iree.flags import layer
 from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.spec.frontends import SAVED_MODEL
+from ireefleet_jobs.spec.frontends import HUB_CONFIG, SAVED_MODEL
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.sources import GivenTensors
+from ireefleet_jobs.tensors.types import TensorType
 
 Files = dict[str, Digest]
 """Artifacts by their relative path in a task's scratch folder."""
 
 
 _STREAMING = "--iree-execution-model=async-external"
+
+
+InputTypes = tuple[TensorType, ...] | dict[str, TensorType]
+"""Of one call, by position or by name."""
 
 
 class Model(Value):
@@ -31,11 +36,14 @@ class Model(Value):
     import_type: str | None = None
     tags: tuple[str, ...] = ()
     exported_names: tuple[str, ...] = ()
+    input_types: tuple[InputTypes, ...] = ()
+    """Those of its cases, for a model that has no signature until it is traced."""
 
     @property
     def main_digest(self) -> Digest:
-        """Of its file, or of a SavedModel's graph. Empty for a malformed program."""
-        return self.files.get(self.name) or self.files.get(f"{self.name}/{SAVED_MODEL}", "")
+        """Of its file, or of the one that describes its folder. Empty for a malformed program."""
+        names = (self.name, f"{self.name}/{SAVED_MODEL}", f"{self.name}/{HUB_CONFIG}")
+        return next((self.files[name] for name in names if name in self.files), "")
 
 
 class Parameters(Value):
@@ -62,18 +70,6 @@ class JobCall(Value):
     """For random inputs, where no others are given."""
 
 
-class JobCase(Value):
-    name: str | None
-    calls: tuple[JobCall, ...]
-    tolerance: Tolerance = Tolerance()
-    benchmark: Benchmark | None = None
-    xfail: dict[str, Step] = {}
-    problem: str = ""
-
-    def label(self, only_function: str | None = None) -> str | None:
-        return self.name or self.calls[0].function or only_function
-
-
 class JobTarget(Value):
     name: str
     device: str
@@ -98,6 +94,27 @@ class JobTarget(Value):
     """The job named no target, so a ready module may go to the kind of device that it is for."""
 
 
+class JobReference(Value):
+    """What says which outputs are right, in place of the model's framework. It has one of these."""
+
+    function: Model | None = None
+    target: JobTarget | None = None
+
+
+class JobCase(Value):
+    name: str | None
+    calls: tuple[JobCall, ...]
+    tolerance: Tolerance = Tolerance()
+    reference: JobReference | None = None
+    benchmark: Benchmark | None = None
+    xfail: dict[str, Step] = {}
+    problem: str = ""
+    reference_problem: str = ""
+
+    def label(self, only_function: str | None = None) -> str | None:
+        return self.name or self.calls[0].function or only_function
+
+
 class JobProgram(Value):
     name: str
     model: Model
@@ -111,7 +128,10 @@ class JobProgram(Value):
     targets: tuple[str, ...]
     limits: JobLimits
     tolerance: Tolerance = Tolerance()
-    """For the default cases."""
+    reference: JobReference | None = None
+    """Both for the default cases."""
+    golden_times: dict[str, float] = {}
+    origin: str = ""
     keep_ir: tuple[str, ...] = ()
     skip: dict[str, Step] = {}
     against: str | None = None

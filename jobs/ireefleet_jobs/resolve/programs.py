@@ -1,12 +1,13 @@
 """From a program as it is written to its model, its files and its cases."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ireefleet_jobs.base.errors import SpecError, at, forgiving
 from ireefleet_jobs.base.text import as_name
 from ireefleet_jobs.iree.spellings import FlagTranslator
-from ireefleet_jobs.resolve.cases import resolve_case
+from ireefleet_jobs.resolve.cases import input_types_of, resolve_accept, resolve_case
 from ireefleet_jobs.resolve.context import ResolveContext
 from ireefleet_jobs.resolve.job import (
     Files,
@@ -16,11 +17,14 @@ from ireefleet_jobs.resolve.job import (
     Parameters,
 )
 from ireefleet_jobs.resolve.names import require_targets, require_unique
+from ireefleet_jobs.resolve.references import resolve_reference
 from ireefleet_jobs.spec.frontends import (
     FRONTENDS,
+    HUB_CONFIG,
     SAVED_MODEL,
     check_content,
     frontend_of,
+    frontend_of_code,
     name_for,
     split_source,
 )
@@ -39,6 +43,7 @@ def resolve_program(
     beside = posixpath.dirname(path)
     files: Files = {}
     model, parameters = Model(frontend="mlir", name=posixpath.basename(path), files={}), []
+    reference = None
     with forgiving(program.keep_going) as problems:
         if not program.problem:
             for index, extra in enumerate(program.files):
@@ -47,6 +52,7 @@ def resolve_program(
             with at("source"):
                 model = _model(context, path, symbol, files, program.frontend)
             parameters = list(_parameters(context, program.parameters))
+            reference = resolve_reference(context, program.reference, program)
     if model.files:
         model = _with_tensorflow_options(model, program)
     if model.frontend != "mlir":  # Then they are the model's, and the compiler needs none.
@@ -59,14 +65,19 @@ def resolve_program(
     for index, case in enumerate(program.case):
         with at("case", index):
             require_targets("xfail", case.xfail, target_names)
-            cases.append(resolve_case(context.uploads, case, program))
+            cases.append(resolve_case(context, case, program))
+    if model.frontend == "hf" or (model.symbol and FRONTENDS[model.frontend].is_traced):
+        with at("case"):
+            model = model.replace(
+                input_types=input_types_of(c for case in cases for c in case.calls)
+            )
     require_unique("case", [case.name for case in cases])
     limits = context.submission.spec.limits.model_dump(exclude_none=True)
     limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
     stem = posixpath.splitext(model.name)[0] if model.name in model.files else model.name
     return JobProgram(
         name=program.name or as_name(stem),
-        path=program.source,
+        path=re.sub(r"@\w+", "", program.origin) or program.source,
         settings=program.model_dump(include={*SETTINGS_OF_A_JOB_OR_PROGRAM}, exclude_none=True),
         model=model,
         flags=context.flags([*program.flags, *input_type], spellings, files, beside),
@@ -79,7 +90,12 @@ def resolve_program(
         benchmark=program.benchmark,
         xfail=program.xfail,
         targets=program.targets,
-        tolerance=Tolerance(rtol=program.rtol, atol=program.atol),
+        tolerance=Tolerance(
+            rtol=program.rtol, atol=program.atol, accept=resolve_accept(program.accept)
+        ),
+        reference=reference,
+        golden_times=program.golden_times,
+        origin=program.origin,
         keep_ir=program.keep_ir,
         driver=spellings.driver,
         warnings=tuple(spellings.warnings),
@@ -93,17 +109,31 @@ def _model(
     files = dict(extra_files)
     name = context.uploads.lay(path, files, posixpath.dirname(path))
     if path not in context.submission.files:
+        if f"{name}/{HUB_CONFIG}" in files and f"{name}/{SAVED_MODEL}" not in files:
+            if stated not in (None, "hf"):
+                raise ValueError(f"{path} is a Hugging Face model. Drop `frontend`.")
+            return Model(frontend="hf", name=name, files=files)
         return _saved_model(context, path, name, files, stated)
+    if stated == "hf":
+        raise ValueError(f"a Hugging Face model is a folder with a {HUB_CONFIG}. Name that folder.")
     with context.open(files[name]) as file:
         if stated:
             digest, name = files.pop(name), name_for(FRONTENDS[stated], name, file.read(512))
             files[name] = digest
             file.seek(0)
-        frontend = frontend_of(name).name
+        frontend = stated or frontend_of(name).name
         check_content(name, file)
+    if name.endswith(".py") and not stated:
+        frontend = frontend_of_code(_scripts(context, name, files))
     if name.endswith(".py") and not symbol:
         raise ValueError(f"say which module of {name} to use, as in {name}:MyModule.")
     return Model(frontend=frontend, name=name, files=files, symbol=symbol)
+
+
+def _scripts(context: ResolveContext, first: str, files: Files) -> Iterable[bytes]:
+    for name in (first, *(each for each in files if each.endswith(".py"))):
+        with context.open(files[name]) as file:
+            yield file.read(1 << 20)
 
 
 def _saved_model(

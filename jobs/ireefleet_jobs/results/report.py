@@ -7,15 +7,17 @@ from typing import Any
 
 from pydantic import PrivateAttr
 
-from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.base.errors import JobFailedError, NotFoundError
 from ireefleet_jobs.base.faults import Owner
 from ireefleet_jobs.base.outcomes import FLEET_FAULTS
 from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.tensors.lazy import np
+from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.types import Array, TensorType
 
 NO_SCHEDULER = "No scheduler is running. `ireefleet wait JOB` or `ireefleet serve` will run it."
+_MOST_RAISED = 10
 
 
 class JobState(StrEnum):
@@ -140,6 +142,8 @@ class Result(Value):
     device_id: str | None = None
     artifact: Digest | None = None
     outputs: list[Output] = []
+    metrics: Metrics | None = None
+    """Of the outputs that were compared: each from the one that does worst by it."""
     timing: Timing | None = None
     comparison: Comparison | None = None
     is_winner: bool = False
@@ -149,6 +153,8 @@ class Result(Value):
     """`everywhere` or `only-here`, where a peer of the device tried a module that failed."""
     route: str | None = None
     """What was done to import the model."""
+    origin: str | None = None
+    """Of a model that was fetched: its name, with the commit."""
     files: dict[str, Digest] = {}
     """Further artifacts by name: weights that the module needs, and intermediate IR."""
     functions: list[Function] = []
@@ -225,6 +231,21 @@ class Report(Value):
         if not unexpected:
             return 0 if self.state is JobState.SUCCEEDED else 1
         return 3 if unexpected <= FLEET_FAULTS else 1
+
+    def raise_for_status(self) -> "Report":
+        """Raise `JobFailedError` unless the exit status is 0. Gives the report itself."""
+        __tracebackhide__ = True  # So that pytest shows the caller's line.
+        if not self.exit_status:
+            return self
+        unexpected = [result for result in self.results if not result.as_expected]
+        lines = [
+            f"{each.label}: {each.outcome} at {each.step}. {each.message}".strip()
+            for each in unexpected[:_MOST_RAISED]
+        ]
+        lines += [f"and {len(unexpected) - _MOST_RAISED:,} more"] * (len(unexpected) > _MOST_RAISED)
+        lines += [self.conclusion.text] if self.conclusion else []
+        state = self.state if self.state.is_finished else f"is still {self.state}"
+        raise JobFailedError("\n".join([f"Job {self.name} ({self.job}) {state}.", *lines]), self)
 
 
 class JobSummary(Value):

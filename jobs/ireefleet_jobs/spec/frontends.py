@@ -5,6 +5,7 @@ A new one is a row here, and a module of its name in `ireefleet_workers.frontend
 
 import re
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import PurePosixPath
@@ -14,9 +15,10 @@ from ireefleet_jobs.base.text import encoding_of
 
 
 class Route(StrEnum):
-    """A way from a model to the compiler's input. The later ones need the shapes of a case."""
+    """A way from a model to the compiler's input. The last two need the shapes of a case."""
 
     STOCK = "stock"
+    DECOMPOSED = "decomposed"
     PINNED = "pinned"
     XLA = "xla"
 
@@ -48,6 +50,8 @@ class Frontend:
     """What runs parts of such a model, if `explain` can cut it without going through MLIR."""
     takes_constants: bool = False
     """Its graph can be given values to write into a part."""
+    is_traced: bool = False
+    """A model in code has no signature until it is called, so the cases' inputs give it one."""
 
 
 _TABLE = (
@@ -64,7 +68,7 @@ _TABLE = (
     ),
     Frontend(
         "tensorflow",
-        (".py", ".keras"),
+        (".py", ".keras", ".h5"),
         extra="tf",
         distributions=("tensorflow|tensorflow-cpu|tf-nightly", "keras"),
         packages=("tensorflow", "keras", "google"),
@@ -94,30 +98,64 @@ _TABLE = (
     ),
     Frontend(
         "torch",
-        (".pt2",),
+        (".pt2", ".py"),
         extra="torch",
         engine="PyTorch",
         distributions=("torch", "iree-turbine"),
         packages=("torch",),
+        fallbacks=(Route.DECOMPOSED,),
+        is_traced=True,
+    ),
+    Frontend(
+        "jax",
+        (".jaxexport", ".py"),
+        extra="jax",
+        distributions=("jax", "jaxlib", "flatbuffers"),
+        packages=("jax", "jaxlib"),
+        fallbacks=(Route.PINNED,),
+        is_traced=True,
+    ),
+    Frontend(
+        "hf",
+        (),
+        extra="hf",
+        engine="PyTorch",
+        distributions=("transformers", "torch", "iree-turbine"),
+        packages=("transformers", "safetensors"),
+        fallbacks=(Route.DECOMPOSED,),
     ),
 )
 FRONTENDS = {frontend.name: frontend for frontend in _TABLE}
-SAVED_MODEL = "saved_model.pb"
+NUMPY = "numpy"
+"""Stands for a frontend in a `reference`, whose function is only ever called."""
+SAVED_MODEL, HUB_CONFIG = "saved_model.pb", "config.json"
+HUB_PREFIX = "hf:"
 
 _FORMATS = (
     *(frontend.format for frontend in _TABLE if frontend.format),
-    FileFormat("a zip archive", rb"PK\x03\x04", (".pt2", ".keras", ".vmfb")),
-    FileFormat("an HDF5 file", rb"\x89HDF"),
+    FileFormat("a zip archive", rb"PK\x03\x04", (".pt2", ".keras", ".jaxexport", ".vmfb")),
+    FileFormat("an HDF5 file", rb"\x89HDF", (".h5",)),
     FileFormat("a numpy array", rb"\x93NUMPY"),
     FileFormat("a web page", rb"\s*<(?i:!doctype|html)"),
 )
 _TEXT = FileFormat("text", b"", (".mlir", ".mlirbc", ".py"))
-_ARCHIVE_MEMBERS = {".keras": "config.json", ".pt2": "archive_format"}
+_ARCHIVES = {
+    ".keras": ("config.json", "Write it with Keras's model.save"),
+    ".pt2": ("archive_format", "Write it with torch.export.save"),
+    ".jaxexport": ("names.json", "Give the function itself, as file.py:name"),
+}
+"""A member that each kind has, and what to do about a file that lacks it."""
+_IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([\w., \t]+)", re.MULTILINE)
+_FRONTEND_OF_PACKAGES = {
+    "tensorflow": {b"tensorflow", b"keras", b"tf_keras"},
+    "jax": {b"jax", b"flax", b"equinox"},
+    "torch": {b"torch", b"torchvision", b"timm", b"transformers"},
+}
 
 
 def is_code(name: str) -> bool:
     """Whether loading this file can run Python code of its author's."""
-    return name.lower().endswith((".py", ".keras", ".pt2"))
+    return name.lower().endswith((".py", ".keras", ".h5", ".pt2"))
 
 
 def is_mlir_text(source: object) -> bool:
@@ -140,11 +178,21 @@ def frontend_of(name: str) -> Frontend:
     for frontend in FRONTENDS.values():
         if suffix in frontend.suffixes:
             return frontend
-    known = ", ".join(suffix for each in FRONTENDS.values() for suffix in each.suffixes)
+    known = ", ".join(dict.fromkeys(s for each in FRONTENDS.values() for s in each.suffixes))
     raise ValueError(
         f"{name} is not a known kind of source. Give a file that ends in {known}, "
         "or a SavedModel folder, or state its `frontend` in a job file."
     )
+
+
+def frontend_of_code(scripts: Iterable[bytes]) -> str:
+    """By what the first of the Python files to import a framework imports."""
+    for script in scripts:
+        named = {word for line in _IMPORT.findall(script) for word in re.findall(rb"\w+", line)}
+        for frontend, packages in _FRONTEND_OF_PACKAGES.items():
+            if named & packages:
+                return frontend
+    return "tensorflow"
 
 
 def name_for(frontend: Frontend, name: str, head: bytes) -> str:
@@ -174,7 +222,7 @@ def check_content(name: str, file: IO[bytes]) -> None:
             f"{name} is {format.description}, not a {suffix} file. Give it its true suffix, or "
             "export it again."
         )
-    if suffix in _ARCHIVE_MEMBERS:
+    if suffix in _ARCHIVES:
         _check_archive(name, suffix, file)
     elif not format and suffix not in (".onnx", ".pb"):  # Protobuf has no sure mark.
         raise ValueError(f"{name} is not a {suffix} file, or is damaged. Export it again.")
@@ -194,6 +242,6 @@ def _check_archive(name: str, suffix: str, file: IO[bytes]) -> None:
             members = {PurePosixPath(member).name for member in archive.namelist()}
     except zipfile.BadZipFile:
         raise ValueError(f"{name} is truncated or damaged. Export or download it again.") from None
-    if _ARCHIVE_MEMBERS[suffix] not in members:
-        saver = "torch.export.save" if suffix == ".pt2" else "Keras's model.save"
-        raise ValueError(f"{name} is an archive, but not a {suffix} file. Write it with {saver}.")
+    member, advice = _ARCHIVES[suffix]
+    if member not in members:
+        raise ValueError(f"{name} is an archive, but not a {suffix} file. {advice}.")

@@ -12,6 +12,7 @@ from pydantic import (
     SerializeAsAny,
     StrictBool,
     StrictInt,
+    model_validator,
 )
 
 from ireefleet_jobs.base.errors import SpecError, at, suggest
@@ -39,6 +40,7 @@ from ireefleet_jobs.spec.fields import (
 )
 from ireefleet_jobs.spec.frontends import FRONTENDS
 from ireefleet_jobs.tensors.lazy import np
+from ireefleet_jobs.tensors.types import as_array
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
 _LISTABLE_STEPS = ("import", "reference", "compile", "verify", "benchmark")
@@ -98,13 +100,27 @@ class Random(Spec):
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
 
 
+class Formula(Spec):
+    """A tensor of `coeff * numpy.random.rand() + offset`, after `numpy.random.seed(seed)`."""
+
+    formula: str
+    coeff: float = 1
+    offset: float = 0
+    seed: Annotated[StrictInt, Field(ge=0, lt=1 << 32)] = 0
+    skip: Annotated[StrictInt, Field(ge=0, le=1 << 28)] = 0
+    """How many numbers to draw and drop first."""
+
+
 def _tensor(value: object) -> object:
-    if isinstance(value, str | Random):
+    if isinstance(value, str | Random | Formula):
         return value
     if isinstance(value, Mapping):
-        return Random.of({str(key): each for key, each in value.items()})
+        kind = Formula if "formula" in value else Random
+        return kind.of({str(key): each for key, each in value.items()})
     if isinstance(value, np.ndarray | np.generic):
         return value
+    if hasattr(value, "__array__"):
+        return as_array(value)
     if isinstance(value, bool | int | float):
         return str(value).lower()
     if isinstance(value, os.PathLike):
@@ -130,6 +146,46 @@ def _tensors(values: Any) -> object:
 
 Tensors = Annotated[SerializeAsAny[Any], PlainValidator(_tensors)]
 """A list by position or a table by name, of spellings, `Random`s, paths or numpy arrays."""
+
+
+class Accept(Spec):
+    """What must hold of each output as a whole, in place of the elementwise rule."""
+
+    cosine: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=1)] | None = None
+    psnr: Annotated[float, Field(gt=0, le=300)] | None = None
+    outliers: (
+        Annotated[float, Field(ge=0, lt=1), BeforeValidator(parse_share, float | str)] | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _require_one(self) -> "Accept":
+        if all(limit is None for _, limit in self):
+            raise ValueError(f"state at least one of {', '.join(Accept.model_fields)}.")
+        return self
+
+
+class Reference(Spec):
+    """What gives the right outputs: a function of numpy arrays, or another target."""
+
+    function: Annotated[str, BeforeValidator(path_as_text)] | None = None
+    """As `file.py:name`."""
+    target: Name | None = None
+
+    @model_validator(mode="after")
+    def _require_one(self) -> "Reference":
+        if (self.function is None) == (self.target is None):
+            raise ValueError('write it like "ref.py:function", or like { target = "cpu" }.')
+        return self
+
+
+def _function_by_default(value: object) -> object:
+    return {"function": value} if isinstance(value, str | os.PathLike) else value
+
+
+OptionalReference = Annotated[
+    Reference | None, BeforeValidator(_function_by_default, Reference | str | None)
+]
 
 
 class Benchmark(Spec):
@@ -194,17 +250,23 @@ class Case(Call):
     calls: Many[Call] = ()
     rtol: Tolerated | None = None
     atol: Tolerated | None = None
+    accept: Accept | None = None
+    reference: OptionalReference = None
     benchmark: OptionalBenchmark = None
     xfail: ExpectedFailures = {}
     run_flags: Flags | None = None
     """If given, even as an empty list, the tolerances are those of `iree-run-module`."""
     problem: str = ""
     """Why it could not be read. Its result is an error that says so."""
+    reference_problem: str = ""
+    """Why its expected outputs could not be had. Its result is an error that says so."""
 
 
 class Program(Spec):
     source: Annotated[Any, BeforeValidator(path_as_text)]
-    """A path, `file.py:Name`, or in Python also MLIR text or a live TensorFlow or Keras model."""
+    """A path, `file.py:Name` or `hf:ORG/NAME`; in Python also MLIR text or a live model."""
+    origin: str = ""
+    """Where the source was fetched from, for its results to record."""
     name: Name | None = None
     frontend: Annotated[str, BeforeValidator(lowered), AfterValidator(_frontend)] | None = None
     """What reads the source, where its suffix does not say."""
@@ -227,7 +289,11 @@ class Program(Spec):
     keep_ir: Many[Annotated[Literal["framework", "input", "phases"], BeforeValidator(lowered)]] = ()
     rtol: Tolerated | None = None
     atol: Tolerated | None = None
+    accept: Accept | None = None
+    reference: OptionalReference = None
     benchmark: OptionalBenchmark = None
+    golden_times: dict[str, Duration] = {}
+    """By target, the longest that a call should take. A slower one gets a warning."""
     limits: Limits | None = None
     priority: Priority | None = None
     cache: StrictBool | None = None

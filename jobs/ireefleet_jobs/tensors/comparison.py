@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import show_element
+from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.types import DTYPES, Array, DType, dtype_of
 
 _CHUNK = 1 << 20
@@ -21,9 +22,15 @@ class Tolerance(Value):
     atol: float | None = None
     thresholds: dict[str, float] | None = None
     """If set, the defaults are those of `iree-run-module`, as changed by these run flags."""
+    accept: Metrics | None = None
+    """What must hold in place of the elementwise rule."""
 
     is_old_tool: bool = False
     """By the rules of that tool before 3.12: no `rtol`, and a NaN passes for any value."""
+
+    @property
+    def is_default(self) -> bool:
+        return (self.rtol, self.atol, self.thresholds, self.accept) == (None,) * 4
 
     def under(self, thresholds: dict[str, float] | None, *, is_old_tool: bool) -> "Tolerance":
         """With a target's thresholds, which the case's own replace, and its release's rules."""
@@ -185,6 +192,8 @@ def root_mean_square(array: Array) -> float:
 
 def _integer_excess(got: Array, want: Array, bounds: Bounds) -> Array:
     # Subtracting in wrapping 64-bit integers is exact; floats lose an off-by-one above 2**53.
+    if dtype_of(want.dtype).is_packed:
+        got, want = got.astype(np.int8), want.astype(np.int8)
     larger, smaller = np.maximum(got, want), np.minimum(got, want)
     distance = (larger.astype(np.uint64) - smaller.astype(np.uint64)).astype(np.float64)
     excess: Array = distance - (bounds.atol + bounds.rtol * np.abs(_widen(want)))

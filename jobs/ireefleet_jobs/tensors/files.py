@@ -21,21 +21,24 @@ CHUNK = 1 << 18
 
 
 def read_type(file: IO[bytes], format: TensorFormat, member: str = "") -> TensorType:
-    """The type of the tensor in a self-describing file, once the file is seen to be whole."""
+    """The type of the tensor in a self-describing file, once the file is seen to be whole.
+
+    An `.npy` file is read from where it stands, and is left at the start of the values.
+    """
     if format == "pb":
         return _read_onnx_type(file)
     if format == "npz":
         with _archive(file) as archive, archive.open(f"{member}.npy") as inner:
             return _read_npy_type(inner, archive.getinfo(inner.name).file_size)
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
+    start, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(start)
     return _read_npy_type(file, size)
 
 
 def read_array(file: IO[bytes], format: TensorFormat, type: TensorType, member: str = "") -> Array:
     """The tensor in a file whose type is known, in native byte order."""
     if format == "raw":
-        return type.view(file.read())
+        return type.view(file.read(type.byte_size))
     if format == "pb":
         return _read_onnx(file)
     if format == "npz":
@@ -53,13 +56,14 @@ def read_chunks(
     with ExitStack() as stack:
         if format == "npz":
             file = stack.enter_context(stack.enter_context(_archive(file)).open(f"{member}.npy"))
-        is_in_order, stored = format != "pb", type.dtype.numpy
+        is_in_order, stored = format != "pb" and not type.dtype.is_packed, type.dtype.numpy
+        beginning = file.tell()
         if format in ("npy", "npz"):
             _, is_column_major, stored = _read_npy_header(file)
             if not (is_in_order := not is_column_major):
-                file.seek(0)
+                file.seek(beginning)
         if not is_in_order:
-            flat = read_array(file, "pb" if format == "pb" else "npy", type).flat
+            flat = read_array(file, "npy" if format == "npz" else format, type).flat
             yield from (flat[start : start + CHUNK] for start in range(0, type.count, CHUNK))
             return
         for start in range(0, type.count, CHUNK):

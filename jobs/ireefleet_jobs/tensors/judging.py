@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.tensors.assertions import FAILED_ASSERTION, Assertion
 from ireefleet_jobs.tensors.comparison import (
+    Bounds,
+    Difference,
     Tolerance,
     bounds_for,
     compare_values,
@@ -12,13 +15,19 @@ from ireefleet_jobs.tensors.comparison import (
     is_one_constant,
     mostly_unchecked,
     precision_of,
+    root_mean_square,
     zeros_would_pass,
 )
+from ireefleet_jobs.tensors.metrics import Metrics, measure, worst_of
+from ireefleet_jobs.tensors.narrow import NarrowRule
 from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
 
 _MOST_PROBLEMS = 5
 _WRONG_VALUES = "wrong values"
+_NO_METRIC = (
+    "`accept` does not apply: it has a NaN or a stray infinity, is all zeros, or is too small."
+)
 
 
 @dataclass
@@ -34,6 +43,14 @@ class OutputChecker:
     compared: bool = False
     skipped: list[str] = field(default_factory=list)
     _weaknesses: list[str] = field(default_factory=list)
+    _measured: list[Metrics] = field(default_factory=list)
+    _is_beyond_metrics: bool = False
+    """It has a problem that no `accept` would excuse."""
+
+    @property
+    def metrics(self) -> Metrics | None:
+        """None beside a problem that they do not show, where good figures would mislead."""
+        return None if self._is_beyond_metrics else worst_of(self._measured)
 
     def skip(self, call: str, got: Sequence[Array]) -> None:
         """Note a call that has nothing expected of it."""
@@ -57,11 +74,36 @@ class OutputChecker:
                 self.compared = True
                 self._check_one(name, got[index], wanted, declared[index])
 
+    def check_assertions(
+        self, call: str, evaluated: Sequence[Assertion], written: int
+    ) -> list[tuple[str, Array]]:
+        """Gives the operands of those that fail. `written` is how many the source has."""
+        operands: list[tuple[str, Array]] = []
+        for number, assertion in enumerate(evaluated, start=1):
+            self.compared, name = True, f"{call}assertion {number}"
+            if problem := assertion.problem():
+                self._add(FAILED_ASSERTION, f"{name} (check.{assertion.kind}): {problem}")
+                if len(self.problems) <= _MOST_PROBLEMS:
+                    operands += [(f"{name}, {k}", each) for k, each in assertion.tensors().items()]
+        if len(evaluated) < written:
+            self._weaknesses.append(
+                f"Only {len(evaluated)} of the {written} assertions were evaluated: the others "
+                "lie on a path that was not taken."
+            )
+        return operands
+
     def summary(self) -> str:
         lines = self.problems[:_MOST_PROBLEMS]
         if more := len(self.problems) - len(lines):
             lines.append(f"and {more} more")
         return "\n".join(lines)
+
+    def advice(self) -> str:
+        """A suite's cases are held to its own tool's rule, so they get none."""
+        if self.tolerance.thresholds is not None or self.tolerance.accept or not self.metrics:
+            return ""
+        holds = self.metrics.as_advice()
+        return holds and f"\nIf such differences are expected of this model, {holds} would hold."
 
     def warnings(self) -> tuple[str, ...]:
         unchecked = [
@@ -74,6 +116,7 @@ class OutputChecker:
         return self.tolerance.atol is None and self.tolerance.thresholds is None
 
     def _add(self, cause: str, problem: str) -> None:
+        self._is_beyond_metrics |= cause != _WRONG_VALUES
         self.cause = self.cause or cause
         self.problems.append(problem)
 
@@ -90,15 +133,45 @@ class OutputChecker:
 
         bounds = bounds_for(want, self.tolerance, precision_of(want_type.dtype, self.conversions))
         difference = compare_values(got, want, bounds)
-        if difference and self.tolerance.is_old_tool and differs_only_in_nans(got, want, bounds):
+        accept = self.tolerance.accept
+        outliers, top_k = difference.count if difference else 0, accept.top_k if accept else None
+        metrics = measure(got, want, outliers, top_k)
+        self._measured += [metrics] if metrics else []
+        if accept and metrics and metrics.can_judge(accept):
+            self._judge_by_metrics(name, got, want, metrics.unmet(accept))
+        elif difference:
+            self._judge_difference(name, got, want, declared, difference)
+            self._is_beyond_metrics |= not metrics
+        else:
+            self._doubt_agreement(name, want, bounds)
+
+    def _judge_by_metrics(self, name: str, got: Array, want: Array, unmet: Sequence[str]) -> None:
+        if unmet:
+            self._add(_WRONG_VALUES, f"{name}: {'; '.join(unmet)}")
+        elif not 0.5 < (ratio := root_mean_square(got) / root_mean_square(want)) < 2:
+            self._weaknesses.append(
+                f"This check says little: {name} is {ratio:.3g} times as large as expected, which "
+                "`accept` does not see. Add `psnr` to it."
+            )
+
+    def _judge_difference(
+        self, name: str, got: Array, want: Array, declared: Argument, difference: Difference
+    ) -> None:
+        narrow = NarrowRule.of(declared, self.tolerance)
+        if self.tolerance.is_old_tool and differs_only_in_nans(got, want, difference.bounds):
             self._weaknesses.append(
                 f"{name} is wrong: it has {difference.got} for {difference.want}. It passes only "
                 "because iree-run-module before 3.12 takes a NaN for any value. State `atol` to "
                 "have it fail."
             )
-        elif difference:
-            self._add(_WRONG_VALUES, f"{name}: {difference}")
-        elif zeros_would_pass(want, bounds):
+        elif narrow and narrow.allows(got, want, difference.count):
+            self._weaknesses.append(f"{name} agrees {narrow.reason}. State `rtol` to be stricter.")
+        else:
+            why = f"\n{_NO_METRIC}" if self.tolerance.accept else ""
+            self._add(_WRONG_VALUES, f"{name}: {difference}{why}")
+
+    def _doubt_agreement(self, name: str, want: Array, bounds: Bounds) -> None:
+        if zeros_would_pass(want, bounds):
             self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")
         elif self._atol_follows_the_values and mostly_unchecked(want, bounds):
             self._weaknesses.append(

@@ -80,7 +80,7 @@ def _check_rows(type: TensorType, text: str) -> None:
 def _convert(tokens: list[str], dtype: DType) -> Array:
     if dtype.kind in ("int", "uint"):
         # Through unsigned bits, because a signless `i8` may be written as -56 or as 200.
-        bits = [_integer(token, dtype) % (1 << 8 * dtype.size) for token in tokens]
+        bits = [_integer(token, dtype) % (1 << dtype.bits) for token in tokens]
         return np.array(bits, f"u{dtype.size}").view(dtype.numpy)
     wide = np.array([_number(token, dtype) for token in tokens])
     with np.errstate(over="ignore", invalid="ignore"):
@@ -97,7 +97,7 @@ def _integer(token: str, dtype: DType) -> int:
         raise InputError(
             f"'{shorten(token, 40)}' is not an integer, which {dtype} needs."
         ) from None
-    bits = 8 * dtype.size
+    bits = dtype.bits
     if not (0 if dtype.kind == "uint" else -(1 << bits - 1)) <= value < 1 << bits:
         raise InputError(f"{shorten(token, 40)} does not fit in {dtype}. Use another type.")
     return value

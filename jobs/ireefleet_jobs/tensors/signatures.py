@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.tensors.sources import Tensor
 from ireefleet_jobs.tensors.types import DTYPES, TensorType, dtype_named
 
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
@@ -31,6 +32,12 @@ class Argument(Value):
     """For each dimension, if the model restricts them."""
     quantized: bool = False
     """Its integers stand for real values, so random ones may take their whole range."""
+    example: Tensor | None = None
+    """Of an input: what a default case passes, where the model would refuse random values."""
+    computed_in: str = ""
+    """Of an output: a narrower type of float that the model uses on the way to it."""
+    step: float = 0
+    """Of an output that the model has quantized and made real again: the size of one step."""
 
     def __str__(self) -> str:
         type = "unknown" if self.type is None else f"{self.type}{' scalar' if self.scalar else ''}"
@@ -43,6 +50,8 @@ class Function(Value):
     outputs: tuple[Argument, ...]
     defect: str = ""
     """Why it must not be called, with the next step."""
+    assertions: int = 0
+    """How many `check.expect_*` its source has, with those of the functions that it calls."""
 
     @property
     def is_dynamic(self) -> bool:
@@ -83,6 +92,14 @@ class Function(Value):
     def __str__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
         return f"{self.name}({inputs}) -> ({outputs})"
+
+
+def not_a_tensor(side: str, name: str, kind: str) -> str:
+    """The defect of a function whose input or output is of another kind, such as a sequence."""
+    return (
+        f"The {side} {name} is {kind}, and IREE takes and gives only numeric tensors. "
+        "Export the model with a tensor in its place."
+    )
 
 
 def is_internal(function_name: str) -> bool:

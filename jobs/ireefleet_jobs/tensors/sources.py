@@ -24,6 +24,8 @@ class LiteralTensor(Value):
     values: str
     signless: bool = False
     """Spelled `iN` with no negative value: it may stand for an unsigned tensor too."""
+    is_buffer: bool = False
+    """Spelled with `&`: passed as plain storage with no shape, such as for an output."""
 
     def load(self, open: Opener) -> Array:
         return parse_values(self.type, self.values)
@@ -42,24 +44,24 @@ class StoredTensor(Value):
     digest: Digest
     format: TensorFormat = "raw"
     member: str = ""
+    offset: int = 0
+    """Where it starts, in a file that holds several."""
     signless: bool = False
+    is_buffer: bool = False
 
     def load(self, open: Opener) -> Array:
         with open(self.digest) as file:
+            file.seek(self.offset)
             return read_array(file, self.format, self.type, self.member)
 
     def chunks(self, open: Opener) -> Iterator[Array]:
         with open(self.digest) as file:
+            file.seek(self.offset)
             yield from read_chunks(file, self.format, self.type, self.member)
 
 
-class RandomTensor(Value):
-    """Values drawn uniformly from `[low, high)`."""
-
-    kind: Literal["drawn"] = "drawn"
+class _GeneratedTensor(Value):
     type: TensorType
-    low: int | float
-    high: int | float
     seed: int
     signless: bool = False
 
@@ -68,6 +70,35 @@ class RandomTensor(Value):
         for index, chunk in enumerate(self.chunks(open)):
             values[index * CHUNK : (index + 1) * CHUNK] = chunk
         return values.reshape(self.type.static_shape)
+
+    def chunks(self, open: Opener) -> Iterator[Array]:
+        raise NotImplementedError
+
+
+class FormulaTensor(_GeneratedTensor):
+    """`coeff * numpy.random.rand() + offset`, from a seeded stream that numpy never changes."""
+
+    kind: Literal["formula"] = "formula"
+    coeff: float
+    offset: float
+    skip: int
+    """How many numbers of the stream went to the tensors before it."""
+
+    def chunks(self, open: Opener) -> Iterator[Array]:
+        stream = np.random.RandomState(self.seed)
+        for start in range(0, self.skip, CHUNK):
+            stream.random_sample(min(CHUNK, self.skip - start))
+        for start in range(0, self.type.count, CHUNK):
+            values = stream.random_sample(min(CHUNK, self.type.count - start))
+            yield (self.coeff * values + self.offset).astype(self.type.dtype.numpy)
+
+
+class RandomTensor(_GeneratedTensor):
+    """Values drawn uniformly from `[low, high)`."""
+
+    kind: Literal["drawn"] = "drawn"
+    low: int | float
+    high: int | float
 
     def chunks(self, open: Opener) -> Iterator[Array]:
         # The reference and the device may draw on different nodes. Of numpy's random streams,
@@ -103,16 +134,16 @@ class IgnoredOutput(Value):
     kind: Literal["ignored"] = "ignored"
 
 
-Tensor = Annotated[LiteralTensor | StoredTensor | RandomTensor, Field(discriminator="kind")]
-Expected = Annotated[
-    LiteralTensor | StoredTensor | RandomTensor | IgnoredOutput, Field(discriminator="kind")
-]
-GivenTensor = Annotated[
-    LiteralTensor | StoredTensor | RandomTensor | BareNumber | IgnoredOutput,
-    Field(discriminator="kind"),
-]
+_WithValues = LiteralTensor | StoredTensor | RandomTensor | FormulaTensor
+Tensor = Annotated[_WithValues, Field(discriminator="kind")]
+Expected = Annotated[_WithValues | IgnoredOutput, Field(discriminator="kind")]
+GivenTensor = Annotated[_WithValues | BareNumber | IgnoredOutput, Field(discriminator="kind")]
 GivenTensors = tuple[GivenTensor, ...] | dict[str, GivenTensor]
 """The inputs or expected outputs of a call, by position or by name."""
+
+
+def is_buffer(tensor: Tensor) -> bool:
+    return isinstance(tensor, LiteralTensor | StoredTensor) and tensor.is_buffer
 
 
 def drawn(
@@ -127,7 +158,7 @@ def drawn(
     if not (math.isfinite(high - low) and low < high):
         raise InputError(f"low ({low}) must be less than high ({high}), and both finite.")
     if dtype.is_exact:
-        bits = 1 if dtype.kind == "bool" else 8 * dtype.size
+        bits = 1 if dtype.kind == "bool" else dtype.bits
         least = -(1 << bits - 1) if dtype.kind == "int" else 0
         if not least <= math.ceil(low) < math.ceil(high) <= least + (1 << bits):
             raise InputError(f"[{low}, {high}) is not a range of {dtype} values. Change its ends.")

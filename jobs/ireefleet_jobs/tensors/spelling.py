@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -17,8 +17,16 @@ from ireefleet_jobs.tensors.types import TensorType
 FileFinder = Callable[[str], tuple[Digest, IO[bytes]]]
 """From a path in a job to that file's digest and its open content."""
 
+_MOST_ARRAYS = 10_000
 _FORMATS: dict[str, TensorFormat] = {"npy": "npy", "npz": "npz", "pb": "pb"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf|nan|true|false", re.IGNORECASE)
+
+
+_REFERENCE = re.compile(
+    r"\s*(?:(?P<type>[^=@]+?)\s*=\s*)?"
+    r"(?P<mode>[@*]|\+(?=.*\.(?:npy|bin)\s*$|(?!inf|nan)[a-zA-Z_/~]))"  # Or `+` is a sign.
+    r"(?P<path>.*?)(?:(?<=\.npz):(?P<member>.+))?\s*"
+)
 
 
 @dataclass(frozen=True)
@@ -28,30 +36,66 @@ class FileReference:
     type: str
     path: str
     member: str
+    mode: str
+    """`@` for the file's first tensor, `+` for its next one, and `*` for all that are left."""
 
     @staticmethod
     def parse(text: str) -> "FileReference | None":
-        match = re.fullmatch(r"\s*(?:([^=@]+?)\s*=\s*)?@(.*?)(?:(?<=\.npz):(.+))?\s*", text)
-        return FileReference(match[1] or "", match[2], match[3] or "") if match else None
+        match = _REFERENCE.fullmatch(text)
+        return FileReference(**match.groupdict("")) if match else None
 
     @property
     def format(self) -> TensorFormat:
         return _FORMATS.get(self.path.rpartition(".")[2].lower(), "raw")
 
     def at(self, path: str) -> "FileReference":
-        return FileReference(self.type, path, self.member)
+        return replace(self, path=path)
 
     def __str__(self) -> str:
         type = f"{self.type}=" if self.type else ""
-        return f"{type}@{self.path}{f':{self.member}' if self.member else ''}"
+        return f"{type}{self.mode}{self.path}{f':{self.member}' if self.member else ''}"
 
 
-def read_tensor(
-    text: str, find: FileFinder
-) -> LiteralTensor | StoredTensor | BareNumber | IgnoredOutput:
-    """The source that a spelling stands for, checked as far as it can be without a signature."""
-    if reference := FileReference.parse(text):
-        return _read_file(reference, find)
+Spelled = LiteralTensor | StoredTensor | BareNumber | IgnoredOutput
+
+
+class TensorReader:
+    """Reads the spellings of one list in order, where one may go on in the file of another."""
+
+    def __init__(self, texts: Iterable[str], find: FileFinder) -> None:
+        references = filter(None, map(FileReference.parse, texts))
+        self._continued = {each.path for each in references if each.mode != "@"}
+        self._find, self._ends = find, dict[str, int]()
+
+    def read(self, text: str) -> list[Spelled]:
+        """What a spelling stands for, checked as far as it can be without a signature."""
+        reference = FileReference.parse(text)
+        if not reference:
+            return [_read_value(text)]
+        if reference.mode == "@":
+            self._ends[reference.path] = 0
+        elif reference.format not in (("npy",) if reference.mode == "*" else ("npy", "raw")):
+            raise ValueError(f"{reference.mode} does not go with {reference.path}. Write @ there.")
+        tensors: list[Spelled] = []
+        while True:
+            start = self._ends.get(reference.path, 0)
+            tensor, end, is_last = _read_file(
+                reference, self._find, start, reference.path in self._continued
+            )
+            self._ends[reference.path] = end
+            tensors.append(tensor)
+            if is_last or reference.mode != "*":
+                return tensors
+            if len(tensors) >= _MOST_ARRAYS:
+                raise ValueError(f"{reference.path} holds over {_MOST_ARRAYS:,} arrays. Split it.")
+
+
+def read_tensor(text: str, find: FileFinder) -> Spelled:
+    return TensorReader([text], find).read(text)[0]
+
+
+def _read_value(text: str) -> Spelled:
+    text, is_buffer = text.strip().removeprefix("&"), text.strip().startswith("&")
     if text.strip() == "(ignored)":
         return IgnoredOutput()
     if _NUMBER.fullmatch(text.strip()):
@@ -65,7 +109,7 @@ def read_tensor(
     type = TensorType.parse(spelled).within_limits()
     parse_values(type, values)
     signless = _is_signless(spelled) and not re.search("[-−]", values)
-    return LiteralTensor(type=type, values=values.strip(), signless=signless)
+    return LiteralTensor(type=type, values=values.strip(), signless=signless, is_buffer=is_buffer)
 
 
 def read_archive(text: str, find: FileFinder) -> dict[str, StoredTensor] | None:
@@ -73,37 +117,56 @@ def read_archive(text: str, find: FileFinder) -> dict[str, StoredTensor] | None:
     reference = FileReference.parse(text)
     if not reference or reference.format != "npz" or reference.member or reference.type:
         return None
+    if reference.mode != "@":
+        return None
     with find(reference.path)[1] as file:
         members = npz_members(file)
-    return {name: _read_file(replace(reference, member=name), find) for name in members}
+    return {name: _read_file(replace(reference, member=name), find)[0] for name in members}
 
 
 def _is_signless(type: str) -> bool:
-    return re.search(r"(?<![a-wyz])i(8|16|32|64)\s*$", type.lower()) is not None
+    return re.search(r"(?<![a-wyz])i(2|4|8|16|32|64)\s*$", type.lower()) is not None
 
 
-def _read_file(reference: FileReference, find: FileFinder) -> StoredTensor:
-    stated = TensorType.parse(reference.type).within_limits() if reference.type else None
+def _read_file(
+    reference: FileReference, find: FileFinder, start: int = 0, may_hold_more: bool = False
+) -> tuple[StoredTensor, int, bool]:
+    """The tensor at a place in a file, where it ends, and whether the file ends there too."""
+    spelled, format = reference.type.removeprefix("&"), reference.format
+    stated = TensorType.parse(spelled).within_limits() if spelled else None
     digest, file = find(reference.path)
     with file:
         try:
-            if reference.format == "raw":
-                type = _check_raw(file, stated, reference)
-                return StoredTensor(type=type, digest=digest, signless=_is_signless(reference.type))
-            member = _choose_member(file, reference.member) if reference.format == "npz" else ""
-            type = read_type(file, reference.format, member)
-            if stated not in (None, type):
+            if (size := file.seek(0, os.SEEK_END)) == start > 0:
+                raise ValueError("it holds no further tensor. Write @ to read it from its start.")
+            file.seek(start)
+            member = _choose_member(file, reference.member) if format == "npz" else ""
+            if format == "raw":
+                type = _check_raw(size - start, may_hold_more, stated, reference)
+            elif stated not in (None, type := read_type(file, format, member)):
                 raise ValueError(f"it holds {type}, not {stated}. Leave the type out.")
-            return StoredTensor(type=type, digest=digest, format=reference.format, member=member)
         except ValueError as error:
             raise ValueError(f"{reference.path}: {error}") from None
+        end = file.tell() + type.byte_size
+    tensor = StoredTensor(
+        type=type,
+        digest=digest,
+        format=format,
+        member=member,
+        offset=start,
+        signless=format == "raw" and _is_signless(spelled),
+        is_buffer=spelled != reference.type,
+    )
+    return tensor, end, end >= size
 
 
-def _check_raw(file: IO[bytes], type: TensorType | None, reference: FileReference) -> TensorType:
+def _check_raw(
+    size: int, may_hold_more: bool, type: TensorType | None, reference: FileReference
+) -> TensorType:
     if type is None:
         name = reference.path.rpartition("/")[2]
         raise ValueError(f"a raw file does not say what it holds. Write it like 2x3xf32=@{name}.")
-    if (size := file.seek(0, os.SEEK_END)) != type.byte_size:
+    if size < type.byte_size or (size > type.byte_size and not may_hold_more):
         raise ValueError(
             f"it has {size:,} bytes, but {type} takes {type.byte_size:,}. Correct one of them."
         )

@@ -19,6 +19,7 @@ Array: TypeAlias = "NDArray[Any]"
 
 MAX_TENSOR_BYTES = 2 << 30
 MAX_RANK = 32
+_WIDTHS = (2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,15 @@ class DType:
     """IREE's `iree_hal_element_type_t`."""
     rtol: float = 0.0
     """The default relative tolerance."""
+
+    @property
+    def bits(self) -> int:
+        return self.hal_code & 0xFF
+
+    @property
+    def is_packed(self) -> bool:
+        """IREE and raw files have several of them in a byte, the first lowest. numpy has one."""
+        return self.bits < 8
 
     @property
     def is_exact(self) -> bool:
@@ -53,7 +63,7 @@ class DType:
         return np.dtype(scalar)
 
     def differs_only_in_sign(self, other: "DType") -> bool:
-        return {self.kind, other.kind} == {"int", "uint"} and self.size == other.size
+        return {self.kind, other.kind} == {"int", "uint"} and self.bits == other.bits
 
     def __reduce__(self) -> tuple[object, ...]:
         return dtype_named, (self.name,)
@@ -66,8 +76,8 @@ DTYPES = {
     dtype.name: dtype
     for dtype in (
         DType("i1", "bool", 1, "bool", 0x13000008),
-        *(DType(f"i{n}", "int", n // 8, f"int{n}", 0x10000000 | n) for n in (8, 16, 32, 64)),
-        *(DType(f"ui{n}", "uint", n // 8, f"uint{n}", 0x12000000 | n) for n in (8, 16, 32, 64)),
+        *(DType(f"i{n}", "int", n // 8 or 1, f"int{n}", 0x10000000 | n) for n in _WIDTHS),
+        *(DType(f"ui{n}", "uint", n // 8 or 1, f"uint{n}", 0x12000000 | n) for n in _WIDTHS),
         DType("f16", "float", 2, "float16", 0x21000010, 1e-2),
         DType("f32", "float", 4, "float32", 0x21000020, 1e-4),
         DType("f64", "float", 8, "float64", 0x21000040, 1e-8),
@@ -84,11 +94,11 @@ _BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES.values()}
 _BY_SPELLING = (
     {name.lower(): dtype for name, dtype in DTYPES.items()}
     | _BY_NUMPY_NAME
-    | {f"si{n}": DTYPES[f"i{n}"] for n in (8, 16, 32, 64)}
+    | {f"si{n}": DTYPES[f"i{n}"] for n in _WIDTHS}
     | {"index": DTYPES["i64"]}
 )
 BY_HAL_CODE = {dtype.hal_code: dtype for dtype in DTYPES.values()} | {
-    0x11000000 | n: DTYPES[f"i{n}"] for n in (8, 16, 32, 64)
+    0x11000000 | n: DTYPES[f"i{n}"] for n in _WIDTHS
 }
 
 
@@ -149,7 +159,7 @@ class TensorType:
 
     @property
     def byte_size(self) -> int:
-        return self.count * self.dtype.size
+        return -(-self.count * self.dtype.bits // 8)
 
     def within_limits(self) -> "TensorType":
         """This type, if a tensor of it may be made."""
@@ -173,6 +183,10 @@ class TensorType:
 
     def view(self, data: bytes | bytearray | memoryview) -> Array:
         """Raw little-endian, row-major bytes as an array of this type."""
+        if self.dtype.is_packed:
+            bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
+            rows = bits.reshape(-1, self.dtype.bits)[: self.count]
+            data = np.packbits(rows, axis=1, bitorder="little").tobytes()
         return np.frombuffer(data, self.dtype.numpy).reshape(self.static_shape)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -199,6 +213,18 @@ class TensorType:
         )
 
 
+def as_array(tensor: Any) -> Array:
+    """A framework's tensor. PyTorch's may need gradients, or have a type that numpy lacks."""
+    if not hasattr(tensor, "detach"):
+        return np.asarray(tensor)
+    tensor, dtype = tensor.detach().cpu(), dtype_named(str(tensor.dtype).removeprefix("torch."))
+    return np.asarray(tensor) if dtype.is_native else np.asarray(tensor.float()).astype(dtype.numpy)
+
+
 def raw_bytes(array: Array) -> memoryview:
     """The array's elements as raw row-major bytes, without a copy where possible."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if array.itemsize == 1 and (dtype := dtype_of(array.dtype)).is_packed:
+        bits = np.unpackbits(data[:, None], axis=1, count=dtype.bits, bitorder="little")
+        data = np.packbits(bits, bitorder="little")
+    return data.data

@@ -62,6 +62,18 @@ def overrides_from_options(
     atol: Annotated[
         float | None, typer.Option(help="Absolute tolerance, where a case states none.")
     ] = None,
+    accept: Annotated[
+        Texts,
+        typer.Option(metavar="METRIC=LIMIT", help="Such as cosine=0.999, in place of tolerances."),
+    ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME|TARGET", help="What gives the right outputs."),
+    ] = None,
+    frontend: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What reads the source, such as torch or jax."),
+    ] = None,
     benchmark: Annotated[
         bool, typer.Option("--benchmark", help="Time each case that verifies.")
     ] = False,
@@ -117,6 +129,12 @@ def overrides_from_options(
             "keep_ir": keep_ir and ",".join(keep_ir).split(","),
             "rtol": rtol,
             "atol": atol,
+            "accept": accept
+            and dict(
+                each.partition("=")[::2] for each in ",".join(accept).replace(" ", "").split(",")
+            ),
+            "reference": reference and _reference(reference),
+            "frontend": frontend,
         },
         benchmark=timing if benchmark or timing else None,
         compile_only=compile_only,
@@ -126,3 +144,8 @@ def overrides_from_options(
         name=name,
         priority=priority,
     )
+
+
+def _reference(text: str) -> dict[str, str]:
+    """A file is meant from here, not from the folder of a job file."""
+    return {"function": str(Path(text).absolute())} if ".py" in text else {"target": text}

@@ -9,6 +9,8 @@ from typing import Any
 
 from ireefleet.base.saving import replacing, save_archive
 from ireefleet.client.bisection import follow_bisection
+from ireefleet.client.compiled import CompiledModule
+from ireefleet.client.compiling import compile_module
 from ireefleet.client.connection import FleetConnection
 from ireefleet.client.explanations import with_folders
 from ireefleet.client.handle import JobHandle
@@ -22,7 +24,7 @@ from ireefleet_jobs.results.administration import Collected, JobFilter, Retentio
 from ireefleet_jobs.results.bisection import Bisection, Trial
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
-from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison, WorkflowRequest
+from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison, Target, WorkflowRequest
 from ireefleet_jobs.timing.history import Series
 
 _WORTH_A_CHECK = 16 << 20
@@ -56,6 +58,16 @@ class Fleet(FleetConnection):
         if not detach:
             self._transport.keep_running(job_id)
         return JobHandle(self, job_id)
+
+    def compile(
+        self, model: Any, target: Target | str = "cpu", *, inputs: Any = None, **program: Any
+    ) -> CompiledModule:
+        """Compile a model on the fleet, and give a module to call in this process.
+
+        `model` is any source of a `Program`, and `program` has that class's other keys. `inputs`
+        are examples, for a model that must be traced. A failure raises `JobFailedError`.
+        """
+        return compile_module(self, model, target, inputs, program)
 
     def bundle(
         self,

@@ -10,7 +10,7 @@ import tomlkit
 
 from ireefleet.base.saving import replacing
 from ireefleet.submission.sources import read_parts
-from ireefleet.submission.suites.config import FAILURE_LISTS, SuiteConfig, tails_of
+from ireefleet.submission.suites.config import FAILURE_LISTS, SuiteConfig, read_configs, tails_of
 from ireefleet.submission.suites.discovery import default_name
 from ireefleet.submission.suites.list_editing import edit_list
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, Step, is_failure
@@ -36,7 +36,7 @@ def update_lists(
     if not configs:
         return [_update_job_file(part.file, results, import_only) for part in parts if part.file]
     programs = [(program, part.base) for part in parts for program in part.spec.program]
-    return [_update_config(SuiteConfig.read(path), programs, results) for path in configs]
+    return [_update_config(config, programs, results) for config in read_configs(configs)]
 
 
 def _update_config(

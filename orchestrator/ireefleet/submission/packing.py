@@ -1,7 +1,6 @@
 """Make a spec stand alone: find each file that it names, and put what lives in memory on disk."""
 
 import os
-import sys
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,17 +8,32 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from ireefleet.submission.companions import companions_of, expand_onnx_test
+from ireefleet.submission.downloads import Download, Downloader, DownloadError
+from ireefleet.submission.hub import HubSource, weights_among
+from ireefleet.submission.live_models import save_live_model
 from ireefleet_jobs.base.errors import at, forgiving, suggest
 from ireefleet_jobs.base.value import Digest, digest_of_file
 from ireefleet_jobs.iree.flags import split_flags, with_file
-from ireefleet_jobs.spec.frontends import is_mlir_text, split_source
-from ireefleet_jobs.spec.job_spec import Call, Case, JobSpec, Program, Random
+from ireefleet_jobs.resolve.cases import input_types_of, resolve_calls
+from ireefleet_jobs.resolve.uploads import Uploads
+from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, is_mlir_text, split_source
+from ireefleet_jobs.spec.job_spec import (
+    Call,
+    Case,
+    Formula,
+    JobSpec,
+    Program,
+    Random,
+    Reference,
+    Target,
+)
 from ireefleet_jobs.spec.jobfile import read_text
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
 
 C = TypeVar("C", bound=Call)
+R = TypeVar("R", Program, Case)
 
 
 @dataclass
@@ -29,6 +43,7 @@ class FilePacker:
     files: dict[str, Digest] = field(default_factory=dict)
     paths: dict[Digest, str] = field(default_factory=dict)
     _base: Path = Path()
+    _downloader: Downloader = field(default_factory=Downloader)
 
     def open(self, digest: Digest) -> IO[bytes]:
         return open(self.paths[digest], "rb")
@@ -45,58 +60,89 @@ class FilePacker:
                 targets.append(target.replace(flags=flags, **{"sweep": sweep} if sweep else {}))
         for index, program in enumerate(spec.program):
             with at("program", index):
-                programs.append(self._program(program))
+                programs.append(self._program(program, _runs(program, spec)))
         return spec.replace(target=tuple(targets), program=tuple(programs))
 
-    def _program(self, program: Program) -> Program:
+    def _program(self, program: Program, runs: bool) -> Program:
         with at("source"):
             if (folder := self._folder_of_onnx_test(program.source)) is not None:
                 program = expand_onnx_test(program, folder)
-            path, symbol = split_source(self._source_path(program.source))
-        with forgiving(program.keep_going) as problems:
-            if not program.problem:
-                program = self._with_files(program, path, symbol)
         cases = []
         for index, case in enumerate(program.case):
             with at("case", index):
-                cases.append(self._case(case, program.keep_going))
+                cases.append(self._case(case, program.keep_going, runs))
+        program = program.replace(case=tuple(cases))
+        with forgiving(program.keep_going) as problems:
+            if not program.problem:
+                program = self._with_files(program)
         if problems:
             program = program.replace(problem=problems[0])
-        return program.replace(flags=self._flags(program.flags), case=tuple(cases))
+        return program.replace(flags=self._flags(program.flags))
 
-    def _with_files(self, program: Program, path: str, symbol: str) -> Program:
+    def _with_files(self, program: Program) -> Program:
         with at("source"):
-            path = self.add(path)
+            if isinstance(program.source, str) and program.source.startswith(HUB_PREFIX):
+                program = self._fetched(program)
+            path, symbol = split_source(self._source_path(program))
+            path = self._add_source(path)
         with at("files"):
             files = [self.add(each) for each in program.files]
             files += [self.add(str(each)) for each in companions_of(Path(path))]
         with at("parameters"):
             parameters = {s: tuple(map(self.add, paths)) for s, paths in program.parameters.items()}
         source = f"{path}:{symbol}" if symbol else path
-        return program.replace(source=source, files=tuple(files), parameters=parameters)
+        for reference in (program.reference, *(case.reference for case in program.case)):
+            if reference and reference.function:
+                script = Path(locate(split_source(reference.function)[0], self._base))
+                files += [self.add(str(each)) for each in companions_of(script)]
+        program = program.replace(source=source, files=tuple(files), parameters=parameters)
+        return self._with_reference(program)
+
+    def _with_reference(self, owner: R) -> R:
+        if not owner.reference or not owner.reference.function:
+            return owner
+        with at("reference"):
+            path, symbol = split_source(owner.reference.function)
+            function = f"{self.add(path)}:{symbol}" if symbol else self.add(path)
+        return owner.replace(reference=Reference(function=function))
+
+    def _fetched(self, program: Program) -> Program:
+        """With a folder of links to just the files of this model, whatever else the cache has."""
+        wanted = HubSource.parse(program.source)
+        paths, origin = wanted.fetch()
+        (folder := self._new_folder() / wanted.repository.rpartition("/")[2]).mkdir()
+        for path in paths:
+            (folder / path.name).symlink_to(path)
+        source = folder / paths[0].name if wanted.file else folder
+        return program.replace(source=str(source), name=program.name or wanted.name, origin=origin)
+
+    def _add_source(self, written: str) -> str:
+        """The folder of a Hugging Face model may hold it several times over, in other formats."""
+        folder = locate(written, self._base)
+        if not os.path.isfile(f"{folder}/{HUB_CONFIG}") or not (
+            weights := weights_among(os.listdir(folder))
+        ):
+            return self.add(written)
+        for name in (HUB_CONFIG, *weights):
+            self.add(f"{folder}/{name}")
+        return folder
 
     def _folder_of_onnx_test(self, source: object) -> Path | None:
         if isinstance(source, str) and os.path.isfile(f"{locate(source, self._base)}/model.onnx"):
             return Path(locate(source, self._base))
         return None
 
-    def _source_path(self, source: Any) -> str:
+    def _source_path(self, program: Program) -> str:
+        source = program.source
         if isinstance(source, str) and not is_mlir_text(source):
             return source
         folder = self._new_folder()
         if isinstance(source, str):
             (folder / "module.mlir").write_text(source, encoding="utf-8")
             return str(folder / "module.mlir")
-        # Whoever holds a live module has imported TensorFlow already.
-        if (keras := sys.modules.get("keras")) and isinstance(source, keras.Model):
-            source.export(str(folder / source.name), verbose=False)
-            return str(folder / source.name)
-        if (tf := sys.modules.get("tensorflow")) and isinstance(source, tf.Module):
-            tf.saved_model.save(source, str(folder / type(source).__name__))
-            return str(folder / type(source).__name__)
-        raise ValueError(
-            f"a source is a path, MLIR text, a tf.Module or a Keras model, not {source!r:.60}."
-        )
+        uploads = Uploads(self.files, self.open)
+        calls = (call for case in program.case for call in resolve_calls(uploads, case))
+        return str(save_live_model(source, folder, lambda: input_types_of(calls)))
 
     def _flags(self, flags: Sequence[str]) -> tuple[str, ...]:
         packed: list[str] = []
@@ -108,14 +154,28 @@ class FilePacker:
     def _with_files_added(self, flags: Sequence[str]) -> tuple[str, ...]:
         return tuple(with_file(each, self.add) for each in flags_from(flags, self._base))
 
-    def _case(self, case: Case, keep_going: bool) -> Case:
+    def _case(self, case: Case, keep_going: bool, runs: bool) -> Case:
+        if isinstance(case.expect, tuple) and any(
+            isinstance(each, Download) for each in case.expect
+        ):
+            case = self._with_downloads(case) if runs else case.replace(expect=None)
         with forgiving(keep_going) as problems:
             calls = []
             for index, call in enumerate(case.calls):
                 with at("calls", index):
                     calls.append(self._call(call))
-            return self._call(case).replace(calls=tuple(calls))
-        return case.replace(inputs=None, expect=None, calls=(), problem=problems[0])
+            return self._with_reference(self._call(case).replace(calls=tuple(calls)))
+        return case.replace(inputs=None, expect=None, calls=(), reference=None, problem=problems[0])
+
+    def _with_downloads(self, case: Case) -> Case:
+        fetch = self._downloader.fetch
+        try:
+            expect = [
+                f"@{fetch(each)}" if isinstance(each, Download) else each for each in case.expect
+            ]
+        except DownloadError as error:
+            return case.replace(expect=None, reference_problem=str(error))
+        return case.replace(expect=tuple(expect))
 
     def _call(self, call: C) -> C:
         packed = {}
@@ -129,8 +189,8 @@ class FilePacker:
             packed[side] = tensors if isinstance(given, dict) else tuple(tensors.values())
         return call.replace(**packed)
 
-    def _tensor(self, value: Any) -> str | Random:
-        if isinstance(value, Random):
+    def _tensor(self, value: Any) -> str | Random | Formula:
+        if isinstance(value, Random | Formula):
             return value
         if not isinstance(value, str):
             array, path = np.asarray(value), self._new_folder() / "array"
@@ -172,6 +232,13 @@ class FilePacker:
     def _new_folder(self) -> Path:
         (folder := self.scratch / uuid.uuid4().hex).mkdir()
         return folder
+
+
+def _runs(program: Program, spec: JobSpec) -> bool:
+    """Whether its cases will run on any target."""
+    targets = (each for each in spec.target or (Target(),) if each.label not in program.skip)
+    imports_only = spec.import_only if program.import_only is None else program.import_only
+    return not imports_only and any(each.run for each in targets)
 
 
 def locate(written: str, base: Path) -> str:

@@ -8,14 +8,14 @@ from itertools import filterfalse, groupby
 from pathlib import Path
 
 from ireefleet.submission.packing import FilePacker, locate
-from ireefleet.submission.suites.config import SuiteConfig, locating, with_configs
+from ireefleet.submission.suites.config import locating, read_configs, with_configs
 from ireefleet.submission.suites.discovery import default_name, spec_of_models
 from ireefleet_jobs.base.errors import RequestError, SpecError
 from ireefleet_jobs.base.text import as_name, is_unicode, printable
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.spec import jobfile
-from ireefleet_jobs.spec.frontends import is_mlir_text
+from ireefleet_jobs.spec.frontends import HUB_PREFIX, is_mlir_text
 from ireefleet_jobs.spec.job_spec import (
     SETTINGS_OF_A_JOB_OR_PROGRAM,
     JobSpec,
@@ -85,6 +85,8 @@ def _part_of(source: Source) -> SpecPart:
 def _origin_of(source: object) -> str:
     if isinstance(source, str) and is_mlir_text(source):
         return digest_of(source.encode(errors="replace"))
+    if isinstance(source, str) and source.startswith(HUB_PREFIX):
+        return printable(source)
     if isinstance(source, str | os.PathLike):
         return printable(locate(os.fspath(source), Path()))
     return type(source).__qualname__  # A live model.
@@ -101,7 +103,7 @@ class PreparedSubmission:
     select: str | None = None
 
     def __post_init__(self) -> None:
-        self._configs = [SuiteConfig.read(Path(path)) for path in self.config_paths]
+        self._configs = read_configs([Path(path) for path in self.config_paths])
         parts = read_parts(self.sources, has_configs=bool(self._configs))
         self._parts = [self._packed(part) for part in parts]
         if path := next(filterfalse(is_unicode, self.packer.files), None):

@@ -18,12 +18,14 @@ from ireefleet_jobs.protocol.steps.compare import Compared, CompareRequest
 from ireefleet_jobs.protocol.steps.measure import Measured, MeasureRequest
 from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
 from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.tensors.assertions import Assertion
 from ireefleet_jobs.tensors.deviation import deviation_of
 from ireefleet_jobs.tensors.judging import OutputChecker, disagreement
 from ireefleet_jobs.tensors.literals import show_values
-from ireefleet_jobs.tensors.signatures import Argument
+from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, Tensor
 from ireefleet_jobs.tensors.types import (
+    BY_HAL_CODE,
     DTYPES,
     Array,
     DType,
@@ -44,19 +46,26 @@ def make(tensor: Tensor, dtype: DType, open: Opener) -> Array:
 
 
 def judge(
-    request: VerifyRequest, described: list[list[Header]], buffers: Sequence[Buffer], open: Opener
+    request: VerifyRequest,
+    described: list[list[Header]],
+    assertions: list[list[Header]],
+    buffers: Sequence[Buffer],
+    open: Opener,
 ) -> tuple[Verified, list[Buffer]]:
     """The verdict on what a runner gave for each call, and the bytes of the outputs to keep."""
     calls, data = request.execution.calls, iter(buffers)
     judge = OutputChecker(request.tolerance, request.conversions, request.random_reference)
     actual: list[tuple[str, Array]] = []
-    for index, (call, outputs) in enumerate(zip(calls, described, strict=True)):
+    prefixes = [
+        f"call {index + 1} ({call.function.name}), " if len(calls) > 1 else ""
+        for index, call in enumerate(calls)
+    ]
+    for call, prefix, outputs in zip(calls, prefixes, described, strict=True):
         declared = (*call.function.outputs, *[Argument()] * len(outputs))
         try:
-            got = [_output_array(each, data, declared[i]) for i, each in enumerate(outputs)]
+            got = [output_array(each, data, declared[i]) for i, each in enumerate(outputs)]
         except InputError as error:
             return Verified(failure=Failure.of(Fault.REFUSED, str(error))), []
-        prefix = f"call {index + 1} ({call.function.name}), " if len(calls) > 1 else ""
         names = [f"{prefix}output {declared[i].name or i}" for i in range(len(got))]
         actual += zip(names, got, strict=True)
         if call.expect is None:
@@ -66,13 +75,22 @@ def judge(
                 None if isinstance(each, IgnoredOutput) else each.load(open) for each in call.expect
             ]
             judge.check(prefix, names, got, want, declared)
+    for call, prefix, noted in zip(calls, prefixes, assertions, strict=True):
+        try:
+            evaluated = _assertions(call.function, noted, data)
+        except InputError as error:
+            return Verified(failure=Failure.of(Fault.REFUSED, str(error))), []
+        actual += judge.check_assertions(prefix, evaluated, call.function.assertions)
     keeps = judge.problems or not judge.compared or judge.skipped or request.keep_outputs
     kept = actual if keeps else []
-    wrong = Failure.of(Fault.WRONG_OUTPUT, judge.summary(), judge.cause) if judge.problems else None
+    wrong = None
+    if judge.problems:
+        wrong = Failure.of(Fault.WRONG_OUTPUT, judge.summary() + judge.advice(), judge.cause)
     verified = Verified(
         failure=wrong,
         warnings=judge.warnings(),
         compared=judge.compared,
+        metrics=judge.metrics,
         outputs=tuple(_output(name, array) for name, array in kept),
     )
     return verified, [raw_bytes(array) for _, array in kept]
@@ -109,13 +127,32 @@ def measure(request: MeasureRequest, open: Opener) -> Measured:
         return Measured(deviations=tuple(deviations))
 
 
+def _assertions(function: Function, noted: list[Header], data: Iterator[Buffer]) -> list[Assertion]:
+    if function.assertions and not noted:
+        raise InputError(
+            f"{function.name} ran, but evaluated none of its assertions, so nothing is known of "
+            "it. Give inputs that lead to them."
+        )
+    return [
+        Assertion(each["kind"], [_operand(each["kind"], it, data) for it in each["operands"]])
+        for each in noted
+    ]
+
+
+def _operand(kind: str, described: Header, data: Iterator[Buffer]) -> Array:
+    """Equality is of bytes, so it can be judged even for an element type that we do not know."""
+    if kind == "expect_eq" and described["element"] not in BY_HAL_CODE:
+        return np.frombuffer(next(data), np.uint8)
+    return output_array(described, data, Argument())
+
+
 def _output(name: str, array: Array) -> Output:
     values = show_values(array) if array.size <= _PRINTED_ELEMENTS else None
     type, digest = str(TensorType.of(array)), digest_of(raw_bytes(array))
     return Output(type=type, artifact=digest, name=name, values=values)
 
 
-def _output_array(described: Header, data: Iterator[Buffer], argument: Argument) -> Array:
+def output_array(described: Header, data: Iterator[Buffer], argument: Argument) -> Array:
     """An output as the function declares it: the runtime forgets signs and widens scalars."""
     declared = argument.type.dtype if argument.type else None
     if "number" in described:
@@ -141,7 +178,9 @@ def _make(request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]:
 
 def _judge(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
     asked = VerifyRequest.model_validate_json(request["request"])
-    verified, kept = judge(asked, request["outputs"], buffers, _opener(request))
+    verified, kept = judge(
+        asked, request["outputs"], request["assertions"], buffers, _opener(request)
+    )
     return {"answer": verified.model_dump_json()}, kept
 
 

@@ -30,11 +30,13 @@ def functions_in(dump: str, declared: Sequence[Function] = ()) -> tuple[Function
         if is_internal(name):
             continue
         recorded = re.search(r"iree\.abi\.declaration: (.*)", attributes)
-        functions.append(
+        function = (
             (recorded and parse_declaration(name, recorded[1]))
             or known.get(name)
             or Function(name=name, inputs=parse_arguments(inputs), outputs=parse_arguments(outputs))
         )
+        assertions = known[name].assertions if name in known else 0
+        functions.append(function.replace(assertions=assertions) if assertions else function)
     return tuple(functions)
 
 

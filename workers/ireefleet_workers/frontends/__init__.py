@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # These load pydantic, which the frontend of MLIR does withou
 
 DIALECT_FOLDER = "framework"
 PARAMETER_SCOPE = "model"
+SEVERAL_SHAPES = "it can pin one set of shapes to a case. Give each call a case of its own."
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Conversion:
     route: Route
     pin_fields: Sequence[Header]
     as_text: bool
+    decompose: Sequence[str] = ()
 
     @cached_property
     def pins(self) -> tuple[PinnedFunction, ...]:
@@ -63,9 +65,7 @@ class Conversion:
     def pinned_types(self) -> tuple[TensorType, ...]:
         """For a format that holds one function."""
         if len(self.pins) > 1:
-            raise RefusedError(
-                "it can pin one set of shapes to a case. Give each call a case of its own."
-            )
+            raise RefusedError(SEVERAL_SHAPES)
         return self.pins[0].inputs
 
     def write(self, mlir: str) -> Path:

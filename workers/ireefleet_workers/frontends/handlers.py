@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ireefleet_jobs.base.errors import InputError
-from ireefleet_jobs.spec.frontends import FRONTENDS, Route
+from ireefleet_jobs.spec.frontends import FRONTENDS, NUMPY, Route
 from ireefleet_workers.frontends import Conversion, Frontend, Source, mlir
 from ireefleet_workers.runner import wire
 from ireefleet_workers.runner.wire import Response
@@ -42,9 +42,8 @@ class FrontendServer:
 
     def convert(self, request: wire.Header, _: list[bytearray]) -> Response:
         out, route = Path(request["out"]), Route(request["route"])
-        made = self.frontend.convert(
-            Conversion(_source(request), out, route, request["pins"], request["as_text"])
-        )
+        asked = request["pins"], request["as_text"], request["decompose"]
+        made = self.frontend.convert(Conversion(_source(request), out, route, *asked))
         parameters = made.parameters and str(made.parameters)
         said = {"steps": made.steps, "warnings": made.warnings}
         return {"path": str(made.path), "parameters": parameters, **said}, []
@@ -91,7 +90,7 @@ def _is_refusal(error: BaseException) -> bool:
 def preload(name: str) -> None:
     FrontendServer(name).frontend  # noqa: B018
     mlir.FRONTEND.preload()
-    if FRONTENDS[name].extra:
+    if name == NUMPY or FRONTENDS[name].extra:
         importlib.import_module(f"{__package__}.reference_calls")
 
 

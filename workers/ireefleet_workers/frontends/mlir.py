@@ -10,6 +10,7 @@ from typing import Any
 from ireefleet_jobs.base.text import decode_text, encoding_of
 from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.frontends import Conversion, Converted, Frontend
+from ireefleet_workers.frontends.mlir_facts import count_assertions, narrow_floats
 from ireefleet_workers.runner.wire import Header, RefusedError
 
 _SMALL = 64 << 10
@@ -56,17 +57,26 @@ def describe(path: Path) -> tuple[list[Header], set[str]]:
 
     is_small = path.stat().st_size < _SMALL
     with parsed(path, _lasting_context() if is_small else None) as module:
-        functions = [_function(op.operation) for op in module.body.operations]
-        types: set[Any] = set()
+        types, names = set[Any](), set[str]()
 
         def collect(op: Any) -> Any:
             types.update(value.type for value in (*op.operands, *op.results))
+            names.add(op.name)
             return ir.WalkResult.ADVANCE
 
         module.operation.walk(collect)
         spelled = " ".join(map(str, types))
-    found = re.findall(r"(?<![a-wyz])[su]?(bf16|[fi](?:16|32|64))\b", spelled)
-    return [function for function in functions if function], set(found)
+        found = set(re.findall(r"(?<![a-wyz])[su]?(bf16|[fi](?:16|32|64))\b", spelled))
+        asserts = any(name.startswith("check.") for name in names)
+        ops = [op.operation for op in module.body.operations if "function_type" in op.attributes]
+        by_name = {op.attributes["sym_name"].value: op for op in ops}
+        functions = [
+            _signature(op)
+            | {"assertions": count_assertions(op, by_name) if asserts else 0}
+            | {"computed_in": narrow_floats(op) if found & {"f16", "bf16"} else []}
+            for op in filter(is_public_function, ops)
+        ]
+    return functions, found
 
 
 def new_context() -> Any:
@@ -86,9 +96,7 @@ def is_public_function(op: Any) -> bool:
     return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
 
 
-def _function(op: Any) -> Header | None:
-    if not is_public_function(op):
-        return None
+def _signature(op: Any) -> Header:
     name, type = op.attributes["sym_name"].value, op.attributes["function_type"].value
     inputs, outputs = (", ".join(map(str, side)) for side in (type.inputs, type.results))
     return {"name": name, "inputs": inputs, "outputs": outputs}

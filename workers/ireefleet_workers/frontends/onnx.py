@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from ireefleet_jobs.tensors.files import ONNX_DTYPES
-from ireefleet_jobs.tensors.signatures import Argument, Function
+from ireefleet_jobs.tensors.signatures import Argument, Function, not_a_tensor
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_workers.frontends import (
     PARAMETER_SCOPE,
@@ -25,6 +26,15 @@ _OLDEST_OPSET = 17
 """IREE lacks lowerings for older versions of common operators."""
 _ARCHIVE_FROM = 4 << 20
 """Bytes of model. Below that, a module that stands alone is worth more than the saving."""
+_NO_NAMES = ("None", "?", "-1", "*", "unknown")
+"""What exporters write for a size that they know nothing of. Two such sizes are unrelated."""
+_NOT_TENSORS = {
+    "sequence_type": "a sequence",
+    "optional_type": "optional",
+    "map_type": "a map",
+    "sparse_tensor_type": "a sparse tensor",
+}
+_REARRANGING = ("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
 PROTOBUF_LIMIT = (2 << 30) - (64 << 20)
 
 
@@ -34,8 +44,11 @@ class Onnx(Frontend):
 
     def signatures(self, source: Source) -> list[Function]:
         graph = read_model(source).graph
-        inputs, outputs = map(argument_of, inputs_of(graph)), map(argument_of, graph.output)
-        return [Function(name=graph.name, inputs=tuple(inputs), outputs=tuple(outputs))]
+        inputs, outputs = (map(argument_of, side) for side in (inputs_of(graph), graph.output))
+        steps = _quantization_steps(graph)
+        stepped = tuple(each.replace(step=steps.get(each.name, 0)) for each in outputs)
+        function = Function(name=graph.name, inputs=tuple(inputs), outputs=stepped)
+        return [function.replace(defect=_defect_of(graph))]
 
     def convert(self, conversion: Conversion) -> Converted:
         from iree.compiler.tools.import_onnx import __main__ as importer
@@ -43,6 +56,10 @@ class Onnx(Frontend):
         source, steps, options = conversion.source, [], []
         model = read_model(source)
         conversion.note_dialect(".onnx.txt", onnx.helper.printable_graph(model.graph))
+        if model.functions:  # Before the opset is upgraded, which would leave theirs behind.
+            model = onnx.inliner.inline_local_functions(model)
+            steps.append("local functions inlined")
+        _complete_outputs(model)
         if conversion.pins:
             steps.append(_pin(model, conversion))
         size = sum(path.stat().st_size for path in {source.path, *_data_files(source, model)})
@@ -101,6 +118,10 @@ def read_model(source: Source) -> Any:
                 f"{name} keeps weights in {path.name}, which is missing. Put it beside {name}."
             )
     model.graph.name = model.graph.name or "main"
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value < 0 or dim.dim_param in _NO_NAMES:  # IREE would take -1 for a size.
+                dim.Clear()
     return model
 
 
@@ -124,8 +145,50 @@ def argument_of(value: Any) -> Argument:
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims
     )
     type = TensorType(shape, ONNX_DTYPES[tensor.elem_type])
-    names = tuple(d.dim_param if d.dim_param.isidentifier() else "" for d in dims)
-    return Argument(name=value.name, type=type, dims=names)
+    return Argument(name=value.name, type=type, dims=tuple(d.dim_param for d in dims))
+
+
+def _defect_of(graph: Any) -> str:
+    for side, values in (("input", inputs_of(graph)), ("output", graph.output)):
+        for value in values:
+            if value.type.WhichOneof("value") in _NOT_TENSORS:
+                return not_a_tensor(side, value.name, _NOT_TENSORS[value.type.WhichOneof("value")])
+            if value.type.tensor_type.elem_type == onnx.TensorProto.STRING:
+                return not_a_tensor(side, value.name, "a tensor of strings")
+    return ""
+
+
+def _quantization_steps(graph: Any) -> dict[str, float]:
+    """Of each output that the model computes, rounds to a step, and then only rearranges."""
+    makers = {name: node for node in graph.node for name in node.output}
+    scales = {each.name: each for each in graph.initializer if not each.external_data}
+
+    def maker(name: str, op: str) -> Any:
+        while name in makers and makers[name].op_type in _REARRANGING:
+            name = makers[name].input[0]
+        return makers[name] if name in makers and op in ("", makers[name].op_type) else None
+
+    steps = {}
+    for output in graph.output:
+        real = maker(output.name, "DequantizeLinear")
+        rounded = real and maker(real.input[0], "QuantizeLinear")
+        if rounded and maker(rounded.input[0], "") and real.input[1] in scales:
+            steps[output.name] = float(abs(onnx.numpy_helper.to_array(scales[real.input[1]])).max())
+    return steps
+
+
+def _complete_outputs(model: Any) -> None:
+    """onnxruntime takes an output with no type or no shape, but IREE's importer does not."""
+    lacking = [each for each in model.graph.output if not each.type.tensor_type.HasField("shape")]
+    inferred = onnx.shape_inference.infer_shapes(model).graph if lacking else model.graph
+    known = {each.name: each.type for each in (*inferred.output, *inferred.value_info)}
+    for output in lacking:
+        output.type.CopyFrom(known[output.name])
+        if not output.type.tensor_type.HasField("shape"):
+            raise RefusedError(
+                f"The output {output.name} has no shape, and ONNX cannot infer even its rank, "
+                "which IREE needs. State its shape in the model."
+            )
 
 
 def _pin(model: Any, conversion: Conversion) -> str:

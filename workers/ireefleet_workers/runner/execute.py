@@ -10,6 +10,7 @@ import numpy as np
 # The binding itself: `iree.runtime` adds only conveniences, and takes ten times as long to import.
 from iree._runtime_libs import _runtime as rt
 
+from ireefleet_workers.runner.assertions import AssertionLog
 from ireefleet_workers.runner.outputs import OutputReader
 from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
 
@@ -23,13 +24,20 @@ def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]
 
 
 def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
-    loaded, outputs = LoadedModule(request, buffers), list[list[Header]]()
-    reader = OutputReader(loaded.device, is_cpu=request["device"].startswith("local-"))
+    device, is_cpu = _device(request["device"]), _is_cpu(request)
+    reader, log = (
+        OutputReader(device, is_cpu=is_cpu),
+        AssertionLog(OutputReader(device, is_cpu=is_cpu)),
+    )
+    loaded = LoadedModule(request, buffers, imports=[log.module()])
+    outputs, assertions = list[list[Header]](), list[list[Header]]()
     for call in loaded.calls:
         results = loaded.invoke(call)
         outputs.append([reader.read(results.get_variant(i)) for i in range(len(results))])
+        assertions.append(log.take())
     reader.erase()
-    return {"outputs": outputs}, reader.data
+    log.reader.erase()
+    return {"outputs": outputs, "assertions": assertions}, [*reader.data, *log.reader.data]
 
 
 class Call(NamedTuple):
@@ -42,7 +50,12 @@ class LoadedModule:
     """A fresh instance of a module, with the inputs of its calls on the device."""
 
     def __init__(
-        self, request: Header, buffers: list[bytearray], *, streamed: bool = False
+        self,
+        request: Header,
+        buffers: list[bytearray],
+        *,
+        streamed: bool = False,
+        imports: Sequence[Any] = (),
     ) -> None:
         instance, self.device = _instance(), _device(request["device"])
         with open(request["module"], "rb") as file:  # noqa: PTH123
@@ -51,21 +64,25 @@ class LoadedModule:
         module = rt.VmModule.wrap_buffer(instance, mapped)
         parameters = rt.create_io_parameters_module(instance, *_providers(request["parameters"]))
         self.hal = rt.create_hal_module(instance, self.device)
-        self.context = rt.VmContext(instance, [parameters, self.hal, module])
-        self.calls, data = list[Call](), iter(buffers)
-        for call in request["calls"]:
-            # The torch ABI gives each function a twin that takes fences.
-            twin = module.lookup_function(f"{call['function']}$async") if streamed else None
-            if (function := twin or module.lookup_function(call["function"])) is None:
-                raise RefusedError(f"the module does not export {call['function']}")
-            takes_fences = (
-                bool(twin) or function.reflection.get("iree.abi.model") == "coarse-fences"
-            )
-            if streamed and not takes_fences:
-                raise RefusedError("to be streamed, it needs --iree-execution-model=async-external")
-            self.calls.append(
-                Call(function, _arguments(self.device, call["inputs"], data), takes_fences)
-            )
+        self.context = rt.VmContext(instance, [parameters, self.hal, *imports, module])
+        self._module, self._is_cpu, data = module, _is_cpu(request), iter(buffers)
+        self.calls = [self._prepare(call, data, streamed) for call in request["calls"]]
+
+    def call_now(self, call: Header, data: Iterator[Buffer]) -> tuple[list[Header], list[Buffer]]:
+        """One more call on the same instance. Gives its outputs, and their bytes."""
+        results = self.invoke(self._prepare(call, data, streamed=False))
+        reader = OutputReader(self.device, is_cpu=self._is_cpu)
+        return [reader.read(results.get_variant(i)) for i in range(len(results))], reader.data
+
+    def _prepare(self, call: Header, data: Iterator[Buffer], streamed: bool) -> Call:
+        # The torch ABI gives each function a twin that takes fences.
+        twin = self._module.lookup_function(f"{call['function']}$async") if streamed else None
+        if (function := twin or self._module.lookup_function(call["function"])) is None:
+            raise RefusedError(f"the module does not export {call['function']}")
+        takes_fences = bool(twin) or function.reflection.get("iree.abi.model") == "coarse-fences"
+        if streamed and not takes_fences:
+            raise RefusedError("to be streamed, it needs --iree-execution-model=async-external")
+        return Call(function, _arguments(self.device, call["inputs"], data), takes_fences)
 
     def invoke(self, call: Call) -> Any:
         if call.takes_fences:
@@ -89,6 +106,10 @@ class LoadedModule:
         return outputs
 
 
+def _is_cpu(request: Header) -> bool:
+    return str(request["device"]).startswith("local-")
+
+
 @cache
 def _instance() -> Any:
     return rt.VmInstance()
@@ -108,7 +129,7 @@ def _providers(archives: list[Header]) -> list[Any]:
     return [index.create_provider(scope=scope) for scope, index in indices.items()]
 
 
-def _arguments(device: Any, inputs: list[Header], data: Iterator[bytearray]) -> Any:
+def _arguments(device: Any, inputs: list[Header], data: Iterator[Buffer]) -> Any:
     arguments = rt.VmVariantList(len(inputs))
     for given in inputs:
         if "number" not in given:
@@ -118,7 +139,8 @@ def _arguments(device: Any, inputs: list[Header], data: Iterator[bytearray]) -> 
                 device=device,
                 buffer=np.frombuffer(next(data), np.uint8),
             )
-            arguments.push_ref(rt.HalBufferView(buffer, given["shape"], given["element"]).ref)
+            view = rt.HalBufferView(buffer, given["shape"], given["element"])
+            arguments.push_ref((buffer if given.get("is_buffer") else view).ref)
         else:
             _push(arguments, given["number"])
     return arguments

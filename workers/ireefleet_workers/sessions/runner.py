@@ -48,7 +48,7 @@ class RunnerSession(DeviceSession):
 
     def call(self, limits: ChildLimits) -> CallOutputs:
         reply, tensors = self._ask(limits, self._loading | {"op": "run"}, self._tensors)
-        return CallOutputs(reply["outputs"], tensors)
+        return CallOutputs(reply["outputs"], reply["assertions"], tensors)
 
     def prepare_timing(
         self, limits: ChildLimits, *, threads: int, is_streamed: bool, warm_up: float

@@ -28,7 +28,10 @@ class ModuleCalls:
 class CallOutputs(NamedTuple):
     described: list[list[Header]]
     """For each call, its outputs in the form of inputs."""
+    assertions: list[list[Header]]
+    """For each call, those that the module evaluated: each has a `kind`, and `operands`."""
     tensors: list[Payload]
+    """The bytes of all outputs, and then of all operands."""
 
 
 class TimingSetup(NamedTuple):

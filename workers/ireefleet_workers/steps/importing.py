@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.protocol.steps.importing import Imported, ImportRequest
 from ireefleet_jobs.resolve.job import Parameters
 from ireefleet_jobs.spec.frontends import FRONTENDS
@@ -13,6 +13,8 @@ from ireefleet_workers.children.watchdog import TaskFailedError
 from ireefleet_workers.frontends import DIALECT_FOLDER, PARAMETER_SCOPE
 from ireefleet_workers.runner.wire import Header
 from ireefleet_workers.steps.model_reader import ModelReader
+
+_NOT_TENSORS = "it takes or gives something other than tensors"
 
 
 def run(request: ImportRequest, attempt: Attempt) -> Imported:
@@ -39,7 +41,11 @@ def run(request: ImportRequest, attempt: Attempt) -> Imported:
                 found, importer = found.replace(saved=model), ModelReader(model, attempt)
             declared = importer.ask("signatures")["functions"]
             found = found.replace(functions=tuple(map(Function.model_validate, declared)))
-        made = importer.ask("convert", **request.model_dump(include={"route", "pins", "as_text"}))
+            if found.functions and all(each.defect for each in found.functions):
+                defect = Failure.of(Fault.DIAGNOSTIC, found.functions[0].defect, _NOT_TENSORS)
+                return found.replace(failure=defect)
+        asked = request.model_dump(include={"route", "pins", "as_text", "decompose"})
+        made = importer.ask("convert", **asked)
         found = found.replace(name=Path(made["path"]).name, digest=attempt.keep(Path(made["path"])))
         found = found.replace(size=attempt.made[found.digest])
         read = importer.ask("describe", path=made["path"])
@@ -58,13 +64,31 @@ def run(request: ImportRequest, attempt: Attempt) -> Imported:
             parameters=(Parameters(scope=PARAMETER_SCOPE, digest=archive, format="irpa"),)
         )
     steps = "; ".join(made["steps"]) or "imported as it is"
+    functions = _functions(read) if request.pins else found.functions or _functions(read)
+    if model.frontend != "mlir":  # Whoever writes MLIR has chosen the expected values too.
+        functions = tuple(_with_precisions(each, read) for each in functions)
     return found.replace(
-        functions=_functions(read) if request.pins else found.functions or _functions(read),
+        functions=functions,
         element_types=frozenset(read["element_types"]),
         route="" if model.frontend == "mlir" else f"{model.frontend}: {steps}",
         files=files,
         warnings=tuple(made["warnings"]),
     )
+
+
+def _with_precisions(function: Function, described: Header) -> Function:
+    narrow: list[str] = next(
+        (f["computed_in"] for f in described["functions"] if f["name"] == function.name), []
+    )
+    if not any(narrow) or len(narrow) != len(function.outputs):
+        return function
+    outputs = (
+        each.replace(computed_in=name)
+        if each.type and each.type.dtype.name in ("f32", "f64")
+        else each
+        for each, name in zip(function.outputs, narrow, strict=True)
+    )
+    return function.replace(outputs=tuple(outputs))
 
 
 def _functions(described: Header) -> tuple[Function, ...]:
@@ -73,6 +97,7 @@ def _functions(described: Header) -> tuple[Function, ...]:
             name=each["name"],
             inputs=parse_arguments(each["inputs"]),
             outputs=parse_arguments(each["outputs"]),
+            assertions=each["assertions"],
         )
         for each in described["functions"]
         if not is_internal(each["name"])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.protocol.calls import Execution
 from ireefleet_jobs.tensors.signatures import Argument
-from ireefleet_jobs.tensors.sources import Tensor
+from ireefleet_jobs.tensors.sources import FormulaTensor, Tensor, is_buffer
 from ireefleet_jobs.tensors.types import DType, raw_bytes
 from ireefleet_workers.attempts import tensors
 from ireefleet_workers.attempts.attempt import Attempt
@@ -27,6 +27,7 @@ def module_calls(execution: Execution, attempt: Attempt) -> ModuleCalls:
                 inputs.append({"number": _number(tensor, dtype, attempt)})
             else:
                 inputs.append({"shape": tensor.type.shape, "element": dtype.hal_code})
+                inputs[-1] |= {"is_buffer": True} if is_buffer(tensor) else {}
                 wanted.append((tensor, dtype))
         calls.append({"function": built.name, "inputs": inputs})
     return ModuleCalls(execution.module, execution.parameters, calls, bytes_of(wanted, attempt))
@@ -35,6 +36,7 @@ def module_calls(execution: Execution, attempt: Attempt) -> ModuleCalls:
 def bytes_of(wanted: Sequence[tuple[Tensor, DType]], attempt: Attempt) -> list[Payload]:
     """Each tensor in that element type."""
     size = sum(tensor.type.count * max(tensor.type.dtype.size, d.size) for tensor, d in wanted)
+    size += sum(tensor.skip for tensor, _ in wanted if isinstance(tensor, FormulaTensor))
     if size <= IN_MEMORY:
         return [raw_bytes(tensors.make(*each, attempt.blobs.open)) for each in wanted]
     made = []

@@ -6,6 +6,7 @@ from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.steps.reference import Referenced, ReferenceRequest
 from ireefleet_jobs.resolve.job import Model
+from ireefleet_jobs.spec.frontends import NUMPY
 from ireefleet_jobs.tensors.sources import StoredTensor
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.attempts.attempt import Attempt
@@ -54,8 +55,18 @@ def ask_framework(
     reply, data = attempt.ask(child, child_limits, request, inputs)
     if "error" in reply:
         raise failed(
-            Fault.REFUSED,
-            f"{model.frontend} itself refuses this case, so IREE is not at fault. "
-            f"Give `inputs` that the model accepts.\n{framework_problem(reply['error'])}",
+            Fault.REFUSED, f"{_refusal(model, calls)}\n{framework_problem(reply['error'])}"
         )
     return reply, data
+
+
+def _refusal(model: Model, calls: Sequence[BoundCall]) -> str:
+    if model.frontend == NUMPY:
+        return f"The reference, {model.name}:{model.symbol}, gives no answer to this case."
+    advice = "Give `inputs` that the model accepts."
+    if ours := next((call for call in calls if call.are_inputs_ours), None):
+        return (
+            f"{model.frontend} refuses this case, but its inputs and their sizes were ours "
+            f"({ours.input_types}), so neither the model nor IREE need be at fault. {advice}"
+        )
+    return f"{model.frontend} itself refuses this case, so IREE is not at fault. {advice}"

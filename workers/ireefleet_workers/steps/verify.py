@@ -22,17 +22,19 @@ def run(request: VerifyRequest, attempt: Attempt) -> Verified:
     program = module_calls(execution, attempt)
     with closing(open_session(attempt, request.toolchain, execution.driver)) as session:
         session.load(program)
-        described, outputs = session.call(attempt.child_limits("The program"))
+        described, assertions, outputs = session.call(attempt.child_limits("The program"))
 
     expected = (each for call in execution.calls for each in call.expect or ())
     size = sum(each.type.byte_size for each in expected if not isinstance(each, IgnoredOutput))
     in_memory = [each for each in outputs if not isinstance(each, Path)]
     kept: Sequence[Payload]
     if size <= IN_MEMORY and len(in_memory) == len(outputs):
-        verified, kept = tensors.judge(request, described, in_memory, attempt.blobs.open)
+        verified, kept = tensors.judge(
+            request, described, assertions, in_memory, attempt.blobs.open
+        )
     else:
         asking = {"op": "judge", "request": request.model_dump_json(), "outputs": described}
-        reply, kept = ask_about_tensors(attempt, asking, outputs)
+        reply, kept = ask_about_tensors(attempt, asking | {"assertions": assertions}, outputs)
         verified = Verified.model_validate_json(reply["answer"])
     for each in kept:
         attempt.keep_bytes(each)

@@ -37,6 +37,8 @@ class ImportRequest(Request):
     pins: tuple[PinnedFunction, ...]
     as_text: bool
     keep_dialect: bool
+    decompose: tuple[str, ...] = ()
+    """Operations, such as `aten.diff`, that the framework is to write as simpler ones."""
 
     def own_inputs(self) -> set[Digest]:
         return set(self.model.files.values())

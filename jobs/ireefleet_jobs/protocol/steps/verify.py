@@ -7,11 +7,13 @@ from ireefleet_jobs.protocol.calls import Execution
 from ireefleet_jobs.protocol.requests import Request
 from ireefleet_jobs.results.report import Output
 from ireefleet_jobs.tensors.comparison import Tolerance
+from ireefleet_jobs.tensors.metrics import Metrics
 
 
 class Verified(Answer):
     compared: bool = False
     outputs: tuple[Output, ...] = ()
+    metrics: Metrics | None = None
 
 
 class VerifyRequest(Request):

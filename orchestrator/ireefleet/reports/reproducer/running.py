@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib import resources
 from typing import Any
 
@@ -14,7 +14,8 @@ from ireefleet_jobs.protocol.steps.verify import VerifyRequest
 from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
 from ireefleet_jobs.results.report import Output
 from ireefleet_jobs.tensors.comparison import Tolerance, precision_of, stated_bounds
-from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor
+from ireefleet_jobs.tensors.narrow import NarrowRule
+from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor, is_buffer
 from ireefleet_jobs.tensors.types import BY_HAL_CODE, DTYPES, DType, TensorType, raw_bytes
 
 
@@ -76,9 +77,18 @@ class RunScript:
         """It makes one call, reads plain numbers loosely, and writes only numpy's own types."""
         call = self.calls[0]
         arguments = (*call.built.inputs, *call.built.outputs)
-        return len(self.calls) == 1 and all(
-            each.type and not each.scalar and _is_plain(each.type.dtype) for each in arguments
+        return (
+            len(self.calls) == 1
+            and not self._asserts
+            and all(
+                each.type and not each.scalar and _is_plain(each.type.dtype) for each in arguments
+            )
         )
+
+    @property
+    def _asserts(self) -> bool:
+        """The tool skips a module's assertions, and does not say so."""
+        return any(each.call.function.assertions or not each.built.outputs for each in self.calls)
 
     @property
     def _needs_judging(self) -> bool:
@@ -88,7 +98,7 @@ class RunScript:
     def _is_judged_by_the_tool(self) -> bool:
         """In a suite our rules are the tool's own, as long as it sees the types as we do."""
         tolerance, call = self.tolerance, self.calls[0]
-        if tolerance.thresholds is None or (tolerance.rtol, tolerance.atol) != (None, None):
+        if tolerance.thresholds is None or not tolerance.replace(thresholds=None).is_default:
             return False
         expected, outputs = call.call.expect or (), call.built.outputs
         return (
@@ -124,6 +134,7 @@ class RunScript:
                 for run in self._other_runs()
             ],
             "nan_passes": self.tolerance.is_old_tool,
+            "accept": self.tolerance.accept and self.tolerance.accept.model_dump(exclude_none=True),
             "rules": {dtype.numpy_name: self._rule_for(dtype) for dtype in DTYPES.values()},
             "elements": {code: dtype.numpy_name for code, dtype in BY_HAL_CODE.items()},
         }
@@ -137,7 +148,14 @@ class RunScript:
                     {"number": int(value.astype("int64")) if dtype.is_exact else float(value)}
                 )
             else:
-                inputs.append({"file": name, "shape": tensor.type.shape, "element": dtype.hal_code})
+                inputs.append(
+                    {
+                        "file": name,
+                        "shape": tensor.type.shape,
+                        "element": dtype.hal_code,
+                        "is_buffer": is_buffer(tensor),
+                    }
+                )
         expected = call.call.expect and [
             None
             if isinstance(each, IgnoredOutput)
@@ -149,6 +167,11 @@ class RunScript:
             "function": call.built.name,
             "inputs": inputs,
             "declared": declared,
+            "narrow": [
+                (rule := NarrowRule.of(each, self.tolerance)) and asdict(rule)
+                for each in call.call.function.outputs
+            ],
+            "assertions": call.call.function.assertions,
             "expected": expected,
         }
 

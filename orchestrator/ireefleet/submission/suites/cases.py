@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from ireefleet.submission.suites.torch_ops import DESCRIPTION, read_description
 from ireefleet_jobs.base.errors import SpecError
 from ireefleet_jobs.base.text import counted, decode_text
 from ireefleet_jobs.iree.flags import name_of
@@ -20,10 +21,14 @@ _MOST_LINES = 100_000
 """With those of the files that it includes, which may each include others many times."""
 
 
+def is_described(files: Sequence[str]) -> bool:
+    return FLAG_FILE in files or DESCRIPTION in files
+
+
 def is_case(files: Sequence[str]) -> bool:
     """Raw tensors beside MLIR are of no use without the flags, so those must have gone missing."""
     has_tensors = any(re.fullmatch(r"(in|out)put_?\d*\.bin", name) for name in files)
-    return FLAG_FILE in files or (has_tensors and sum(name.endswith(_MLIR) for name in files) == 1)
+    return is_described(files) or (has_tensors and sum(name.endswith(_MLIR) for name in files) == 1)
 
 
 def read_case(folder: str, files: Sequence[str], name: str) -> Program:
@@ -33,13 +38,17 @@ def read_case(folder: str, files: Sequence[str], name: str) -> Program:
     if len(sources) != 1:
         problem = f"The folder has {counted(len(sources), 'MLIR file')}. A case needs exactly one."
         return Program(source=f"{folder}/model.mlir", problem=problem, **program)
+    described_in = DESCRIPTION if DESCRIPTION in files and FLAG_FILE not in files else FLAG_FILE
     try:
-        case, parameters = _case_of(_flags_of(folder), folder)
+        if described_in == DESCRIPTION:
+            case, parameters = read_description(folder), dict[str, list[str]]()
+        else:
+            case, parameters = _case_of(_flags_of(folder), folder)
     except OSError as error:
         missing = os.path.basename(error.filename)
         case, parameters = Case(problem=f"{missing}: {error.strerror}. Put it back."), {}
     except (ValueError, SpecError) as error:
-        case, parameters = Case(problem=f"{FLAG_FILE}: {error}"), {}
+        case, parameters = Case(problem=f"{described_in}: {error}"), {}
     if parameters:
         program["parameters"] = parameters
     return Program(source=f"{folder}/{sources[0]}", case=(case,), **program)

@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from ireefleet.submission.packing import flags_from
 from ireefleet_jobs.base.errors import SpecError, at
@@ -29,6 +32,8 @@ class _Keys(Spec):
     skip_run_tests: Many[str] = ()
     expected_compile_failures: Many[str] = ()
     expected_run_failures: Many[str] = ()
+    golden_times_ms: dict[str, Annotated[float, Field(ge=0)]] = {}
+    tolerance_factor: Annotated[float, Field(gt=0)] = 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class SuiteConfig:
     target: Target
     lists: dict[str, dict[str, str]]
     """For each list, its entries as they are written, by the end of a path that each means."""
+    golden_times: dict[str, float]
+    """The most seconds that a call should take, by the end of a path."""
 
     @staticmethod
     def read(path: Path) -> "SuiteConfig":
@@ -56,7 +63,23 @@ class SuiteConfig:
             raise SpecError(error.problem, error.place, str(path)) from None
         names = (*FAILURE_LISTS.values(), *_SKIP_LISTS.values())
         lists = {name: {tail_of(entry): entry for entry in getattr(keys, name)} for name in names}
-        return SuiteConfig(path, text, target, lists)
+        scale = keys.tolerance_factor / 1000
+        golden = {tail_of(entry): ms * scale for entry, ms in keys.golden_times_ms.items()}
+        return SuiteConfig(path, text, target, lists, golden)
+
+
+def read_configs(paths: Sequence[Path]) -> list[SuiteConfig]:
+    """Those that share a `config_name` go by their files' stems, or else by their paths."""
+    configs = [SuiteConfig.read(path) for path in paths]
+    for name_of in (lambda path: path.stem, lambda path: str(path.with_suffix(""))[-200:]):
+        counts = Counter(each.target.label for each in configs)
+        configs = [
+            replace(each, target=each.target.replace(name=name_of(each.path)))
+            if counts[each.target.label] > 1
+            else each
+            for each in configs
+        ]
+    return configs
 
 
 def with_configs(spec: JobSpec, configs: Sequence[SuiteConfig], base: Path) -> JobSpec:
@@ -69,7 +92,13 @@ def with_configs(spec: JobSpec, configs: Sequence[SuiteConfig], base: Path) -> J
                 if steps := [s for s, key in lists.items() if config.lists[key].keys() & tails]:
                     into[config.target.label] = steps[0]
         cases = tuple(case.replace(xfail={}) if case.xfail else case for case in program.case)
-        programs.append(program.replace(xfail=xfail, skip=skip, targets=(), case=cases))
+        program = program.replace(xfail=xfail, skip=skip, targets=(), case=cases)
+        golden = {
+            c.target.label: c.golden_times[t]
+            for c in configs
+            for t in c.golden_times.keys() & tails
+        }
+        programs.append(program.replace(golden_times=golden) if golden else program)
     return spec.replace(target=tuple(c.target for c in configs), program=tuple(programs))
 
 

@@ -5,14 +5,24 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ireefleet.submission.suites.cases import FLAG_FILE, is_case, read_case
-from ireefleet_jobs.base.errors import SpecError
+from ireefleet.submission.hub import HubSource, weights_among
+from ireefleet.submission.suites.cases import is_case, is_described, read_case
+from ireefleet_jobs.base.errors import SpecError, at
 from ireefleet_jobs.base.text import as_name
-from ireefleet_jobs.spec.frontends import FRONTENDS, SAVED_MODEL, is_mlir_text, split_source
+from ireefleet_jobs.spec.frontends import (
+    FRONTENDS,
+    HUB_CONFIG,
+    HUB_PREFIX,
+    SAVED_MODEL,
+    is_mlir_text,
+    split_source,
+)
 from ireefleet_jobs.spec.job_spec import JobSpec, Program
 
 # A Python file needs a `:Name`, and a compiled module in a folder is most often a leftover.
 _MODELS = tuple({s for each in FRONTENDS.values() for s in each.suffixes} - {".py", ".vmfb"})
+_MODELS_IN_A_FOLDER = tuple({*_MODELS} - {".h5"})
+"""HDF5 holds data sets and bare weights as often as models."""
 
 
 def spec_of_models(sources: Sequence[object], *, has_configs: bool = False) -> JobSpec:
@@ -23,11 +33,14 @@ def spec_of_models(sources: Sequence[object], *, has_configs: bool = False) -> J
         if not isinstance(path, str) or is_mlir_text(path):
             programs.append(Program(source=path))
             continue
+        if path.startswith(HUB_PREFIX):
+            programs.append(Program(source=path, keep_going=len(sources) > 1))
+            continue
         for match in _matches(os.path.expanduser(path)):
             if os.path.isdir(match) and not _is_one_model(match, os.listdir(match)):
                 programs += _programs_below(os.path.abspath(match))
                 name = name or as_name(os.path.basename(os.path.abspath(match)))
-            elif has_configs and match.endswith(".mlir") and FLAG_FILE in _beside(match):
+            elif has_configs and match.endswith(".mlir") and is_described(_beside(match)):
                 folder = os.path.dirname(os.path.abspath(match))
                 programs.append(
                     read_case(folder, _beside(match), as_name(os.path.basename(folder)))
@@ -41,6 +54,9 @@ def spec_of_models(sources: Sequence[object], *, has_configs: bool = False) -> J
 def default_name(program: Program) -> str:
     if program.name or not isinstance(program.source, str) or is_mlir_text(program.source):
         return program.name or ""
+    if program.source.startswith(HUB_PREFIX):
+        with at("source"):
+            return HubSource.parse(program.source).name
     path = os.path.normpath(split_source(program.source)[0])
     name = os.path.basename(path)
     return os.path.splitext(name)[0] if name.lower().endswith((*_MODELS, ".py", ".vmfb")) else name
@@ -104,7 +120,8 @@ def _is_one_model(folder: str, entries: Sequence[str]) -> bool:
             for entry in entries
         )
     )
-    return SAVED_MODEL in entries or is_onnx_test
+    is_from_the_hub = HUB_CONFIG in entries and bool(weights_among([*entries]))
+    return SAVED_MODEL in entries or is_onnx_test or is_from_the_hub
 
 
 def _programs_below(root: str) -> list[Program]:
@@ -136,7 +153,9 @@ def _walk(root: str) -> Iterator[Program]:
             yield Program(source=folder, name=name_of(folder), keep_going=True)
             continue
         else:
-            for path in (f"{folder}/{name}" for name in files if name.lower().endswith(_MODELS)):
+            for path in (
+                f"{folder}/{name}" for name in files if name.lower().endswith(_MODELS_IN_A_FOLDER)
+            ):
                 yield Program(source=path, name=name_of(os.path.splitext(path)[0]), keep_going=True)
         folders += inner
 

@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.protocol.graphs import GraphValue, Operation, Piece
-from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.frontends import Source
 from ireefleet_workers.frontends.graphs import STEM, Cut, ProgramGraph
-from ireefleet_workers.frontends.torch import argument_of, forget_derived_ranges, read_program
+from ireefleet_workers.frontends.torch.exporting import dynamic_sizes, save_program, zeros
+from ireefleet_workers.frontends.torch.loading import read_program
+from ireefleet_workers.frontends.torch.lowering import forget_derived_ranges
+from ireefleet_workers.frontends.torch.signatures import argument_of, is_constant, user_outputs
 
 
 class TorchGraph(ProgramGraph):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, program: Any, file: str) -> None:
         super().__init__()
-        self._program = program = read_program(source)
+        self._program = program
         self._is_rewritten = any(map(_changes_a_tensor, program.graph.nodes))
         if self._is_rewritten:  # Or a value would depend on when it is looked at.
             forget_derived_ranges(program)
@@ -30,6 +32,8 @@ class TorchGraph(ProgramGraph):
         by_name = {node.name: node for node in program.graph.nodes}
         stored = dict(program.state_dict) | dict(program.constants)
         for spec in program.graph_signature.input_specs:
+            if is_constant(spec.arg):
+                continue
             value = self._add(by_name[spec.arg.name])
             if spec.kind == InputKind.USER_INPUT:
                 self.inputs.append(value)
@@ -41,11 +45,9 @@ class TorchGraph(ProgramGraph):
             elif (
                 node.op == "call_function" and node not in self.index_of and not _only_checks(node)
             ):
-                self._add_operation(node, source.model.name)
-        outputs = (
-            s for s in program.graph_signature.output_specs if s.kind == OutputKind.USER_OUTPUT
-        )
-        self.outputs = [self.index_of[by_name[spec.arg.name]] for spec in outputs]
+                self._add_operation(node, file)
+        outputs = (each for each in user_outputs(program) if not is_constant(each))
+        self.outputs = [self.index_of[by_name[each.name]] for each in outputs]
 
     def spelling_in_mlir(self, operation: Operation) -> str:
         return f"torch.{operation.op.removesuffix('.default')}"
@@ -60,15 +62,14 @@ class TorchGraph(ProgramGraph):
             self._copy(piece, made, graph, root, cut)
             returned += [made[value] for value in piece.outputs]
         graph.output(tuple(returned))
-        examples = tuple(_zeros(cut.examples.get(value, cut.types[value])) for value in entering)
-        sizes = tuple(_dynamic_sizes(cut.types[value]) for value in entering)
+        examples = tuple(zeros(cut.examples.get(value, cut.types[value])) for value in entering)
+        sizes = tuple(dynamic_sizes(cut.types[value]) for value in entering)
         program = torch.export.export(
             torch.fx.GraphModule(root, graph),
             examples,
             dynamic_shapes=sizes if any(sizes) else None,
         )
-        program.example_inputs = None  # They would be saved, and may be large.
-        torch.export.save(program, path := out / f"{STEM}.pt2")
+        save_program(program, path := out / f"{STEM}.pt2")
         return path.name, [f"input_{n}" for n in range(len(entering))]
 
     def _add(self, node: Any) -> int:
@@ -123,7 +124,7 @@ class TorchGraph(ProgramGraph):
 
 
 def read(source: Source, function: str) -> ProgramGraph:
-    return TorchGraph(source)
+    return TorchGraph(read_program(source), source.model.name)
 
 
 def _with_noise(tensor: Any, noise: float) -> Any:
@@ -145,11 +146,3 @@ def _location_of(node: Any) -> str:
     own = [(file, line) for file, line in frames if "/torch/" not in file] or frames
     lines = [f"{Path(file).name}:{line}" for file, line in own[-1:]]
     return ", ".join([*modules[-1:], *lines])
-
-
-def _zeros(type: TensorType) -> Any:
-    return torch.zeros(type.static_shape, dtype=getattr(torch, type.dtype.numpy_name))
-
-
-def _dynamic_sizes(type: TensorType) -> dict[int, Any]:
-    return {axis: torch.export.Dim.AUTO for axis, size in enumerate(type.shape) if size is None}

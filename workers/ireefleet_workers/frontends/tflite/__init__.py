@@ -10,6 +10,7 @@ from ai_edge_litert import interpreter as litert
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import (
+    SEVERAL_SHAPES,
     Conversion,
     Converted,
     Frontend,
@@ -30,22 +31,26 @@ _DYNAMIC_RANGE = (
 
 class TfLite(Frontend):
     def signatures(self, source: Source) -> list[Function]:
-        return [TfLiteReference(source).function]
+        return TfLiteReference(source).functions()
 
     def convert(self, conversion: Conversion) -> Converted:
         import tosa_converter_for_tflite as converter
 
         path, steps = conversion.source.path, ["converted to TOSA"]
         if conversion.pins:
-            types, path = conversion.pinned_types(), conversion.out / "pinned.tflite"
-            flatbuffer.write_pinned(conversion.source.path, types, path)
-            steps.append(f"sizes pinned to {', '.join(map(str, types))}")
-        # As bytecode: the converter's text is in a syntax of TOSA that IREE's parser refuses.
-        bytecode = conversion.out / "tosa.mlirbc"
-        converter.tflite_flatbuffer_to_tosa_mlir(
-            str(path), str(bytecode), converter.TosaConverterOutputFormat.Bytecode
-        )
-        with mlir.parsed(bytecode) as module:
+            subgraphs = {each.function: each.subgraph for each in flatbuffer.entries_in(path)}
+            pins = {subgraphs[pin.function]: pin.inputs for pin in conversion.pins}
+            if len(pins) < len(conversion.pins):
+                raise RefusedError(SEVERAL_SHAPES)
+            flatbuffer.write_pinned(path, pins, path := conversion.out / "pinned.tflite")
+            types = (str(type) for pin in conversion.pins for type in pin.inputs)
+            steps.append(f"sizes pinned to {', '.join(types)}")
+        # The converter's TOSA is not quite IREE's. IREE's parser refuses its text for several
+        # operations, and its bytecode for variables.
+        formats, tosa = converter.TosaConverterOutputFormat, conversion.out / "tosa.mlirbc"
+        format = formats.Text if flatbuffer.has_variables(path) else formats.Bytecode
+        converter.tflite_flatbuffer_to_tosa_mlir(str(path), str(tosa), format)
+        with mlir.parsed(tosa) as module:
             if saturation.saturate(module, flatbuffer.quantizers_in(path)):
                 steps.append("QUANTIZE made to saturate")
             return Converted(conversion.write(str(module)), steps)
@@ -67,23 +72,28 @@ class TfLiteReference(Reference):
                 f"{name} is truncated or damaged: LiteRT cannot load it. "
                 f"Export or download it again.\n{error}"
             ) from None
-        signatures = self._interpreter.get_signature_list()
-        if len(signatures) > 1:
-            raise RefusedError(
-                f"{name} has the signatures {', '.join(signatures)}. Convert one at a time."
+        self._entries = {each.function: each for each in flatbuffer.entries_in(source.path)}
+
+    def functions(self) -> list[Function]:
+        return [
+            Function(name=name, inputs=_arguments(inputs), outputs=_arguments(outputs))
+            for name, (inputs, outputs) in zip(
+                self._entries, map(self._tensors, self._entries), strict=True
             )
-        self._inputs = self._interpreter.get_input_details()
-        self._outputs = self._interpreter.get_output_details()
-        runner = self._interpreter.get_signature_runner() if signatures else None
-        self.function = Function(
-            name="main",
-            inputs=_arguments(self._inputs, runner.get_input_details() if runner else {}),
-            outputs=_arguments(self._outputs, runner.get_output_details() if runner else {}),
-        )
+        ]
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
-        interpreter = self._interpreter
-        given = [(each["index"], array) for each, array in zip(self._inputs, inputs, strict=True)]
+        interpreter, (takes, gives) = self._interpreter, self._tensors(function.name)
+        if key := self._entries[function.name].signature:
+            runner = interpreter.get_signature_runner(key)
+            feed = {each["name"]: array for each, array in zip(takes, inputs, strict=True)}
+
+            def call_signature() -> list[Array]:
+                results = runner(**feed)
+                return [results[each["name"]] for each in gives]
+
+            return call_signature
+        given = [(each["index"], array) for each, array in zip(takes, inputs, strict=True)]
 
         def call() -> list[Array]:
             for index, array in given:
@@ -92,20 +102,30 @@ class TfLiteReference(Reference):
             for index, array in given:
                 interpreter.set_tensor(index, array)
             interpreter.invoke()
-            return [interpreter.get_tensor(each["index"]) for each in self._outputs]
+            return [interpreter.get_tensor(each["index"]) for each in gives]
 
         return call
+
+    def _tensors(self, function: str) -> tuple[list[Any], list[Any]]:
+        """Its inputs and outputs in the graph's order, under the signature's names, if any."""
+        entry = self._entries[function]
+        if entry.signature is None:
+            return self._interpreter.get_input_details(), self._interpreter.get_output_details()
+        runner = self._interpreter.get_signature_runner(entry.signature)
+        takes, gives = (
+            {each["index"]: each | {"name": name} for name, each in side.items()}
+            for side in (runner.get_input_details(), runner.get_output_details())
+        )
+        return [takes[i] for i in entry.inputs], [gives[i] for i in entry.outputs]
 
     def caveats(self, function: Function) -> list[str]:
         return [_DYNAMIC_RANGE] if flatbuffer.has_dynamic_range(self._path) else []
 
 
-def _arguments(tensors: Sequence[Any], by_name: dict[str, Any]) -> tuple[Argument, ...]:
-    """In the graph's order, which TOSA keeps, under the signature's names where it has some."""
-    names = {each["index"]: name for name, each in by_name.items()}
+def _arguments(tensors: Sequence[Any]) -> tuple[Argument, ...]:
     return tuple(
         Argument(
-            name=names.get(each["index"], each["name"]),
+            name=each["name"],
             type=TensorType(
                 tuple(None if size < 0 else int(size) for size in each["shape_signature"]),
                 dtype_of(np.dtype(each["dtype"])),

@@ -1,6 +1,6 @@
 """What LiteRT's interpreter does not tell or do, read from the model's file or written to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,44 @@ class Quantizer:
     zero_point: int
 
 
-def write_pinned(source: Path, types: Sequence[TensorType], destination: Path) -> None:
-    """Only the inputs need their sizes: the converter infers the rest."""
+@dataclass(frozen=True)
+class Entry:
+    """A subgraph that can be called, with its tensors in the order that TOSA keeps."""
+
+    function: str
+    """As the converter names it."""
+    signature: str | None
+    subgraph: int
+    inputs: list[int]
+    outputs: list[int]
+
+
+def entries_in(path: Path) -> list[Entry]:
+    model = flatbuffer_utils.read_model(path)
+    keyed = {each.signatureKey.decode(): each.subgraphIndex for each in model.signatureDefs or ()}
+    entries = []
+    for key, index in keyed.items() or [(None, 0)]:
+        graph = model.subgraphs[index]
+        name = (graph.name or key.encode()).decode() if key and len(keyed) > 1 else "main"
+        inputs, outputs = (
+            [] if side is None else list(side) for side in (graph.inputs, graph.outputs)
+        )
+        entries.append(Entry(name, key, index, inputs, outputs))
+    return entries
+
+
+def has_variables(path: Path) -> bool:
+    return any(code == schema.BuiltinOperator.VAR_HANDLE for code, _, _ in _operations(path))
+
+
+def write_pinned(source: Path, pins: Mapping[int, Sequence[TensorType]], destination: Path) -> None:
+    """`pins` are by subgraph. Only the inputs need their sizes: the converter infers the rest."""
     model = flatbuffer_utils.read_model(source)
-    graph = model.subgraphs[0]
-    for index, type in zip(graph.inputs, types, strict=True):
-        graph.tensors[index].shape = list(type.static_shape)
-        graph.tensors[index].shapeSignature = None
+    for subgraph, types in pins.items():
+        graph = model.subgraphs[subgraph]
+        for index, type in zip(graph.inputs, types, strict=True):
+            graph.tensors[index].shape = list(type.static_shape)
+            graph.tensors[index].shapeSignature = None
     flatbuffer_utils.write_model(model, destination)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ireefleet_jobs.planning.equipping import equip
 from ireefleet_jobs.planning.flow import Flow
-from ireefleet_jobs.planning.start import equip
 from ireefleet_jobs.planning.workflows.explain.pieces import CutPlanner
 from ireefleet_jobs.planning.workflows.explain.side_by_side import SearchEndedError
 from ireefleet_jobs.planning.workflows.explain.subject import Subject

@@ -19,6 +19,7 @@ from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.results.explanation import Explanation
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.spec.frontends import FRONTENDS
+from ireefleet_jobs.tensors.assertions import FAILED_ASSERTION
 
 R = TypeVar("R", bound=Request)
 _NOT_IREES_STEPS = {
@@ -157,6 +158,8 @@ class Subject(Value):
             return f"{what}, so no operation can be blamed. {said}"
         if not self.task_ids or (step is Step.VERIFY and not self.verify):
             return f"It was refused before it ran, so no operation can be blamed. {said}"
+        if self.result.cause == FAILED_ASSERTION:
+            return f"It checks itself and returns nothing, so there is no value to trace. {said}"
         if model:
             return ""
         if step is Step.IMPORT:

@@ -1,0 +1,135 @@
+"""A module that the fleet has compiled, called in this process like a function."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from ireefleet_jobs.base.errors import InputError, RequestError, suggest
+from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.tensors.lazy import np
+from ireefleet_jobs.tensors.signatures import Argument, Function
+from ireefleet_jobs.tensors.types import TensorType, as_array, raw_bytes
+from ireefleet_workers.runner.wire import Header
+
+_PARAMETERS = "parameters/"
+
+
+class CompiledModule:
+    """Each function is an attribute. A module with one function can be called itself.
+
+    It keeps its state between calls, and outlives the fleet that made it.
+    """
+
+    def __init__(
+        self,
+        result: Result,
+        functions: Sequence[Function],
+        driver: str,
+        download: Callable[[str, Path], None],
+    ) -> None:
+        assert result.artifact
+        self.result, self.functions, self._driver = result, {f.name: f for f in functions}, driver
+        self._folder = Path(tempfile.mkdtemp(prefix="ireefleet-"))
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        download(result.artifact, self._folder / "module.vmfb")
+        self._archives: list[Header] = []
+        for name, digest in result.files.items():
+            if name.startswith(_PARAMETERS):
+                download(digest, path := self._folder / Path(name).name)
+                self._archives.append({"scope": path.stem, "path": str(path), "format": "irpa"})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(self.functions) != 1:
+            raise RequestError(f"Say which function to call. {suggest('', self.functions)}")
+        return self[next(iter(self.functions))](*args, **kwargs)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, self.functions[name])
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in (functions := self.__dict__.get("functions", {})):
+            raise AttributeError(f"The module has no function '{name}'. {suggest(name, functions)}")
+        return self[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.functions]
+
+    def __repr__(self) -> str:
+        return f"<CompiledModule {'; '.join(map(str, self.functions.values()))}>"
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write the module, and beside it the archive of its weights if it has one."""
+        written = [Path(shutil.copyfile(self._folder / "module.vmfb", path))]
+        for archive in self._archives:
+            written.append(shutil.copyfile(archive["path"], Path(path).with_suffix(".irpa")))
+        return written
+
+    @cached_property
+    def _loaded(self) -> Any:
+        """Only at the first call, so that one for a device which is not here can still be saved."""
+        from ireefleet_workers.runner.execute import LoadedModule
+
+        module = str(self._folder / "module.vmfb")
+        request = {"device": self._driver, "module": module, "parameters": self._archives}
+        try:
+            return LoadedModule(request | {"calls": []}, [])
+        except Exception as error:
+            raise RequestError(
+                f"This machine cannot load the module on {self._driver}. Compile it for a device "
+                f"that is here, and with the IREE that is installed here.\n{error}"
+            ) from None
+
+    def _call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        from ireefleet_workers.attempts.tensors import output_array
+
+        if function.defect:
+            raise RequestError(function.defect)
+        try:
+            arrays = list(map(_fitted, _in_order(function, args, kwargs), function.inputs))
+        except InputError as error:
+            raise RequestError(f"{error} Make the call fit {function}.") from None
+        inputs = [
+            {"number": array.item()}
+            if argument.scalar
+            else {"shape": array.shape, "element": TensorType.of(array).dtype.hal_code}
+            for array, argument in zip(arrays, function.inputs, strict=True)
+        ]
+        tensors = (raw_bytes(a) for a, i in zip(arrays, inputs, strict=True) if "shape" in i)
+        described, data = self._loaded.call_now(
+            {"function": function.name, "inputs": inputs}, tensors
+        )
+        buffers, declared = (
+            map(bytearray, data),
+            (*function.outputs, *[Argument()] * len(described)),
+        )
+        outputs = [output_array(each, buffers, declared[i]) for i, each in enumerate(described)]
+        return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+
+
+def _in_order(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    rest = [each.name for each in function.inputs[len(args) :]]
+    if len(args) > len(function.inputs) or sorted(rest) != sorted(kwargs):
+        given = ", ".join([f"{len(args)} in order", *kwargs])
+        raise InputError(f"It takes {len(function.inputs)} inputs, and was given {given}.")
+    return [*args, *(kwargs[name] for name in rest)]
+
+
+def _fitted(value: Any, argument: Argument) -> Any:
+    """IREE would not check the shape. Floats may be narrowed, as numpy's default is f64."""
+    array, wanted = as_array(value), argument.type
+    given = TensorType.of(array)
+    if wanted is None:
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(wanted.dtype.numpy, copy=False)
+    is_kept = not wanted.dtype.is_exact or cast is array or np.array_equal(cast, array)
+    if not wanted.admits_shape(array.shape) or not is_kept:
+        raise InputError(
+            f"The input {argument.name} is {given}, but must be {wanted}.".replace("  ", " ")
+        )
+    return cast

@@ -1,0 +1,133 @@
+"""Fetch `hf:ORG/NAME[@REVISION]` and `hf:ORG/NAME/PATH` into Hugging Face's own cache."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ireefleet_jobs.base.errors import suggest
+from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, frontend_of, install_command
+
+_SPELLING = re.compile(r"([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/([^@]+))?(?:@(.+))?")
+_WEIGHTS = (r"model(-\d+-of-\d+)?\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
+
+
+def weights_among(names: list[str]) -> list[str]:
+    """The weights in the best format that a model has, with what else loading it needs."""
+    for kind in _WEIGHTS:
+        if weights := [name for name in names if re.fullmatch(rf"{kind}(\.index\.json)?", name)]:
+            return [*{"preprocessor_config.json"}.intersection(names), *sorted(weights)]
+    return []
+
+
+@dataclass(frozen=True)
+class HubSource:
+    repository: str
+    revision: str | None
+    file: str
+
+    @staticmethod
+    def parse(source: str) -> "HubSource":
+        match = _SPELLING.fullmatch(source.removeprefix(HUB_PREFIX).strip().strip("/"))
+        if not match:
+            raise ValueError(
+                f"write {source!r:.80} as hf:ORG/NAME, such as hf:distilbert/distilgpt2. "
+                "@REVISION or /PATH may follow."
+            )
+        return HubSource(match[1], match[2] or match[4], match[3] or "")
+
+    @property
+    def name(self) -> str:
+        model = self.repository.rpartition("/")[2]
+        return f"{model}/{self.file.rpartition('.')[0] or self.file}" if self.file else model
+
+    def fetch(self) -> tuple[list[Path], str]:
+        """Its files, of which the first is the model's file or config, and its full name."""
+        try:
+            import huggingface_hub as hub
+        except ImportError:
+            raise ValueError(f"this needs an extra. Run: {install_command('hf')}") from None
+        with self._in_plain_words():
+            first = self.file or HUB_CONFIG
+            if self.file:
+                frontend_of(self.file)
+            path = Path(hub.hf_hub_download(self.repository, first, revision=self.revision))
+            snapshot = path.parents[first.count("/")]
+            commit, paths = snapshot.name, [path]
+            for name in self._companions(path, commit, snapshot):
+                paths.append(Path(hub.hf_hub_download(self.repository, name, revision=commit)))
+        return paths, f"{HUB_PREFIX}{self.repository}@{commit}{'/' * bool(self.file)}{self.file}"
+
+    def _companions(self, first: Path, commit: str, snapshot: Path) -> list[str]:
+        if not self.file:
+            self._refuse_remote_code(first)
+        names = self._names(commit, snapshot)
+        if self.file:  # ONNX keeps large weights beside the model.
+            return [name for name in names if name.startswith((f"{self.file}_", f"{self.file}."))]
+        if not (weights := weights_among(names)):
+            raise ValueError(f"{self.repository} has no weights for PyTorch. {self._advice(names)}")
+        return weights
+
+    def _names(self, commit: str | None, snapshot: Path | None = None) -> list[str]:
+        """With no network, what the cache has of that commit."""
+        import huggingface_hub as hub
+
+        try:
+            info = hub.model_info(self.repository, revision=commit)
+            return [each.rfilename for each in info.siblings or ()]
+        except (OSError, hub.errors.HTTPError):
+            if snapshot is None:
+                return []
+            return [str(each.relative_to(snapshot)) for each in snapshot.rglob("*")]
+
+    def _refuse_remote_code(self, config_path: Path) -> None:
+        """Before its weights are fetched. Only the node can tell, if this machine cannot."""
+        config = json.loads(config_path.read_bytes())
+        if not config.get("auto_map"):
+            return
+        try:
+            from transformers import CONFIG_MAPPING
+        except ImportError:
+            return
+        if config.get("model_type") not in CONFIG_MAPPING:
+            raise ValueError(
+                f"{self.repository} needs code from its own repository, which is never run. If "
+                "you trust it, build the model in a Python file and give that as file.py:Name."
+            )
+
+    def _advice(self, names: list[str]) -> str:
+        if self.file and names:
+            return suggest(self.file, names)
+        models = [name for name in names if name.endswith((".onnx", ".tflite", ".keras", ".pt2"))]
+        return f"Name one of its files, as in hf:{self.repository}/{next(iter(models), 'PATH')}."
+
+    @contextmanager
+    def _in_plain_words(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        name = self.repository
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise ValueError(
+                f"{name} is gated. Accept its terms on its page at Hugging Face, and sign in "
+                "with `hf auth login` or by setting HF_TOKEN."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise ValueError(f"{name} has no revision {self.revision}. Check it.") from None
+        except errors.RepositoryNotFoundError:
+            raise ValueError(
+                f"Hugging Face has no model {name}, or it is private. Check the name, or sign in "
+                "with `hf auth login`."
+            ) from None
+        except errors.RemoteEntryNotFoundError:
+            advice = self._advice(self._names(self.revision))
+            raise ValueError(f"{name} has no {self.file or HUB_CONFIG}. {advice}") from None
+        except (OSError, errors.HTTPError) as error:
+            said = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ValueError(
+                f"{name} cannot be fetched, and is not in the cache: {said.rstrip('.')}. Check its "
+                "name and the network, or give a folder that holds it."
+            ) from None

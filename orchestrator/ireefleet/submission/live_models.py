@@ -1,0 +1,63 @@
+"""Save a model that lives in the caller's process, so that it can travel as a file."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ireefleet_jobs.resolve.job import InputTypes
+from ireefleet_workers.runner.wire import RefusedError
+
+
+def save_live_model(model: Any, folder: Path, calls: Callable[[], Sequence[InputTypes]]) -> Path:
+    """`calls` gives the types that its cases pass, for a model that must be traced."""
+    name = str(getattr(model, "__name__", type(model).__name__)).strip("<>")
+    try:
+        return _save(model, folder / name, calls)
+    except (RefusedError, _NotAModelError) as error:
+        raise ValueError(str(error)) from None
+    except Exception as error:  # Tracing runs the caller's own code.
+        said = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{name} cannot be exported: {type(error).__name__}: {said}") from error
+
+
+class _NotAModelError(Exception):
+    pass
+
+
+def _save(model: Any, stem: Path, calls: Callable[[], Sequence[InputTypes]]) -> Path:
+    """Whoever holds a live model has imported its framework already."""
+    loaded = sys.modules.get
+    if (keras := loaded("keras")) and isinstance(model, keras.Model):
+        model.export(str(path := stem.with_name(model.name)), verbose=False)
+    elif (tf := loaded("tensorflow")) and isinstance(model, tf.Module):
+        tf.saved_model.save(model, str(path := stem))
+    elif (onnx := loaded("onnx")) and isinstance(model, onnx.ModelProto):
+        _save_onnx(onnx, model, path := stem.with_name("model.onnx"))
+    elif (torch := loaded("torch")) and isinstance(model, torch.export.ExportedProgram):
+        from ireefleet_workers.frontends.torch.exporting import save_program
+
+        save_program(model, path := stem.with_name("model.pt2"))
+    elif torch and isinstance(model, torch.nn.Module):
+        from ireefleet_workers.frontends.torch.exporting import save_module
+
+        save_module(model, calls(), path := stem.with_suffix(".pt2"))
+    elif (jax := loaded("jax")) and (callable(model) or isinstance(model, jax.export.Exported)):
+        from ireefleet_workers.frontends.jax.exporting import save_function
+
+        save_function(model, calls(), path := stem.with_suffix(".jaxexport"))
+    else:
+        raise _NotAModelError(
+            "a source is a path, MLIR text, a tf.Module, a Keras model, a torch.nn.Module, an "
+            f"ExportedProgram, an onnx.ModelProto or a JAX function, not {model!r:.60}."
+        )
+    return path
+
+
+def _save_onnx(onnx: Any, model: Any, path: Path) -> None:
+    """A file holds 2 GiB. Moving the weights out of it changes the model, so that takes a copy."""
+    if sum(len(each.raw_data) for each in model.graph.initializer) < 1 << 30:
+        onnx.save(model, path)
+    else:
+        (copy := onnx.ModelProto()).CopyFrom(model)
+        onnx.save(copy, path, save_as_external_data=True, location="model.data")

@@ -1,0 +1,10 @@
+"""A Hugging Face model as the graph of its exported program."""
+
+from ireefleet_workers.frontends import Source
+from ireefleet_workers.frontends.graphs import ProgramGraph
+from ireefleet_workers.frontends.graphs.torch import TorchGraph
+from ireefleet_workers.frontends.hf import FRONTEND
+
+
+def read(source: Source, function: str) -> ProgramGraph:
+    return TorchGraph(FRONTEND.program(source), source.model.name)

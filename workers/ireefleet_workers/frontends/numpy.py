@@ -1,0 +1,65 @@
+"""A user's own function of numpy arrays, as the reference for a program of any frontend."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.tensors.signatures import Argument, Function
+from ireefleet_jobs.tensors.types import Array, as_array, dtype_of
+from ireefleet_workers.frontends import Frontend, Reference, Source
+from ireefleet_workers.frontends.user_code import named_value, user_code
+from ireefleet_workers.runner.wire import RefusedError
+
+
+class Numpy(Frontend):
+    def load(self, source: Source) -> Reference:
+        return NumpyReference(source)
+
+
+class NumpyReference(Reference):
+    def __init__(self, source: Source) -> None:
+        self._source, self.engine = source, f"numpy {np.__version__}"
+        with user_code(source):
+            self._function = named_value(source)
+
+    def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+        def call() -> list[Array]:
+            with user_code(self._source):
+                results = _in_order(self._function(*(each.copy() for each in inputs)), function)
+            return [_as_declared(*pair) for pair in zip(results, function.outputs, strict=True)]
+
+        return call
+
+
+def _in_order(results: Any, function: Function) -> Sequence[Any]:
+    names = [each.name for each in function.outputs]
+    if isinstance(results, Mapping):
+        results = [results[n] for n in names] if set(results) == set(names) else [*results.values()]
+    elif results is None:
+        results = []
+    elif not isinstance(results, tuple) and not (isinstance(results, list) and len(names) > 1):
+        results = [results]
+    if len(results) != len(names):
+        raise RefusedError(f"It returns {len(results)} values, which does not fit {function}.")
+    return list(results)
+
+
+def _as_declared(result: Any, output: Argument) -> Array:
+    """numpy widens freely, and a reference may well compute in more bits on purpose."""
+    array = as_array(result)
+    try:
+        own = dtype_of(array.dtype)
+    except InputError:
+        raise RefusedError(f"It returns {result!r:.60}, which is no array of numbers.") from None
+    if output.type is None:
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(output.type.dtype.numpy)
+    if output.type.dtype.is_exact and not own.is_exact and not np.array_equal(cast, array):
+        raise RefusedError(f"It returns fractions for an output of {output.type}. Round them.")
+    return cast
+
+
+FRONTEND = Numpy()

@@ -1,0 +1,97 @@
+"""PyTorch's modules and exported programs, with torch as the reference."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_jobs.tensors.types import Array, as_array, dtype_of, raw_bytes
+from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
+from ireefleet_workers.frontends.torch.exporting import save_module, save_program
+from ireefleet_workers.frontends.torch.loading import read_program
+from ireefleet_workers.frontends.torch.lowering import lower
+from ireefleet_workers.frontends.torch.signatures import function_of, is_constant, user_inputs
+from ireefleet_workers.frontends.user_code import named_value, user_code
+from ireefleet_workers.runner.wire import RefusedError
+
+
+class Torch(Frontend):
+    archive_from = 1 << 30
+    """Bytes of weights. Below that, the module stands alone."""
+
+    def preload(self) -> None:
+        import iree.turbine.aot  # noqa: F401
+        import torch._export.serde.serialize  # noqa: F401
+
+    def program(self, source: Source) -> Any:
+        return read_program(source)
+
+    def save(self, source: Source, out: Path) -> str | None:
+        """`Name` is a module, or a class or function that gives one when called with nothing."""
+        if not source.model.symbol:
+            return None
+        kinds, path = torch.nn.Module | torch.export.ExportedProgram, out / f"{source.stem}.pt2"
+        with user_code(source):
+            torch.manual_seed(0)
+            value = named_value(source)
+            value = value() if callable(value) and not isinstance(value, kinds) else value
+            if isinstance(value, torch.nn.Module):
+                save_module(value, source.model.input_types, path)
+            elif isinstance(value, torch.export.ExportedProgram):
+                save_program(value, path)
+            else:
+                raise RefusedError(
+                    f"{source.model.name}:{source.model.symbol} gives a {type(value).__name__}. "
+                    "Name a torch.nn.Module."
+                )
+        return path.name
+
+    def signatures(self, source: Source) -> list[Function]:
+        return [function_of(self.program(source))]
+
+    def convert(self, conversion: Conversion) -> Converted:
+        program = self.program(conversion.source)
+        conversion.note_dialect(".fx.txt", str(program))
+        return lower(program, conversion, archive_from=self.archive_from)
+
+    def load(self, source: Source) -> Reference:
+        program = read_program(source)
+        module, inputs = program.module(), user_inputs(program)
+
+        def call(function: Function, tensors: Sequence[Any]) -> Any:
+            given = iter(tensors)
+            leaves = [each.value if is_constant(each) else next(given) for each in inputs]
+            args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+            return module(*args, **kwargs)
+
+        return TorchReference(call)
+
+
+class TorchReference(Reference):
+    def __init__(self, call: Callable[[Function, Sequence[Any]], Any]) -> None:
+        self._call, self.engine = call, f"torch {torch.__version__} on CPU"
+
+    def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+        tensors = [_to_tensor(each) for each in inputs]
+
+        def call() -> list[Array]:
+            with torch.no_grad():
+                results = pytree.tree_leaves(self._call(function, tensors))
+            return [as_array(each) for each in results if isinstance(each, torch.Tensor)]
+
+        return call
+
+
+def _to_tensor(array: Array) -> Any:
+    """Through bytes where numpy and torch share no type, as with bfloat16."""
+    if (dtype := dtype_of(array.dtype)).is_native:
+        return torch.from_numpy(array.copy())
+    data = torch.from_numpy(np.array(raw_bytes(array)))
+    return data.view(getattr(torch, dtype.numpy_name)).reshape(array.shape)
+
+
+FRONTEND = Torch()

@@ -1,0 +1,147 @@
+"""From an exported program to MLIR, through iree-turbine."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from ireefleet_jobs.devices.inventory import join_with_and
+from ireefleet_workers.frontends import PARAMETER_SCOPE, Conversion, Converted
+from ireefleet_workers.frontends.torch.signatures import is_constant, user_inputs, user_outputs
+from ireefleet_workers.runner.wire import RefusedError
+
+_NORMS = tuple(
+    f"aten._native_batch_norm_legit{kind}" for kind in ("", "_functional", "_no_training")
+)
+_UNKNOWN_TO_IREE = re.compile(r'torch\.operator "torch\.(aten\.[\w.]+)"')
+_FEWEST_ARCHIVED = 1024
+"""Elements. A smaller weight stays in the module, where the compiler can fold it."""
+_MOST_ROUNDS = 4
+
+
+def lower(program: Any, conversion: Conversion, *, archive_from: int) -> Converted:
+    """Weights of `archive_from` bytes or more in all go to a parameter archive."""
+    if _trains_batch_norm(program):
+        raise RefusedError(
+            "The program has a BatchNorm in training mode, which IREE cannot compile. "
+            "Call model.eval(), and export it again."
+        )
+    if lacking := [op for op in conversion.decompose if not _decompositions([op])]:
+        raise RefusedError(f"PyTorch cannot write {lacking[0]} as simpler operations.")
+    forget_derived_ranges(program)
+    path, archive = (conversion.out / f"{conversion.source.stem}.{s}" for s in ("mlir", "irpa"))
+    has_archive = _archive_weights(program, archive, archive_from)
+    decomposed = set(conversion.decompose)
+    for _ in range(_MOST_ROUNDS):
+        # An operation that IREE does not even know needs no failed compile to show it.
+        unknown = {op for op in _write(program, decomposed, path) if _decompositions([op])}
+        if unknown <= decomposed:
+            break
+        decomposed |= unknown
+    steps = ["in-place operations made functional", "exported by iree-turbine"]
+    warnings = []
+    if decomposed:
+        steps.insert(1, f"decomposed {', '.join(sorted(decomposed))}")
+        warnings.append(
+            f"IREE cannot lower {join_with_and(sorted(decomposed))} here, so PyTorch's "
+            "decomposition into simpler operations was compiled instead."
+        )
+    steps += ["weights moved to a parameter archive"] * has_archive
+    return Converted(path, steps, archive if has_archive else None, warnings)
+
+
+def _write(program: Any, decomposed: Iterable[str], path: Path) -> set[str]:
+    """Gives the operations in the MLIR that IREE's dialect for PyTorch lacks."""
+    from iree.turbine import aot
+
+    # Decomposing is what removes in-place operations, as in a residual block. With torch's
+    # whole table it also yields operations that IREE cannot compile, so take just these.
+    program = program.run_decompositions(_decompositions([*_NORMS, *decomposed]))
+    if changed := list(program.graph_signature.user_inputs_to_mutate.values()):
+        raise RefusedError(
+            f"The program changes its input {changed[0]} in place, which cannot be checked. "
+            "Clone that input first, and export it again."
+        )
+    _drop_constants(program)
+    # Turbine, not IREE's own FX importer, which freezes a buffer that the program changes.
+    aot.export(program).save_mlir(path)
+    unknown: set[str] = set()
+    with path.open(encoding="utf-8") as file:
+        while (line := file.readline(1 << 16)) and not line.startswith("{-#"):  # Weights follow.
+            unknown.update(_UNKNOWN_TO_IREE.findall(line))
+    return unknown
+
+
+def _decompositions(names: Iterable[str]) -> dict[Any, Any]:
+    """Of operations as MLIR names them: `aten.diff`, or `aten.add.Tensor`."""
+    table: dict[Any, Any] = {}
+    for name in names:
+        _, base, *overload = name.split(".")
+        op = getattr(getattr(torch.ops.aten, base, None), "".join(overload) or "default", None)
+        if op is None:
+            continue
+        if found := torch._decomp.get_decompositions([op]):
+            table |= found
+        elif op in (defaults := torch.export.default_decompositions()):
+            table[op] = defaults[op]
+    return table
+
+
+def _drop_constants(program: Any) -> None:
+    """No node uses a constant argument, and nothing is learnt from a constant result."""
+    if not any(map(is_constant, (*user_inputs(program), *user_outputs(program)))):
+        return
+    signature, graph = program.graph_signature, program.graph
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if is_constant(spec.arg):
+            graph.erase_node(node)
+    (output,) = graph.find_nodes(op="output")
+    results = zip(output.args[0], signature.output_specs, strict=True)
+    output.args = (tuple(value for value, spec in results if not is_constant(spec.arg)),)
+    for specs in (signature.input_specs, signature.output_specs):
+        specs[:] = [spec for spec in specs if not is_constant(spec.arg)]
+    call = program.module_call_graph[0].signature
+    call.in_spec = pytree.tree_structure(((0,) * len(user_inputs(program)), {}))
+    call.out_spec = pytree.tree_structure((0,) * len(user_outputs(program)))
+    program.graph_module.recompile()
+
+
+def _archive_weights(program: Any, archive: Path, archive_from: int) -> bool:
+    from iree.turbine import aot
+
+    specs = program.graph_signature.input_specs
+    named = (
+        (s.target, program.state_dict[s.target]) for s in specs if s.kind == InputKind.PARAMETER
+    )
+    large = {id(each): (name, each) for name, each in named if each.numel() >= _FEWEST_ARCHIVED}
+    if sum(each.nbytes for _, each in large.values()) < archive_from:
+        return False
+    builder = aot.ParameterArchiveBuilder()
+    for name, weight in large.values():
+        aot.ExternalTensorTrait(external_scope=PARAMETER_SCOPE, external_name=name).set(weight)
+        builder.add_tensor(name, weight)
+    builder.save(archive)
+    return True
+
+
+def forget_derived_ranges(program: Any) -> None:
+    """Loading files `2 * n` among the symbols, on which torch then trips. `n` implies its range."""
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]
+
+
+def _trains_batch_norm(program: Any) -> bool:
+    """One with no running statistics always counts as training, and compiles."""
+    graphs = (m.graph for m in program.graph_module.modules() if hasattr(m, "graph"))
+    for node in (node for graph in graphs for node in graph.nodes):
+        if node.op == "call_function" and "batch_norm" in str(node.target) and len(node.args) > 5:
+            running_mean, training = node.args[3], node.args[5]
+            if running_mean is not None and training is True:
+                return True
+    return False

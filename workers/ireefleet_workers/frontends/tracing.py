@@ -1,0 +1,38 @@
+"""The signature of a model in code, which only the inputs of its cases can give it."""
+
+from collections.abc import Sequence
+
+from ireefleet_jobs.resolve.job import InputTypes
+from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_workers.runner.wire import RefusedError
+
+CommonTypes = tuple[TensorType | None, ...] | dict[str, TensorType | None]
+
+
+def require_inputs(calls: Sequence[InputTypes]) -> Sequence[InputTypes]:
+    if not calls:
+        raise RefusedError(
+            "The model has no shapes until it is called. Give it a case with `inputs`, such as "
+            '{ random = "1x3xf32" }, or --input 1x3xf32=random.'
+        )
+    return calls
+
+
+def common_types(calls: Sequence[InputTypes]) -> CommonTypes:
+    """For each input, the type that admits every call, or None if ranks or element types differ."""
+    forms = {tuple(each) if isinstance(each, dict) else len(each) for each in calls}
+    if len(forms) > 1:
+        raise RefusedError(
+            "The cases pass different inputs, or some by name and some in order. Pass the same "
+            "ones in each, or give those cases a program of their own."
+        )
+    by_input = zip(*(c.values() if isinstance(c, dict) else c for c in calls), strict=True)
+    common = tuple(map(_common_type, by_input))
+    return dict(zip(calls[0], common, strict=True)) if isinstance(calls[0], dict) else common
+
+
+def _common_type(types: Sequence[TensorType]) -> TensorType | None:
+    if len({(len(each.shape), each.dtype) for each in types}) > 1:
+        return None
+    axes = zip(*(each.shape for each in types), strict=True)
+    return TensorType(tuple(a[0] if len(set(a)) == 1 else None for a in axes), types[0].dtype)
