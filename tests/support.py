@@ -4,8 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -67,6 +71,34 @@ def job_of(source, *cases, target=(), program=None, **settings):
 def only(report):
     (result,) = report.results
     return result
+
+
+def repeat(fleet, result):
+    with tempfile.TemporaryDirectory() as folder:
+        fleet.reproduce(result.id, folder)
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        return subprocess.run(
+            [f"{folder}/repro.sh"], env={"PATH": path}, capture_output=True, text=True
+        )
+
+
+def identity(types):
+    """It returns what it is given, so that the test chooses each output."""
+    values = ", ".join(f"%{chr(97 + n)}" for n in range(len(types)))
+    arguments = ", ".join(f"%{chr(97 + n)}: {type}" for n, type in enumerate(types))
+    listed = ", ".join(types)
+    return f"func.func @main({arguments}) -> ({listed}) {{\n return {values} : {listed}\n}}"
+
+
+@contextmanager
+def http_server(handler):
+    """Gives its address."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def processes_of(home):

@@ -1,16 +1,12 @@
 """`repro.sh` fails if and only if its result did."""
 
 import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import CASES, adds, job_of, only
+from support import CASES, adds, identity, job_of, only, repeat
 
 from ireefleet import Limits, RequestError, Target
 from ireefleet_jobs.tensors.types import DTYPES
@@ -31,23 +27,6 @@ TYPES = [
 ]
 SHAPES = [(), (1,), (3,), (2, 3), (0,)]
 SCALARS = ["i32", "f32", "i64"]
-
-
-def repeat(fleet, result):
-    with tempfile.TemporaryDirectory() as folder:
-        fleet.reproduce(result.id, folder)
-        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        return subprocess.run(
-            [f"{folder}/repro.sh"], env={"PATH": path}, capture_output=True, text=True
-        )
-
-
-def identity(types):
-    """It returns what it is given, so that the test chooses each output."""
-    values = ", ".join(f"%{chr(97 + n)}" for n in range(len(types)))
-    arguments = ", ".join(f"%{chr(97 + n)}: {type}" for n, type in enumerate(types))
-    listed = ", ".join(types)
-    return f"func.func @main({arguments}) -> ({listed}) {{\n return {values} : {listed}\n}}"
 
 
 @st.composite

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet_jobs.base.errors import InputError, RequestError, suggest
+from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.signatures import Argument, Function
@@ -115,7 +116,9 @@ def _in_order(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
     rest = [each.name for each in function.inputs[len(args) :]]
     if len(args) > len(function.inputs) or sorted(rest) != sorted(kwargs):
         given = ", ".join([f"{len(args)} in order", *kwargs])
-        raise InputError(f"It takes {len(function.inputs)} inputs, and was given {given}.")
+        raise InputError(
+            f"It takes {counted(len(function.inputs), 'input')}, and was given {given}."
+        )
     return [*args, *(kwargs[name] for name in rest)]
 
 

@@ -71,3 +71,37 @@ def test_a_quantized_softmax_with_a_dynamic_batch_passes_pinned(run, tmp_path, e
     results = run(quantized(tmp_path / "m.tflite", (None, 6, 6, 2), *layers, ends=ends)).results
     assert [(r.outcome, r.message) for r in results] == [("passed", "")] * 2
     assert "sizes pinned to 5x6x6x2" in results[1].route
+
+
+def converted(tmp_path, module, *functions):
+    signatures = {name: getattr(module, name) for name in functions}
+    tf.saved_model.save(module, str(tmp_path / "saved"), signatures=signatures)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved"))
+    (tmp_path / "model.tflite").write_bytes(converter.convert())
+    return tmp_path / "model.tflite"
+
+
+THREE = [tf.TensorSpec([3], tf.float32, name) for name in "yx"]
+
+
+def test_each_signature_is_a_function(run, tmp_path):
+    module = tf.Module()
+    module.encode = tf.function(lambda y, x: {"b": x * 2 - y, "a": x}, input_signature=THREE)
+    module.decode = tf.function(lambda y: {"c": (y - 1) * 0.5}, input_signature=THREE[:1])
+    results = run(converted(tmp_path, module, "encode", "decode")).results
+    assert {each.case: each.outcome for each in results} == {"encode": "passed", "decode": "passed"}
+
+
+def test_a_variable_keeps_its_value_across_calls(run, tmp_path):
+    module = tf.Module()
+    module.total = tf.Variable([1.0, 2.0, 3.0])
+    module.add = tf.function(
+        lambda y: {"sum": module.total.assign_add(y)}, input_signature=THREE[:1]
+    )
+    calls = [
+        {"inputs": "3xf32=1"},
+        {"inputs": "3xf32=1"},
+        {"inputs": "3xf32=1", "expect": "3xf32=4 5 6"},
+    ]
+    result = only(run(job_of(converted(tmp_path, module, "add"), {"calls": calls})))
+    assert (result.outcome, result.warnings) == ("passed", []), result.message

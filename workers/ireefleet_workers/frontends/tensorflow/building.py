@@ -25,8 +25,8 @@ def _load_keras(source: Source) -> Any:
         return keras.saving.load_model(source.path, compile=False)
     except Exception as error:
         raise RefusedError(
-            f"Keras cannot load {source.model.name}. If it has layers of its own, load it in a "
-            f"Python file and name that as file.py:function.\n{error}"
+            f"Keras cannot load {source.model.name}. If it has layers of its own, or only weights, "
+            f"build it in a Python file and name that as file.py:function.\n{error}"
         ) from None
 
 
