@@ -1,4 +1,4 @@
-"""`accept` and `reference`: other questions than closeness, and other answers than a framework's."""
+"""`accept` and `reference`: another question than closeness, and another source of answers."""
 
 import numpy as np
 import pytest
@@ -98,17 +98,11 @@ def test_a_numpy_function_is_the_reference(run, tmp_path):
 
 
 def test_another_target_is_the_reference(run):
-    """Only with the flag does 2049 become f16, which cannot hold it."""
-    source = adds(0.0, "2xf32").replace(
-        "%0 = arith.addf %x, %c : tensor<2xf32>",
-        "%k = util.unfoldable_constant dense<2049.0> : tensor<2xf32>\n"
-        "%s = arith.addf %x, %k : tensor<2xf32>\n"
-        "%m = util.unfoldable_constant dense<2048.0> : tensor<2xf32>\n"
-        "%0 = arith.subf %s, %m : tensor<2xf32>",
-    )
-    narrow = {"name": "narrow", "flags": "--iree-input-demote-f32-to-f16"}
+    """Only with the flag does the sum have 32 bits, which cannot hold it."""
+    source = adds(2**31 - 1, "2xi64")
+    narrow = {"name": "narrow", "flags": "--iree-input-demote-i64-to-i32"}
     job = job_of(
-        source, target=[{}, {"device": "vmvx"}, narrow], program={"reference": {"target": "cpu"}}
+        source, {"inputs": "2xi64=1 2"}, target=[{}, {"device": "vmvx"}, narrow], program={"reference": {"target": "cpu"}}
     )
     assert [each.outcome for each in run(job).results] == ["ran", "passed", "mismatch"]
 
@@ -135,6 +129,6 @@ def test_the_options_reach_the_program(cli, tmp_path):
 def test_raise_for_status_names_what_was_unexpected(run):
     good = run(job_of(adds(1.0), {"inputs": "2xf32=1", "expect": "2xf32=2"}))
     assert good.raise_for_status() is good
-    with pytest.raises(JobFailedError, match="on cpu: mismatch at verify. output 0") as raised:
+    with pytest.raises(JobFailedError, match=r"on cpu: mismatch at verify\. output 0") as raised:
         run(job_of(adds(1.0), {"inputs": "2xf32=1", "expect": "2xf32=3"})).raise_for_status()
     assert raised.value.report.exit_status == 1

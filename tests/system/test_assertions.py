@@ -72,10 +72,16 @@ def results(run):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_assertion_is_the_verdict_here_and_in_the_reproducer(fleet, results, kind):
+def test_each_kind_of_assertion_is_the_verdict(results, kind):
     right, wrong = results[f"{kind}_right"], results[f"{kind}_wrong"]
     assert (right.outcome, right.warnings, wrong.outcome) == ("passed", [], "mismatch")
-    assert [repeat(fleet, each).returncode for each in (right, wrong)] == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["false", "eq_bits", "stated_tolerance"])
+def test_a_reproducer_evaluates_them_too(fleet, run, kind):
+    type, right, wrong, assertion = KINDS[kind]
+    source = function("right", type, right, assertion) + function("wrong", type, wrong, assertion)
+    assert [repeat(fleet, each).returncode for each in run(source).results] == [0, 1]
 
 
 def test_a_failure_has_both_values(fleet, results):

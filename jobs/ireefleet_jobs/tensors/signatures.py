@@ -1,5 +1,7 @@
 """What a program's functions take and return, and how to read that from MLIR's types."""
 
+from typing import Any
+from pydantic import field_serializer
 import re
 from collections.abc import Mapping
 
@@ -38,6 +40,11 @@ class Argument(Value):
     """Of an output: a narrower type of float that the model uses on the way to it."""
     step: float = 0
     """Of an output that the model has quantized and made real again: the size of one step."""
+
+    @field_serializer("example")
+    def _whole_example(self, example: Tensor | None) -> dict[str, Any] | None:
+        """Results are stored without their defaults, but its `kind` is needed to read it."""
+        return example.model_dump() if example else None
 
     def __str__(self) -> str:
         type = "unknown" if self.type is None else f"{self.type}{' scalar' if self.scalar else ''}"

@@ -25,7 +25,7 @@ class StandInHub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         organisation, name, _, revision, *path = [
             *self.path.removeprefix("/api/models").split("/"),
-            "",
+            *["", ""],
         ][1:]
         files, path = REPOSITORIES.get(f"{organisation}/{name}"), "/".join(filter(None, path))
         if files is None:

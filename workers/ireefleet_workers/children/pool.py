@@ -34,6 +34,8 @@ _LONGEST_IDLE = 30.0
 _LONGEST_IDLE_ON_A_GPU = 5.0
 """An open GPU costs hundreds of megabytes there, and after this long it goes back to Ray."""
 _MOST_IDLE_ON_A_GPU = 4
+_MOST_IDLE_CPU_RUNNERS = 64
+"""Jobs take turns, and each has runners of its own. With more jobs, each task forks one."""
 
 
 class ChildKind(NamedTuple):
@@ -52,6 +54,16 @@ class ChildKind(NamedTuple):
     """The GPU behind that device, if it is one."""
     runs_source: bool = False
     """The source is itself code, which can change anything in the process. It serves one task."""
+
+    @property
+    def is_cpu_runner(self) -> bool:
+        """The cheapest kind to keep: it shares nearly all its memory with its fork server."""
+        return self.device.startswith("local-")
+
+    @property
+    def group(self) -> tuple[str, bool]:
+        """Idle children of one group count against one limit."""
+        return self.card, self.is_cpu_runner
 
     @property
     def spins_when_idle(self) -> bool:
@@ -115,8 +127,9 @@ class ChildPool:
         if child.uses < _MOST_USES and child.status is None and not kind.runs_source:
             with self._lock:
                 self._idle.append(_IdleChild(kind, child, time.monotonic()))
-                alike = [each for each in self._idle if each.kind.card == kind.card]
+                alike = [each for each in self._idle if each.kind.group == kind.group]
                 most = _MOST_IDLE_ON_A_GPU if kind.card else self._most_idle
+                most = max(most, _MOST_IDLE_CPU_RUNNERS) if kind.is_cpu_runner else most
                 surplus = [each.child for each in alike[:-most]]
                 self._idle = [each for each in self._idle if each.child not in surplus]
         for each in surplus:

@@ -36,8 +36,9 @@ def run(request: ImportRequest, attempt: Attempt) -> Imported:
         if FRONTENDS[model.frontend].extra:  # Only a framework has anything to say to these two.
             # Users' code may depend on anything, such as a download, so its failure is not cached.
             if saved := importer.ask("save", Fault.REFUSED)["saved"]:
-                files = attempt.keep_all(importer.out, saved := Path(saved).name)
-                model = model.replace(name=saved, symbol="", files=files)
+                path = importer.out / (saved := Path(saved).name)
+                files = attempt.keep_all(importer.out, saved) or {saved: attempt.keep(path)}
+                model = model.replace(name=saved, symbol="", files=files, input_types=())
                 found, importer = found.replace(saved=model), ModelReader(model, attempt)
             declared = importer.ask("signatures")["functions"]
             found = found.replace(functions=tuple(map(Function.model_validate, declared)))

@@ -17,6 +17,8 @@ from ireefleet_workers.runner.wire import RefusedError
 _NORMS = tuple(
     f"aten._native_batch_norm_legit{kind}" for kind in ("", "_functional", "_no_training")
 )
+_OPERATORS = ("aten.__and__.Tensor", "aten.__or__.Tensor")
+"""`&` and `|`. IREE lowers them only by their other names, and its diagnostic blames an operand."""
 _UNKNOWN_TO_IREE = re.compile(r'torch\.operator "torch\.(aten\.[\w.]+)"')
 _FEWEST_ARCHIVED = 1024
 """Elements. A smaller weight stays in the module, where the compiler can fold it."""
@@ -60,7 +62,7 @@ def _write(program: Any, decomposed: Iterable[str], path: Path) -> set[str]:
 
     # Decomposing is what removes in-place operations, as in a residual block. With torch's
     # whole table it also yields operations that IREE cannot compile, so take just these.
-    program = program.run_decompositions(_decompositions([*_NORMS, *decomposed]))
+    program = program.run_decompositions(_decompositions([*_NORMS, *_OPERATORS, *decomposed]))
     if changed := list(program.graph_signature.user_inputs_to_mutate.values()):
         raise RefusedError(
             f"The program changes its input {changed[0]} in place, which cannot be checked. "
