@@ -102,7 +102,10 @@ def test_another_target_is_the_reference(run):
     source = adds(2**31 - 1, "2xi64")
     narrow = {"name": "narrow", "flags": "--iree-input-demote-i64-to-i32"}
     job = job_of(
-        source, {"inputs": "2xi64=1 2"}, target=[{}, {"device": "vmvx"}, narrow], program={"reference": {"target": "cpu"}}
+        source,
+        {"inputs": "2xi64=1 2"},
+        target=[{}, {"device": "vmvx"}, narrow],
+        program={"reference": {"target": "cpu"}},
     )
     assert [each.outcome for each in run(job).results] == ["ran", "passed", "mismatch"]
 

@@ -18,8 +18,8 @@ from ireefleet_jobs.tensors.comparison import (
     root_mean_square,
     zeros_would_pass,
 )
+from ireefleet_jobs.tensors.looser_rules import LooserRule
 from ireefleet_jobs.tensors.metrics import Metrics, measure, worst_of
-from ireefleet_jobs.tensors.narrow import NarrowRule
 from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
 
@@ -157,15 +157,15 @@ class OutputChecker:
     def _judge_difference(
         self, name: str, got: Array, want: Array, declared: Argument, difference: Difference
     ) -> None:
-        narrow = NarrowRule.of(declared, self.tolerance)
+        looser = LooserRule.of(declared, self.tolerance)
         if self.tolerance.is_old_tool and differs_only_in_nans(got, want, difference.bounds):
             self._weaknesses.append(
                 f"{name} is wrong: it has {difference.got} for {difference.want}. It passes only "
                 "because iree-run-module before 3.12 takes a NaN for any value. State `atol` to "
                 "have it fail."
             )
-        elif narrow and narrow.allows(got, want, difference.count):
-            self._weaknesses.append(f"{name} agrees {narrow.reason}. State `rtol` to be stricter.")
+        elif looser and looser.allows(got, want, difference.count):
+            self._weaknesses.append(f"{name} agrees {looser.reason}. State `rtol` to be stricter.")
         else:
             why = f"\n{_NO_METRIC}" if self.tolerance.accept else ""
             self._add(_WRONG_VALUES, f"{name}: {difference}{why}")

@@ -1,9 +1,10 @@
 """What a program's functions take and return, and how to read that from MLIR's types."""
 
-from typing import Any
-from pydantic import field_serializer
 import re
 from collections.abc import Mapping
+from typing import Any
+
+from pydantic import field_serializer
 
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.tensors.sources import Tensor
@@ -40,6 +41,8 @@ class Argument(Value):
     """Of an output: a narrower type of float that the model uses on the way to it."""
     step: float = 0
     """Of an output that the model has quantized and made real again: the size of one step."""
+    is_deep: bool = False
+    """Of an output: it comes from a whole network, over whose layers rounding builds up."""
 
     @field_serializer("example")
     def _whole_example(self, example: Tensor | None) -> dict[str, Any] | None:

@@ -72,3 +72,14 @@ def test_a_check_that_says_little_is_called_so():
 def test_the_medians_interval_has_the_ranks_of_the_binomial_tables(count, low, high):
     estimate = estimate_median(range(count, 0, -1))
     assert (estimate.low, estimate.median, estimate.high) == (low, (count + 1) / 2, high)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "by", "passes"), [(2, 5e-4, True), (3, 5e-4, False), (1, 5e-3, False)]
+)
+def test_a_deep_network_may_have_few_elements_that_are_a_little_off(wrong, by, passes):
+    want = np.ones(2000, np.float32)
+    (got := want.copy())[:wrong] += by
+    judge = OutputChecker(Tolerance())
+    judge.check("", ["output 0"], [got], [want], [Argument(is_deep=True)])
+    assert (not judge.problems, bool(judge.warnings())) == (passes, passes)

@@ -14,7 +14,7 @@ from ireefleet_jobs.protocol.steps.verify import VerifyRequest
 from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
 from ireefleet_jobs.results.report import Output
 from ireefleet_jobs.tensors.comparison import Tolerance, precision_of, stated_bounds
-from ireefleet_jobs.tensors.narrow import NarrowRule
+from ireefleet_jobs.tensors.looser_rules import LooserRule
 from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor, is_buffer
 from ireefleet_jobs.tensors.types import BY_HAL_CODE, DTYPES, DType, TensorType, raw_bytes
 
@@ -167,8 +167,8 @@ class RunScript:
             "function": call.built.name,
             "inputs": inputs,
             "declared": declared,
-            "narrow": [
-                (rule := NarrowRule.of(each, self.tolerance)) and asdict(rule)
+            "looser": [
+                (rule := LooserRule.of(each, self.tolerance)) and asdict(rule)
                 for each in call.call.function.outputs
             ],
             "assertions": call.call.function.assertions,

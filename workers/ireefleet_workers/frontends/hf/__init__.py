@@ -35,7 +35,14 @@ class HuggingFace(Torch):
 
     def signatures(self, source: Source) -> list[Function]:
         (function,) = super().signatures(source)
-        if source.path.is_file() or source.model.input_types:
+        if source.path.is_file():
+            return [function]
+        outputs = (
+            each.replace(is_deep=bool(each.type and not each.type.dtype.is_exact))
+            for each in function.outputs
+        )
+        function = function.replace(outputs=tuple(outputs))
+        if source.model.input_types:
             return [function]
         examples = example_inputs(self._exported(source)[0].model, source.path)
         inputs = tuple(each.replace(example=examples[each.name]) for each in function.inputs)
