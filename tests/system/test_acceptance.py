@@ -56,11 +56,36 @@ def test_a_mismatch_says_which_accept_would_hold_and_that_one_does(run):
     assert (again.outcome, again.metrics) == ("passed", result.metrics)
 
 
-def test_cosine_alone_warns_of_a_wrong_scale(run):
-    result = only(
-        run(job_of(SAME, {"inputs": WANT * 8, "expect": WANT, "accept": {"cosine": 0.99}}))
-    )
-    assert "8 times as large" in result.warnings[0]
+MASKED = changed((0, 0), -1e9)
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "accept", "said"),
+    [
+        (WANT * 8, WANT, {"cosine": 0.99}, "8 times as large"),
+        (np.where(MASKED < -1e8, MASKED, -WANT), MASKED, {"cosine": 0.99}, "a few large values"),
+        (WANT, WANT * 0 + 30, {"top_k": 1}, "one constant"),
+        (WANT * np.nan, WANT * np.nan, {"cosine": 0.99}, "NaN on both sides"),
+        (WANT, None, {"cosine": 0.99}, "nothing to compare with"),
+    ],
+)
+def test_an_accept_that_says_little_warns(run, got, want, accept, said):
+    result = only(run(job_of(SAME, {"inputs": got, "expect": want, "accept": accept})))
+    assert said in result.warnings[0]
+
+
+def test_no_accept_is_suggested_for_a_wrong_scale(run):
+    result = only(run(job_of(SAME, {"inputs": WANT * 100, "expect": WANT})))
+    assert result.outcome == "mismatch" and "accept" not in result.message
+
+
+@pytest.mark.parametrize(
+    "answer", ["{'y': x + 1}", "x + 1 + 5j", "x + 1.5", "x.astype('i8') + 1 + 2**32"]
+)
+def test_an_answer_that_does_not_fit_the_outputs_is_never_made_to(run, tmp_path, answer):
+    (tmp_path / "ref.py").write_text(f"def f(x): return {answer}")
+    result = only(run(job_of(adds(1, "2xi32"), {"reference": f"{tmp_path}/ref.py:f"})))
+    assert (result.outcome, result.step) == ("error", "reference")
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,9 @@ from ireefleet_jobs.resolve.job import Bundling
 from ireefleet_jobs.results.report import Timing
 from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor
 
+_ITS_OWN_REFERENCE = "This target is the reference, so nothing checked it."
+_NOTHING_TO_ACCEPT = "`accept` had nothing to compare with. Give `expect` or a `reference`."
+
 
 def check_case(
     pair: ProgramOnTarget,
@@ -85,6 +88,8 @@ def check_case(
         if isinstance(found, Failure):
             return pending.failed(Step.VERIFY, found)
         outcome, message = Outcome.RAN, found
+        if case.tolerance.accept or case.reference:
+            pending = pending.noting(_ITS_OWN_REFERENCE if case.reference else _NOTHING_TO_ACCEPT)
     if case.benchmark is None:
         return pending.verdict(Step.VERIFY, outcome, message)
 

@@ -12,7 +12,7 @@ from ireefleet_jobs.planning.building import (
     import_stock,
     try_fallbacks,
 )
-from ireefleet_jobs.planning.equipping import equip
+from ireefleet_jobs.planning.choosing_software import choose_software
 from ireefleet_jobs.planning.flow import FindSites, Flow, FoundSites
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
@@ -79,7 +79,7 @@ def _ask_target(
 def _run_on(
     own: ProgramOnTarget, pending: PendingResult, calls: tuple[BoundCall, ...], position: str
 ) -> Flow[Verified | tuple[Step, Failure]]:
-    pair = yield from equip(own.job, own.program, pending.target)
+    pair = yield from choose_software(own.job, own.program, pending.target)
     if isinstance(pair, tuple):
         return pair
     timeout, compile_target = (

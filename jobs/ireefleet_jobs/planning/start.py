@@ -2,7 +2,7 @@
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Outcome, Step
-from ireefleet_jobs.planning.equipping import equip
+from ireefleet_jobs.planning.choosing_software import choose_software
 from ireefleet_jobs.planning.flow import Flow
 from ireefleet_jobs.planning.pipeline import Pipeline
 from ireefleet_jobs.planning.ranking import ranked
@@ -28,7 +28,7 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
             yield each.verdict(Step.COMPILE, Outcome.SKIPPED)
     elif program.problem:
         yield from _end(job, pending, Step.IMPORT, Failure.of(Fault.REFUSED, program.problem))
-    elif isinstance(pair := (yield from equip(job, program, pending.target)), tuple):
+    elif isinstance(pair := (yield from choose_software(job, program, pending.target)), tuple):
         yield from _end(job, pending, *pair)
     else:
         if pair.on_demand:

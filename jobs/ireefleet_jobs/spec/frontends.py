@@ -181,7 +181,7 @@ def frontend_of(name: str) -> Frontend:
     known = ", ".join(dict.fromkeys(s for each in FRONTENDS.values() for s in each.suffixes))
     raise ValueError(
         f"{name} is not a known kind of source. Give a file that ends in {known}, "
-        "or a SavedModel folder, or state its `frontend` in a job file."
+        "a SavedModel's or a Hugging Face model's folder, or state its `frontend` in a job file."
     )
 
 

@@ -112,6 +112,8 @@ class Formula(Spec):
 
 
 def _tensor(value: object) -> object:
+    if isinstance(value, str) and value.endswith("=random"):
+        return Random(random=value.removesuffix("=random"))
     if isinstance(value, str | Random | Formula):
         return value
     if isinstance(value, Mapping):
@@ -180,6 +182,8 @@ class Reference(Spec):
 
 
 def _function_by_default(value: object) -> object:
+    if callable(value):
+        raise ValueError('a reference runs on a node, so name it in a file, as "ref.py:function".')
     return {"function": value} if isinstance(value, str | os.PathLike) else value
 
 

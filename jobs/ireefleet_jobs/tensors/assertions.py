@@ -20,7 +20,8 @@ class Assertion:
 
     def tensors(self) -> dict[str, Array]:
         """What to keep of one that failed, by name."""
-        return dict(zip(("got", "expected"), self.operands, strict=False))
+        is_a_flag = self.kind in ("expect_true", "expect_false")
+        return {} if is_a_flag else dict(zip(("got", "expected"), self.operands, strict=False))
 
     def problem(self) -> str:
         """Empty if it holds."""

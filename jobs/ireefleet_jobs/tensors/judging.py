@@ -18,6 +18,7 @@ from ireefleet_jobs.tensors.comparison import (
     root_mean_square,
     zeros_would_pass,
 )
+from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.looser_rules import LooserRule
 from ireefleet_jobs.tensors.metrics import Metrics, measure, worst_of
 from ireefleet_jobs.tensors.signatures import Argument
@@ -25,6 +26,8 @@ from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
 
 _MOST_PROBLEMS = 5
 _WRONG_VALUES = "wrong values"
+_HIDDEN_BELOW = 1e-3
+"""Of the root mean square: no usual limit of a metric sees a value as small as that."""
 _NO_METRIC = (
     "`accept` does not apply: it has a NaN or a stray infinity, is all zeros, or is too small."
 )
@@ -55,7 +58,7 @@ class OutputChecker:
     def skip(self, call: str, got: Sequence[Array]) -> None:
         """Note a call that has nothing expected of it."""
         if got:
-            self.skipped.append(call.removesuffix(", "))
+            self.skipped.append(call.removesuffix(", ") or "its result")
 
     def check(
         self,
@@ -138,14 +141,16 @@ class OutputChecker:
         metrics = measure(got, want, outliers, top_k)
         self._measured += [metrics] if metrics else []
         if accept and metrics and metrics.can_judge(accept):
-            self._judge_by_metrics(name, got, want, metrics.unmet(accept))
+            self._judge_by_metrics(name, got, want, bounds, metrics.unmet(accept))
         elif difference:
             self._judge_difference(name, got, want, declared, difference)
             self._is_beyond_metrics |= not metrics
         else:
             self._doubt_agreement(name, want, bounds)
 
-    def _judge_by_metrics(self, name: str, got: Array, want: Array, unmet: Sequence[str]) -> None:
+    def _judge_by_metrics(
+        self, name: str, got: Array, want: Array, bounds: Bounds, unmet: Sequence[str]
+    ) -> None:
         if unmet:
             self._add(_WRONG_VALUES, f"{name}: {'; '.join(unmet)}")
         elif not 0.5 < (ratio := root_mean_square(got) / root_mean_square(want)) < 2:
@@ -153,6 +158,13 @@ class OutputChecker:
                 f"This check says little: {name} is {ratio:.3g} times as large as expected, which "
                 "`accept` does not see. Add `psnr` to it."
             )
+        elif mostly_unchecked(want, Bounds(0, root_mean_square(want) * _HIDDEN_BELOW)):
+            self._weaknesses.append(
+                f"This check says little: in {name}, a few large values outweigh most of the "
+                "others in every metric but `top_k`."
+            )
+        elif is_one_constant(want, bounds):
+            self._weaknesses.append(f"This check says little: {name} should be one constant.")
 
     def _judge_difference(
         self, name: str, got: Array, want: Array, declared: Argument, difference: Difference
@@ -178,6 +190,8 @@ class OutputChecker:
                 f"This check says little: in {name}, a few large values set atol to "
                 f"{bounds.atol:.3g}, which is more than most of the others. State `atol`."
             )
+        elif want.size and want.flat[0] != want.flat[0] and np.isnan(want).all():
+            self._weaknesses.append(f"This check says little: {name} is NaN on both sides.")
         elif self.random_reference and is_one_constant(want, bounds):
             self._weaknesses.append(
                 f"This check says little: for {name}, the framework's answer to random inputs is "

@@ -45,6 +45,8 @@ class Metrics(Value):
     def as_advice(self) -> str:
         """The `accept` that would hold, of those metrics that are good enough to be of use."""
         held = []
+        if (self.psnr or 0) < 20 and (self.outliers or 0) > 0.01:  # Cosine does not see a scale.
+            return ""
         if self.cosine is not None and self.cosine >= 0.99:
             held.append(f"cosine = {min(math.floor(self.cosine * 1e5), 99_999) / 1e5:g}")
             held += [f"top_k = {self.top_k}"] if self.top_k else []

@@ -204,15 +204,7 @@ def _named(tensors: Sequence[str] | None) -> object:
     named = [re.fullmatch(r"([^=@]+):(.+)", text, re.DOTALL) for text in tensors or ()]
     if any(named) and not all(named):
         raise SpecError("give every tensor by name, as NAME:TENSOR, or none.")
-    return {match[1]: _tensor(match[2]) for match in named if match} or (
-        tensors and [*map(_tensor, tensors)]
-    )
-
-
-def _tensor(text: str) -> object:
-    """`TYPE=random` is what a job file writes as a table."""
-    type, _, values = text.partition("=")
-    return {"random": type} if values.strip() == "random" else text
+    return {match[1]: match[2] for match in named if match} or tensors
 
 
 def _option_at(place: Place) -> str:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from ireefleet.base.saving import writing
 from ireefleet_jobs.base.errors import InputError, RequestError, suggest
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.results.report import Result
@@ -65,10 +66,12 @@ class CompiledModule:
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write the module, and beside it the archive of its weights if it has one."""
-        written = [Path(shutil.copyfile(self._folder / "module.vmfb", path))]
-        for archive in self._archives:
-            written.append(shutil.copyfile(archive["path"], Path(path).with_suffix(".irpa")))
-        return written
+        copies = {Path(path): self._folder / "module.vmfb"}
+        copies |= {Path(path).with_suffix(".irpa"): each["path"] for each in self._archives}
+        for copy, original in copies.items():
+            with writing(copy):
+                shutil.copyfile(original, copy)
+        return list(copies)
 
     @cached_property
     def _loaded(self) -> Any:

@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from ireefleet.base.saving import save_archive
+from ireefleet.base.saving import save_archive, writing
 from ireefleet.client.transports import Transport
 from ireefleet.reports.files import file_name
 from ireefleet_jobs.base.errors import RequestError
@@ -14,8 +14,8 @@ def with_folders(transport: Transport, found: Explanations, out: Path) -> Explan
     def saved(each: Explanation) -> Explanation:
         if not each.tasks:
             return each
-        path = _unused(out, file_name(each.program, each.target))
         try:
+            path = _new_folder(out, file_name(each.program, each.target))
             save_archive(transport.explanation_folder(found.job, each.result), path)
         except RequestError as error:  # The answer must not be lost over that.
             return each.replace(notes=[*each.notes, f"It has no folder. {error}"])
@@ -24,7 +24,17 @@ def with_folders(transport: Transport, found: Explanations, out: Path) -> Explan
     return found.replace(explanations=[saved(each) for each in found.explanations])
 
 
-def _unused(out: Path, name: str) -> Path:
-    """An earlier folder may hold its user's own edits."""
+def _new_folder(out: Path, name: str) -> Path:
+    """An earlier folder may hold its user's own edits, and another command may want one too."""
     paths = (out / (name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(path for path in paths if not path.exists() and path.suffix.lower() != ".zip")
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        return next(path for path in paths if path.suffix.lower() != ".zip" and _made(path))
+
+
+def _made(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True

@@ -151,7 +151,7 @@ def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Text]:
         for output in first.outputs:
             kept = f", kept as {output.artifact}" if output.values is None else f"={output.values}"
             yield _indented(f"{output.name} was {output.type}{kept}")
-        if first.outcome in ("mismatch", "disagreed"):
+        if first.outcome == "disagreed" or (first.metrics and "(rtol" in first.message):
             yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
         if has_a_store and not first.as_expected:
             yield from _next_commands(first)

@@ -24,7 +24,7 @@ from ireefleet.scheduler.device_health import DeviceHealth
 from ireefleet.scheduler.job_status import JobStatus
 from ireefleet.scheduler.node_health import NodeHealth
 from ireefleet.scheduler.open_jobs import read_changes
-from ireefleet.scheduler.passes import Instructions, SchedulerPass
+from ireefleet.scheduler.passes import PassActions, SchedulerPass
 from ireefleet.scheduler.planner import Planner
 from ireefleet.scheduler.task_table import TaskTable
 from ireefleet.scheduler.waiting import STARTING
@@ -65,9 +65,9 @@ class SchedulerEngine:
 
     def step(
         self, events: Sequence[Event | CacheAudited], now: float, *, draining: bool = False
-    ) -> Instructions:
+    ) -> PassActions:
         """`draining` takes in what ends but starts nothing."""
-        instructions, planner = Instructions(), self._planner
+        actions, planner = PassActions(), self._planner
         if self._follows_a_failure:  # What its predecessor knew of recent losses is gone too.
             self._follows_a_failure = False
             self._table.recent_losses.disturb(now)
@@ -75,9 +75,9 @@ class SchedulerEngine:
         self._has_unread_jobs = changes.has_more
         is_due = now - self._last_heartbeat >= _HEARTBEAT
         if not (events or is_due or changes or planner.has_more_to_plan):
-            return instructions
+            return actions
         with scheduler_transaction(self._store, self._term, self._status.why_idle) as transaction:
-            this = SchedulerPass(transaction, now, instructions)
+            this = SchedulerPass(transaction, now, actions)
             planner.apply(this, changes)
             for event in events:
                 with planner.ending_on_error(this, self._jobs_of(event)):
@@ -91,12 +91,12 @@ class SchedulerEngine:
             if not draining:
                 self._start_work(this)
             if is_due:
-                instructions.demand = self._demand()
+                actions.demand = self._demand()
             self._status.publish(this, of_all_jobs=is_due)
-        return instructions
+        return actions
 
     def _start_work(self, this: SchedulerPass) -> None:
-        orders, table = this.instructions.orders, self._table
+        orders, table = this.actions.orders, self._table
         orders += self._node_health.start_checks(this.now)
         orders += self._health.start_checks(table.backlog.counts, this.now)
         orders += table.start_attempts(this.transaction, self._planner.wants_refill)
@@ -195,7 +195,7 @@ class SchedulerEngine:
                 fields = {"node": node, "reason": answer.failure.message, "log": event.reply.log}
                 log.info("a check did not pass", extra=fields)
             if finding := self._health.check_ended(transaction, order_id, answer, now):
-                this.instructions.aborts += self._table.device_checked(transaction, finding)
+                this.actions.aborts += self._table.device_checked(transaction, finding)
         elif isinstance(event, OrderReplied):
             self._table.attempt_ended(transaction, event, now)
         else:

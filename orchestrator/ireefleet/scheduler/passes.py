@@ -9,7 +9,7 @@ from ireefleet_jobs.protocol.orders import Order
 
 
 @dataclass
-class Instructions:
+class PassActions:
     """What the executor is to do, now that the store has it in writing."""
 
     orders: list[tuple[str, Order]] = field(default_factory=list)
@@ -22,4 +22,4 @@ class Instructions:
 class SchedulerPass:
     transaction: SchedulerTransaction
     now: float
-    instructions: Instructions
+    actions: PassActions

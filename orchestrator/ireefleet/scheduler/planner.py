@@ -57,7 +57,7 @@ class Planner:
         """If the store still has it open, the next pass plans it anew."""
         del self.jobs[job_id]
         self._to_plan.pop(job_id, None)
-        this.instructions.aborts += self._table.withdraw(this.transaction, job_id)
+        this.actions.aborts += self._table.withdraw(this.transaction, job_id)
 
     @contextmanager
     def ending_on_error(self, this: SchedulerPass, job_ids: Sequence[str]) -> Iterator[None]:
@@ -127,7 +127,7 @@ class Planner:
                 if problem:
                     job.waiting, job.audits[audit] = problem, ""
                     this.transaction.note_waiting(job_id, problem)
-                    this.instructions.audits.append(audit)
+                    this.actions.audits.append(audit)
 
     def _end_if_out_of_time(self, this: SchedulerPass, job: OpenJob) -> None:
         job_id, workflow = job.claim.job_id, job.plan.workflow
@@ -174,7 +174,7 @@ class Planner:
             held_back = {key: specs.pop(key) for key in cacheable if key in made}
             audit = CacheAudit(job.claim.job_id, held_back, digests)
             job.audits[audit] = ""
-            this.instructions.audits.append(audit)
+            this.actions.audits.append(audit)
         if specs:
             self._table.request(this.transaction, job.claim, specs)
 

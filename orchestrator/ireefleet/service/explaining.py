@@ -106,15 +106,24 @@ def _why_not(result: Result) -> str:
 
 def _one_for_each_cause(results: Sequence[Result]) -> Iterator[tuple[Result, int]]:
     """The unexpected first, each with the number of others that have its cause."""
-    by_id = {result.id: result for result in results}
-    for group in sorted(group_failures(results), key=lambda group: not group.unexpected):
-        members = [by_id[id] for id in group.results]
+    for members in sorted(_by_cause(results), key=lambda each: all(r.as_expected for r in each)):
         first = min(members, key=lambda result: result.as_expected)
         sides = [first]
         if first.outcome == Outcome.DISAGREED:  # Only trying tells which side is at fault.
             same = (r for r in members if (r.program, r.case) == (first.program, first.case))
             sides = list({result.column: result for result in same}.values())
         yield from ((side, len(members) - len(sides)) for side in sides)
+
+
+def _by_cause(results: Sequence[Result]) -> Iterator[list[Result]]:
+    """That two programs both give wrong numbers does not say that they share a fault."""
+    by_id = {result.id: result for result in results}
+    for group in group_failures(results):
+        is_vague = group.outcome in (Outcome.MISMATCH, Outcome.DISAGREED)
+        alike: dict[str, list[Result]] = {}
+        for result in (by_id[id] for id in group.results):
+            alike.setdefault(result.program if is_vague else "", []).append(result)
+        yield from alike.values()
 
 
 def _subject(store: Store, result: Result, others: int, job: Job) -> Subject:

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
 from ireefleet.base.settings import Settings
-from ireefleet.store import reserve
+from ireefleet.store import disk_reserve
 from ireefleet.store.network_disks import keep_to_this_machine
 from ireefleet.store.schema import REVISION
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
@@ -61,7 +61,7 @@ class Database:
             database = Database(url)
             if database.is_sqlite:
                 keep_to_this_machine(Path(str(url.database)))
-                reserve.adjust(Path(str(url.database)))
+                disk_reserve.adjust(Path(str(url.database)))
             if database._revision() != REVISION:
                 database._migrate()
         except ImportError:

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store import Store, reserve
+from ireefleet.store import Store
 from ireefleet.store.artifacts import HOLD_SECONDS, blob_name
 from ireefleet.store.blob_stores import BlobInfo
 from ireefleet.store.jobs import IS_OPEN
@@ -44,7 +44,7 @@ _IN_USE = sa.select(_USES.c.digest).join(jobs, jobs.c.id == _USES.c.job_id).wher
 def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]]:
     """The tally, and what was removed."""
     if store.database.is_sqlite:
-        reserve.adjust(Path(str(store.database.name)))
+        disk_reserve.adjust(Path(str(store.database.name)))
     sizes, total = _choose(store, retention)
     strays, removed = list(_strays(store)), []
     if not retention.dry_run:

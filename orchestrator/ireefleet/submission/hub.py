@@ -10,7 +10,7 @@ from pathlib import Path
 from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, frontend_of, install_command
 
-_SPELLING = re.compile(r"([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/([^@]+))?(?:@(.+))?")
+_SPELLING = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/([^@]+))?(?:@(.+))?")
 _WEIGHTS = (r"model(-\d+-of-\d+)?\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
 
 
@@ -34,7 +34,7 @@ class HubSource:
         if not match:
             raise ValueError(
                 f"write {source!r:.80} as hf:ORG/NAME, such as hf:distilbert/distilgpt2. "
-                "@REVISION or /PATH may follow."
+                "@REVISION or /PATH may follow. A folder of yours needs no hf: before it."
             )
         return HubSource(match[1], match[2] or match[4], match[3] or "")
 

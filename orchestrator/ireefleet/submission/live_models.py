@@ -1,5 +1,6 @@
 """Save a model that lives in the caller's process, so that it can travel as a file."""
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ def _save(model: Any, stem: Path, calls: Callable[[], Sequence[InputTypes]]) -> 
         from ireefleet_workers.frontends.torch.exporting import save_program
 
         save_program(model, path := stem.with_name("model.pt2"))
-    elif torch and isinstance(model, torch.nn.Module):
+    elif torch and _is_pytorch(model, torch):
         from ireefleet_workers.frontends.torch.exporting import save_module
 
         save_module(model, calls(), path := stem.with_suffix(".pt2"))
@@ -52,6 +53,19 @@ def _save(model: Any, stem: Path, calls: Callable[[], Sequence[InputTypes]]) -> 
             f"ExportedProgram, an onnx.ModelProto or a JAX function, not {model!r:.60}."
         )
     return path
+
+
+def _is_pytorch(model: Any, torch: Any) -> bool:
+    """A plain function is PyTorch's if JAX is not even loaded, or if it names torch itself."""
+    if isinstance(model, torch.nn.Module) or (
+        isinstance(model, type) and issubclass(model, torch.nn.Module)
+    ):
+        return True
+    if not inspect.isfunction(model):
+        return False
+    seen = inspect.getclosurevars(model)
+    used = (getattr(each, "__name__", "") for each in {**seen.globals, **seen.nonlocals}.values())
+    return "jax" not in sys.modules or any(str(name).split(".")[0] == "torch" for name in used)
 
 
 def _save_onnx(onnx: Any, model: Any, path: Path) -> None:

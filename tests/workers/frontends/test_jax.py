@@ -47,7 +47,7 @@ def test_a_donated_argument_survives_and_each_shape_gets_a_module(run, source):
 
 def test_what_cannot_be_traced_is_put_in_the_users_terms(run, source):
     unshaped = only(run(job_of(f"{source}:attend")))
-    assert unshaped.step == "import" and "Give it a case with `inputs`" in unshaped.message
+    assert unshaped.step == "import" and "Give it `inputs`" in unshaped.message
     branching = only(run(job_of(f"{source}:branches", {"inputs": "2xf32=1"})))
     assert (
         branching.step == "import" and "model.py:10: TracerBoolConversionError" in branching.message

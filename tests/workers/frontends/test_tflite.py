@@ -105,3 +105,10 @@ def test_a_variable_keeps_its_value_across_calls(run, tmp_path):
     ]
     result = only(run(job_of(converted(tmp_path, module, "add"), {"calls": calls})))
     assert (result.outcome, result.warnings) == ("passed", []), result.message
+
+
+def test_an_operation_that_the_converter_lacks_is_named(run, tmp_path):
+    module = tf.Module()
+    module.sums = tf.function(lambda y: {"sums": tf.cumsum(y)}, input_signature=THREE[:1])
+    result = only(run(converted(tmp_path, module, "sums")))
+    assert (result.outcome, result.step) == ("error", "import") and "tfl.cumsum" in result.message

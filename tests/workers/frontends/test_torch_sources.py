@@ -99,3 +99,17 @@ def test_live_models_go_through_a_server_and_are_left_as_they_were(torch, tmp_pa
         module = fleet.compile(live, inputs=[x])
     assert np.array([module(x), module(x)]).tolist() == [[2, 2], [4, 4]]
     assert live.training and live.total.tolist() == [0, 0]
+
+
+def test_a_plain_function_that_returns_a_plain_dataclass_is_a_source(run, torch, tmp_path):
+    (tmp_path / "plain.py").write_text(
+        "import dataclasses, torch\n"
+        "Both = dataclasses.make_dataclass('Both', ['low', 'high'])\n"
+        "def split(x): return Both(x.clamp(max=0), x.relu())\n"
+        "class Sized(torch.nn.Module):\n    def __init__(self, size): ...\n"
+    )
+    case = {"inputs": {"x": "4xf32=random"}}
+    result = only(run(job_of(f"{tmp_path}/plain.py:split", case, keep_outputs=True)))
+    assert [each.name for each in result.outputs] == ["output low", "output high"], result.message
+    assert "Sized is a class" in only(run(job_of(f"{tmp_path}/plain.py:Sized", case))).message
+    assert only(run(job_of(lambda x: torch.relu(x), case))).outcome == "passed"

@@ -56,6 +56,10 @@ def compiler_problem(output: str) -> str:
     first = next((i for i, line in enumerate(lines) if re.search(r"\berror:", line)), 0)
     quoted = len(lines) > first + 2 and lines[first + 2].strip() == "^"
     fits = quoted and len(lines[first + 1]) < 160
+    if quoted and not fits and (op := re.search(r"= (torch\.aten\.[\w.]+)", lines[first + 1])):
+        # A lowered operation's diagnostic would not say which of the model's own it came from.
+        origin = f"\nThat line is {op[1]}." if op[1] not in lines[first] else ""
+        return shorten(lines[first], _LONGEST_LINE) + origin
     return "\n".join(
         shorten(each, _LONGEST_LINE) for each in lines[first : first + (3 if fits else 1)]
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, as_array, dtype_of
 from ireefleet_workers.frontends import Frontend, Reference, Source
@@ -36,13 +37,20 @@ class NumpyReference(Reference):
 def _in_order(results: Any, function: Function) -> Sequence[Any]:
     names = [each.name for each in function.outputs]
     if isinstance(results, Mapping):
-        results = [results[n] for n in names] if set(results) == set(names) else [*results.values()]
+        if set(results) != set(names):
+            keys = ", ".join(map(str, results))
+            raise RefusedError(
+                f"Its keys ({keys}) are not the outputs of {function}. Return a tuple."
+            )
+        results = [results[name] for name in names]
     elif results is None:
         results = []
     elif not isinstance(results, tuple) and not (isinstance(results, list) and len(names) > 1):
         results = [results]
     if len(results) != len(names):
-        raise RefusedError(f"It returns {len(results)} values, which does not fit {function}.")
+        raise RefusedError(
+            f"It returns {counted(len(results), 'value')}, which does not fit {function}."
+        )
     return list(results)
 
 
@@ -55,10 +63,13 @@ def _as_declared(result: Any, output: Argument) -> Array:
         raise RefusedError(f"It returns {result!r:.60}, which is no array of numbers.") from None
     if output.type is None:
         return array
+    wanted = output.type.dtype
+    if own.kind == "complex" and wanted.kind != "complex":
+        raise RefusedError(f"It returns complex numbers for an output of {output.type}.")
     with np.errstate(all="ignore"):
-        cast = array.astype(output.type.dtype.numpy)
-    if output.type.dtype.is_exact and not own.is_exact and not np.array_equal(cast, array):
-        raise RefusedError(f"It returns fractions for an output of {output.type}. Round them.")
+        cast = array.astype(wanted.numpy)
+    if wanted.is_exact and not wanted.differs_only_in_sign(own) and not np.array_equal(cast, array):
+        raise RefusedError(f"It returns values that {output.type} cannot hold. Round or cast them.")
     return cast
 
 

@@ -6,14 +6,15 @@ from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.runner.wire import RefusedError
 
+TRACING_ADVICE = "It is traced with the inputs of all its cases: check those, and that code."
 CommonTypes = tuple[TensorType | None, ...] | dict[str, TensorType | None]
 
 
 def require_inputs(calls: Sequence[InputTypes]) -> Sequence[InputTypes]:
     if not calls:
         raise RefusedError(
-            "The model has no shapes until it is called. Give it a case with `inputs`, such as "
-            '{ random = "1x3xf32" }, or --input 1x3xf32=random.'
+            "The model has no shapes until it is called. Give it `inputs` (--input), such as "
+            "1x3xf32=random."
         )
     return calls
 

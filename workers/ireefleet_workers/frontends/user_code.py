@@ -1,6 +1,7 @@
 """Run a user's Python file, and put what goes wrong in it in their terms."""
 
 import importlib
+import inspect
 import operator
 import runpy
 import sys
@@ -16,6 +17,14 @@ from ireefleet_workers.frontends import Source
 from ireefleet_workers.runner.wire import RefusedError
 
 
+def needs_arguments(value: Any) -> bool:
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        return True
+    return False
+
+
 def named_value(source: Source) -> Any:
     """The `Name` of `file.py:Name`. Call it within `user_code`."""
     name, symbol = source.model.name, source.model.symbol
@@ -28,7 +37,7 @@ def named_value(source: Source) -> Any:
 
 
 @contextmanager
-def user_code(source: Source) -> Iterator[None]:
+def user_code(source: Source, advice: str = "Correct that code.") -> Iterator[None]:
     """Let the file import its neighbours. This process serves no other task."""
     folder = str(source.folder)
     sys.path.insert(0, folder)
@@ -44,10 +53,11 @@ def user_code(source: Source) -> Iterator[None]:
             f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else source.model.name
         )
         missing = isinstance(error, ModuleNotFoundError | FileNotFoundError)
-        advice = "List it under `files`, or install it." if missing else "Correct that code."
+        advice = "List it under `files`, or install it." if missing else advice
         if _comes_from_a_refusal(error):
             advice = "A server's nodes confine the code that they run: see docs/trust.md."
-        raise RefusedError(f"{place}: {type(error).__name__}: {error}. {advice}") from None
+        said = str(error).rstrip(".")
+        raise RefusedError(f"{place}: {type(error).__name__}: {said}. {advice}") from None
 
 
 def _comes_from_a_refusal(error: BaseException | None) -> bool:

@@ -15,6 +15,7 @@ from ireefleet_jobs.planning.workflows.explain.subject import Subject
 from ireefleet_jobs.protocol.records import TaskRecord
 from ireefleet_jobs.protocol.steps.compile import CompileRequest
 from ireefleet_jobs.protocol.steps.importing import ImportRequest
+from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.results.explanation import Explanation
 from ireefleet_jobs.results.report import AttemptLog
 from ireefleet_jobs.tensors.sources import Opener
@@ -84,12 +85,34 @@ class ExplanationFolder:
         if any(each.startswith(("python3 check.py", "python3 calls.py")) for each in running):
             lines.append("python3 -c 'import numpy' || exit 2")
         # Where a later command shows the fault, the failure of an earlier one is another fault.
-        if_not_built = 2 if self._result.step == Step.VERIFY else 1
-        lines += ["set -x", *(f"{each} || exit {if_not_built}" for each in building)]
         is_judged_after = self._result.outcome == Outcome.MISMATCH and len(running) > 1
-        for number, command in enumerate(running):
-            lines.append(f"{command} || exit {2 if is_judged_after and not number else 1}")
+        earlier = len(building) + is_judged_after if self._result.step == Step.VERIFY else 0
+        commands = [*building, *running]
+        lines += [f"failed() {{\n  status=$?\n  printf '%s\\n' \"$said\"\n  {self._recognition()}"]
+        lines += ["  echo 'It fails, but in another way.'\n  exit 2\n}", "set -x"]
+        lines += (f"{each} || exit 2" for each in commands[:earlier])
+        lines += (
+            f"said=$( {each} 2>&1) || {{ failed; }} 2>/dev/null" for each in commands[earlier:]
+        )
         return "\n".join([*lines, *closing, ""])
+
+    def _recognition(self) -> str:
+        """Exits with 1 if a failure is this one, and not that of a missing file or a flag."""
+        sign = ""
+        match self._result.outcome:
+            case Outcome.CRASH:
+                return '[ "$status" -gt 128 ] && exit 1'
+            case Outcome.TIMEOUT:
+                return '[ "$status" = 124 ] && exit 1'
+            case Outcome.MISMATCH | Outcome.DISAGREED:
+                sign = "[FAILED]"
+            case Outcome.ERROR:
+                printed = "\n".join(each.log for each in self._logs)
+                phrases = re.split(r"\b[TN_]\b|…", cause_of(self._result.message))
+                sign = max(
+                    (p.strip() for p in phrases if p.strip() in printed), key=len, default=""
+                )
+        return f"case $said in *{shlex.quote(sign)}*) exit 1 ;; esac"
 
     def _dispatch_command(self) -> str:
         if not (self._explanation.dispatch and self._compile):

@@ -15,6 +15,11 @@ from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener
 
 DISPATCH_FILE = "dispatch.mlir"
 _LONGEST_SOURCE, _LONGEST_LOG, _MOST_ELEMENTS = 12_000, 4000, 64
+_UNCONFIRMED = (
+    "**No operation was confirmed to be at fault. Make sure that IREE is, before you file this.**"
+)
+_ADVICE = re.compile(r"\nIf such differences are expected.*| That is a bug in IREE: report it\.")
+"""What a message says to our user, and not to IREE's maintainers."""
 _WHAT_HAPPENS = {
     "mismatch": "gives wrong values",
     "disagreed": "gives other values than another target",
@@ -40,12 +45,16 @@ def issue_text(
     happens = _WHAT_HAPPENS[result.outcome].format(step=result.step)
     subject = _code(shorten(explanation.ops, 100)) if explanation.ops else "A program"
     kind = (result.device_id or "").partition("/")[2].partition("/")[0] or result.target
+    if " + " in explanation.ops and all(each.message for each in explanation.culprits):
+        subject = f"Each of {subject.replace(' + ', ', ')}"
     blocks = [f"# {subject} {happens} on {_code(kind)}", "### What happened?"]
-    blocks.append(_fenced(result.message))
+    if not (explanation.culprits and explanation.confirmed):
+        blocks.insert(1, _UNCONFIRMED)
+    blocks.append(_fenced(_ADVICE.sub("", result.message)))
     if explanation.culprits:
         found = (f"- {_code(name_of(each))}" for each in explanation.culprits[:20])
         blocks += [f"In the original model, {_code(result.program)}, this is:", "\n".join(found)]
-    if explanation.reference:
+    if explanation.reference and explanation.confirmed:
         blocks.append(f"The expected values are those of {explanation.reference}.")
     if explanation.message:
         blocks.append(explanation.message.partition("\n")[0])
@@ -69,7 +78,7 @@ def issue_text(
         "Runtime, or the compiler" if result.outcome == "crash" and run_script else "Compiler"
     )
     blocks += ["### What component(s) does this issue relate to?", component]
-    versions = f"IREE {result.toolchain}. It was first seen on {result.arch or kind}."
+    versions = f"IREE {result.toolchain}. It was first seen with code for {result.arch or kind}."
     blocks += ["### Version information", _fenced(versions)]
     return printable("\n\n".join(blocks)) + "\n"
 

@@ -126,6 +126,8 @@ def _is_one_model(folder: str, entries: Sequence[str]) -> bool:
 
 def _programs_below(root: str) -> list[Program]:
     if not (programs := list(_walk(root))):
+        if os.path.exists(f"{root}/{HUB_CONFIG}"):
+            raise SpecError(f"{root} has a {HUB_CONFIG}, but no weights. Add model.safetensors.")
         raise SpecError(
             f"{root} has no {SAVED_MODEL}, so it is no SavedModel, and it holds no models or "
             "cases. Check the path."

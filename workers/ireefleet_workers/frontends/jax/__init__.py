@@ -10,7 +10,7 @@ from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
 from ireefleet_workers.frontends.jax.exporting import SavedFunction, save_function, with_64_bits
-from ireefleet_workers.frontends.tracing import common_types
+from ireefleet_workers.frontends.tracing import TRACING_ADVICE, common_types
 from ireefleet_workers.frontends.user_code import named_value, user_code
 from ireefleet_workers.runner.wire import RefusedError
 
@@ -27,6 +27,7 @@ class Jax(Frontend):
                 raise RefusedError(
                     f"{source.model.symbol} is a {type(function).__name__}. Name a function."
                 )
+        with user_code(source, TRACING_ADVICE):
             save_function(
                 function, source.model.input_types, path := out / f"{source.stem}.jaxexport"
             )

@@ -1,5 +1,6 @@
 """TFLite, through Arm's converter to TOSA, with LiteRT as the reference."""
 
+import re
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -22,6 +23,7 @@ from ireefleet_workers.frontends import (
 from ireefleet_workers.frontends.tflite import flatbuffer, saturation
 from ireefleet_workers.runner.wire import RefusedError
 
+_UNCONVERTED = re.compile(r'= "?(tfl\.(?!pseudo_|no_value)\w+)')
 _DYNAMIC_RANGE = (
     "The model has dynamic-range quantization: LiteRT rounds activations to 8 bits as it goes, "
     "while IREE keeps them as floats, so the two differ by about 1%. State a tolerance such as "
@@ -50,6 +52,15 @@ class TfLite(Frontend):
         formats, tosa = converter.TosaConverterOutputFormat, conversion.out / "tosa.mlirbc"
         format = formats.Text if flatbuffer.has_variables(path) else formats.Bytecode
         converter.tflite_flatbuffer_to_tosa_mlir(str(path), str(tosa), format)
+        if b"tfl\0" in tosa.read_bytes() or format == formats.Text:  # It may name that dialect.
+            converter.tflite_flatbuffer_to_tosa_mlir(
+                str(path), str(text := conversion.out / "tosa.txt"), formats.Text
+            )
+            if left := sorted(set(_UNCONVERTED.findall(text.read_text("utf-8")))):
+                raise RefusedError(
+                    f"The converter from TFLite to TOSA lacks {', '.join(left)}, so IREE never saw "
+                    "the model. Give it in another format, such as a SavedModel."
+                )
         with mlir.parsed(tosa) as module:
             if saturation.saturate(module, flatbuffer.quantizers_in(path)):
                 steps.append("QUANTIZE made to saturate")

@@ -15,7 +15,8 @@ from ireefleet_workers.frontends.torch.exporting import save_module, save_progra
 from ireefleet_workers.frontends.torch.loading import read_program
 from ireefleet_workers.frontends.torch.lowering import lower
 from ireefleet_workers.frontends.torch.signatures import function_of, is_constant, user_inputs
-from ireefleet_workers.frontends.user_code import named_value, user_code
+from ireefleet_workers.frontends.tracing import TRACING_ADVICE
+from ireefleet_workers.frontends.user_code import named_value, needs_arguments, user_code
 from ireefleet_workers.runner.wire import RefusedError
 
 
@@ -31,18 +32,20 @@ class Torch(Frontend):
         return read_program(source)
 
     def save(self, source: Source, out: Path) -> str | None:
-        """`Name` is a module, or a class or function that gives one when called with nothing."""
+        """`Name` is a module, a function of tensors, or what gives a module when called bare."""
         if not source.model.symbol:
             return None
         kinds, path = torch.nn.Module | torch.export.ExportedProgram, out / f"{source.stem}.pt2"
         with user_code(source):
             torch.manual_seed(0)
             value = named_value(source)
-            value = value() if callable(value) and not isinstance(value, kinds) else value
-            if isinstance(value, torch.nn.Module):
-                save_module(value, source.model.input_types, path)
-            elif isinstance(value, torch.export.ExportedProgram):
+            if callable(value) and not isinstance(value, kinds) and not needs_arguments(value):
+                value = value()
+        with user_code(source, TRACING_ADVICE):
+            if isinstance(value, torch.export.ExportedProgram):
                 save_program(value, path)
+            elif callable(value):
+                save_module(value, source.model.input_types, path)
             else:
                 raise RefusedError(
                     f"{source.model.name}:{source.model.symbol} gives a {type(value).__name__}. "

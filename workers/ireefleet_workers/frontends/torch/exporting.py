@@ -1,6 +1,8 @@
 """Export a `torch.nn.Module` for the types that its cases pass."""
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,17 @@ from ireefleet_workers.runner.wire import RefusedError
 
 
 def save_module(module: Any, calls: Sequence[InputTypes], path: Path) -> None:
+    """`module` may also be a plain function of tensors."""
+    if isinstance(module, type):
+        raise RefusedError(
+            f"{module.__name__} is a class. Give an instance of it, or a function that takes "
+            "nothing and returns one."
+        )
+    if not isinstance(module, torch.nn.Module):
+        function, module = module, torch.nn.Module()
+        module.forward = functools.wraps(function)(
+            lambda *args, **kwargs: function(*args, **kwargs)
+        )
     save_program(export(module, require_inputs(calls)), path)
 
 
@@ -72,13 +85,23 @@ def _name_tuples(spec: Any) -> None:
         _name_tuples(child)
 
 
+def _plain(result: Any) -> Any:
+    """With each dataclass that torch was not told of as a dictionary."""
+
+    def convert(leaf: Any) -> Any:
+        return _plain(vars(leaf)) if dataclasses.is_dataclass(leaf) else leaf
+
+    return pytree.tree_map(convert, result)
+
+
 @contextmanager
 def _for_inference(module: Any) -> Iterator[None]:
     """A live module is its owner's, so it gets its modes back."""
     modes = [(each, each.training) for each in module.modules()]
-    module.eval()
+    hook = module.eval().register_forward_hook(lambda _module, _args, result: _plain(result))
     try:
         yield
     finally:
+        hook.remove()
         for each, is_training in modes:
             each.training = is_training

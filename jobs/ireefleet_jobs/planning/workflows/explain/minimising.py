@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from ireefleet_jobs.iree.backends import BACKENDS, Cpu
 from ireefleet_jobs.iree.flags import name_of, value_of
 from ireefleet_jobs.planning.flow import Flow
+from ireefleet_jobs.planning.workflows.explain.delta_debugging import shrink
 from ireefleet_jobs.planning.workflows.explain.search import Part, Search
-from ireefleet_jobs.planning.workflows.explain.shrinking import shrink
 from ireefleet_jobs.planning.workflows.explain.side_by_side import side_by_side
 from ireefleet_jobs.planning.workflows.explain.tester import Run, Setup
 

@@ -93,7 +93,8 @@ def find_a_right_target(search: Search) -> Flow[Reference]:
     found = f"they are also missed by {names}" if ran else "neither cpu at O0 nor vmvx can run it"
     message = (
         f"No target gives the expected outputs: {found}. So nothing says what each operation "
-        "should give. Either IREE is wrong on every target, or the expected outputs are."
+        "should give. Either IREE is wrong on every target, or the model's conversion to MLIR is, "
+        "or the expected outputs are."
     )
     if len(live := search.planner.live) == 1:
         message += f" Its only operation is {search.planner.operations[live[0]].op}."

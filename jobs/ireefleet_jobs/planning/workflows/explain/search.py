@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ireefleet_jobs.planning.equipping import equip
+from ireefleet_jobs.planning.choosing_software import choose_software
 from ireefleet_jobs.planning.flow import Flow
 from ireefleet_jobs.planning.workflows.explain.pieces import CutPlanner
 from ireefleet_jobs.planning.workflows.explain.side_by_side import SearchEndedError
@@ -59,7 +59,7 @@ class Search:
 
     def start(self) -> Flow[None]:
         subject = self.subject
-        pair = yield from equip(subject.job, subject.program, subject.target)
+        pair = yield from choose_software(subject.job, subject.program, subject.target)
         if isinstance(pair, tuple):
             raise SearchEndedError(f"The search cannot start. {pair[1].message}")
         self.tester = Tester(subject, pair, self.compiles)

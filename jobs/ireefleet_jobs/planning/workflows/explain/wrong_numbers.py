@@ -4,6 +4,7 @@ The first value that differs would blame the wrong one, since rounding that has 
 crosses the tolerance at an innocent operation.
 """
 
+import re
 from collections.abc import Sequence
 
 from ireefleet_jobs.base.text import counted
@@ -22,6 +23,10 @@ from ireefleet_jobs.planning.workflows.explain.side_by_side import SearchEndedEr
 from ireefleet_jobs.protocol.graphs import Piece
 
 _MOST_FUSIONS = 4
+_DRAWS_NUMBERS = re.compile(
+    r"Random|Bernoulli|Multinomial|stablehlo\.rng$"
+    r"|aten\.(rand|bernoulli|multinomial|normal|uniform|(native_)?dropout)"
+)
 
 
 def explain_wrong_numbers(search: Search) -> Flow[None]:
@@ -69,11 +74,19 @@ def _each_alone(judge: PartJudge) -> Flow[bool]:
     wrong = {index: each.problem for index, each in worst.items() if each.problem}
     # One that brought a wrong one along, such as a shape, may itself be right.
     wrong = {i: said for i, said in wrong.items() if wrong.keys() & pieces[i].operations == {i}}
+    if drawing := [i for i in wrong if _DRAWS_NUMBERS.match(planner.operations[i].op)]:
+        said = (
+            f"{planner.operations[drawing[0]].op} draws random numbers, so no two runs need agree."
+        )
+        if len(drawing) == len(wrong):
+            raise SearchEndedError(f"{said} Pass those numbers as an input.")
+        yield from search.note(said)
+        wrong = {index: problem for index, problem in wrong.items() if index not in drawing}
     if not wrong:
         return False
     verb = "It is" if len(wrong) == 1 else "Each is"
     yield from search.blame(
-        wrong, f"{verb} wrong when it gets its inputs from {judge.reference.name}."
+        wrong, f"{verb} wrong by itself, on the right inputs as {judge.reference.name} gives them."
     )
     one_of_each_kind = {planner.operations[index].op: index for index in reversed(wrong)}
     part = yield from search.cut(

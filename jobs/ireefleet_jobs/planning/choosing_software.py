@@ -9,7 +9,7 @@ from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
 
 
-def equip(
+def choose_software(
     job: Job, program: JobProgram, target: JobTarget
 ) -> Flow[ProgramOnTarget | tuple[Step, Failure]]:
     """The software to use: what most nodes have, or else a toolchain for them to install.
