@@ -13,7 +13,7 @@ from ireefleet_jobs.tensors.sources import LiteralTensor, Tensor, drawn
 from ireefleet_jobs.tensors.types import DTYPES, TensorType
 from ireefleet_workers.runner.wire import RefusedError
 
-_TOKENS, _PADDING, _DECODER_TOKENS = 16, 3, 6
+_TOKENS, _PADDING = 16, 3
 _USUAL_SIDE = 224
 _PREPROCESSOR = "preprocessor_config.json"
 
@@ -35,7 +35,8 @@ def example_inputs(model: Any, folder: Path) -> dict[str, Tensor]:
     if config.is_encoder_decoder and "decoder_input_ids" in takes:
         decoder = config.get_text_config(decoder=True)
         start = getattr(decoder, "decoder_start_token_id", None)
-        inputs["decoder_input_ids"] = _literal(_tokens(decoder, _DECODER_TOKENS, start))
+        # As many as the encoder's, which a classifier's head relies on.
+        inputs["decoder_input_ids"] = _literal(_tokens(decoder, _TOKENS, start))
     return inputs
 
 
