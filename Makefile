@@ -29,7 +29,7 @@ test-slow: .venv/has-torch bytecode
 	$(PYTEST) -m slow
 
 # Real Ray nodes, each in namespaces of its own.
-test-cluster: .venv/has-dev
+test-cluster: .venv/has-dev .venv/aarch64
 	unshare --map-root-user --net $(BIN)/pytest -m cluster
 
 # The Dockerfile's steps, with no container engine. Needs root and debootstrap.
@@ -61,6 +61,11 @@ $(BIN)/python:
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[tf,onnx,tflite,jax,postgres,s3,dev]'
 	@touch $@ .venv/has-demo
+
+# For the boards of tests that have no network.
+.venv/aarch64: constraints.txt | $(BIN)/python
+	rm -rf $@
+	$(INSTALL) --no-deps --only-binary=:all: --platform=manylinux_2_28_aarch64 --target=$@ iree-base-runtime
 
 .venv/has-torch: .venv/has-dev
 	$(INSTALL) --editable '.[torch,hf]'

@@ -17,6 +17,7 @@ from ireefleet_jobs.devices.inventory import describe_devices
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
 from ireefleet_jobs.spec.job_spec import Case, JobSpec, Program
+from ireefleet_workers.attached import emulators
 from ireefleet_workers.base.software import installed_frontends, installed_toolchain
 from ireefleet_workers.children.confinement import shortfall
 from ireefleet_workers.machine.probe import probe_this_machine
@@ -61,11 +62,15 @@ def examine(settings: Settings) -> Iterator[Diagnosis]:
             yield Diagnosis(subject=name, status="missing", detail=install_command(name))
     devices = probe_this_machine().devices
     for kind in BACKENDS:
-        if names := [device.name for device in devices if device.kind == kind]:
+        if names := [d.name for d in devices if d.kind == kind and not d.is_emulated]:
             yield Diagnosis(subject=kind, status="ok", detail=", ".join(names))
         else:
             detail = f"Compiles, but cannot run. {_DRIVER_ADVICE[kind]}"
             yield Diagnosis(subject=kind, status="missing", detail=detail)
+    if lack := emulators.lack(emulators.USUAL):
+        yield Diagnosis(subject="emulation", status="missing", detail=lack)
+    else:
+        yield Diagnosis(subject="emulation", status="ok", detail="--emulate runs cpu:aarch64")
     yield _check("a trial job", _run_trial_job)
 
 

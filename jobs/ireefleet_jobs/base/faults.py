@@ -34,6 +34,7 @@ class Fault(StrEnum):
 
     FAILS_ONLY_HERE = "fails_only_here"
     NO_DEVICE = "no_device"
+    DEVICE_ERROR = "device_error"
     DEVICE_GONE = "device_gone"
 
     NO_NODE = "no_node"
@@ -46,6 +47,7 @@ class Fault(StrEnum):
 
     STORE_AWAY = "store_away"
     UPLOAD_DAMAGED = "upload_damaged"
+    UNSUPPORTED = "unsupported"
     INTERNAL = "internal"
     CANCELLED = "cancelled"
 
@@ -89,6 +91,7 @@ POLICIES = {
     Fault.MEMORY_REFUSED: Policy(Owner.PROGRAM, Outcome.OUT_OF_MEMORY, Retry.ALONE),
     Fault.FAILS_ONLY_HERE: Policy(Owner.DEVICE, None),
     Fault.NO_DEVICE: Policy(Owner.DEVICE, Outcome.UNPLACEABLE),
+    Fault.DEVICE_ERROR: Policy(Owner.DEVICE, Outcome.LOST, Retry.COUNTED),
     Fault.DEVICE_GONE: Policy(Owner.DEVICE, Outcome.LOST),
     Fault.NO_NODE: Policy(Owner.NODE, Outcome.UNPLACEABLE),
     Fault.KILLED: Policy(Owner.NODE, Outcome.LOST, Retry.COUNTED),
@@ -99,6 +102,7 @@ POLICIES = {
     Fault.NODES_GONE: Policy(Owner.NODE, Outcome.LOST),
     Fault.STORE_AWAY: Policy(Owner.IREEFLEET, Outcome.LOST, Retry.FREE),
     Fault.UPLOAD_DAMAGED: Policy(Owner.IREEFLEET, Outcome.LOST),
+    Fault.UNSUPPORTED: Policy(Owner.IREEFLEET, Outcome.ERROR),
     Fault.INTERNAL: Policy(Owner.IREEFLEET, Outcome.INTERNAL_ERROR),
     Fault.CANCELLED: Policy(Owner.IREEFLEET, Outcome.CANCELLED),
 }

@@ -1,6 +1,7 @@
 """The base of the values that cross process boundaries and rest in the store."""
 
 import hashlib
+from operator import not_
 from typing import IO, Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,6 +11,9 @@ Digest = str
 
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 CheckedDigest = Annotated[Digest, Field(pattern=DIGEST_PATTERN)]
+
+OMITTED_IF_EMPTY = Field(exclude_if=not_)
+"""For a field that is added to a value whose digest is stored, so that old digests still hold."""
 
 
 class Value(BaseModel):

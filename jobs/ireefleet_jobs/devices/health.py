@@ -17,6 +17,7 @@ class Health(StrEnum):
     QUARANTINED = "quarantined"
     DRAINED = "drained"
     OFFLINE = "offline"
+    """Its node is not up, or cannot reach it."""
     UNUSABLE = "unusable"
     """Its node is out of service. One that was never probed stands in for its devices."""
 
@@ -29,7 +30,6 @@ class DeviceEvent(Value):
 
 class DeviceStatus(Device):
     node: str
-    labels: dict[str, str] = {}
     health: Health
     is_up: bool = False
     evidence: str = ""

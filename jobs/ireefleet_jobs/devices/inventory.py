@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, Value
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -26,10 +26,23 @@ class Device(Value):
     """The hardware behind it, which a benchmark holds alone: `cpu` for all that the CPU runs."""
     facts: dict[str, str] = {}
     features: frozenset[str] = frozenset()
+    absent_features: frozenset[str] | None = None
+    """Where the probe knows only some features: those of them that it lacks."""
+    labels: dict[str, str] = {}
+    """Its own, which add to its node's."""
+
+    @property
+    def is_attached(self) -> bool:
+        """A board or an emulator, on which IREE's command-line tools run the modules."""
+        return "via" in self.facts
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.facts.get("via") == "qemu"
 
     @property
     def card(self) -> str:
-        """The GPU behind it, whichever API it is seen through. Empty if the CPU does the work."""
+        """The GPU behind it, by whichever API, or the board. Empty if the node's CPU does it."""
         return "" if self.physical == "cpu" else self.physical
 
     def uri_with(self, driver: str | None) -> str:
@@ -54,6 +67,11 @@ class Node(Value):
     """Its devices that are drained or quarantined, by id, with which of the two."""
     confinement: str = ""
     """How its children are confined, in words, with what its kernel cannot enforce."""
+
+    def with_device(self, changed: Device) -> "Node":
+        return self.replace(
+            devices=tuple(changed if d.id == changed.id else d for d in self.devices)
+        )
 
     @property
     def slots_per_gpu(self) -> int:
@@ -93,6 +111,7 @@ class Needs(Value):
     other_than: str = ""
     """A device that will not do."""
     alone: Literal["", "device", "node"] = ""
+    may_emulate: Annotated[bool, OMITTED_IF_EMPTY] = False
     avoided_node: str = Field(default="", exclude=True)
     """Where its last attempt was lost. The scheduler sets it, so no stored key has it."""
 
@@ -124,7 +143,8 @@ def toolchain_software(version: str) -> str:
 
 
 def describe_devices(devices: Iterable[Device]) -> str:
-    counts = [f"{kind} ×{count}" for kind, count in Counter(d.kind for d in devices).items()]
+    kinds = Counter(device.kind for device in devices if not device.is_emulated)
+    counts = [f"{kind} ×{count}" for kind, count in kinds.items()]
     return join_with_and(counts) or "no devices"
 
 

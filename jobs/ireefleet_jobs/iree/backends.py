@@ -56,6 +56,10 @@ class Backend:
         """The flags that aim at `arch`. `device` is given when the architecture came from it."""
         return [f"{self.arch_flag}={arch}"] if self.arch_flag else []
 
+    def machine_of(self, arch: str) -> str:
+        """The instruction set that an architecture's name gives away, if it is not the usual."""
+        return ""
+
     def lacks(self, device: Device, code: CodeTarget) -> str:
         """Why a device of this kind cannot run the code; empty if it can."""
         return ""
@@ -99,7 +103,7 @@ class Cpu(Backend):
 
     def arch_flags(self, arch: str, device: Device | None, flags: Sequence[str]) -> list[str]:
         is_triple = re.match(r"(x86_64|aarch64|arm\w*|riscv\d+|wasm\d+)-", arch)
-        machine = next((m for m, names in self._MACHINES if re.match(names, arch)), "x86_64")
+        machine = self.machine_of(arch) or "x86_64"
         features = "+m,+a,+f,+d,+c" if machine == "riscv64" else ""
         if device:
             # A name alone would promise features that a virtual machine may have switched off.
@@ -114,11 +118,18 @@ class Cpu(Backend):
             *([f"{self.FEATURES}={features}"] if features else []),
         ]
 
+    def machine_of(self, arch: str) -> str:
+        return next((m for m, names in self._MACHINES if re.match(names, arch)), "")
+
     def lacks(self, device: Device, code: CodeTarget) -> str:
+        if why := device.facts.get("unreached"):
+            return f"cannot be used ({why.removesuffix('.')})"
         if code.machine not in ("", device.facts["machine"]):
             return f"is {device.facts['machine']}"
-        missing = sorted(set(code.features) - device.features - self._SYSTEM_FEATURES)
-        return f"lacks {', '.join(missing)}" if missing else ""
+        missing = set(code.features) - device.features - self._SYSTEM_FEATURES
+        if device.absent_features is not None:
+            missing &= device.absent_features
+        return f"lacks {', '.join(sorted(missing))}" if missing else ""
 
 
 class Vmvx(Backend):

@@ -1,16 +1,19 @@
-"""Toolchains that nodes install when they are wanted: IREE's releases, and users' own wheels."""
+"""Toolchains that nodes install when they are wanted: IREE's releases, and users' own builds."""
 
 import re
 from datetime import datetime
 from functools import cache
+from typing import Annotated
 
 from packaging.version import Version
 
-from ireefleet_jobs.base.value import CheckedDigest, Value
+from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, CheckedDigest, Digest, Value, digest_of
 
 OLDEST_RELEASE = "3.9.0"
 _FIRST_WITH_RELATIVE_THRESHOLDS = Version("3.12.0rc0")
 DISTRIBUTIONS = ("iree-base-compiler", "iree-base-runtime")
+COMPILE_TOOL, LINKER, MODULE_READER = "iree-compile", "iree-lld", "iree-dump-module"
+RUN_TOOL, BENCHMARK_TOOL, CPU_TOOL = "iree-run-module", "iree-benchmark-module", "iree-cpuinfo"
 _RELEASE = re.compile(r"v?[0-9]{1,4}(\.[0-9]{1,4}){1,2}(rc[0-9]{1,9})?")
 """Narrower than a version, since any other name is a registered toolchain's."""
 
@@ -18,7 +21,26 @@ _RELEASE = re.compile(r"v?[0-9]{1,4}(\.[0-9]{1,4}){1,2}(rc[0-9]{1,9})?")
 class Toolchain(Value):
     name: str
     wheels: dict[str, CheckedDigest] = {}
-    """By file name. With none, the name is a release's version."""
+    """By file name."""
+    build: Annotated[dict[str, CheckedDigest], OMITTED_IF_EMPTY] = {}
+    """The programs of a build folder and their libraries, each as `MACHINE/NAME`.
+
+    With neither wheels nor a build, the name is a release's version.
+    """
+
+    @property
+    def digests(self) -> set[Digest]:
+        return {*self.wheels.values(), *self.build.values()}
+
+    @property
+    def content_id(self) -> str:
+        """What tells two builds of one name apart. Empty for a release."""
+        files = sorted((self.wheels | self.build).items())
+        return digest_of(repr(files).encode())[-16:] if files else ""
+
+    def has(self, tool: str) -> bool:
+        """Whether its build has that program, for any machine."""
+        return any(path.endswith(f"/{tool}") for path in self.build)
 
 
 class RegisteredToolchain(Toolchain):

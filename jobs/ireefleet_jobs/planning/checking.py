@@ -15,6 +15,7 @@ from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.references import right_outputs
 from ireefleet_jobs.planning.timing import time_case
+from ireefleet_jobs.planning.tool_limits import needs_for
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.steps.compile import Compiled
@@ -25,6 +26,7 @@ from ireefleet_jobs.results.report import Timing
 from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor
 
 _ITS_OWN_REFERENCE = "This target is the reference, so nothing checked it."
+_NOT_TIMED = "It was not timed, since an emulator's times say nothing of a real device."
 _NOTHING_TO_ACCEPT = "`accept` had nothing to compare with. Give `expect` or a `reference`."
 
 
@@ -45,7 +47,9 @@ def check_case(
 
     if case.reference_problem:
         return pending.failed(Step.REFERENCE, Failure.of(Fault.REFUSED, case.reference_problem))
-    answers = None
+    if isinstance(narrowed := (yield from needs_for(pair, calls, needs)), Failure):
+        return pending.failed(Step.VERIFY, narrowed)
+    needs, answers = narrowed, None
     if any(call.expect is None for call in calls):
         answers = yield from right_outputs(pair, build, pending, calls)
     if answers:
@@ -92,6 +96,8 @@ def check_case(
             pending = pending.noting(_ITS_OWN_REFERENCE if case.reference else _NOTHING_TO_ACCEPT)
     if case.benchmark is None:
         return pending.verdict(Step.VERIFY, outcome, message)
+    if verified.answer.is_emulated:
+        return pending.noting(_NOT_TIMED).verdict(Step.VERIFY, outcome, message)
 
     timed = yield from time_case(pair, build, pending, execution, needs, verified.device_id or "")
     pending = pending.after(timed).noting(timing=timed.answer.timing)

@@ -3,10 +3,10 @@
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import Needs, toolchain_software
-from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.planning.flow import FindSites, Flow, FoundSites
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.spec.frontends import FRONTENDS
 
 
 def choose_software(
@@ -27,8 +27,12 @@ def choose_software(
             return step, lack
     usual = [each.usual_software(toolchain) for each in found]
     framework = {frontend: usual[0][frontend]}
+    if target.build:
+        importer = {name: usual[0][name] for name in usual[0] if name not in FRONTENDS}
+        return ProgramOnTarget(
+            job, program, target, importer, framework, {}, target.whole_toolchain
+        )
     if target.wheels or not all(toolchain in software for software in usual):
-        on_demand = Toolchain(name=target.toolchain, wheels=target.wheels)
-        return ProgramOnTarget(job, program, target, {}, framework, {}, on_demand)
+        return ProgramOnTarget(job, program, target, {}, framework, {}, target.whole_toolchain)
     builds = [{toolchain: software[toolchain]} for software in usual]
     return ProgramOnTarget(job, program, target, builds[0], framework, builds[-1])

@@ -36,12 +36,17 @@ class FoundSites:
 
     @cached_property
     def devices(self) -> list[Device]:
-        """Hardware before software, then the most common architecture, then the oldest driver."""
+        """Nodes' own hardware first, then the most common architecture, then the oldest driver."""
         devices = [site.device for site in self.sites if site.device]
         counts = Counter((each.arch, each.features) for each in devices)
         return sorted(
             devices,
-            key=lambda d: ("software" in d.facts, -counts[d.arch, d.features], driver_age(d), d.id),
+            key=lambda d: (
+                d.is_attached or "software" in d.facts,
+                -counts[d.arch, d.features],
+                driver_age(d),
+                d.id,
+            ),
         )
 
     def usual_software(self, wanted: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
 
 PROBED_FACTS = frozenset({
     "node", "name", "arch", "family", "machine", "vendor", "driver", "memory", "software", "index",
-    "cuda_version", "pci_address", "vulkan_target",
+    "cuda_version", "pci_address", "vulkan_target", "via", "cores",
 })  # fmt: skip
 """The keys of a selector that are not labels."""
 
@@ -23,12 +23,13 @@ def sites_for(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
     ]
     if needs.code is None:
         return [Site(node=node) for node in equipped if not _node_objection(needs, node)]
-    return [
+    sites = [
         Site(node=node, device=device)
         for node in equipped
         for device in node.devices
         if device.kind == needs.code.kind and not _objection(needs, node, device)
     ]
+    return [site for site in sites if site.device and not site.device.is_emulated] or sites
 
 
 def unplaceable(needs: Needs, nodes: Collection[Node]) -> Failure:
@@ -56,6 +57,8 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
         candidates = [(n, d) for n, d in candidates if d.id == needs.device_id]
         if not candidates:
             return f"Its one device, {needs.device_id}, is gone. Bring it back, and retry the job."
+    if not needs.may_emulate:
+        candidates = [(n, d) for n, d in candidates if not d.is_emulated]
     objections = [
         f"{device.id} {_objection(needs, node, device) or 'is on a node without the software'}"
         for node, device in candidates
@@ -65,6 +68,10 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
     if any(device.id in node.out_of_service for node, device in candidates):
         return f"It needs {needs.code}, but {lack}. See `ireefleet devices`."
     said = f"It needs {needs.code}, but {lack}. Add such a device, or pass --compile-only."
+    if needs.may_emulate and not any(d.is_emulated for _, d in candidates):
+        return f"{said}\nNo node can emulate it. `ireefleet doctor` says what to install."
+    if not needs.may_emulate and sites_for(needs.replace(may_emulate=True), nodes):
+        return f"{said}\nWith --emulate, qemu would run it."
     notes = ((n, note) for n in nodes for note in n.notes if note.startswith(f"{needs.code.kind}:"))
     if not candidates and (noted := next(notes, None)):
         return f"{said}\n{noted[0].name} has no {shorten(noted[1], 300)}"
@@ -87,6 +94,8 @@ def _objection(needs: Needs, node: Node, device: Device) -> str:
     assert needs.code
     if needs.device_id not in ("", device.id) or needs.other_than == device.id:
         return "is not the device that was asked for"
+    if device.is_emulated and not needs.may_emulate:
+        return "is an emulator"
     if device.id in node.out_of_service:
         return f"is {node.out_of_service[device.id]}"
     return _unmet_selector(needs, node, device) or BACKENDS[device.kind].lacks(device, needs.code)
@@ -95,9 +104,13 @@ def _objection(needs: Needs, node: Node, device: Device) -> str:
 def _unmet_selector(needs: Needs, node: Node, device: Device | None) -> str:
     if not needs.on:
         return ""
-    facts = node.labels | {"node": node.name, "software": "false"}
+    facts = node.labels | {"node": node.name, "software": "false", "via": "runner"}
     if device:
         family = BACKENDS[device.kind].family(device)
-        facts |= device.facts | {"name": device.name, "arch": device.arch, "family": family}
+        facts |= (
+            device.labels
+            | device.facts
+            | {"name": device.name, "arch": device.arch, "family": family}
+        )
     unmet = (f"does not have {key} = {value}" for key, value in needs.on if facts.get(key) != value)
     return next(unmet, "")

@@ -22,7 +22,8 @@ class ProgramOnTarget:
     compiler: dict[str, str]
     """Each a name with its fingerprint, as found on a node that may do that work."""
     on_demand: Toolchain | None = None
-    """The toolchain, if no node has it as its own. `toolchain` and `compiler` are then empty."""
+    """The toolchain, if no node has it as its own. `compiler` is then empty, and so is `toolchain`,
+    except for a build folder: there it is the installed release, whose importers are used."""
 
     @property
     def frontend(self) -> Frontend:
@@ -31,7 +32,7 @@ class ProgramOnTarget:
     @property
     def runtime(self) -> dict[str, str]:
         """Any build of the toolchain will do: that for another CPU has another fingerprint."""
-        return dict.fromkeys(self.toolchain, "")
+        return {} if self.on_demand else dict.fromkeys(self.toolchain, "")
 
     @property
     def compiler_needs(self) -> Needs:
@@ -40,10 +41,15 @@ class ProgramOnTarget:
 
     def needs_of(self, compiled: Compiled) -> Needs:
         """The module's own word on what it runs on; one with no kernels has none to give."""
-        kind = self.program.compile_target_for(self.target).backend.kind
-        code = sorted(compiled.code, key=lambda code: code.kind != kind) or [CodeTarget(kind=kind)]
-        software, on = tuple(self.runtime.items()), tuple(self.target.on.items())
-        return Needs(software=software, code=code[0], on=on)
+        built_for = self.program.compile_target_for(self.target)
+        kind, machine = built_for.backend.kind, built_for.backend.machine_of(built_for.arch or "")
+        code = sorted(compiled.code, key=lambda code: code.kind != kind)
+        return Needs(
+            software=tuple(self.runtime.items()),
+            code=code[0] if code else CodeTarget(kind=kind, machine=machine),
+            on=tuple(self.target.on.items()),
+            may_emulate=self.target.emulate,
+        )
 
     def compile_target_for(self, target: JobTarget) -> CompileTarget:
         compile_target = self.program.compile_target_for(target)
@@ -58,7 +64,7 @@ class ProgramOnTarget:
         self, request: Request, label: str, needs: Needs | None = None, instead: Needs | None = None
     ) -> TaskSpec:
         needs = needs or Needs(software=tuple(request.software.items()))
-        if self.on_demand and request.uses_toolchain:
+        if self.on_demand and request.uses(self.on_demand):
             request = request.replace(toolchain=self.on_demand)
         return TaskSpec(
             request,

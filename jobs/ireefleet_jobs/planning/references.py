@@ -15,6 +15,7 @@ from ireefleet_jobs.planning.building import (
 from ireefleet_jobs.planning.choosing_software import choose_software
 from ireefleet_jobs.planning.flow import FindSites, Flow, FoundSites
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.tool_limits import needs_for
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.steps.compile import Compiled
@@ -100,6 +101,10 @@ def _run_on(
     if build.failure:
         return build.step, build.failure
     assert build.compiled
+    if isinstance(
+        needs := (yield from needs_for(pair, calls, pair.needs_of(build.compiled))), Failure
+    ):
+        return Step.VERIFY, needs
     request = VerifyRequest(
         software=pair.runtime,
         position=position,
@@ -109,7 +114,7 @@ def _run_on(
         keep_outputs=True,
         random_reference=False,
     )
-    task = pair.task(request, f"{pending.label}, as the reference", pair.needs_of(build.compiled))
+    task = pair.task(request, f"{pending.label}, as the reference", needs)
     done: FinishedTask[Verified] = yield task
     return (Step.VERIFY, done.answer.failure) if done.answer.failure else done.answer
 

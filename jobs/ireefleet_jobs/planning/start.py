@@ -37,6 +37,11 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
             if done.answer.failure:
                 yield from _end(job, pending.after(done), Step.INSTALL, done.answer.failure)
                 return
+        if pair.target.build and pair.frontend.extra:
+            installed = ", ".join(pair.toolchain).replace("iree", "IREE")
+            pending = pending.noting(
+                f"It was imported by the installed {installed}: a build folder has no importers."
+            )
         yield from Pipeline(pair).run(pending)
 
 

@@ -101,7 +101,9 @@ def _time_together(
     # With the framework beside it, where that node has it.
     both = alone.replace(software=(*alone.software, *pair.framework.items()), alone="node")
     has_one_model = pair.frontend.extra and len({each.pair.program.name for each in group}) == 1
-    beside = has_one_model and not pair.job.bundling and (yield FindSites(both, timeout=0)).sites
+    beside = False
+    if has_one_model and not pair.job.bundling:  # On a board, it would be on other hardware.
+        beside = any(not d.is_attached for d in (yield FindSites(both, timeout=0)).devices)
     request = BenchmarkRequest(
         software=pair.runtime,
         position=first.pending.position + "+" * first.pending.moves,

@@ -81,6 +81,8 @@ class PendingResult:
         noted = self.noting(*done.answer.warnings, node=done.node, device_id=done.device_id)
         if done.answer.is_flaky:
             noted = noted.noting(is_flaky=True)
+        if done.answer.is_emulated:
+            noted = noted.noting(emulated=True)
         return noted.keeping(done.answer.files).but(task_ids=(*self.task_ids, done.task_id))
 
     def per_result(self, job: Job, functions: Sequence[Function]) -> Iterator["PendingResult"]:
@@ -133,6 +135,8 @@ class PendingResult:
             stale = f"It is listed as failing at {listed}, but did not. {_UPDATE}"
             message = f"{message}\n{stale}" if is_failure(outcome) else stale
         usual = {"arch": self.target.arch, "toolchain": self.target.toolchain}
+        if self.target.wheels or self.target.build:
+            usual["build"] = self.target.whole_toolchain.content_id
         usual["origin"] = self.program.origin or None
         variant = "+".join(filter(None, (self.target.variant, self.fields.get("variant"))))
         result = Result(
@@ -207,6 +211,7 @@ def _on_each_site(pending: PendingResult, found: Sequence[Site]) -> Iterator[Pen
     needs = Needs(
         code=CodeTarget(kind=compile_target.backend.kind, arch=compile_target.arch or ""),
         on=tuple(target.on.items()),
+        may_emulate=target.emulate,
     )
     for site in found:
         if not (device := site.device) or not sites_for(

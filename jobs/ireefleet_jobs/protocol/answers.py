@@ -14,3 +14,5 @@ class Answer(Value):
     """Artifacts worth fetching, such as intermediate IR. A failure may have them too."""
     is_flaky: bool = False
     """It failed in a process that had run other work, and then passed in a fresh one."""
+    is_emulated: bool = False
+    """Its device was an emulator."""

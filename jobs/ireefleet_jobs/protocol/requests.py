@@ -19,6 +19,8 @@ class Request(Value):
     """Among one job's tasks the lowest goes first: the later steps, so that results come early."""
     cacheable: ClassVar[bool] = True
     uses_toolchain: ClassVar[bool] = True
+    uses_bindings: ClassVar[bool] = False
+    """Of IREE's compiler. A build folder has none, so the node's own then do the work."""
     runs_a_module: ClassVar[bool] = False
     """Then `run_timeout` limits it, and not `compile_timeout`."""
 
@@ -29,7 +31,10 @@ class Request(Value):
 
     def inputs(self) -> set[Digest]:
         """The artifacts that the node needs."""
-        return self.own_inputs() | set(self.toolchain.wheels.values() if self.toolchain else ())
+        return self.own_inputs() | (self.toolchain.digests if self.toolchain else set())
+
+    def uses(self, toolchain: Toolchain) -> bool:
+        return self.uses_toolchain and not (toolchain.build and self.uses_bindings)
 
     def own_inputs(self) -> set[Digest]:
         return set()

@@ -15,7 +15,9 @@ def for_bundle(job: Job, own_toolchain: str) -> Job:
                 f"{target.name} is built for `host`, but a bundle is compiled before its device is "
                 "known. Name an architecture, as in --target cuda:sm_90 or --target cpu:znver4."
             )
-        if target.wheels or target.toolchain != own_toolchain:
+        if target.emulate:
+            raise SpecError(f"{target.name} is emulated, which a bundle cannot do. Use `run`.")
+        if target.toolchain != own_toolchain:
             raise SpecError(
                 f"{target.name} needs IREE {target.toolchain}, but a bundle carries the installed "
                 f"one, {own_toolchain}. Remove `toolchain`, or install that release."

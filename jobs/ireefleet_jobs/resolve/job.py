@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from ireefleet_jobs.base.outcomes import Step
-from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, Digest, Value
 from ireefleet_jobs.iree.flags import layer
 from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.spec.frontends import HUB_CONFIG, SAVED_MODEL
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_jobs.tensors.comparison import Tolerance
@@ -84,7 +85,9 @@ class JobTarget(Value):
     driver: str | None = None
     warnings: tuple[str, ...] = ()
     wheels: Files = {}
-    """Of its toolchain, if a user registered that."""
+    build: Annotated[Files, OMITTED_IF_EMPTY] = {}
+    """These two are its toolchain's, if a user registered that."""
+    emulate: Annotated[bool, OMITTED_IF_EMPTY] = False
     variant: str | None = None
     """Set in a sweep, whose variants share their target's name."""
     against: str | None = None
@@ -92,6 +95,15 @@ class JobTarget(Value):
     thresholds: dict[str, float] | None = None
     implied: bool = False
     """The job named no target, so a ready module may go to the kind of device that it is for."""
+
+    @property
+    def whole_toolchain(self) -> Toolchain:
+        return Toolchain(name=self.toolchain, wheels=self.wheels, build=self.build)
+
+    def with_toolchain(self, toolchain: Toolchain) -> "JobTarget":
+        return self.replace(
+            toolchain=toolchain.name, wheels=toolchain.wheels, build=toolchain.build
+        )
 
 
 class JobReference(Value):

@@ -69,6 +69,8 @@ def _target(context: ResolveContext, target: Target) -> JobTarget:
         run=target.run,
         toolchain=toolchain.name,
         wheels=toolchain.wheels,
+        build=toolchain.build,
+        emulate=target.emulate,
         against=target.against,
         driver=spellings.driver,
         warnings=tuple(spellings.warnings),

@@ -82,6 +82,8 @@ class Timing(Value):
     overhead_ms: float | None = None
     """What a call that does nothing takes in this harness. It is part of the times above."""
     hardware: str = ""
+    tool: str = ""
+    """The program of IREE's that took the samples, if our own runner did not."""
     is_noisy: bool = False
     heat: str = ""
     """Timings that share it were taken in turns, and their samples pair up."""
@@ -122,6 +124,10 @@ class Result(Value):
     target: str
     arch: str | None = None
     toolchain: str | None = None
+    build: str | None = None
+    """Of a registered toolchain: what its content was. A rebuild changes that, not the name."""
+    emulated: bool = False
+    """It ran under qemu, and not on a real device."""
     variant: str | None = None
     outcome: str
     step: str

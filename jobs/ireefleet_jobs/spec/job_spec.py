@@ -230,6 +230,8 @@ class Target(Spec):
     compile_on: Selector = {}
     spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(lowered)] = "any"
     run: StrictBool = True
+    emulate: StrictBool = False
+    """Let qemu stand in where no real device fits."""
     toolchain: Annotated[Name, BeforeValidator(_version_as_text)] | None = None
     stock: StrictBool = False
     """Do as the stock tools would: no flags of ours, no converted inputs, their tolerances."""

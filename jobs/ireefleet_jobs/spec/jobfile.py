@@ -39,14 +39,17 @@ class JobFile:
     def read(path: Path) -> "JobFile":
         return JobFile(path, read_text(path))
 
-    def spec(self) -> JobSpec:
-        syntax = self.path.suffix[1:].upper()
+    def parse(self) -> Any:
+        syntax = "JSON" if self.path.suffix.lower() == ".json" else "TOML"
         try:
-            data = json.loads(self.text) if syntax == "JSON" else self._toml()
+            return json.loads(self.text) if syntax == "JSON" else self._toml()
         except (ValueError, RecursionError) as error:
             fix = "Text needs straight quotes, and paths need / in place of \\."
             problem = f"not valid {syntax}: {error}. Correct that line. {fix}"
             raise SpecError(problem, origin=str(self.path)) from None
+
+    def spec(self) -> JobSpec:
+        data = self.parse()
         with self.locating():
             if not isinstance(data, dict) or not data:
                 raise SpecError('it holds no job. Add a [[program]] with source = "model.mlir".')

@@ -27,6 +27,8 @@ def compare_times(result: Result, baseline: Result, threshold: float) -> Compari
             f"The method differs: {ours.mode} with {ours.threads} threads against {theirs.mode} "
             f"with {theirs.threads}."
         )
+    elif ours.tool != theirs.tool:
+        note = f"The method differs: only one was timed by {ours.tool or theirs.tool}."
     is_twin = result.artifact and result.artifact == baseline.artifact
     return Comparison(
         against=baseline.column if baseline.program == result.program else baseline.label,

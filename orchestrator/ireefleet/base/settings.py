@@ -9,6 +9,7 @@ import platformdirs
 from ireefleet_jobs.base import confinement
 from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_jobs.base.errors import RequestError, suggest
+from ireefleet_workers.node.settings import ATTACH_VARIABLE
 
 EXECUTORS = {
     "local": "ireefleet.executors.local.executor:LocalExecutor",
@@ -28,6 +29,8 @@ class Settings:
     """None means that a server confines by default, and an embedded fleet not at all."""
     executor: str | None = None
     """None means `ray` for a server, and `local` for an embedded fleet."""
+    attach: Path | None = None
+    """The file of the boards and emulators that this machine's node has."""
 
     @staticmethod
     def resolve(
@@ -35,6 +38,7 @@ class Settings:
         db: str | None = None,
         artifacts: str | None = None,
         executor: str | None = None,
+        attach: str | os.PathLike[str] | None = None,
     ) -> "Settings":
         """What is given, else the environment, else the defaults."""
         home = home or os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
@@ -44,7 +48,15 @@ class Settings:
         db = db or os.environ.get("IREEFLEET_DB")
         confine = ConfinementMode.named(os.environ.get(confinement.VARIABLE))
         executor = _executor_named(executor or os.environ.get("IREEFLEET_EXECUTOR"))
-        return Settings(Path(home).expanduser().absolute(), db, artifacts, confine, executor)
+        attach = attach or os.environ.get(ATTACH_VARIABLE)
+        return Settings(
+            Path(home).expanduser().absolute(),
+            db,
+            artifacts,
+            confine,
+            executor,
+            _checked_attach_file(Path(attach).expanduser()) if attach else None,
+        )
 
     @property
     def admin_token_file(self) -> Path:
@@ -61,6 +73,14 @@ class Settings:
     @property
     def node_folder(self) -> Path:
         return self.home / "node"
+
+
+def _checked_attach_file(path: Path) -> Path:
+    """Here, where a mistake in it can be shown. The node's agent reads it again."""
+    from ireefleet_jobs.spec.attachments import read_attachments
+
+    read_attachments(path)
+    return path.absolute()
 
 
 def _executor_named(word: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """Commands for whoever runs a fleet for others."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from ireefleet.cli.options import (
     settings_with,
     with_fleet_options,
 )
+from ireefleet_workers.node.settings import ATTACH_VARIABLE
 
 tokens = typer.Typer(help="Manage the tokens that a server accepts.", no_args_is_help=True)
 
@@ -44,6 +46,8 @@ def serve(
     from ireefleet_jobs.base.errors import RequestError, at
     from ireefleet_jobs.base.units import parse_size
 
+    if ray and os.environ.get(ATTACH_VARIABLE):
+        raise RequestError("A cluster's devices are its nodes'. Give --attach to `ireefleet node`.")
     if tls_key and not tls_cert:
         raise RequestError("--tls-key needs --tls-cert. Give both.")
     if ports and not ray:

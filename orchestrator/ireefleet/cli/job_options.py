@@ -93,6 +93,9 @@ def overrides_from_options(
     profile: Annotated[
         bool, typer.Option("--profile", help="Keep each dispatch's time, and a device profile.")
     ] = False,
+    emulate: Annotated[
+        bool, typer.Option("--emulate", help="Let qemu stand in where no real device fits.")
+    ] = False,
     compile_only: Annotated[bool, typer.Option("--compile-only", help="Run nothing.")] = False,
     import_only: Annotated[bool, typer.Option("--import-only", help="Compile nothing.")] = False,
     keep_outputs: Annotated[
@@ -137,6 +140,7 @@ def overrides_from_options(
             "frontend": frontend,
         },
         benchmark=timing if benchmark or timing else None,
+        emulate=emulate,
         compile_only=compile_only,
         import_only=import_only,
         keep_outputs=keep_outputs,

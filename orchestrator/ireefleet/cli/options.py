@@ -93,10 +93,14 @@ def choose_fleet(
         str | None,
         typer.Option(metavar="local|ray", help="What starts the work [IREEFLEET_EXECUTOR]."),
     ] = None,
+    attach: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="This machine's boards [IREEFLEET_ATTACH]."),
+    ] = None,
 ) -> None:
     """Each of these options is another way to set its variable."""
     given = {"SERVER": server, "TOKEN": token, "HOME": home, "DB": db, "ARTIFACTS": artifacts}
-    given["EXECUTOR"] = executor
+    given |= {"EXECUTOR": executor, "ATTACH": attach}
     os.environ.update({f"IREEFLEET_{name}": value for name, value in given.items() if value})
 
 

@@ -45,6 +45,7 @@ class Overrides:
     benchmark: Mapping[str, Any] | None = None
     """The settings to replace. With any, even none, every case is timed."""
     compares: bool = False
+    emulate: bool = False
     compile_only: bool = False
     import_only: bool = False
     keep_outputs: bool = False
@@ -94,6 +95,8 @@ class Overrides:
             targets = [*spec.target, *(each for each in targets if each not in spec.target)]
         if self.compile_only:
             targets = [target.replace(run=False) for target in targets or [Target()]]
+        if self.emulate:
+            targets = [target.replace(emulate=True) for target in targets or [Target()]]
         if len(self.toolchains) == 1:
             chosen = Target(toolchain=self.toolchains[0]).toolchain
             targets = [target.replace(toolchain=chosen) for target in targets or [Target()]]

@@ -8,7 +8,7 @@ import typer
 from ireefleet.cli.options import Json, open_fleet, with_fleet_options
 
 toolchain = typer.Typer(
-    help="List IREE's releases, and register your own wheels.", no_args_is_help=True
+    help="List IREE's releases, and register your own builds.", no_args_is_help=True
 )
 
 
@@ -41,13 +41,21 @@ def releases(json: Json = None) -> None:
 @with_fleet_options
 def add(
     name: Annotated[str, typer.Argument(help="Such as my-branch.")],
-    wheels: Annotated[
-        list[Path], typer.Argument(metavar="WHEEL...", help="A compiler and its runtime.")
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="DIR|WHEEL...",
+            help="A build or install folder, or the wheels of a compiler and its runtime.",
+        ),
     ],
 ) -> None:
-    """Register wheels, which the fleet ships to the nodes that need them."""
+    """Register your own IREE, which the fleet ships to the nodes that need it."""
+    from ireefleet.reports.listings import contents_of
+
     with open_fleet() as fleet:
-        fleet.add_toolchain(name, *wheels)
+        fleet.add_toolchain(name, *paths)
+        added = next(each for each in fleet.toolchains() if each.name == name)
+    print(f"{name} is {contents_of(added)}.")
     print(f"Registered. Use it with: ireefleet run MODEL --toolchain {name}")
 
 

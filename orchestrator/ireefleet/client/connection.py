@@ -19,8 +19,9 @@ class FleetConnection:
         db: str | None = None,
         artifacts: str | None = None,
         executor: str | None = None,
+        attach: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = Settings.resolve(home, db, artifacts, executor)
+        settings = Settings.resolve(home, db, artifacts, executor, attach)
         if not (server or home or db):
             server = os.environ.get("IREEFLEET_SERVER")
         self._transport = _connect(server, token or os.environ.get("IREEFLEET_TOKEN"), settings)
@@ -46,6 +47,10 @@ class FleetConnection:
 
 def _connect(server: str | None, token: str | None, settings: Settings) -> Transport:
     """Imports only the side that is used: SQLAlchemy alone takes a third of a second."""
+    if server and settings.attach:
+        raise RequestError(
+            "Only a node's owner attaches devices. Give --attach to `serve` or `node`, not here."
+        )
     if server:
         from ireefleet.client.transports.connection import HttpConnection
         from ireefleet.client.transports.remote import HttpTransport

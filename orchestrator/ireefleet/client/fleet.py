@@ -184,17 +184,25 @@ class Fleet(FleetConnection):
         return self._transport.toolchains()
 
     def add_toolchain(self, name: str, *wheels: str | os.PathLike[str]) -> None:
-        """Register a compiler's wheel and its runtime's, for targets to name as their toolchain."""
+        """Register a toolchain for targets to name: a compiler's wheel and its runtime's, or a
+        folder that IREE was built or installed in, with further ones for other machines."""
+        from ireefleet.submission.builds import build_files
+
+        paths = [Path(each).expanduser() for each in wheels]
+        is_build = any(map(Path.is_dir, paths))
+        if is_build and (others := [path for path in paths if not path.is_dir()]):
+            raise RequestError(f"{others[0]} is no folder. Give either folders or wheels.")
+        files = build_files(paths) if is_build else {path.name: path for path in paths}
         packer = FilePacker(Path())
         with at("wheels"):
-            keys = [packer.add(os.fspath(wheel)) for wheel in wheels]
-        if folders := [key for key in keys if key not in packer.files]:
-            raise RequestError(f"{folders[0]} is a folder. Name the wheels in it.")
+            digests = {each: packer.files[packer.add(str(path))] for each, path in files.items()}
         self._transport.upload(
             {d: Path(packer.paths[d]) for d in self._transport.missing(packer.paths)}
         )
         self._transport.add_toolchain(
-            Toolchain(name=name, wheels={Path(k).name: packer.files[k] for k in keys})
+            Toolchain(name=name, build=digests)
+            if is_build
+            else Toolchain(name=name, wheels=digests)
         )
 
     def remove_toolchain(self, name: str) -> None:

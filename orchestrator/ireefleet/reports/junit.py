@@ -45,7 +45,8 @@ def _add_case(suite: ElementTree.Element, name: str, result: Result) -> None:
         )
         detail = ElementTree.SubElement(case, tag, type=result.outcome, message=_text(headline))
         detail.text = _text(result.message)
-    said = "; ".join(filter(None, (result.outcome, f"result {result.id}", owner_of(result))))
+    facts = (result.outcome, "emulated" * result.emulated, f"result {result.id}", owner_of(result))
+    said = "; ".join(filter(None, facts))
     notes = [said, *result.warnings]
     ElementTree.SubElement(case, "system-out").text = _text("\n".join(notes))
 

@@ -84,7 +84,9 @@ def render_devices(
             device.id,
             device.kind,
             device.arch,
-            device.name + " (software)" * ("software" in device.facts),
+            device.name
+            + " (software)" * ("software" in device.facts)
+            + " (emulated)" * device.is_emulated,
             Text(device.health.value, _HEALTH_STYLES.get(device.health, "yellow")),
             str(device.running or ""),
         )
@@ -129,11 +131,20 @@ def render_history(found: Sequence[Series]) -> Rendered:
         yield Text(f"{series.finding}\n")
 
 
+def contents_of(toolchain: RegisteredToolchain) -> str:
+    by_machine: dict[str, list[str]] = {}
+    for machine, name, *below in (path.split("/") for path in toolchain.build):
+        by_machine.setdefault(machine, []).extend([] if below else [name])
+    listed = [f"{', '.join(names)} for {machine}" for machine, names in by_machine.items()]
+    files = "; ".join(listed) or ", ".join(toolchain.wheels)
+    return printable(f"build {toolchain.content_id} ({files})")
+
+
 def render_toolchains(own: Sequence[str], registered: Sequence[RegisteredToolchain]) -> Rendered:
     rows = [(name, "installed with ireefleet") for name in own]
     for each in registered:
         added = f"by {each.added_by}, {each.added_at.astimezone():%Y-%m-%d}"
-        rows.append((each.name, f"{added}: {', '.join(each.wheels)}"))
+        rows.append((each.name, f"{added}: {contents_of(each)}"))
     yield table(("TOOLCHAIN", "FROM"), rows)
     yield Text("Nodes install any release on demand: see `ireefleet toolchain releases`.", "dim")
 

@@ -11,21 +11,19 @@ _OF_A_RESULT = (
     *("message", "warnings", "arch", "toolchain", "node", "device_id", "artifact", "id"),
 )
 _OF_A_TIMING = ("median_ms", "ci_low_ms", "ci_high_ms", "reference_ms", "speedup")
-
-
-_OF_A_FAULT = ("owner", "code", "is_flaky")
+_LAST = ("owner", "code", "is_flaky", "emulated", "build")
 
 
 def csv_table(report: Report) -> str:
     writer = csv.writer(text := io.StringIO())
-    writer.writerow((*_OF_A_RESULT, *_OF_A_TIMING, "compared", "ratio", "is_unlike", *_OF_A_FAULT))
+    writer.writerow((*_OF_A_RESULT, *_OF_A_TIMING, "compared", "ratio", "is_unlike", *_LAST))
     for result in report.results:
         timing = (getattr(result.timing, key, None) for key in _OF_A_TIMING)
         compared = (
             getattr(result.comparison, key, None) for key in ("verdict", "ratio", "is_unlike")
         )
         first, last = (
-            [_cell(getattr(result, key)) for key in keys] for keys in (_OF_A_RESULT, _OF_A_FAULT)
+            [_cell(getattr(result, key)) for key in keys] for keys in (_OF_A_RESULT, _LAST)
         )
         writer.writerow((*first, *timing, *compared, *last))
     return text.getvalue()

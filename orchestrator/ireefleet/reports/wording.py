@@ -21,6 +21,8 @@ def verdict_of(result: Result) -> str:
     """Such as `error at compile (expected)` or `mismatch at verify (new)`."""
     is_fine = result.outcome in FINE
     notes = []
+    if result.emulated:
+        notes.append("emulated")
     if is_fine != result.as_expected:
         notes.append("unexpected" if is_fine else "expected")
     if result.trend and not (result.trend is Trend.KNOWN and result.as_expected):
@@ -66,6 +68,8 @@ def tally_of(results: Sequence[Result]) -> str:
         parts.append(f"{unexpected:,} unexpected")
     if flaky := sum(result.is_flaky for result in results):
         parts.append(f"{flaky:,} flaky")
+    if emulated := sum(result.emulated for result in results):
+        parts.append(f"{emulated:,} emulated")
     return "; ".join(parts)
 
 

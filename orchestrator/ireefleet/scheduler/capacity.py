@@ -7,7 +7,7 @@ from itertools import count
 
 from ireefleet.scheduler.durations import DurationEstimates
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.devices.inventory import Needs, Node, Site
+from ireefleet_jobs.devices.inventory import Device, Needs, Node, Site
 from ireefleet_jobs.planning.matching import sites_for
 
 _USABLE_MEMORY = 0.85
@@ -114,6 +114,15 @@ class Capacity:
         )
         self._fits.clear()
         self._reopen(node_usage)
+
+    def update(self, name: str, device: Device) -> Node | None:
+        """Gives the node, if the device is not as it was known."""
+        node_usage = self.usage_by_node[name]
+        if device in node_usage.node.devices:
+            return None
+        node_usage.node = node_usage.node.with_device(device)
+        self._fits.clear()
+        return node_usage.node.replace(out_of_service={})
 
     def leave(self, name: str) -> None:
         self.usage_by_node.pop(name, None)

@@ -68,7 +68,8 @@ class DeviceHealth:
     """A device takes no work from its arrival, or from a failure on it, until it is checked."""
 
     def __init__(self, term: int, capacity: Capacity, *, is_eager: bool) -> None:
-        """Unless eager, a GPU is first checked when it is wanted: opening one takes a while."""
+        """An emulator is first checked when it is wanted, since its runtime may be a download.
+        Unless eager, so is a GPU: opening one takes a while."""
         self._capacity, self._is_eager = capacity, is_eager
         self._order_ids = (f"{term}-check-{id(self)}-{number}" for number in count())
         self._records: dict[str, _DeviceRecord] = {}
@@ -88,7 +89,7 @@ class DeviceHealth:
         for device in node.devices:
             self._records[device.id] = _DeviceRecord(node.name, device)
             self._capacity.unproven.add(device.id)
-            if self._is_eager or device.kind == "cpu":
+            if (self._is_eager or device.kind == "cpu") and not device.is_emulated:
                 self.suspect(device.id)
 
     def node_left(self, name: str) -> list[int]:
@@ -131,7 +132,8 @@ class DeviceHealth:
     def start_checks(self, wanted: Iterable[Needs], now: float) -> list[tuple[str, Order]]:
         self._let_gpus_enter(now)
         unchecked = self._capacity.unproven - self._entering.keys()
-        if not self._is_eager and (dormant := self._idle(unchecked)):
+        wanted = [needs for needs in wanted if needs.may_emulate or not self._is_eager]
+        if wanted and (dormant := self._idle(unchecked)):
             sites = (
                 s for n in wanted for each in self._capacity.fit(n).sites.values() for s in each
             )
@@ -226,16 +228,17 @@ class DeviceHealth:
         record.unfinished += not is_full_of_our_work
         self._repeat(device_id, check, now + _doubled(0.5, record.unfinished, _LATEST_REPEAT))
         self._due[device_id].frees_memory = is_short
-        if record.unfinished < _MOST_UNFINISHED:
+        is_offline = failure.code is Fault.DEVICE_ERROR
+        if record.unfinished < _MOST_UNFINISHED and not is_offline:
             return None
-        why = f"Its check could not finish: {failure.message}"
+        why = failure.message if is_offline else f"Its check could not finish: {failure.message}"
         if failure.code is Fault.MEMORY_REFUSED and record.device.card:
             why = f"It is busy: other programs leave it no room for its check. {failure.message}"
         code = _IF_UNCHECKABLE.get(failure.policy.owner, Fault.DEVICE_GONE)
         self._capacity.uncheckable[device_id] = Failure.of(
             code, f"{device_id} takes no work. {why}"
         )
-        transaction.devices.record_check(device_id, "", why)
+        transaction.devices.record_check(device_id, "", why, is_offline=is_offline)
         held_tasks, self._due[device_id].held_tasks = self._due[device_id].held_tasks, []
         return CheckResult(device_id, "", held_tasks, is_conclusive=False)
 

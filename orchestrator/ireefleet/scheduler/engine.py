@@ -32,6 +32,7 @@ from ireefleet.store import Store
 from ireefleet.store.scheduler_transaction import scheduler_transaction
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.protocol.device_check import DeviceChecked
 from ireefleet_workers.base.software import own_build
 
 log = logging.getLogger(__name__)
@@ -194,6 +195,10 @@ class SchedulerEngine:
             if isinstance(event, OrderReplied) and answer and answer.failure:
                 fields = {"node": node, "reason": answer.failure.message, "log": event.reply.log}
                 log.info("a check did not pass", extra=fields)
+            found = answer.found if isinstance(answer, DeviceChecked) else None
+            if found and (changed := self._capacity.update(checked_node, found)):
+                transaction.devices.record_node(changed)
+                self._planner.wake(self._planner.jobs)
             if finding := self._health.check_ended(transaction, order_id, answer, now):
                 this.actions.aborts += self._table.device_checked(transaction, finding)
         elif isinstance(event, OrderReplied):

@@ -97,7 +97,7 @@ class Leader:
         self._events.put(None)
 
     def _start_executor_if_needed(self) -> None:
-        if self._for_server or self._has_work():
+        if self._for_server or self._executor_settings.agent.attach or self._has_work():
             access = SchedulerAccess(self._store.artifacts, self._events.put, self._still_leads)
             self._executor.start(self._executor_settings, access)
             self._has_started_executor = True

@@ -45,6 +45,7 @@ class SchedulerSupervisor:
             "confine": settings.confine
             or (ConfinementMode.DEFAULT if for_server else ConfinementMode.OFF),
             "keys": keys,
+            "attach": str(settings.attach or ""),
         }
         self._log = settings.scheduler_log
         self._lock = threading.Lock()

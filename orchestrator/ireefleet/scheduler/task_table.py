@@ -171,6 +171,8 @@ class TaskTable:
         task.counted_losses += counts
         self._close_attempt(transaction, task, outcome_of(failure), event.reply, is_counted=counts)
 
+        if failure and failure.code is Fault.DEVICE_ERROR and task.device_id:
+            self._health.suspect(task.device_id)
         match after_attempt(task, failure):
             case NextAction.FINISH:
                 self._finish(transaction, task, final_answer(task, event.reply.answer), event.made)

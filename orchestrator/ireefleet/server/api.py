@@ -256,7 +256,7 @@ def list_toolchains(service: Caller) -> list[RegisteredToolchain]:
 
 @router.post("/toolchains", status_code=204)
 def add_toolchain(toolchain: Toolchain, service: Caller) -> None:
-    """Register uploaded wheels under a name, or replace those of a name of yours."""
+    """Register uploaded files under a name, or replace a name of yours. A build needs an admin."""
     service.add_toolchain(toolchain)
 
 

@@ -101,10 +101,10 @@ class FleetService:
             raise MissingFilesError(
                 "The store lacks files of this job. Upload them, and submit it again."
             ) from None
-        wheels = (digest for target in job.targets for digest in target.wheels.values())
+        tools = (digest for target in job.targets for digest in target.whole_toolchain.digests)
         is_named = submission.spec.name or submission.spec.program[0].name
         origin = submission.origin or ("" if is_named else job.programs[0].path)
-        return self._queue(job, [*submission.files.values(), *wheels], key, origin)
+        return self._queue(job, [*submission.files.values(), *tools], key, origin)
 
     def compare_jobs(self, wanted: JobComparison, key: str | None) -> str:
         """Queue a job that times two others against each other."""
@@ -236,6 +236,8 @@ class FleetService:
         from ireefleet.submission.wheels import check_toolchain
 
         self._own_toolchain(toolchain.name)
+        if toolchain.build:  # Its programs run on boards too, where nothing confines them.
+            self._require(Role.ADMIN)
         check_toolchain(toolchain, self.store.artifacts.open)
         added = RegisteredToolchain(
             **dict(toolchain), added_by=self.user.name, added_at=datetime.now(UTC)

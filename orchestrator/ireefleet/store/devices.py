@@ -57,11 +57,14 @@ class DeviceWriter:
         self._execute(sa.update(devices).filter_by(id=device_id).values(cleared))
         self._note([device_id], "back in service", why)
 
-    def record_check(self, device_id: str, fault: str, not_run: str) -> None:
+    def record_check(
+        self, device_id: str, fault: str, not_run: str, *, is_offline: bool = False
+    ) -> None:
         """One pass does not end a quarantine."""
         device = sa.update(devices).filter_by(id=device_id)
         self._execute(device.values(wants_check=False, checked_at=time.time()))
         health = Health.QUARANTINED if fault else Health.UNCHECKED if not_run else Health.HEALTHY
+        health = Health.OFFLINE if is_offline else health
         changing = device.where(devices.c.health.not_in([health.value, Health.QUARANTINED.value]))
         evidence = printable(fault or not_run)
         if self._execute(changing.values(health=health.value, evidence=evidence)).rowcount:
@@ -118,6 +121,9 @@ class Devices:
             )
         found = []
         for row in rows:
+            device = Device.model_validate_json(row.facts)
+            if "on_demand" in device.facts and not row.checked_at:  # Nobody has wanted it yet.
+                continue
             health, evidence = (
                 Health.DRAINED if row.is_drained else Health(row.health),
                 row.evidence,
@@ -128,12 +134,13 @@ class Devices:
                 health = Health.QUARANTINED
             elif not is_up:
                 health = Health.OFFLINE
+            elif health is Health.UNCHECKED and "unreached" in device.facts:
+                health, evidence = Health.OFFLINE, device.facts["unreached"]
             elif trouble := troubles.get(row.node):
                 health, evidence = Health.UNUSABLE, f"Its node is out of service. {trouble}"
             status = DeviceStatus(
-                **dict(Device.model_validate_json(row.facts)),
+                **dict(device.replace(labels=(node.labels if node else {}) | device.labels)),
                 node=row.node,
-                labels=node.labels if node else {},
                 confinement=node.confinement if node else "",
                 health=health,
                 is_up=is_up,
@@ -150,9 +157,10 @@ class Devices:
         """The ids of the devices named by id, by the start of one up to a slash, or by node."""
         with self._database.reading() as connection:
             ids = connection.scalars(sa.select(devices.c.id).order_by(devices.c.id)).all()
-        found = []
+        found: list[str] = []
         for reference in references:
-            if not (matches := [id for id in ids if f"{id}/".startswith(f"{reference}/")]):
+            below = [id for id in ids if id.startswith(f"{reference}/")]
+            if not (matches := [reference] if reference in ids else below):
                 raise NotFoundError(f"There is no device {reference!r}. {suggest(reference, ids)}")
             found += matches
         return list(dict.fromkeys(found))

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store import Store
+from ireefleet.store import Store, disk_reserve
 from ireefleet.store.artifacts import HOLD_SECONDS, blob_name
 from ireefleet.store.blob_stores import BlobInfo
 from ireefleet.store.jobs import IS_OPEN
@@ -82,7 +82,7 @@ def _remove(store: Store, batch: list[Digest]) -> list[Digest]:
         store.database.lock_artifacts(connection)
         spared = set(connection.scalars(_IN_USE.where(_USES.c.digest.in_(batch))))
         spared |= set(connection.scalars(_held().where(artifact_holds.c.digest.in_(batch))))
-        spared |= _wheels(connection)
+        spared |= _toolchain_files(connection)
         doomed = [digest for digest in batch if digest not in spared]
         store.artifacts.forget(connection, doomed)
     # A bucket is slow, so files go after the commit. One that has changed was sent again since.
@@ -117,7 +117,11 @@ def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]
     now, chosen = time.time(), {}
     with store.database.reading() as connection:
         left = total = int(connection.scalar(sa.select(sa.func.sum(artifacts.c.size))) or 0)
-        in_use = {*connection.scalars(_IN_USE), *connection.scalars(_held()), *_wheels(connection)}
+        in_use = {
+            *connection.scalars(_IN_USE),
+            *connection.scalars(_held()),
+            *_toolchain_files(connection),
+        }
         for digest, size, at in connection.execute(query.where(used_at <= now).order_by(used_at)):
             is_old = retention.older_than is not None and now - at >= retention.older_than
             is_over = retention.max_size is not None and left > retention.max_size
@@ -127,8 +131,8 @@ def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]
     return chosen, total
 
 
-def _wheels(connection: sa.Connection) -> set[Digest]:
-    return {digest for each in read_toolchains(connection) for digest in each.wheels.values()}
+def _toolchain_files(connection: sa.Connection) -> set[Digest]:
+    return {digest for each in read_toolchains(connection) for digest in each.digests}
 
 
 def _strays(store: Store) -> Iterator[BlobInfo]:

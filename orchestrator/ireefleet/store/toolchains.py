@@ -1,4 +1,4 @@
-"""The toolchains that users have registered as wheels."""
+"""The toolchains that users have registered."""
 
 import sqlalchemy as sa
 
@@ -22,13 +22,13 @@ class Toolchains:
             return read_toolchains(connection)
 
     def put(self, toolchain: RegisteredToolchain) -> None:
-        """Jobs that were submitted before keep the wheels that they were given."""
-        digests = set(toolchain.wheels.values())
+        """Jobs that were submitted before keep the files that they were given."""
+        digests = toolchain.digests
         stored = sa.select(sa.func.count()).where(artifacts.c.digest.in_(digests))
         with self._database.writing() as connection:
             self._database.lock_artifacts(connection)
             if connection.scalar(stored) != len(digests):
-                raise MissingFilesError("The store lacks the wheels. Upload them first.")
+                raise MissingFilesError("The store lacks the toolchain's files. Upload them first.")
             row = {"name": toolchain.name, "body": toolchain.model_dump_json()}
             connection.execute(self._database.insert_or_replace(toolchains), row)
 

@@ -1,10 +1,11 @@
-"""Whether some wheels make a toolchain."""
+"""Whether some wheels, or the files of a build, make a toolchain."""
 
 import re
 import zipfile
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from ireefleet.submission.builds import check_build
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.iree.toolchains import Toolchain, is_release
 from ireefleet_jobs.tensors.sources import Opener
@@ -20,6 +21,11 @@ def check_toolchain(toolchain: Toolchain, open: Opener) -> None:
         raise RequestError(
             "A toolchain's name must be one word that is no version, such as my-branch."
         )
+    if toolchain.build and toolchain.wheels:
+        raise RequestError("A toolchain is made of wheels or of a build folder. Give one kind.")
+    if toolchain.build:
+        check_build(toolchain.build)
+        return
     members = set()
     for name, digest in toolchain.wheels.items():
         if not _is_wheel_name(name):

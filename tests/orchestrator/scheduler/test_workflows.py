@@ -116,6 +116,7 @@ def test_a_new_workflow_is_one_class_and_one_row(stage, submit, monkeypatch):
             gathered = yield Gather([twice(1), twice(3)])
             yield Conclusion(text=f"{gathered} {(yield Gather([]))}", exit_status=0)
 
+    monkeypatch.setitem(globals(), "Repeat", Repeat)
     monkeypatch.setitem(WORKFLOWS, "repeat", f"{__name__}:Repeat")
     report = stage.finish(submit(SPEC, workflow=WorkflowRequest(kind="repeat")))
     expected = [["1 succeeded", "2 succeeded"], ["3 succeeded", "4 succeeded"]]

@@ -16,6 +16,6 @@ def test_every_step_has_a_request_and_a_module_that_runs_it(step):
     assert kind.rank >= 0
 
 
-def test_no_two_frontends_claim_one_suffix():
-    suffixes = [suffix for frontend in FRONTENDS.values() for suffix in frontend.suffixes]
+def test_no_two_frontends_claim_one_suffix_but_that_of_python_whose_imports_decide():
+    suffixes = [s for frontend in FRONTENDS.values() for s in frontend.suffixes if s != ".py"]
     assert len(suffixes) == len(set(suffixes))

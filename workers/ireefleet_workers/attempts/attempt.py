@@ -25,6 +25,7 @@ from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order
 from ireefleet_jobs.resolve.job import Files, Model
 from ireefleet_jobs.spec.frontends import is_code
+from ireefleet_workers.attached.devices import AttachedDevice
 from ireefleet_workers.attempts.blobs import BlobCache
 from ireefleet_workers.attempts.toolchains import provide
 from ireefleet_workers.base.diagnostics import framework_problem
@@ -52,6 +53,8 @@ class Attempt:
     announce: Callable[[str], None]
     """Tells the scheduler what the attempt waits for."""
     prebuilt: PrebuiltSoftware | None = None
+    attached: AttachedDevice | None = None
+    """How its device is reached, if that is a board or an emulator."""
     command: str = ""
     log: str = ""
     made: dict[Digest, int] = field(default_factory=dict)
@@ -145,11 +148,15 @@ class Attempt:
     def toolchain(self) -> InstalledToolchain:
         return self.provide(self.order.request.toolchain)
 
+    @property
+    def toolchains_folder(self) -> Path:
+        return self.scratch.parent.with_name("toolchains")
+
     def provide(self, toolchain: Toolchain | None) -> InstalledToolchain:
         if toolchain is None:
             return installed_toolchain()
         try:
-            return provide(toolchain, self.scratch.parent.with_name("toolchains"), self)
+            return provide(toolchain, self.toolchains_folder, self)
         except TaskFailedError as error:
             if self.order.request.step is Step.INSTALL or not error.failure.is_programs:
                 raise

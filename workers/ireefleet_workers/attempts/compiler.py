@@ -1,5 +1,6 @@
 """Call the compiler for an attempt, say why it failed, and read the module that it made."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.iree.flags import type_conversions
 from ireefleet_jobs.iree.plugins import flags_without_unused_plugins
 from ireefleet_jobs.iree.spellings import respelled
+from ireefleet_jobs.iree.toolchains import MODULE_READER
 from ireefleet_jobs.protocol.requests import CompilerRequest
 from ireefleet_jobs.protocol.steps.compile import Compiled
 from ireefleet_jobs.tensors.signatures import Function
@@ -22,7 +24,7 @@ from ireefleet_workers.base.diagnostics import (
     runtime_problem,
 )
 from ireefleet_workers.base.module_info import code_in_module, functions_in
-from ireefleet_workers.base.software import known_flags
+from ireefleet_workers.base.software import installed_toolchain, known_flags
 from ireefleet_workers.children.process import ToolExit
 from ireefleet_workers.children.watchdog import TaskFailedError, death_of, failed
 
@@ -75,13 +77,16 @@ def run_compiler(
     environment: Mapping[str, str] | None = None,
 ) -> ToolExit:
     command = [str(attempt.toolchain.compiler), *arguments]
+    if not attempt.toolchain.is_own and not attempt.toolchain.compiler.exists():
+        problem = f"{attempt.toolchain.version} has no compiler for {os.uname().machine}."
+        raise failed(Fault.UNSUPPORTED, f"{problem} Choose other nodes with `compile_on`.")
     try:
         return attempt.run_tool(
             "The compiler",
             command,
             folder,
             readable=[attempt.toolchain.root],
-            environment=environment,
+            environment={**attempt.toolchain.environment, **(environment or {})},
         )
     except TaskFailedError as error:
         if error.failure.code is not Fault.CRASH:
@@ -115,10 +120,20 @@ def describe_module(
     """Keep a module, with what it says of itself."""
     # Through a file, because a large module's listing would not survive the log's limit.
     listing = attempt.scratch / "module.listing"
-    command = [str(attempt.toolchain.tool("iree-dump-module")), f"./{path.name}"]
+    reader, notes = attempt.toolchain, list[str]()
+    if not reader.tool(MODULE_READER).exists():  # A build folder need not have one.
+        reader = installed_toolchain()
+        notes.append(f"Its build has no {MODULE_READER}, so IREE {reader.version}'s stood in.")
     status, output, *_ = attempt.run_tool(
-        "The module reader", command, path.parent, stdout=listing, readable=[attempt.toolchain.root]
+        "The module reader",
+        [str(reader.tool(MODULE_READER)), f"./{path.name}"],
+        path.parent,
+        stdout=listing,
+        readable=[reader.root],
+        environment=reader.environment,
     )
+    if status and notes:
+        raise failed(Fault.UNSUPPORTED, f"{notes[0]} That one cannot read its modules. Build one.")
     if status:
         raise failed(
             Fault.REFUSED,
@@ -133,4 +148,4 @@ def describe_module(
     functions = functions_in(dump, [convert(function, conversions) for function in declared])
     code = code_in_module(attempt.blobs.path(digest))
     defects = tuple(f.defect for f in functions if f.defect)
-    return Compiled(digest=digest, functions=functions, code=code, warnings=defects)
+    return Compiled(digest=digest, functions=functions, code=code, warnings=(*defects, *notes))

@@ -1,5 +1,6 @@
 """A node's further toolchains: each is installed once, into a folder of its own."""
 
+import errno
 import os
 import re
 import shutil
@@ -7,7 +8,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -16,21 +19,27 @@ from packaging.version import Version
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.text import shorten
-from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.iree.toolchains import (
+    COMPILE_TOOL,
     DISTRIBUTIONS,
+    LINKER,
+    RUN_TOOL,
     Toolchain,
     is_release,
     is_supported,
 )
 from ireefleet_jobs.resolve.job import Files
-from ireefleet_workers.base.software import COMPILER, RUNTIME, InstalledToolchain
+from ireefleet_workers.base.software import COMPILER, RUNTIME, InstalledBuild, InstalledToolchain
 from ireefleet_workers.children.process import ToolExit
 from ireefleet_workers.children.watchdog import failed
 from ireefleet_workers.machine.locks import locking
 
 _PIP = (sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input")
 _UNREACHABLE = re.compile(r"Retrying|NewConnectionError")
+_DOES_NOT_LOAD = re.compile(
+    r".*(error while loading shared|symbol lookup error|not found \(required).*"
+)
+_PLATFORMS = ("manylinux_2_28", "manylinux_2_27")
 _PATIENCE = 1200.0
 _MOST_KEPT = 8
 _SPARED_FOR = 86400.0
@@ -44,7 +53,7 @@ class InstallingAttempt(Protocol):
     command: str
     log: str
 
-    def lay_out(self, files: Files, folder: str) -> Path: ...
+    def lay_out(self, files: Files, folder: str | Path) -> Path: ...
 
     def run_tool(
         self,
@@ -54,22 +63,25 @@ class InstallingAttempt(Protocol):
         *,
         seconds: float,
         environment: Mapping[str, str],
-        is_confined: bool,
+        readable: Sequence[Path] = (),
+        is_confined: bool = True,
     ) -> ToolExit: ...
 
 
 def provide(toolchain: Toolchain, folder: Path, attempt: InstallingAttempt) -> InstalledToolchain:
-    """A folder appears only once it is whole, so whoever finds it needs no lock."""
-    build = digest_of(toolchain.model_dump_json(include={"wheels"}).encode())[-16:]
-    root = folder / (build if toolchain.wheels else toolchain.name)
-    if not root.is_dir():
-        folder.mkdir(parents=True, exist_ok=True)
-        with locking(folder / f".{root.name}.lock", attempt.aborted):
-            if not root.is_dir():
-                _install(toolchain, root, attempt)
-                _forget_unused(folder)
-    os.utime(root)
-    return InstalledToolchain(toolchain.name, build, root, root, is_own=False)
+    root = folder / (toolchain.content_id or toolchain.name)
+    kind, install = InstalledToolchain, _install_wheels
+    if toolchain.build:
+        kind, install = InstalledBuild, _install_build
+    _install_once(root, partial(install, toolchain, attempt), attempt)
+    return kind(toolchain.name, toolchain.content_id, root, root, is_own=False)
+
+
+def provide_runtime(version: str, machine: str, folder: Path, attempt: InstallingAttempt) -> Path:
+    """The folder of a release's runtime tools for another machine."""
+    root = folder / f"{version}-{machine}"
+    _install_once(root, partial(_install_runtime, version, machine, attempt), attempt)
+    return root / RUNTIME
 
 
 def published_releases() -> list[str]:
@@ -87,43 +99,113 @@ def published_releases() -> list[str]:
     return sorted(filter(is_supported, set.intersection(*halves)), key=Version)
 
 
-def _install(toolchain: Toolchain, root: Path, attempt: InstallingAttempt) -> None:
-    shutil.rmtree(partial := root.with_name(f".{root.name}.part"), ignore_errors=True)
+def _install_once(root: Path, install: Callable[[Path], None], attempt: InstallingAttempt) -> None:
+    """A folder appears only once it is whole, so whoever finds it needs no lock."""
+    if not root.is_dir():
+        root.parent.mkdir(parents=True, exist_ok=True)
+        with locking(root.with_name(f".{root.name}.lock"), attempt.aborted):
+            if not root.is_dir():
+                with _unfinished(root, attempt) as unfinished:
+                    install(unfinished)
+                    os.sync()
+                    unfinished.rename(root)
+                _forget_unused(root.parent)
+    os.utime(root)
+
+
+@contextmanager
+def _unfinished(root: Path, attempt: InstallingAttempt) -> Iterator[Path]:
+    shutil.rmtree(folder := root.with_name(f".{root.name}.part"), ignore_errors=True)
+    command, log = attempt.command, attempt.log
+    attempt.command, attempt.log = "install", ""
+    try:
+        yield folder
+    finally:
+        attempt.command, attempt.log = command, log + _without_passwords(attempt.log)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _install_wheels(toolchain: Toolchain, attempt: InstallingAttempt, root: Path) -> None:
     wanted = [f"{name}=={toolchain.name}" for name in DISTRIBUTIONS]
     if toolchain.wheels:
         wheels = attempt.lay_out(toolchain.wheels, "wheels")
         wanted = ["--no-index", *(str(wheels / name) for name in toolchain.wheels)]
-    options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:", f"--target={partial}"]
+    ended = _pip_install(wanted, root, attempt)
+    if ended.status or not all((root / part).exists() for part in (COMPILER, RUNTIME)):
+        advice = (
+            "Register wheels for this platform"
+            if toolchain.wheels
+            else "`ireefleet toolchain releases` lists those that can"
+        )
+        raise failed(
+            Fault.NODE_ERROR if _UNREACHABLE.search(ended.output) else Fault.REFUSED,
+            f"IREE {toolchain.name} cannot be installed: {_complaint(ended.output)} {advice}.",
+        )
+
+
+def _install_runtime(version: str, machine: str, attempt: InstallingAttempt, root: Path) -> None:
+    platforms = [f"--platform={each}_{machine}" for each in _PLATFORMS]
+    ended = _pip_install([*platforms, f"iree-base-runtime=={version}"], root, attempt)
+    if ended.status or not (root / RUNTIME / RUN_TOOL).exists():
+        raise failed(
+            Fault.DEVICE_ERROR if _UNREACHABLE.search(ended.output) else Fault.UNSUPPORTED,
+            f"The runtime of IREE {version} for {machine} cannot be had: "
+            f"{_complaint(ended.output)} Build one, and name it as the device's `tools`.",
+        )
+
+
+def _pip_install(wanted: Sequence[str], root: Path, attempt: InstallingAttempt) -> ToolExit:
+    options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:", f"--target={root}"]
     # pip alone gets these, which may hold an index's password. It runs nothing from a wheel.
     access = {
         k: v for k, v in os.environ.items() if re.match(r"PIP_|(?i:\w+_proxy$)|REQUESTS_CA", k)
     }
-    command, log = attempt.command, attempt.log
-    attempt.command, attempt.log = "pip install", ""
+    return attempt.run_tool(
+        "The installer",
+        [*_PIP, "install", *options, *wanted],
+        root.parent,
+        seconds=_PATIENCE,
+        environment=access,
+        is_confined=False,
+    )
+
+
+def _install_build(toolchain: Toolchain, attempt: InstallingAttempt, root: Path) -> None:
+    from ireefleet_workers.base.elf import let_environment_choose_libraries
+
+    copies = attempt.lay_out(toolchain.build, "build")
+    for name in toolchain.build:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).hardlink_to(copies / name)
+        let_environment_choose_libraries(root / name)
+        (root / name).chmod(0o755)
+    build = InstalledBuild(toolchain.name, "", root, root, is_own=False)
+    for tool in map(build.tool, (COMPILE_TOOL, LINKER, RUN_TOOL)):
+        if tool.exists() and (problem := _why_it_does_not_start(tool, build, attempt)):
+            raise failed(
+                Fault.REFUSED,
+                f"{tool.name} of {toolchain.name} cannot start on this node: {problem}. "
+                "Install what it lacks on the nodes, or build it on a system like theirs.",
+            )
+
+
+def _why_it_does_not_start(tool: Path, build: InstalledBuild, attempt: InstallingAttempt) -> str:
     try:
         ended = attempt.run_tool(
-            "The installer",
-            [*_PIP, "install", *options, *wanted],
-            root.parent,
+            tool.name,
+            [str(tool), "--help"],
+            tool.parent,
             seconds=_PATIENCE,
-            environment=access,
-            is_confined=False,
+            environment=build.environment,
+            readable=[build.root],
         )
-        if ended.status or not all((partial / part).exists() for part in (COMPILER, RUNTIME)):
-            advice = (
-                "Register wheels for this platform"
-                if toolchain.wheels
-                else "`ireefleet toolchain releases` lists those that can"
-            )
-            raise failed(
-                Fault.NODE_ERROR if _UNREACHABLE.search(ended.output) else Fault.REFUSED,
-                f"IREE {toolchain.name} cannot be installed: {_complaint(ended.output)} {advice}.",
-            )
-        os.sync()
-        partial.rename(root)
-    finally:
-        attempt.command, attempt.log = command, log + _without_passwords(attempt.log)
-        shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOEXEC, errno.ENOENT):
+            raise
+        return "it is no program for this system, or its interpreter is missing"
+    attempt.log = ""
+    said = _DOES_NOT_LOAD.search(ended.output) if ended.status else None
+    return shorten(said[0].removeprefix(f"{tool}: "), 300) if said else ""
 
 
 def _complaint(output: str) -> str:

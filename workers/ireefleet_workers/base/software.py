@@ -1,6 +1,7 @@
 """What is installed here: the toolchain and the frameworks. Nothing is imported to find out."""
 
 import hashlib
+import os
 import re
 import subprocess
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from pathlib import Path
 import ireefleet_jobs
 import ireefleet_workers
 from ireefleet_jobs.base.errors import UnavailableError
+from ireefleet_jobs.iree.toolchains import COMPILE_TOOL
 from ireefleet_jobs.spec.frontends import FRONTENDS
 
 COMPILER, RUNTIME = "iree/compiler/_mlir_libs/iree-compile", "iree/_runtime_libs"
@@ -42,6 +44,36 @@ class InstalledToolchain:
     def tool(self, name: str) -> Path:
         return self.runtime_root / RUNTIME / name
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """What its programs must be started with."""
+        return {}
+
+
+class InstalledBuild(InstalledToolchain):
+    """The files of a build folder. Its root has a folder for each machine."""
+
+    @property
+    def compiler(self) -> Path:
+        return self.tool(COMPILE_TOOL)
+
+    @property
+    def python_path(self) -> str:
+        return ""
+
+    def tool(self, name: str) -> Path:
+        return self.root / os.uname().machine / name
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return loading_from(self.compiler.parent)
+
+
+def loading_from(folder: Path) -> dict[str, str]:
+    """The environment in which a program finds its libraries in that folder first."""
+    folders = (str(folder), os.environ.get("LD_LIBRARY_PATH"))
+    return {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
+
 
 @cache
 def installed_toolchain() -> InstalledToolchain:
@@ -62,8 +94,14 @@ def installed_toolchain() -> InstalledToolchain:
 @cache
 def known_flags(toolchain: InstalledToolchain | None = None) -> frozenset[str]:
     """The names of the flags that a compiler takes: by default, the installed one."""
-    command = [str((toolchain or installed_toolchain()).compiler), "--help-hidden"]
-    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    toolchain = toolchain or installed_toolchain()
+    listing = subprocess.run(
+        [str(toolchain.compiler), "--help-hidden"],
+        env=os.environ | toolchain.environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    ).stdout
     return frozenset(f"--{name}" for name in re.findall(r"^ +--?([\w.+-]+)", listing, re.MULTILINE))
 
 

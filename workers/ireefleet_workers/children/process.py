@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -51,8 +51,8 @@ class ToolExit(NamedTuple):
 class ChildLog:
     """A child's standard output and error. It is in memory, so it can tell of a broken disk."""
 
-    def __init__(self) -> None:
-        self._file = os.fdopen(linux.memfd_create("log"), "rb", buffering=0)
+    def __init__(self, fd: int | None = None) -> None:
+        self._file = os.fdopen(linux.memfd_create("log") if fd is None else fd, "rb", buffering=0)
         self.fd = self._file.fileno()
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
 
@@ -85,6 +85,12 @@ class ChildLog:
             if len(found) >= _MOST_KEPT_ERRORS:
                 break
         return list(found)[:_MOST_KEPT_ERRORS]
+
+
+def log_in(path: Path) -> str:
+    """A file of ours, read as a child's log is."""
+    with closing(ChildLog(os.open(path, os.O_RDWR))) as log:
+        return log.take()
 
 
 def child_environment() -> dict[str, str]:

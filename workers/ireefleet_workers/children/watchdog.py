@@ -61,6 +61,18 @@ class ChildLimits:
     memory: int
     aborted: threading.Event
 
+    def out_of_memory(self) -> Failure:
+        problem = f"{self.who} used more than {show_size(self.memory)} of memory."
+        advice = " If it needs that much, raise `memory` under [limits]."
+        return Failure.of(Fault.MEMORY_LIMIT, problem + (advice if self.timeout_key else ""))
+
+    def out_of_time(self, *, is_stopped: bool = False) -> Failure:
+        problem = f"{self.who} did not finish within {show_duration(self.seconds)}."
+        if is_stopped:
+            return Failure.of(Fault.KILLED, f"{problem} A signal had stopped it.")
+        advice = f" If it is only slow, raise `{self.timeout_key}` under [limits]."
+        return Failure.of(Fault.TIME_LIMIT, problem + (advice if self.timeout_key else ""))
+
 
 @dataclass(eq=False)
 class WatchedChild:
@@ -92,15 +104,9 @@ class WatchedChild:
         if allowed.aborted.is_set():
             return Failure.of(Fault.CANCELLED, "It was cancelled.")
         if self._memory() > allowed.memory:
-            problem = f"{allowed.who} used more than {show_size(allowed.memory)} of memory."
-            advice = " If it needs that much, raise `memory` under [limits]."
-            return Failure.of(Fault.MEMORY_LIMIT, problem + (advice if allowed.timeout_key else ""))
+            return allowed.out_of_memory()
         if self.seconds > allowed.seconds:
-            problem = f"{allowed.who} did not finish within {show_duration(allowed.seconds)}."
-            if self._is_stopped():
-                return Failure.of(Fault.KILLED, f"{problem} A signal had stopped it.")
-            advice = f" If it is only slow, raise `{allowed.timeout_key}` under [limits]."
-            return Failure.of(Fault.TIME_LIMIT, problem + (advice if allowed.timeout_key else ""))
+            return allowed.out_of_time(is_stopped=self._is_stopped())
         if self.log.size() > MAX_LOG_BYTES:
             return Failure.of(
                 Fault.REFUSED,

@@ -27,9 +27,10 @@ def _cases() -> dict[str, tuple[list[Any], Any]]:
 def suite_calls() -> tuple[list[Header], list[Buffer]]:
     """As a runner takes them, with the bytes of their inputs."""
     calls, buffers = [], list[Buffer]()
-    for name, (inputs, _) in _cases().items():
+    for name, (inputs, output) in _cases().items():
         described = [{"shape": a.shape, "element": _ELEMENTS[a.dtype.name]} for a in inputs]
-        calls.append({"function": name, "inputs": described})
+        outputs = [{"element": _ELEMENTS[output.dtype.name]}]
+        calls.append({"function": name, "inputs": described, "outputs": outputs})
         buffers += [array.tobytes() for array in inputs]
     return calls, buffers
 

@@ -68,7 +68,7 @@ def _why_held(physical: str, path: str, alone: bool) -> str:
         return ""
     others = ", ".join(map(str, sorted(holders - {os.getpid(), 0})))
     fleet = "another fleet on that machine" + (f" (process {others})" if others else "")
-    device = "the CPU" if physical == "cpu" else f"GPU {physical}"
+    device = "the CPU" if physical == "cpu" else f"GPU {physical}".replace("GPU board", "board")
     if alone:
         return f"A benchmark needs {device} to itself, and {fleet} is using it."
     return f"A benchmark of {fleet} has {device} to itself, or is next in line for it."

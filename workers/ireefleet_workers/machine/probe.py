@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, Node, toolchain_software
 from ireefleet_jobs.iree.backends import BACKENDS
+from ireefleet_workers.attached.devices import unprobed_device, usual_emulators
 from ireefleet_workers.base.diagnostics import runtime_problem
 from ireefleet_workers.base.module_info import EMPTY_PROGRAM, code_in
 from ireefleet_workers.base.resources import usable_cores, usable_memory
@@ -47,6 +48,7 @@ def probe_node(
             notes.append(f"{kind}: {masks}{listed}")
         else:
             devices += gpu_devices(name, kind, listed)
+    devices += [unprobed_device(each, name) for each in ([] if prebuilt else usual_emulators())]
     return Node(
         name=name,
         slots=usable_cores(),

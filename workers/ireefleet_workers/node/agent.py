@@ -14,11 +14,12 @@ import psutil
 
 from ireefleet_jobs.base import confinement
 from ireefleet_jobs.base.confinement import ConfinementMode
+from ireefleet_jobs.spec.attachments import read_attachments
 from ireefleet_workers.base.resources import collect_garbage_rarely
 from ireefleet_workers.children.process import kill_tree
 from ireefleet_workers.children.protection import ConfinementPolicy
 from ireefleet_workers.node.endpoint import Endpoint
-from ireefleet_workers.node.settings import AgentSettings
+from ireefleet_workers.node.settings import ATTACH_VARIABLE, AgentSettings
 from ireefleet_workers.node.warm_up import WarmUp
 from ireefleet_workers.node.worker import Worker
 
@@ -36,10 +37,14 @@ class Agent(Endpoint):
         mode = ConfinementMode.named(os.environ.get(confinement.VARIABLE)) or ConfinementMode(
             settings.confine
         )
-        protection = ConfinementPolicy(mode, [*settings.private, home, str(root)])
+        attach = settings.attach or os.environ.get(ATTACH_VARIABLE)
+        attachments = read_attachments(Path(attach)) if attach else []
+        configs = [each.ssh_config for each in attachments]
+        protection = ConfinementPolicy(mode, [*settings.private, home, str(root), *configs])
         worker = Worker(
             root, protection, name=settings.name, most_slots=settings.most_slots, warm_up=warm_up
         )
+        worker.attach(attachments)
         super().__init__(worker)
         collect_garbage_rarely()
 

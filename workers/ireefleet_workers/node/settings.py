@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+ATTACH_VARIABLE = "IREEFLEET_ATTACH"
+
 
 @dataclass(frozen=True)
 class AgentSettings:
@@ -13,3 +15,5 @@ class AgentSettings:
     """The places of the scheduler's store and keys, which children must not reach."""
     name: str = ""
     most_slots: int | None = None
+    attach: str = ""
+    """The file of attached devices, for a node that the scheduler has started itself."""

@@ -5,16 +5,21 @@ import shutil
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
+from ireefleet_jobs.protocol.device_check import DeviceChecked, DeviceCheckRequest
 from ireefleet_jobs.protocol.orders import Order, Reply
+from ireefleet_jobs.resolve.job import JobLimits
+from ireefleet_jobs.spec.attachments import Attachment
+from ireefleet_workers.attached.devices import AttachedDevice, unprobed_device, usual_emulators
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.blobs import BlobCache
 from ireefleet_workers.children.pool import ChildPool
@@ -28,6 +33,9 @@ from ireefleet_workers.node.warm_up import WarmUp
 from ireefleet_workers.steps import run_step
 
 CACHE_CAPACITY = 20 << 30
+_PROBING = JobLimits(compile_timeout=10, run_timeout=10, device_timeout=0, memory=8 << 30)
+_PROBING_PATIENCE = 12.0
+"""A device that takes longer is probed by its first check, after the node has joined."""
 
 
 class Worker:
@@ -55,6 +63,37 @@ class Worker:
         node = warm_up.node if warm_up and not (name or self.pool.protection.is_on) else None
         node = node or probe_node(self.pool, self._watchdog, name, prebuilt)
         self.node = node.replace(slots=min(node.slots, most_slots or node.slots))
+        self._attached: dict[str, AttachedDevice] = {}
+        self._changing = threading.Lock()
+
+    def attach(self, attachments: Sequence[Attachment]) -> None:
+        """Add these to the node's devices, and probe them. One that is away is added as such."""
+        usual = [] if self._prebuilt else usual_emulators(attachments)
+        devices = [each for each in self.node.devices if not each.is_attached]
+        for attachment in (*attachments, *usual):
+            devices.append(unprobed_device(attachment, self.node.name))
+            self._attached[devices[-1].id] = AttachedDevice.of(attachment, self._folder)
+        self.node = self.node.replace(devices=tuple(devices))
+        named = [each for each in devices if each.is_attached][: len(attachments)]
+        with ThreadPoolExecutor(len(named) or 1) as threads:
+            list(threads.map(self._probe, named))
+
+    def _probe(self, device: Device) -> None:
+        request = DeviceCheckRequest(software={}, only_probes=True)
+        order = Order(
+            id=f"probe-{device.name}", request=request, limits=_PROBING, device_id=device.id
+        )
+        attempt = self.admit(order)
+        (timer := threading.Timer(_PROBING_PATIENCE, attempt.aborted.set)).start()
+        failure = self.run(attempt).answer.failure
+        timer.cancel()
+        if failure:
+            why = "It has not answered yet." if attempt.aborted.is_set() else failure.message
+            self._update(device.replace(facts=device.facts | {"unreached": why}))
+
+    def _update(self, device: Device) -> None:
+        with self._changing:
+            self.node = self.node.with_device(device)
 
     def admit(self, order: Order, announce: Callable[[str], None] = lambda _: None) -> Attempt:
         return Attempt(
@@ -67,6 +106,7 @@ class Worker:
             aborted=threading.Event(),
             announce=announce,
             prebuilt=self._prebuilt,
+            attached=self._attached.get(order.device_id or ""),
         )
 
     def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> None:
@@ -116,6 +156,10 @@ class Worker:
             answer = answer.replace(failure=failure.replace(message=printable(failure.message)))
         elif failure:
             answer, attempt.made = request.answer_type(failure=failure), {}
+        if isinstance(answer, DeviceChecked) and answer.found:
+            self._update(answer.found)
+        if attempt.device and attempt.device.is_emulated:
+            answer = answer.replace(is_emulated=True)
         return Reply(
             answer=answer,
             command=printable(attempt.command),

@@ -4,11 +4,15 @@ from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.sessions.runner import RunnerSession
 from ireefleet_workers.sessions.session import DeviceSession
+from ireefleet_workers.sessions.tools import ToolSession
 
 SESSIONS: dict[str, type[DeviceSession]] = {
     "runner": RunnerSession,
+    "tools": ToolSession,
+    "qemu": ToolSession,
+    "ssh": ToolSession,
 }
-"""By a device's fact `via`. One that has none is reached through a runner."""
+"""By a device's fact `via`. One that has none is reached through a runner, or else by `tools`."""
 
 
 def open_session(
@@ -17,8 +21,10 @@ def open_session(
     driver: str | None = None,
     *,
     for_timing: bool = False,
+    by_tools: bool = False,
 ) -> DeviceSession:
-    """On the attempt's device."""
+    """On the attempt's device. A build folder has no Python runtime, so its tools do the work."""
     assert attempt.device
-    kind = SESSIONS[attempt.device.facts.get("via", "runner")]
+    usual = "tools" if by_tools or (toolchain and toolchain.build) else "runner"
+    kind = SESSIONS[attempt.device.facts.get("via", usual)]
     return kind(attempt, attempt.device.uri_with(driver), toolchain, for_timing=for_timing)

@@ -1,24 +1,14 @@
 """A device of this machine, through a runner: a child that has IREE's Python runtime loaded."""
 
-import re
 from collections.abc import Sequence
 
-from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_workers.attempts.attempt import Attempt
-from ireefleet_workers.base.diagnostics import runtime_problem
 from ireefleet_workers.children.warm import Response
-from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, failed
+from ireefleet_workers.children.watchdog import ChildLimits
 from ireefleet_workers.runner.wire import Header, Payload
+from ireefleet_workers.sessions.failures import advising_on_a_crash, refusal
 from ireefleet_workers.sessions.session import CallOutputs, DeviceSession, ModuleCalls, TimingSetup
-
-_ADVICE = {
-    "parameter": 'Give the weights with `parameters = { SCOPE = "FILE" }`.',
-    "version mismatch": "Compile it again with this release of IREE.",
-}
-_NO_ROOM = re.compile(r"RESOURCE_EXHAUSTED|CUDA_ERROR_DEVICE_UNAVAILABLE")
-"""The code of IREE's status, and CUDA's for a GPU in exclusive mode that another process has."""
-_CRASH_ADVICE = "Check the inputs for indices out of range and for dynamic sizes that disagree."
 
 
 class RunnerSession(DeviceSession):
@@ -72,15 +62,8 @@ class RunnerSession(DeviceSession):
         self, limits: ChildLimits, request: Header, payloads: Sequence[Payload] = ()
     ) -> Response:
         """The runner's answer, or else its crash or its refusal as a failure with advice."""
-        try:
+        with advising_on_a_crash(limits):
             reply, data = self.attempt.ask(self._runner, limits, request, payloads)
-        except TaskFailedError as error:
-            if error.failure.code is Fault.CRASH and limits.timeout_key:
-                raise failed(Fault.CRASH, f"{error.failure.message} {_CRASH_ADVICE}") from None
-            raise
-        if refusal := reply.get("error"):
-            advice = next((text for sign, text in _ADVICE.items() if sign in refusal), "")
-            message = f"The runtime refused it: {runtime_problem(refusal)}. {advice}".strip()
-            code = Fault.MEMORY_REFUSED if _NO_ROOM.search(refusal) else Fault.REFUSED
-            raise failed(code, message)
+        if status := reply.get("error"):
+            raise refusal(status)
         return reply, data

@@ -20,7 +20,8 @@ class ModuleCalls:
     module: Digest
     parameters: Sequence[Parameters]
     calls: list[Header]
-    """Each has a `function` and `inputs`, which are a `number`, or a `shape` and an `element`."""
+    """Each has a `function` and `inputs`, which are a `number`, or a `shape` and an `element`.
+    Its `outputs` are each a `number`, or an `element` if the module declares one."""
     tensors: Sequence[Payload]
     """The bytes of all the inputs that are no numbers."""
 
@@ -37,9 +38,12 @@ class CallOutputs(NamedTuple):
 class TimingSetup(NamedTuple):
     estimate: float
     """Seconds for one pass over the calls."""
-    overhead: float
+    overhead: float | None
     """Seconds for as many calls that do nothing."""
     threads: int
+    least_per_sample: float = 0
+    """Seconds, where each sample takes a process of its own."""
+    tool: str = ""
 
 
 class DeviceSession(ABC):
@@ -51,6 +55,7 @@ class DeviceSession(ABC):
         """One for timing shares no process with other work, before or after."""
         self.attempt, self.uri, self.toolchain = attempt, uri, toolchain
         self.for_timing = for_timing
+        self.warnings: tuple[str, ...] = ()
         self.cpu_seconds = 0.0
         """What it has used of this machine while timing, which is thus no other program's noise."""
 

@@ -44,7 +44,7 @@ def _timed(
     device, setup = attempt.device, candidate.setup
     assert device and setup
     estimate, warnings = estimate_median(candidate.samples), []
-    if foreign > _NOISY_SHARE_OF_CORES * usable_cores():
+    if foreign > _NOISY_SHARE_OF_CORES * usable_cores() and not device.is_attached:
         warnings.append("The machine was noisy: other programs were using its cores.")
     elif spread(candidate.samples) > _NOISY_SPREAD:
         warnings.append(f"The machine was noisy: the samples spread by over {_NOISY_SPREAD:.0%}.")
@@ -55,13 +55,14 @@ def _timed(
         samples=len(candidate.samples),
         samples_ms=_in_ms(candidate.samples),
         mode=candidate.entry.mode,
-        threads=setup.threads if device.physical == "cpu" else None,
-        overhead_ms=1e3 * setup.overhead,
+        threads=setup.threads if device.physical == "cpu" or device.is_attached else None,
+        overhead_ms=setup.overhead and 1e3 * setup.overhead,
+        tool=setup.tool,
         hardware=f"{device.name} ({device.kind}, {device.arch})",
         is_noisy=bool(warnings),
         heat=benchmark_id,
     )
-    files, problems = profile(candidate.entry, request.settings, timing.threads, attempt)
+    files, problems = profile(candidate, request.settings, timing.threads, attempt)
     return Timed(timing=timing, warnings=(*warnings, *problems), files=files)
 
 

@@ -19,6 +19,7 @@ from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.known_good.cases import fault_in, suite_calls
 from ireefleet_workers.sessions import open_session
 from ireefleet_workers.sessions.session import ModuleCalls
+from ireefleet_workers.steps.attached_probe import probe_attached
 from ireefleet_workers.steps.probe import first_known
 
 SUITE = resources.files("ireefleet_workers.known_good") / "suite.mlir"
@@ -30,6 +31,19 @@ _COMPILING: dict[tuple[str, ...], threading.Lock] = {}
 
 
 def run(request: DeviceCheckRequest, attempt: Attempt) -> DeviceChecked:
+    if not attempt.attached:
+        return _check(request, attempt)
+    found = probe_attached(attempt)
+    try:
+        checked = DeviceChecked() if request.only_probes else _check(request, attempt)
+    except TaskFailedError as error:
+        if error.failure.code is not Fault.UNSUPPORTED:  # It may suit other toolchains.
+            raise
+        checked = DeviceChecked(not_run=f"The known-good suite cannot run on it. {error}")
+    return checked.replace(found=found)
+
+
+def _check(request: DeviceCheckRequest, attempt: Attempt) -> DeviceChecked:
     assert attempt.device
     if pid := attempt.pool.stuck_on(attempt.card):
         problem = f"Process {pid} is stuck in its driver, and cannot be ended. Reset the GPU."

@@ -29,8 +29,15 @@ def module_calls(execution: Execution, attempt: Attempt) -> ModuleCalls:
                 inputs.append({"shape": tensor.type.shape, "element": dtype.hal_code})
                 inputs[-1] |= {"is_buffer": True} if is_buffer(tensor) else {}
                 wanted.append((tensor, dtype))
-        calls.append({"function": built.name, "inputs": inputs})
+        outputs = [_declared(each) for each in built.outputs]
+        calls.append({"function": built.name, "inputs": inputs, "outputs": outputs})
     return ModuleCalls(execution.module, execution.parameters, calls, bytes_of(wanted, attempt))
+
+
+def _declared(output: Argument) -> Header:
+    if output.scalar:
+        return {"number": None}
+    return {"element": output.type.dtype.hal_code} if output.type else {}
 
 
 def bytes_of(wanted: Sequence[tuple[Tensor, DType]], attempt: Attempt) -> list[Payload]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from ireefleet_jobs.base.faults import Failure
+from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.protocol.steps.benchmark import BenchmarkCandidate
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_jobs.timing.statistics import paired_ratio
@@ -68,7 +68,8 @@ class InterleavedBenchmark:
     def _take_samples(self) -> None:
         seconds, fewest = self._settings.time, self._settings.samples
         setting_up = self._renew_sessions()
-        slowest = max((each.setup.estimate for each in self._running if each.setup), default=1)
+        setups = [each.setup for each in self._running if each.setup]
+        slowest = max((max(s.estimate, s.least_per_sample) for s in setups), default=1)
         if len(self.candidates) > 1:
             rounds = rounds_for(seconds, fewest, 2 * slowest, _ROUNDS_IF_COMPARED)
         else:
@@ -109,16 +110,23 @@ class InterleavedBenchmark:
         """Gives the seconds that it took."""
         self._close_sessions()
         start = time.monotonic()
+        # Times compare only if one method took them all.
+        by_tools = any(c.entry.toolchain and c.entry.toolchain.build for c in self.candidates)
+        cores = int(self._attempt.device.facts.get("cores", 0)) if self._attempt.device else 0
         for candidate in self._running:
             entry = candidate.entry
             self._sessions[candidate] = session = open_session(
-                self._attempt, entry.toolchain, entry.execution.driver, for_timing=True
+                self._attempt,
+                entry.toolchain,
+                entry.execution.driver,
+                for_timing=True,
+                by_tools=by_tools,
             )
             with _dropping_on_failure(candidate):
                 session.load(candidate.program)
                 candidate.setup = session.prepare_timing(
                     self._limits,
-                    threads=entry.threads or default_threads(),
+                    threads=entry.threads or cores or default_threads(),
                     is_streamed=entry.mode == "streamed",
                     warm_up=self._settings.time / 20,
                 )
@@ -149,6 +157,6 @@ def _dropping_on_failure(candidate: CandidateSamples) -> Iterator[None]:
     try:
         yield
     except TaskFailedError as error:
-        if not error.failure.is_programs:
+        if not error.failure.is_programs and error.failure.code is not Fault.UNSUPPORTED:
             raise
         candidate.failure = error.failure

@@ -26,7 +26,13 @@ def first_known(kind: str, candidates: Sequence[str], attempt: Attempt) -> Known
         command = [str(toolchain.compiler), "empty.mlir", *flags]
         # Of an unknown one, IREE leaves the target blank, complains, or crashes.
         try:
-            ended = attempt.run_tool("The compiler", command, folder, readable=[toolchain.root])
+            ended = attempt.run_tool(
+                "The compiler",
+                command,
+                folder,
+                readable=[toolchain.root],
+                environment=toolchain.environment,
+            )
         except TaskFailedError as error:
             if error.failure.code is not Fault.CRASH:
                 raise

@@ -1,15 +1,13 @@
 """The time of each dispatch, and a device's profile, from IREE's own `iree-benchmark-module`."""
 
-import uuid
-
-from ireefleet_jobs.protocol.steps.benchmark import BenchmarkCandidate
-from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.iree.toolchains import BENCHMARK_TOOL
 from ireefleet_jobs.resolve.job import Files
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_workers.attempts.attempt import Attempt
-from ireefleet_workers.base.diagnostics import runtime_problem
 from ireefleet_workers.children.watchdog import TaskFailedError
-from ireefleet_workers.steps.inputs import bytes_of
+from ireefleet_workers.sessions.tools import ToolSession
+from ireefleet_workers.steps.interleaving import CandidateSamples
 
 _PROFILE = "profile.ireeprof"
 _FLAGS = {
@@ -23,7 +21,7 @@ _FLAGS = {
 
 
 def profile(
-    entry: BenchmarkCandidate, settings: Benchmark, threads: int | None, attempt: Attempt
+    candidate: CandidateSamples, settings: Benchmark, threads: int | None, attempt: Attempt
 ) -> tuple[Files, list[str]]:
     """The files that were asked for, of the case's first call, and why any is missing."""
     wanted = [
@@ -34,39 +32,22 @@ def profile(
     if not wanted:
         return {}, []
     assert attempt.device
-    execution, files, problems = entry.execution, {}, []
-    stored = {"module.vmfb": execution.module} | parameter_files(execution)
-    folder = attempt.lay_out(stored, uuid.uuid4().hex)
-    call = StockCall(execution.calls[0], execution.built[0])
-    toolchain = attempt.provide(entry.toolchain)
-    command = [
-        str(toolchain.tool("iree-benchmark-module")),
-        *module_flags(execution, attempt.device.uri_with(execution.driver)),
-        *call.input_flags(attempt.blobs.open),
-        *([f"--task_topology_max_group_count={threads}"] if threads else []),
-    ]
-    inputs = call.input_files()
-    for name, payload in zip(inputs, bytes_of(list(inputs.values()), attempt), strict=True):
-        attempt.as_file(payload).replace(folder / name)
+    entry, files, problems = candidate.entry, {}, []
+    uri = attempt.device.uri_with(entry.execution.driver)
+    session = ToolSession(attempt, uri, entry.toolchain, for_timing=True)
+    session.load(candidate.program)
+    if threads:
+        session.use_threads(threads)
+    limits = attempt.child_limits("The profiler", 30 + 12 * attempt.order.limits.run_timeout)
     for name in wanted:
-        path, seconds = folder / name, 30 + 12 * attempt.order.limits.run_timeout
         try:
-            printed = None if name == _PROFILE else path
-            ended = attempt.run_tool(
-                "The profiler",
-                [*command, *_FLAGS[name]],
-                folder,
-                stdout=printed,
-                seconds=seconds,
-                readable=[toolchain.root],
-            )
-            problem = runtime_problem(ended.output) if ended.status or not path.exists() else None
+            printed = "" if name == _PROFILE else name
+            session.run_tool(BENCHMARK_TOOL, _FLAGS[name], limits, [name], stdout=printed)
+            files[f"timing/{name}"] = attempt.keep(session.folder / name)
+        except FileNotFoundError:
+            problems.append(f"This toolchain and device gave no {name}.")
         except TaskFailedError as error:
-            if not error.failure.is_programs:
+            if not error.failure.is_programs and error.failure.code is not Fault.UNSUPPORTED:
                 raise
-            problem = str(error)
-        if problem is None:
-            files[f"timing/{name}"] = attempt.keep(path)
-        else:
-            problems.append(f"This toolchain and device gave no {name}: {problem}")
+            problems.append(f"This toolchain and device gave no {name}: {error}")
     return files, problems

@@ -61,7 +61,7 @@ class BisectWorkflow(Workflow):
             return workflow.replace(why_untimed=f"A slowdown cannot be searched for: {error}")
 
     def files(self) -> set[Digest]:
-        return {digest for toolchain in self.row for digest in toolchain.wheels.values()}
+        return {digest for toolchain in self.row for digest in toolchain.digests}
 
     def run(self) -> Flow[None]:
         good, bad = self.row[0], self.row[-1]
@@ -103,9 +103,7 @@ class BisectWorkflow(Workflow):
     def _try(self, toolchain: Toolchain, *, is_timed: bool = False) -> Flow[Report]:
         job = self.timed if is_timed and self.timed else self.plain
         targets = tuple(
-            target
-            if is_timed and not target.against
-            else target.replace(toolchain=toolchain.name, wheels=toolchain.wheels)
+            target if is_timed and not target.against else target.with_toolchain(toolchain)
             for target in job.targets
         )
         key = f"timed {toolchain.name}" if is_timed else toolchain.name

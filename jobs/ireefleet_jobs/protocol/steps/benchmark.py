@@ -46,7 +46,6 @@ class BenchmarkRequest(Request):
     """To be timed on the first entry's calls."""
 
     def own_inputs(self) -> set[Digest]:
-        files = [e.toolchain.wheels for e in self.entries if e.toolchain]
-        files += [self.reference.files] if self.reference else []
+        tools = (digest for e in self.entries if e.toolchain for digest in e.toolchain.digests)
         runs = (digest for entry in self.entries for digest in entry.execution.inputs())
-        return {*runs, *(digest for each in files for digest in each.values())}
+        return {*runs, *tools, *(self.reference.files.values() if self.reference else ())}

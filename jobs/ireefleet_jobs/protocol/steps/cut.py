@@ -19,6 +19,7 @@ class CutOut(Answer):
 class CutRequest(Request):
     step = Step.CUT
     answer_type = CutOut
+    uses_bindings = True
     rank = 4
 
     model: Model

@@ -3,6 +3,7 @@
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import CodeTarget
+from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.protocol.answers import Answer
 from ireefleet_jobs.protocol.calls import PinnedFunction
 from ireefleet_jobs.protocol.requests import Request
@@ -39,6 +40,10 @@ class ImportRequest(Request):
     keep_dialect: bool
     decompose: tuple[str, ...] = ()
     """Operations, such as `aten.diff`, that the framework is to write as simpler ones."""
+
+    def uses(self, toolchain: Toolchain) -> bool:
+        """A build folder has no importers. A ready module needs none, only its reader."""
+        return not toolchain.build or self.model.frontend == "vmfb"
 
     def own_inputs(self) -> set[Digest]:
         return set(self.model.files.values())

@@ -24,6 +24,7 @@ class Outlined(Answer):
 class OutlineRequest(Request):
     step = Step.OUTLINE
     answer_type = Outlined
+    uses_bindings = True
     rank = 4
 
     model: Model

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +19,8 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.results.administration import Role, User
 
+_AGENT_PATIENCE = 60.0
+
 
 class EmbeddedTransport(FleetService):
     """Whoever can open the store can do anything to it, so the user is an admin."""
@@ -29,6 +32,7 @@ class EmbeddedTransport(FleetService):
         self._supervisor = SchedulerSupervisor(settings, self.store, for_server=False)
         self._ours: set[str] = set()
         self._probed: Node | None = None
+        self._has_attached_devices = settings.attach is not None
 
     def upload(self, files: Mapping[Digest, Path]) -> None:
         for batch in in_batches(files.items()):
@@ -39,6 +43,12 @@ class EmbeddedTransport(FleetService):
 
         if live := super().nodes():
             return live
+        deadline = time.monotonic() + _AGENT_PATIENCE
+        while self._has_attached_devices and time.monotonic() < deadline:  # Only an agent has them.
+            self._supervisor.ensure_running()
+            if live := super().nodes():
+                return live
+            time.sleep(0.1)
         if self._probed is None:
             self._probed = probe_this_machine()
             self.store.devices.register(self._probed)

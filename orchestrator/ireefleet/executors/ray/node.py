@@ -21,6 +21,7 @@ from ireefleet_jobs.base import confinement
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
 from ireefleet_jobs.planning.matching import PROBED_FACTS
 from ireefleet_workers.base.resources import usable_cores
+from ireefleet_workers.node.settings import ATTACH_VARIABLE
 
 log = logging.getLogger("ireefleet.node")
 
@@ -64,6 +65,7 @@ def keep_node(
         "IREEFLEET_HOME": str(settings.home),
         "IREEFLEET_NODE_NAME": name or os.environ.get("IREEFLEET_NODE_NAME", ""),
         confinement.VARIABLE: settings.confine or "",
+        ATTACH_VARIABLE: str(settings.attach or ""),
         **locks_setting(),
     }
     configure_logs(verbose=True)

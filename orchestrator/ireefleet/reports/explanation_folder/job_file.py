@@ -28,6 +28,8 @@ def job_file_text(
         "toolchain": subject.target.toolchain,
         "run": subject.result.step == Step.VERIFY,
     }
+    if subject.target.emulate:
+        target["emulate"] = True
     source = f"source/{compiling.source}" if compiling else f"model/{importing.model.name}"
     program: dict[str, Any] = {"name": subject.program.name, "source": source}
     if running:

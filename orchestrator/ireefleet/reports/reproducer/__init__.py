@@ -34,6 +34,10 @@ _PUBLIC_IMPORTERS = {
     "tflite": "tosa-converter-for-tflite {} --bytecode -o imported.mlirbc",
     "tensorflow": "iree-import-tf {} --tf-savedmodel-exported-names= -o imported.mlirbc",
 }
+_SET_RUNTIME = (
+    "Set RUNTIME to the command that starts iree-run-module for the device, such as: "
+    "qemu-aarch64-static -cpu max -L /usr/aarch64-linux-gnu FOLDER/iree-run-module"
+)
 
 
 class Reproducer:
@@ -59,6 +63,11 @@ class Reproducer:
         self._is_ready_module = self.importing.model.frontend == "vmfb"
         self._compare = self._last(CompareRequest) if result.outcome == Outcome.DISAGREED else None
 
+    @property
+    def is_for_attached_device(self) -> bool:
+        """Its id has a name after the kind, which that of a node's own CPU has not."""
+        return (self._result.device_id or "").partition("/")[2].startswith("cpu/")
+
     def digests(self) -> set[Digest]:
         requests = (each for each in (self._verify, self._compare) if each)
         return {*self._stored().values(), *(d for each in requests for d in each.own_inputs())}
@@ -74,7 +83,10 @@ class Reproducer:
         running, closing = self.run_script(open), []
         if is_failure(self._result.outcome) and (what := self._not_shown()):
             closing = [f"echo '{what}, which no stock command shows. See README.txt.'", "exit 2"]
-        return self._build_commands(), self._run_commands(running) if running else [], closing
+        building = self._build_commands()
+        if running and self.is_for_attached_device:
+            building.append(f'[ -n "$RUNTIME" ] || {{ echo {shlex.quote(_SET_RUNTIME)}; exit 2; }}')
+        return building, self._run_commands(running) if running else [], closing
 
     def run_script(self, open: Opener) -> RunScript | None:
         return self._running(self._verify, open) if self._verify else None
@@ -155,6 +167,10 @@ class Reproducer:
     def _run_commands(self, running: RunScript) -> list[str]:
         (program, *arguments), *others = running.commands()
         limit = self._limit(self._limits.run_timeout, "verify")
+        if self.is_for_attached_device:
+            if program != "iree-run-module":
+                return ["echo 'This case needs Python on the device. See README.txt.'", "exit 2"]
+            return [_wrapped(f"{limit}$RUNTIME", arguments), *map(shlex.join, others)]
         commands = [_wrapped(limit + program, arguments), *map(shlex.join, others)]
         if self._result.timing and program == "iree-run-module":
             flags = [*running.module_flags, *running.calls[0].input_flags(running.open)]
@@ -188,15 +204,24 @@ class Reproducer:
         packages = " ".join(
             f"iree-base-{part}=={result.toolchain}" for part in ("compiler", "runtime")
         )
-        if self.importing and self.importing.toolchain and self.importing.toolchain.wheels:
-            packages = " ".join(self.importing.toolchain.wheels)
+        used = next(filter(None, (each.request.toolchain for each in self._work)), None)
+        setting_up = f"pip install {' '.join(used.wheels) if used and used.wheels else packages}"
+        if used and used.build:
+            setting_up = f"export PATH=BUILD/tools:$PATH  # {used.name}, build {result.build}\n  "
+            setting_up += "pip install numpy"
         lines = [
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,
-            f"\nTo repeat it:\n  pip install {packages} ml_dtypes\n  sh repro.sh\n",
+            f"\nTo repeat it:\n  {setting_up} ml_dtypes\n  sh repro.sh\n",
             *(f"{name}: build {build}" for name, build in builds.items()),
             f"Architecture: {result.arch or '-'}\nDevice: {result.device_id or '-'}",
         ]
+        if self.is_for_attached_device:
+            where = "under qemu" if result.emulated else "on a board"
+            lines.append(
+                f"\nIt ran {where}. {_SET_RUNTIME}\nTo run it on a board, copy this folder there "
+                "once the script has made module.vmfb, and give the command that follows."
+            )
         if self._compare:
             lines.append(
                 "\nThe files other_*.bin hold what the other devices gave. The script fails while "

@@ -95,5 +95,5 @@ def submit(
 
 def _targets(service: FleetService) -> dict[str, str]:
     """The kinds of device that are up, each with how many there are."""
-    kinds = Counter(device.kind for node in service.nodes() for device in node.devices)
+    kinds = Counter(d.kind for node in service.nodes() for d in node.devices if not d.is_emulated)
     return {kind: f"×{count}" for kind, count in kinds.items()}

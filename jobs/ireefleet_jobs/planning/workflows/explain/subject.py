@@ -123,7 +123,7 @@ class Subject(Value):
         requests = (each for each in (self.compile, self.verify) if each)
         return {
             *self.program.model.files.values(),
-            *self.target.wheels.values(),
+            *self.target.whole_toolchain.digests,
             *(output.artifact for output in self.result.outputs),
             *(digest for each in requests for digest in each.inputs()),
         }

@@ -217,4 +217,5 @@ class Tester:
             software=tuple(self.pair.runtime.items()),
             code=next(own, CodeTarget(kind=setup.kind)),
             device_id=setup.device_id,
+            may_emulate=self.subject.target.emulate,
         )

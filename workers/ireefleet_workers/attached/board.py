@@ -1,0 +1,175 @@
+"""A machine that has only sshd and a shell, with its folder: a cache, and a place for each run.
+
+The board's shell gets fixed commands, in which only the owner's own settings and our hex ids vary.
+A job's words travel inside an archive, in a script that quotes each of them.
+"""
+
+import math
+import re
+import shlex
+import tarfile
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import resources
+from pathlib import Path
+from typing import IO
+
+from ireefleet_jobs.base.faults import Fault
+from ireefleet_jobs.base.units import show_size
+from ireefleet_jobs.base.value import digest_of
+from ireefleet_jobs.spec.attachments import Attachment
+from ireefleet_workers.attached.archives import Archive, Content, unpack
+from ireefleet_workers.attached.board_cache import CacheEntry, CacheIndex
+from ireefleet_workers.attached.ssh import SshConnection
+from ireefleet_workers.children.watchdog import ChildLimits, failed
+
+_MARK = b"ireefleet answers\n"
+"""What comes before it is from the login shell's own files."""
+_PATIENCE = 60.0
+_TRANSFER_PATIENCE = 3600.0
+"""Beside a run's own limit. ssh notices a cut within seconds, so this is for a stuck disk."""
+_FACTS = "uname -m; cd && pwd; grep -c ^processor /proc/cpuinfo; grep ^MemTotal /proc/meminfo; true"
+
+
+@dataclass(frozen=True)
+class BoardRun:
+    command: Sequence[str]
+    libraries: str
+    """A folder in which the tool is to find them first, if any."""
+    cached: Sequence[CacheEntry]
+    inputs: Mapping[str, Content]
+    outputs: Sequence[str]
+    stdout: str = ""
+
+
+class Board:
+    def __init__(self, attachment: Attachment, node_folder: Path) -> None:
+        self.attachment, self._node_folder = attachment, node_folder
+        self._ssh = SshConnection(attachment, node_folder / "boards")
+        self._index, self._sending = CacheIndex(attachment.cache), threading.Lock()
+        # Several nodes may attach one board. They share its cache, but each tidies its own runs.
+        self._owner = digest_of(f"{uuid.getnode()} {node_folder} {attachment.name}".encode())[-12:]
+        self.trouble = self._ssh.trouble
+        self.home = Path("/")
+        """Of its user. It is known once its facts have been asked for."""
+
+    def facts(self, aborted: threading.Event) -> dict[str, str]:
+        """Its machine, and where it says so, its cores and memory."""
+        self._connect(aborted)
+        said = self._ask(_FACTS, aborted)
+        machine, home, *_ = *said.split("\n"), ""
+        facts, self.home = {"machine": machine}, Path(home)
+        if cores := re.search(r"^[1-9]\d{0,4}$", said, re.MULTILINE):
+            facts["cores"] = cores[0]
+        if memory := re.search(r"MemTotal: *(\d{1,12}) kB", said):
+            facts["memory"] = str(int(memory[1]) << 10)
+        return facts
+
+    def run(self, run: BoardRun, limits: ChildLimits, folder: Path) -> str:
+        """Gives the exit status, `time` or `memory`. The outputs and a `log` come to the folder."""
+        self._connect(limits.aborted)
+        with self._index.pinning(run.cached):
+            for _ in range(3):  # Another node, or whatever tidies the board, may remove an entry.
+                self._send(run.cached, limits.aborted)
+                if (ended := self._supervise(run, limits, folder)) != "missing":
+                    return ended
+                self._index.forget()
+        raise self.trouble(
+            "its cache keeps losing files", "Give it a `folder` that nothing tidies."
+        )
+
+    def _connect(self, aborted: threading.Event) -> None:
+        """A reboot leaves the folders of the runs that it ended."""
+        self._ssh.connect(aborted, partial(self._ask, f"rm -rf work/{self._owner}-*", aborted))
+
+    def _send(self, entries: Sequence[CacheEntry], aborted: threading.Event) -> None:
+        if not self._index.absent(entries):
+            return
+        if (size := sum(each.size for each in entries)) > self.attachment.cache:
+            raise failed(
+                Fault.UNSUPPORTED,
+                f"It needs {show_size(size)} on board {self.attachment.name}, whose cache may hold "
+                f"{show_size(self.attachment.cache)}. The node's owner can raise `cache`.",
+            )
+        with self._sending:
+            listing = self._ask("ls -t cache/*/used 2>/dev/null; true", aborted)
+            self._index.take_listing(listing.replace("cache/", "").replace("/used", "").split())
+            if not (absent := self._index.absent(entries)):
+                return
+            files: dict[str, Content] = {}
+            for entry in absent:
+                files |= {f"{entry.name}/{name}": path for name, path in entry.files.items()}
+            archive, evicted = Archive(files), self._index.make_room()
+            steps = [f"rm -rf cache/{name}" for name in evicted]
+            steps += [self._receiving(archive), "{ sync */* 2>/dev/null || sync; }"]
+            for name in (entry.name for entry in absent):
+                there = f"../../cache/{name}"
+                steps.append(f"echo >{name}/used && rm -rf {there} && mv {name} {there}")
+            script = " && ".join(steps) + '; status=$?; cd "$root"; rm -rf "$here"; exit $status'
+            with self._answer(script, archive, _TRANSFER_PATIENCE, aborted):
+                self._index.add(absent)
+
+    def _supervise(self, run: BoardRun, limits: ChildLimits, folder: Path) -> str:
+        loading = f"export LD_LIBRARY_PATH={shlex.quote(run.libraries)}; " * bool(run.libraries)
+        printing = f" >{run.stdout}" if run.stdout else ""
+        settings = [
+            f"seconds={math.ceil(limits.seconds)} memory_kib={limits.memory >> 10}",
+            f"cached='{' '.join(each.name for each in run.cached)}'",
+            f"outputs='{' '.join(run.outputs)}'",
+            f"tool() {{ {loading}exec {shlex.join(run.command)}{printing}; }}",
+        ]
+        archive = Archive({"run": "\n".join([*settings, _supervisor()]).encode(), **run.inputs})
+        script = f'{self._receiving(archive)} && . ./run; cd "$root"; rm -rf "$here"; exit 1'
+        seconds = limits.seconds + _TRANSFER_PATIENCE
+        (folder / "ended").unlink(missing_ok=True)
+        with self._answer(script, archive, seconds, limits.aborted) as answer:
+            try:
+                unpack(_after_the_mark(answer), ["ended", "log", *run.outputs], folder)
+                return (folder / "ended").read_bytes()[:20].decode().strip()
+            except (tarfile.TarError, FileNotFoundError, UnicodeError):
+                raise self.trouble("its answer was not whole") from None
+
+    def _receiving(self, archive: Archive) -> str:
+        """Into a new folder, which becomes the current one. `head` spares tar the heartbeats."""
+        folder = f"work/{self._owner}-{uuid.uuid4().hex[:12]}"
+        unpacking = f"head -c {archive.size} | tar xof -"
+        return f'here={folder} && mkdir "$here" && cd "$here" && {unpacking}'
+
+    def _ask(self, script: str, aborted: threading.Event) -> str:
+        script = f"echo {_MARK.decode().strip()}; {script}"
+        with self._answer(script, None, _PATIENCE, aborted) as answer:
+            return _after_the_mark(answer).read(16 << 20).decode(errors="replace")
+
+    @contextmanager
+    def _answer(
+        self, script: str, archive: Archive | None, seconds: float, aborted: threading.Event
+    ) -> Iterator[IO[bytes]]:
+        """What a script prints. It runs under `sh`, whatever the login shell is."""
+        entering = (
+            f"root={shlex.quote(self.attachment.folder)}; "
+            '[ -d "$root/work" ] && [ -d "$root/cache" ] || mkdir -p "$root/work" "$root/cache"; '
+            'cd "$root" || exit 1; root=$PWD'
+        )
+        command = f"exec sh -c {shlex.quote(f'{entering}; {script}')}"
+        with tempfile.TemporaryFile(dir=self._node_folder) as answer:
+            self._ssh.run(
+                command, archive.send if archive else lambda _: None, answer, seconds, aborted
+            )
+            answer.seek(0)
+            yield answer
+
+
+def _after_the_mark(answer: IO[bytes]) -> IO[bytes]:
+    while (line := answer.readline(1 << 16)) and not line.endswith(_MARK):
+        pass
+    return answer
+
+
+@cache
+def _supervisor() -> str:
+    return (resources.files(__package__) / "supervise.sh").read_text()
