@@ -19,7 +19,9 @@ GREEDY = SPIN.replace(
     "func.func @spin(%x: tensor<i32>) -> tensor<i32> {",
     """func.func @spin(%seed: tensor<i32>) -> tensor<i32> {
       %value_0 = tensor.extract %seed[] : tensor<i32>
-      %filled = tensor.splat %value_0 : tensor<100000000xi32>
+      %empty = tensor.empty() : tensor<100000000xi32>
+      %filled = linalg.fill ins(%value_0 : i32) outs(%empty : tensor<100000000xi32>)
+          -> tensor<100000000xi32>
       %large = util.optimization_barrier %filled : tensor<100000000xi32>
       %first = arith.constant 0 : index
       %one = tensor.extract %large[%first] : tensor<100000000xi32>

@@ -3,16 +3,18 @@
 import re
 import shutil
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
+from boards import Board, lay_out_build, replace_program
 from services import Server, free_ports
 from support import EXAMPLES, ROOT, eventually, processes_of
 
 from ireefleet_jobs.base.faults import POLICIES, Retry
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITHOUT_A_SERVER = ("README.md", "server.md")
+WITHOUT_A_SERVER = ("README.md", "server.md", "boards.md")
 
 
 def blocks(page, language):
@@ -26,7 +28,23 @@ def shared(tmp_path_factory):
         yield {"IREEFLEET_SERVER": server.url, "IREEFLEET_TOKEN": server.TOKEN}
 
 
+@pytest.fixture
+def surroundings(page, tmp_path):
+    """What a page takes its reader to have."""
+    (tmp_path / "bin").mkdir()
+    with ExitStack() as stack:
+        if page.name == "own-build.md":
+            lay_out_build(tmp_path / "iree-build")
+        if page.name == "boards.md":
+            board = stack.enter_context(closing(Board(tmp_path / "pi5.lab", cpu="cortex-a76")))
+            ssh = f'exec {shutil.which("ssh")} -F {board.folder}/ssh_config "$@"'
+            replace_program(tmp_path / "bin/ssh", ssh)
+            (tmp_path / "boards.toml").write_text(blocks(page, "toml").rpartition("[[device]]")[0])
+        yield
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("surroundings")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda p: p.name
 )
@@ -35,7 +53,7 @@ def test_a_pages_commands_succeed(cli, shared, tmp_path, page):
     (tmp_path / "example.py").write_text(blocks(page, "python"))
     script = blocks(page, "sh").replace("8340", str(free_ports(1)[0]))
     script = f"trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n{script}python example.py"
-    environment = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    environment = {"PATH": f"{tmp_path}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"}
     environment |= {} if page.name in WITHOUT_A_SERVER else shared
     done = cli("-exc", script, program="bash", env=environment)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -189,6 +189,6 @@ def test_a_keras_model_in_hdf5_passes_and_bare_weights_are_named(run, tmp_path):
     model = keras.Sequential([keras.Input((4,), batch_size=2), keras.layers.Dense(3, "tanh")])
     model.save(tmp_path / "dense.h5")
     model.save_weights(tmp_path / "dense.weights.h5")
-    whole, weights = run(tmp_path / "dense.h5", tmp_path / "dense.weights.h5").results
-    assert (whole.outcome, weights.outcome) == ("passed", "error")
+    *whole, weights = run(tmp_path / "dense.h5", tmp_path / "dense.weights.h5").results
+    assert ({each.outcome for each in whole}, weights.outcome) == ({"passed"}, "error")
     assert "only weights" in weights.message

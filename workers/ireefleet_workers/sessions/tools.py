@@ -58,9 +58,7 @@ class ToolSession(DeviceSession):
                 problem = f"{RUN_TOOL} cannot take a parameter scope with = in its name. Rename it."
                 raise failed(Fault.UNSUPPORTED, problem)
             path = self._host.place(f"parameters_{index}.{each.format}", each.digest)
-            self._flags.append(
-                _flag("--parameters", f"{each.scope}={path}" if each.scope else path)
-            )
+            self._flags.append(f"--parameters={f'{each.scope}=' if each.scope else ''}{path}")
         self._flags.append(f"--module={self._host.place('module.vmfb', program.module)}")
         tensors, self._calls = iter(program.tensors), program.calls
         self._inputs = [tool_values.input_flags(call["inputs"], tensors) for call in self._calls]
@@ -122,7 +120,7 @@ class ToolSession(DeviceSession):
     ) -> str:
         """On one of the calls. Gives what it printed."""
         flags, inputs = self._inputs[call]
-        function = _flag("--function", self._calls[call]["function"])
+        function = _function_flag(self._calls[call]["function"])
         command = [tool, *self._flags, function, *flags, *more_flags]
         self.attempt.command, log = shlex.join(command), self.attempt.log
         with advising_on_a_crash(limits):
@@ -191,6 +189,6 @@ class ToolSession(DeviceSession):
         return failed(Fault.REFUSED, problem)
 
 
-def _flag(name: str, value: str) -> str:
-    """IREE's parser drops white space around a value, and then one pair of quotes."""
-    return f'{name}="{value}"' if value != value.strip().strip('"') else f"{name}={value}"
+def _function_flag(name: str) -> str:
+    """IREE's parser drops white space around this value, and then one pair of quotes."""
+    return f'--function="{name}"' if name != name.strip().strip('"') else f"--function={name}"
