@@ -131,7 +131,7 @@ def test_a_crash_a_hang_and_too_much_memory_are_the_programs_and_leave_nothing(r
     limited = {"limits": {"run_timeout": "1s"}}
     hung = only(run(job_of(SPIN, FOR_EVER, target=ON_BOARD, program=limited)))
     assert (hung.outcome, hung.owner) == ("timeout", "program")
-    limited = {"limits": {"memory": "300MiB", "run_timeout": "60s"}}
+    limited = {"limits": {"memory": "300MiB", "run_timeout": "20s"}}
     swollen = only(run(job_of(GREEDY, FOR_EVER, target=ON_BOARD, program=limited)))
     assert (swollen.outcome, swollen.step) == ("out_of_memory", "verify")
     eventually(lambda: not board.work_in_progress(), 5)

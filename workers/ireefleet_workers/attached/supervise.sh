@@ -46,7 +46,7 @@ watch() {
     [ -e ended ] && continue
     [ "$elapsed" -lt "$seconds" ] || stop_tool time
     while read -r key kib _; do
-      [ "$key" = VmRSS: ] && [ "$kib" -gt "$memory_kib" ] && stop_tool memory
+      [ "$key" = VmHWM: ] && [ "$kib" -gt "$memory_kib" ] && stop_tool memory
     done <"/proc/$tool_id/status"
   done
 }
