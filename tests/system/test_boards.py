@@ -9,7 +9,6 @@ from support import CASES, adds, eventually, job_of, only
 
 from ireefleet import Fleet, RequestError
 
-pytestmark = pytest.mark.end_to_end
 
 RIGHT = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 ON_BOARD = {"on": {"pool": "boards"}}
@@ -54,6 +53,7 @@ def status_of(fleet):
     return next(each for each in fleet.devices() if each.name == "pi5")
 
 
+@pytest.mark.end_to_end
 def test_it_is_probed_and_checked_over_one_kept_connection(run, fleet, board):
     result = only(run(job_of(adds(1.0), RIGHT, target={"arch": "aarch64"})))
     device = status_of(fleet)

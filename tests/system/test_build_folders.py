@@ -10,7 +10,6 @@ from support import CASES, adds, job_of, only, repeat
 from ireefleet import RequestError
 from ireefleet_workers.base.software import installed_toolchain
 
-pytestmark = pytest.mark.end_to_end
 
 RIGHT = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 MINE = {"toolchain": "mine"}
