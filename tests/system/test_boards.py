@@ -5,10 +5,9 @@ from contextlib import closing
 
 import pytest
 from boards import Board, lay_out_build
-from support import CASES, adds, eventually, job_of, only
+from support import CASES, adds, eventually, identity, job_of, only
 
 from ireefleet import Fleet, RequestError
-
 
 RIGHT = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 ON_BOARD = {"on": {"pool": "boards"}}
@@ -70,6 +69,12 @@ def test_it_gets_only_code_that_its_cpu_has_the_features_for(run):
     assert [each.device_id[-3:] for each in (fits, own, plain)] == ["pi5", "pi5", "cpu"]
     assert {fits.outcome, own.outcome} == {"passed"}
     assert (too_new.outcome, "pi5 lacks bf16" in too_new.message) == ("unplaceable", True)
+
+
+def test_a_module_with_no_kernels_does_not_stray_to_it(run):
+    cases = [{"name": str(number), "inputs": ["f32=1"]} for number in range(20)]
+    results = run(job_of(identity(["tensor<f32>"]), *cases)).results
+    assert {each.device_id[-4:] for each in results} == {"/cpu"}
 
 
 def test_modules_and_weights_are_sent_once_and_again_if_they_are_lost(run, board):

@@ -2,14 +2,19 @@
 
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 from boards import lay_out_build, replace_program
 from support import CASES, adds, job_of, only, repeat
 
-from ireefleet import RequestError
+from ireefleet import FleetError, RequestError
+from ireefleet.base.settings import Settings
+from ireefleet.service.service import FleetService
+from ireefleet.store import Store
+from ireefleet_jobs.iree.toolchains import Toolchain
+from ireefleet_jobs.results.administration import Role, User
 from ireefleet_workers.base.software import installed_toolchain
-
 
 RIGHT = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 MINE = {"toolchain": "mine"}
@@ -173,6 +178,21 @@ def test_a_rebuilt_library_makes_another_toolchain_and_leaves_the_old_one_whole(
     assert (only(after).outcome, only(after).step) == ("error", "compile")
     assert after.steps["import"].ran == 0
     assert only(fleet.job(before.job).report()).build == only(before).build != only(after).build
+
+
+def test_wrong_numbers_are_explained_with_the_build_that_gave_them(run, fleet, mine):
+    result = only(run(job_of(str(CASES / "explain/zero_pivot.onnx"), target=MINE)))
+    (found,) = fleet.explain(result.id).explanations
+    assert [(each.op, each.name) for each in found.culprits] == [("Det", "Det_42")]
+    assert found.confirmed
+
+
+def test_only_an_admin_adds_one_to_a_server(fleet_home, mine):
+    settings = Settings(fleet_home)
+    with closing(Store.open(settings)) as store:
+        service = FleetService(store, settings, User(name="ann", role=Role.SUBMIT))
+        with pytest.raises(FleetError, match="admin"):
+            service.add_toolchain(Toolchain(name="anns", build=mine.build))
 
 
 def test_builds_can_be_bisected(fleet, small_build):

@@ -13,7 +13,6 @@ from ireefleet.reports.formats import FORMATS
 from ireefleet_workers.attached import emulators
 from ireefleet_workers.base.software import RUNTIME
 
-
 RIGHT = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 EMULATED = {"arch": "aarch64", "emulate": True}
 

@@ -25,6 +25,7 @@ def blame(
     assert isinstance(task.request, VerifyRequest)
     on = tuple(pending.target.on.items())
     others = task.needs.replace(device_id="", other_than=done.device_id, on=on)
+    others = others.replace(may_emulate=False)  # An emulator cannot show a real device to be wrong.
     is_unlisted = failure.is_programs and pending.listed_failure is not Step.VERIFY
     if not is_unlisted or not (yield FindSites(others, timeout=0)).sites:
         return pending.failed(Step.VERIFY, failure)

@@ -18,15 +18,24 @@ def needs_for(
 ) -> Flow[Needs | Failure]:
     """The needs, narrowed to the devices that can make these calls; or why there is none."""
     if not (what := _beyond_the_tools(calls)):
-        return needs
+        return _with_runner(needs) if _fits_any_cpu(needs) else needs
     if pair.target.build:
         return _refusal(what, "a build folder's modules", "Use a release, or register wheels.")
-    with_runner = needs.replace(on=(*needs.on, ("via", "runner")))
     found: FoundSites = yield FindSites(needs, timeout=0)
     if found.sites and all(device.is_attached for device in found.devices):
         where = f"modules on {found.devices[0].id}"
         return _refusal(what, where, "Run it on a machine that is a node itself.")
-    return with_runner
+    return _with_runner(needs)
+
+
+def _with_runner(needs: Needs) -> Needs:
+    return needs.replace(on=(*needs.on, ("via", "runner")))
+
+
+def _fits_any_cpu(needs: Needs) -> bool:
+    """A module with no kernels does, and should not stray to a board that nobody asked for."""
+    code = needs.code
+    return bool(code and code.kind == "cpu" and not (code.machine or needs.on or needs.device_id))
 
 
 def _beyond_the_tools(calls: Sequence[BoundCall]) -> str:

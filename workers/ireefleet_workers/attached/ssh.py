@@ -47,7 +47,10 @@ class SshConnection:
             if not shutil.which("ssh"):
                 raise self.trouble("this node has no ssh. Install OpenSSH's client")
             self._folder.mkdir(parents=True, exist_ok=True)
-            (socket := self._folder / self._attachment.name).unlink(missing_ok=True)
+            if (socket := self._folder / self._attachment.name).exists():
+                # An agent that was killed leaves its connection behind.
+                self._start(["-O", "exit"], [], self._master_log, None).wait()
+                socket.unlink(missing_ok=True)
             self._master_log.take()
             self._last_words = ""
             self._master = master = self._start(["-M", "-N"], [], self._master_log, None)

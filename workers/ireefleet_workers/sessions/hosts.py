@@ -1,5 +1,7 @@
 """Where one of IREE's runtime tools runs: on this machine, under qemu, or on a board."""
 
+import errno
+import os
 import re
 import resource
 import uuid
@@ -172,6 +174,8 @@ class BoardHost(ToolHost):
         output = log_in(self.folder / "log") if (self.folder / "log").exists() else ""
         self.attempt.log += output
         status = self._status_of(ended, limits)
+        if status and os.strerror(errno.ENOSPC) in output:
+            raise self._board.trouble("its disk is full", "Free some space, or lower `cache`.")
         if status == 127 and not self.runtime.identity and f"{tool}: not found" in output:
             raise self._missing(tool)
         self._require_started(tool, status, output)
