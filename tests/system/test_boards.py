@@ -212,6 +212,14 @@ def test_a_board_with_an_unknown_host_key_is_not_used_whatever_the_config_says(c
         assert (board.home / "a 'b' $(c)/cache").is_dir()
 
 
+def test_a_wrong_folder_of_tools_is_named_and_forgotten_once_it_is_corrected(cli, board):
+    (cli.cwd / "boards.toml").write_text(board.entry(tools="nowhere"))
+    checked = cli("devices", "check", "--attach", "boards.toml")
+    assert (checked.returncode, "no iree-run-module in the folder" in checked.stdout) == (1, True)
+    (cli.cwd / "boards.toml").write_text(board.entry())
+    assert "nowhere" not in cli("devices", "--attach", "boards.toml").stdout
+
+
 def test_only_a_nodes_owner_attaches(board):
     (attach := board.folder / "other.toml").write_text(board.entry())
     with pytest.raises(RequestError, match="Only a node's owner"):

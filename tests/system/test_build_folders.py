@@ -134,6 +134,7 @@ def test_its_own_runtime_does_the_work_so_a_broken_one_passes_nothing(run, fleet
     limits = {"limits": {"run_timeout": "1s"}}
     results = run(job_of(source, *cases, target={"toolchain": "broken"}, program=limits)).results
     assert [each.outcome for each in results] == ["error", "error", "crash", "timeout"]
+    assert [each.owner for each in results] == ["ireefleet", "ireefleet", "program", "program"]
     assert "iree-run-module of toolchain broken exited with status 1" in results[0].message
     assert "did not give the outputs" in results[1].message
 
@@ -207,9 +208,14 @@ def test_a_build_that_cannot_start_on_the_node_names_the_library(run, fleet, sma
     (small_build / "lib/libpasses.so").unlink()
     fleet.add_toolchain("unlinked", small_build)
     result = only(run(job_of(adds(1.0), RIGHT, target={"toolchain": "unlinked"})))
-    assert (result.outcome, result.step) == ("error", "install")
+    assert (result.outcome, result.step, result.code) == ("error", "install", "unsupported")
     assert "iree-compile of unlinked cannot start" in result.message
     assert "libpasses.so" in result.message
+
+
+def test_two_folders_for_one_machine_are_not_mixed(fleet, build, tmp_path):
+    with pytest.raises(RequestError, match="has a second iree-compile for"):
+        fleet.add_toolchain("two", build, lay_out_build(tmp_path / "other"))
 
 
 def test_a_result_says_what_the_installed_release_did_for_it(run, fleet, small_build):

@@ -129,6 +129,8 @@ class Cpu(Backend):
         missing = set(code.features) - device.features - self._SYSTEM_FEATURES
         if device.absent_features is not None:
             missing &= device.absent_features
+        elif missing and device.is_attached:
+            return "has no iree-cpuinfo in its `tools`, so it takes only code for a generic CPU"
         return f"lacks {', '.join(sorted(missing))}" if missing else ""
 
 

@@ -65,7 +65,7 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
     ]
     have_only = describe_devices(device for node in nodes for device in node.devices)
     lack = "; ".join(objections[:3]) or f"the fleet has only {have_only}"
-    if any(device.id in node.out_of_service for node, device in candidates):
+    if any(d.id in node.out_of_service or "unreached" in d.facts for node, d in candidates):
         return f"It needs {needs.code}, but {lack}. See `ireefleet devices`."
     said = f"It needs {needs.code}, but {lack}. Add such a device, or pass --compile-only."
     if needs.may_emulate and not any(d.is_emulated for _, d in candidates):

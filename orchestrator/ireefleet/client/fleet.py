@@ -189,6 +189,8 @@ class Fleet(FleetConnection):
         from ireefleet.submission.builds import build_files
 
         paths = [Path(each).expanduser() for each in wheels]
+        if absent := [path for path in paths if not path.exists()]:
+            raise RequestError(f"{absent[0]} does not exist. Name a build folder, or wheels.")
         is_build = any(map(Path.is_dir, paths))
         if is_build and (others := [path for path in paths if not path.is_dir()]):
             raise RequestError(f"{others[0]} is no folder. Give either folders or wheels.")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ireefleet_jobs.base.faults import Owner
+from ireefleet_jobs.base.faults import Fault, Owner
 from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.units import show_duration, show_size
@@ -33,6 +33,8 @@ def verdict_of(result: Result) -> str:
 
 def owner_of(result: Result) -> str:
     """Such as `the node's fault: killed`. Empty for what is no failure."""
+    if result.code == Fault.UNSUPPORTED:
+        return f"not checked: {result.code}"
     return f"{_WHOSE[result.owner]} fault: {result.code}" if result.owner else ""
 
 

@@ -30,6 +30,8 @@ class DeviceWriter:
         query = sa.select(*devices.c["id", "facts"]).filter_by(node=node.name)
         known = {id: Device.model_validate_json(facts) for id, facts in self._execute(query)}
         self._execute(sa.update(devices).filter_by(node=node.name).values(is_present=False))
+        was_offline = sa.update(devices).filter_by(node=node.name, health=Health.OFFLINE.value)
+        self._execute(was_offline.values(health=Health.UNCHECKED.value, evidence=""))
         for device in node.devices:
             probed = {"facts": device.model_dump_json(), "is_present": True}
             if device.id in known:
@@ -65,8 +67,9 @@ class DeviceWriter:
         self._execute(device.values(wants_check=False, checked_at=time.time()))
         health = Health.QUARANTINED if fault else Health.UNCHECKED if not_run else Health.HEALTHY
         health = Health.OFFLINE if is_offline else health
-        changing = device.where(devices.c.health.not_in([health.value, Health.QUARANTINED.value]))
         evidence = printable(fault or not_run)
+        is_news = (devices.c.health != health.value) | (devices.c.evidence != evidence)
+        changing = device.where(is_news, devices.c.health != Health.QUARANTINED.value)
         if self._execute(changing.values(health=health.value, evidence=evidence)).rowcount:
             self._note([device_id], health.value, evidence)
 

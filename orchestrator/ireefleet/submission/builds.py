@@ -41,7 +41,12 @@ def build_files(folders: Sequence[Path]) -> dict[str, Path]:
                 f"{folder} has no {COMPILE_TOOL} or {RUN_TOOL}, nor has its tools/ or bin/. "
                 "Name the folder that CMake built or installed IREE in."
             )
-        files = found | files
+        if twice := next((n for n in found if files.get(n, found[n]) != found[n]), None):
+            machine, _, name = twice.partition("/")
+            raise RequestError(
+                f"{folder} has a second {name} for {machine}. Give one folder for each machine."
+            )
+        files |= found
     if lacking := _lacking(files):
         raise RequestError(
             f"{folders[0]} lacks {' and '.join(lacking)}. To build what is missing: "

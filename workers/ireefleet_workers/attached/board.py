@@ -7,6 +7,7 @@ A job's words travel inside an archive, in a script that quotes each of them.
 import math
 import re
 import shlex
+import socket
 import tarfile
 import tempfile
 import threading
@@ -53,7 +54,9 @@ class Board:
         self._ssh = SshConnection(attachment, node_folder / "boards")
         self._index, self._sending = CacheIndex(attachment.cache), threading.Lock()
         # Several nodes may attach one board. They share its cache, but each tidies its own runs.
-        self._owner = digest_of(f"{uuid.getnode()} {node_folder} {attachment.name}".encode())[-12:]
+        self._owner = digest_of(f"{socket.gethostname()} {node_folder} {attachment.name}".encode())[
+            -12:
+        ]
         self.trouble = self._ssh.trouble
         self.home = Path("/")
         """Of its user. It is known once its facts have been asked for."""

@@ -1,6 +1,7 @@
 """One kept connection to a board, through OpenSSH's own client and config."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import threading
@@ -35,6 +36,7 @@ class SshConnection:
     def __init__(self, attachment: Attachment, folder: Path) -> None:
         """The folder holds the connection's socket."""
         self._attachment, self._folder = attachment, folder
+        self._config = ["-F", attachment.ssh_config] if attachment.ssh_config else []
         self._master: subprocess.Popen[bytes] | None = None
         self._master_log, self._last_words = ChildLog(), ""
         self._lock = threading.Lock()
@@ -111,21 +113,20 @@ class SshConnection:
         self._last_words = self._master_log.take() or self._last_words
         said = self._last_words or printed
         advice = next((text for sign, text in _ADVICE.items() if sign in said), "")
-        tried = f"Try: ssh {self._attachment.host} true"
+        tried = f"Try: {shlex.join(['ssh', *self._config, f'{self._attachment.host}', 'true'])}"
         return self.trouble(_last_line(said) or "the connection was cut", advice or tried)
 
     def _start(
         self, options: list[str], command: list[str], log: ChildLog, answer: IO[bytes] | None
     ) -> subprocess.Popen[bytes]:
         given = self._attachment
-        config = ["-F", given.ssh_config] if given.ssh_config else []
         fixed = [word for option in _OPTIONS for word in ("-o", option)]
         agent = {key: os.environ[key] for key in ("SSH_AUTH_SOCK",) if key in os.environ}
         # A relative path, since a socket's may have only about 100 bytes.
         return subprocess.Popen(
             [
                 "ssh",
-                *config,
+                *self._config,
                 "-S",
                 f"./{given.name}",
                 *options,

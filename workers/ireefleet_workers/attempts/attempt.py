@@ -158,7 +158,8 @@ class Attempt:
         try:
             return provide(toolchain, self.toolchains_folder, self)
         except TaskFailedError as error:
-            if self.order.request.step is Step.INSTALL or not error.failure.is_programs:
+            is_final = error.failure.is_programs or error.failure.code is Fault.UNSUPPORTED
+            if self.order.request.step is Step.INSTALL or not is_final:
                 raise
             # Another node could install it, so this is no verdict on the program.
             raise failed(Fault.NODE_ERROR, error.failure.message) from None

@@ -31,7 +31,7 @@ from ireefleet_jobs.iree.toolchains import (
 from ireefleet_jobs.resolve.job import Files
 from ireefleet_workers.base.software import COMPILER, RUNTIME, InstalledBuild, InstalledToolchain
 from ireefleet_workers.children.process import ToolExit
-from ireefleet_workers.children.watchdog import failed
+from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.machine.locks import locking
 
 _PIP = (sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input")
@@ -183,7 +183,7 @@ def _install_build(toolchain: Toolchain, attempt: InstallingAttempt, root: Path)
     for tool in map(build.tool, (COMPILE_TOOL, LINKER, RUN_TOOL)):
         if tool.exists() and (problem := _why_it_does_not_start(tool, build, attempt)):
             raise failed(
-                Fault.REFUSED,
+                Fault.UNSUPPORTED,
                 f"{tool.name} of {toolchain.name} cannot start on this node: {problem}. "
                 "Install what it lacks on the nodes, or build it on a system like theirs.",
             )
@@ -199,6 +199,10 @@ def _why_it_does_not_start(tool: Path, build: InstalledBuild, attempt: Installin
             environment=build.environment,
             readable=[build.root],
         )
+    except TaskFailedError as error:
+        if error.failure.code is not Fault.CRASH:
+            raise
+        return f"asked for --help, {error.failure.message.removesuffix('.')}"
     except OSError as error:
         if error.errno not in (errno.ENOEXEC, errno.ENOENT):
             raise

@@ -158,7 +158,8 @@ class Worker:
             answer, attempt.made = request.answer_type(failure=failure), {}
         if isinstance(answer, DeviceChecked) and answer.found:
             self._update(answer.found)
-        if attempt.device and attempt.device.is_emulated:
+        has_run = not failure or failure.is_programs
+        if attempt.device and attempt.device.is_emulated and has_run:
             answer = answer.replace(is_emulated=True)
         return Reply(
             answer=answer,

@@ -12,6 +12,7 @@ from pathlib import Path
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.iree.toolchains import RUN_TOOL
 from ireefleet_workers.attached import emulators
 from ireefleet_workers.attached.board import BoardRun
 from ireefleet_workers.attached.board_cache import CacheEntry
@@ -27,10 +28,6 @@ _DOES_NOT_START = re.compile(
     r"|.*Invalid ELF)).*",
     re.MULTILINE,
 )
-
-
-class MissingToolError(TaskFailedError):
-    """The runtime has no such tool."""
 
 
 class ToolHost(ABC):
@@ -58,9 +55,11 @@ class ToolHost(ABC):
     ) -> tuple[int, str]:
         """Gives the exit status and what was printed. A signal or a limit is raised."""
 
-    def _missing(self, tool: str) -> MissingToolError:
-        problem = f"There is no {tool} in {self.runtime.owner}. Build it, and add it there."
-        return MissingToolError(failed(Fault.UNSUPPORTED, problem).failure)
+    def _missing(self, tool: str) -> TaskFailedError:
+        problem = f"There is no {tool} in {self.runtime.owner}."
+        if tool == RUN_TOOL and not self.runtime.identity:
+            return failed(Fault.DEVICE_ERROR, f"{problem} Correct the device's `tools`.")
+        return failed(Fault.UNSUPPORTED, f"{problem} Build it, and add it there.")
 
     def _require_started(self, tool: str, status: int, output: str) -> None:
         """A program that the device cannot load says nothing about a module."""
@@ -70,8 +69,8 @@ class ToolHost(ABC):
             raise failed(
                 Fault.UNSUPPORTED if self.runtime.is_build else Fault.DEVICE_ERROR,
                 f"{tool} of {self.runtime.owner} cannot start on "
-                f"{self.attempt.attached.attachment.name}: {why}. Install what it lacks there, or "
-                "name a runtime that was built for it as the device's `tools`.",
+                f"{self.attempt.attached.attachment.name}: {why}. Install what it lacks, or "
+                "correct the device's keys, such as `tools`, in the attach file.",
             )
 
 
@@ -176,7 +175,7 @@ class BoardHost(ToolHost):
         status = self._status_of(ended, limits)
         if status and os.strerror(errno.ENOSPC) in output:
             raise self._board.trouble("its disk is full", "Free some space, or lower `cache`.")
-        if status == 127 and not self.runtime.identity and f"{tool}: not found" in output:
+        if status == 127 and not self.runtime.identity and "loading shared" not in output:
             raise self._missing(tool)
         self._require_started(tool, status, output)
         return status, output

@@ -29,6 +29,7 @@ from ireefleet_workers.sessions.runtimes import runtime_for
 from ireefleet_workers.sessions.session import CallOutputs, DeviceSession, ModuleCalls, TimingSetup
 
 _STATUS = re.compile(r"^.*\b[A-Z_]{7,}; .*", re.MULTILINE)
+_IS_BROKEN = "That says nothing about the program. Check that tool's build."
 _TIMES = "times.json"
 _SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 _SHORTEST_SAMPLE = 0.02
@@ -173,7 +174,8 @@ class ToolSession(DeviceSession):
         if not (said := _STATUS.search(printed)):
             last = runtime_problem(printed.strip().rpartition("\n")[2])
             problem = f"{tool} of {runtime.owner} exited with status {status}"
-            return failed(Fault.REFUSED, f"{problem}: {last}." if last else f"{problem}.")
+            # IREE's runtime gives a status for whatever it refuses, so this tool is broken.
+            return failed(Fault.UNSUPPORTED, f"{problem}{last and ': '}{last}. {_IS_BROKEN}")
         if "version mismatch" in said[0] and not runtime.identity:
             return failed(
                 Fault.UNSUPPORTED,
@@ -186,7 +188,7 @@ class ToolSession(DeviceSession):
 
     def _gave_nothing(self, tool: str, what: str) -> TaskFailedError:
         problem = f"{tool} of {self._host.runtime.owner} exited with 0, but did not give {what}."
-        return failed(Fault.REFUSED, problem)
+        return failed(Fault.UNSUPPORTED, f"{problem} {_IS_BROKEN}")
 
 
 def _function_flag(name: str) -> str:

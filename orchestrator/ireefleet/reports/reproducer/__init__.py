@@ -213,10 +213,21 @@ class Reproducer:
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,
             f"\nTo repeat it:\n  {setting_up} ml_dtypes\n  sh repro.sh\n",
-            *(f"{name}: build {build}" for name, build in builds.items()),
+            *(
+                f"{name}: build {build}" + ", to import it" * bool(used and used.build)
+                for name, build in builds.items()
+            ),
             f"Architecture: {result.arch or '-'}\nDevice: {result.device_id or '-'}",
         ]
         if self.is_for_attached_device:
+            fetching = (
+                "pip install --no-deps --only-binary=:all: --platform=manylinux_2_28_aarch64 "
+                f"--target=arm iree-base-runtime=={result.toolchain}"
+            )
+            if not result.build:
+                lines.append(
+                    f"\nFor aarch64, FOLDER is arm/iree/_runtime_libs after:\n  {fetching}"
+                )
             where = "under qemu" if result.emulated else "on a board"
             lines.append(
                 f"\nIt ran {where}. {_SET_RUNTIME}\nTo run it on a board, copy this folder there "
