@@ -191,7 +191,7 @@ def test_wrong_numbers_are_explained_with_the_build_that_gave_them(run, fleet, m
 def test_only_an_admin_adds_one_to_a_server(fleet_home, mine):
     settings = Settings(fleet_home)
     with closing(Store.open(settings)) as store:
-        service = FleetService(store, settings, User(name="ann", role=Role.SUBMIT))
+        service = FleetService(store, settings, User(name="ann", role=Role.SUBMIT), is_embedded=False)
         with pytest.raises(FleetError, match="admin"):
             service.add_toolchain(Toolchain(name="anns", build=mine.build))
 

@@ -37,6 +37,12 @@ _POSTGRESQL_OPTIONS = {
 }
 _END_IF_FROZEN = f"SET LOCAL idle_in_transaction_session_timeout = {round(1000 * LEASE_SECONDS)}"
 """A process that freezes in a transaction would hold the lease's row against its successor."""
+_END_FROZEN_WRITERS = sa.text(
+    """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE database = datid AND datname = current_database()
+      AND relation = CAST(:name AS regclass) AND mode = 'RowExclusiveLock'
+      AND wait_event_type = 'Client' AND state_change < now() - make_interval(secs => :seconds)"""
+)
 _MIGRATION_LOCK, _ARTIFACT_LOCK = 0x1EEF1EE7, 0x1EEF1EE8
 
 
@@ -133,6 +139,15 @@ class Database:
     def lock_artifacts(self, connection: sa.Connection) -> None:
         """Until the commit, keep apart those who remove artifacts and those who claim them."""
         self._lock(connection, _ARTIFACT_LOCK)
+
+    def get_past_frozen_writers(self, connection: sa.Connection, table: sa.Table) -> None:
+        """End those who froze while writing to the table, and wait only a while for any other.
+
+        PostgreSQL's own timeout misses a process that froze in the middle of a batch.
+        """
+        if not self.is_sqlite:
+            connection.execute(_END_FROZEN_WRITERS, {"name": table.name, "seconds": LEASE_SECONDS})
+            connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(1000 * LEASE_SECONDS)}")
 
     def insert_new(self, table: sa.Table) -> sa.Insert:
         """An insert that skips rows which are already there."""

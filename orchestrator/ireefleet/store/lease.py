@@ -54,6 +54,7 @@ class Leases:
         if (state.is_held and not must_ask) or (state.is_wanted and not as_server):
             return None
         with self._database.writing() as connection:
+            self._database.get_past_frozen_writers(connection, lease)
             now = self._database.now()
             if as_server:
                 connection.execute(sa.update(lease).values(wanted_until=now + _WANTED_SECONDS))

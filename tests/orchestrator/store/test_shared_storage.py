@@ -1,15 +1,17 @@
 """The store behind a pooler, on a network disk, and in S3."""
 
+import time
 import math
 import os
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 
 import psutil
+import psycopg
 import pytest
 import sqlalchemy as sa
 from support import eventually
@@ -41,6 +43,30 @@ def test_the_timeout_for_a_frozen_writer_goes_with_each_transaction_and_no_furth
     for _ in range(8):
         with store.database.reading() as connection:
             assert connection.scalar(timeout) == "0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("database_url", ["postgresql", "pgbouncer"], indirect=True)
+def test_a_leader_that_freezes_in_the_middle_of_a_batch_loses_the_lease(store):
+    """psycopg sends a batch as a pipeline, within which PostgreSQL calls no transaction idle."""
+
+    def successor():
+        with suppress(UnavailableError):
+            return store.leases.acquire("standby")
+
+    term = store.leases.acquire("leader")
+    time.sleep(2)  # So the standby is already waiting for the row when the write counts as frozen.
+    with (
+        ThreadPoolExecutor() as threads,
+        pytest.raises((psycopg.OperationalError, UnavailableError)),
+        store.database.writing() as connection,
+    ):
+        store.leases.prove(connection, term)
+        with (driver := connection.connection.driver_connection).pipeline():
+            driver.execute("SELECT 1").fetchone()
+            taken_meanwhile = threads.submit(eventually, successor, 40).result(40)
+            driver.execute("SELECT 1").fetchone()
+    assert taken_meanwhile == term + 1
 
 
 @pytest.fixture

@@ -105,7 +105,8 @@ def test_shapes_and_branches_are_cut_with_what_they_need(explain, model):
         else_branch = no () => (float[N,4] s) { s = Mul(back, back) }>
       most = Constant<value_float=250.0>()
       scaled = Mul(chosen, most)  bytes = Cast<to=2>(scaled)  y = Cast<to=1>(bytes) }""")
-    found = explain(job_of(path, {"inputs": [{"random": "3x4xf32"}, "i1=1"]}))
+    case = {"inputs": [{"random": "3x4xf32"}, "i1=1"]}
+    found = explain(job_of(path, case, target={"arch": "generic"}))  # It is right with AVX-512.
     assert (named(found), found.notes) == ([("Cast", "bytes")], [])
 
 

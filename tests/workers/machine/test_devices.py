@@ -120,7 +120,7 @@ def test_a_driver_that_hangs_or_crashes_costs_a_note(monkeypatch, number, said):
     monkeypatch.setattr(probe, "_DRIVER_PATIENCE", 0.5)
     with closing(Struck()) as pool:
         node = probe.probe_node(pool, Watchdog())
-    assert [device.kind for device in node.devices] == ["cpu", "vmvx"]
+    assert [device.kind for device in node.devices if not device.is_emulated] == ["cpu", "vmvx"]
     assert all(said in note for note in node.notes)
 
 
