@@ -99,8 +99,8 @@ def test_weights_reach_it_and_its_reproducer_names_the_build(run, fleet, mine, t
 
 def test_what_the_tools_cannot_do_is_refused_by_name_and_satisfies_no_xfail(run):
     several = {"calls": [RIGHT, RIGHT], "xfail": {"cpu": "verify"}}
-    result = only(run(job_of(adds(1.0), several, target=MINE)))
-    assert (result.outcome, result.code, result.as_expected) == ("error", "unsupported", False)
+    result = only(report := run(job_of(adds(1.0), several, target=MINE)))
+    assert (result.outcome, result.code, report.exit_status) == ("unplaceable", "unsupported", 3)
     assert "cannot keep state across calls" in result.message
 
     asserting = """func.func @wrong() {
@@ -133,7 +133,7 @@ def test_its_own_runtime_does_the_work_so_a_broken_one_passes_nothing(run, fleet
     cases = [RIGHT | {"function": name} for name in names]
     limits = {"limits": {"run_timeout": "1s"}}
     results = run(job_of(source, *cases, target={"toolchain": "broken"}, program=limits)).results
-    assert [each.outcome for each in results] == ["error", "error", "crash", "timeout"]
+    assert [each.outcome for each in results] == ["unplaceable", "unplaceable", "crash", "timeout"]
     assert [each.owner for each in results] == ["ireefleet", "ireefleet", "program", "program"]
     assert "iree-run-module of toolchain broken exited with status 1" in results[0].message
     assert "did not give the outputs" in results[1].message
@@ -191,7 +191,9 @@ def test_wrong_numbers_are_explained_with_the_build_that_gave_them(run, fleet, m
 def test_only_an_admin_adds_one_to_a_server(fleet_home, mine):
     settings = Settings(fleet_home)
     with closing(Store.open(settings)) as store:
-        service = FleetService(store, settings, User(name="ann", role=Role.SUBMIT), is_embedded=False)
+        service = FleetService(
+            store, settings, User(name="ann", role=Role.SUBMIT), is_embedded=False
+        )
         with pytest.raises(FleetError, match="admin"):
             service.add_toolchain(Toolchain(name="anns", build=mine.build))
 
@@ -208,7 +210,7 @@ def test_a_build_that_cannot_start_on_the_node_names_the_library(run, fleet, sma
     (small_build / "lib/libpasses.so").unlink()
     fleet.add_toolchain("unlinked", small_build)
     result = only(run(job_of(adds(1.0), RIGHT, target={"toolchain": "unlinked"})))
-    assert (result.outcome, result.step, result.code) == ("error", "install", "unsupported")
+    assert (result.outcome, result.step, result.code) == ("unplaceable", "install", "unsupported")
     assert "iree-compile of unlinked cannot start" in result.message
     assert "libpasses.so" in result.message
 

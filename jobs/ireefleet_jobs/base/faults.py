@@ -102,7 +102,7 @@ POLICIES = {
     Fault.NODES_GONE: Policy(Owner.NODE, Outcome.LOST),
     Fault.STORE_AWAY: Policy(Owner.IREEFLEET, Outcome.LOST, Retry.FREE),
     Fault.UPLOAD_DAMAGED: Policy(Owner.IREEFLEET, Outcome.LOST),
-    Fault.UNSUPPORTED: Policy(Owner.IREEFLEET, Outcome.ERROR),
+    Fault.UNSUPPORTED: Policy(Owner.IREEFLEET, Outcome.UNPLACEABLE),
     Fault.INTERNAL: Policy(Owner.IREEFLEET, Outcome.INTERNAL_ERROR),
     Fault.CANCELLED: Policy(Owner.IREEFLEET, Outcome.CANCELLED),
 }

@@ -16,6 +16,7 @@ from ireefleet.reports.wording import (
     urgency,
     verdict_of,
 )
+from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.base.units import show_duration
@@ -158,7 +159,8 @@ def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Text]:
 
 
 def _next_commands(result: Result) -> Iterator[Text]:
-    if result.owner and result.outcome not in ("mismatch", "disagreed", "unplaceable"):
+    was_placed = result.code not in (Fault.NO_DEVICE, Fault.NO_NODE)
+    if result.owner and was_placed and result.outcome not in ("mismatch", "disagreed"):
         yield _indented(f"For the command and its output: ireefleet logs {result.id}", "dim")
     if is_failure(result.outcome) and result.step != "install":
         yield _indented(f"For a script that repeats it: ireefleet repro {result.id}", "dim")

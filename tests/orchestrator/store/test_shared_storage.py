@@ -1,11 +1,11 @@
 """The store behind a pooler, on a network disk, and in S3."""
 
-import time
 import math
 import os
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
