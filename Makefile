@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Many tests wait for a process or a timeout, so one worker more than the cores keeps those busy.
 PYTEST := $(BIN)/pytest --numprocesses=$$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses=4 --dist=loadfile
 
-.PHONY: bytecode demo bundle test test-ray test-slow test-cluster test-images chaos lint
+.PHONY: bytecode demo bundle test test-ray test-slow test-long test-cluster test-images chaos lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
@@ -27,7 +27,11 @@ test-ray: .venv/has-dev bytecode
 # Large models, other releases of IREE, outages, the manual's commands, and PyTorch, which is
 # several GB unless pip finds a CPU build.
 test-slow: .venv/has-torch bytecode
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
+
+# What takes minutes by itself, and so does not fit in CI's time.
+test-long: .venv/has-dev bytecode
+	$(BIN)/pytest -m long
 
 # Real Ray nodes, each in namespaces of its own.
 test-cluster: .venv/has-dev .venv/aarch64

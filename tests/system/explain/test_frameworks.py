@@ -85,6 +85,7 @@ def test_a_fault_planted_in_minilm_is_the_only_one_named(explain, tmp_path):
     assert ([each.name for each in found.culprits], found.confirmed) == (["planted"], True)
 
 
+@pytest.mark.long
 def test_quantized_minilm_has_no_culprit(explain):
     # With so many tokens, some value is sure to lie at the edge between two quantized steps.
     found = explain(job_of(minilm("model_quantized.onnx"), tokens("8x64")))
