@@ -100,7 +100,8 @@ def test_weights_reach_it_and_its_reproducer_names_the_build(run, fleet, mine, t
 def test_what_the_tools_cannot_do_is_refused_by_name_and_satisfies_no_xfail(run):
     several = {"calls": [RIGHT, RIGHT], "xfail": {"cpu": "verify"}}
     result = only(report := run(job_of(adds(1.0), several, target=MINE)))
-    assert (result.outcome, result.code, report.exit_status) == ("unplaceable", "unsupported", 3)
+    assert (result.outcome, result.code) == ("unplaceable", "unsupported")
+    assert (result.as_expected, report.exit_status) == (False, 3)
     assert "cannot keep state across calls" in result.message
 
     asserting = """func.func @wrong() {

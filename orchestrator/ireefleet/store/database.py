@@ -26,6 +26,7 @@ Row = Any
 """One that a query gave, whose columns are attributes."""
 
 LEASE_SECONDS = 7.0
+_LEASE_MS = round(1000 * LEASE_SECONDS)
 _PRAGMAS = (
     *("busy_timeout = 60000", "foreign_keys = ON", "synchronous = FULL"),
     "secure_delete = FAST",  # Some builds overwrite what is deleted, which a full disk cannot take.
@@ -35,7 +36,7 @@ _POSTGRESQL_OPTIONS = {
     "pool_pre_ping": True,
     "connect_args": {"connect_timeout": 5, "prepare_threshold": None},
 }
-_END_IF_FROZEN = f"SET LOCAL idle_in_transaction_session_timeout = {round(1000 * LEASE_SECONDS)}"
+_END_IF_FROZEN = f"SET LOCAL idle_in_transaction_session_timeout = {_LEASE_MS}"
 """A process that freezes in a transaction would hold the lease's row against its successor."""
 _END_FROZEN_WRITERS = sa.text(
     """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -147,7 +148,7 @@ class Database:
         """
         if not self.is_sqlite:
             connection.execute(_END_FROZEN_WRITERS, {"name": table.name, "seconds": LEASE_SECONDS})
-            connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(1000 * LEASE_SECONDS)}")
+            connection.exec_driver_sql(f"SET LOCAL lock_timeout = {_LEASE_MS}")
 
     def insert_new(self, table: sa.Table) -> sa.Insert:
         """An insert that skips rows which are already there."""
