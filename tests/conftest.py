@@ -13,6 +13,8 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("IREEFLEET_")]:
     del os.environ[name]
+for name in ("GITHUB_ACTIONS", "GITLAB_CI"):  # They would give every job labels.
+    os.environ.pop(name, None)
 
 
 def pytest_addoption(parser):

@@ -21,16 +21,17 @@ if TYPE_CHECKING:
     )
     from ireefleet_jobs.base.faults import Fault, Owner
     from ireefleet_jobs.base.outcomes import Outcome, Step
+    from ireefleet_jobs.changes.case_history import CaseHistory, CaseRun
     from ireefleet_jobs.devices.health import DeviceStatus, Health
     from ireefleet_jobs.devices.inventory import Device, Node
     from ireefleet_jobs.iree.toolchains import RegisteredToolchain
     from ireefleet_jobs.results.administration import Collected, Role, User
     from ireefleet_jobs.results.bisection import Bisection, Trial
+    from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, Difference, Gate
     from ireefleet_jobs.results.explanation import Culprit, Drift, Explanation, Explanations
     from ireefleet_jobs.results.report import (
         ArtifactRecord,
         AttemptLog,
-        Comparison,
         CompileCost,
         FailureGroup,
         JobState,
@@ -40,10 +41,11 @@ if TYPE_CHECKING:
         Report,
         Result,
         Span,
-        Speed,
         Timing,
         Trend,
     )
+    from ireefleet_jobs.results.speed import Comparison, Speed
+    from ireefleet_jobs.results.webhooks import Webhook
     from ireefleet_jobs.spec.job_spec import (
         Accept,
         Benchmark,
@@ -70,7 +72,9 @@ __all__ = [  # noqa: RUF022
     "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
     "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord", "Fault", "Owner",
     "Explanations", "Explanation", "Culprit", "Drift", "Metrics",
+    "Diff", "Change", "ChangeKind", "Difference", "Gate", "CaseHistory", "CaseRun",
     # The fleet itself.
+    "Webhook",
     "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
     "WaitTimeoutError", "UnauthorizedError", "ForbiddenError", "ConflictError", "JobFailedError",
@@ -80,6 +84,7 @@ _HOMES = (
     *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
     *("iree.toolchains", "spec.job_spec", "results.report", "results.administration"),
     *("results.bisection", "results.explanation", "timing.history", "tensors.metrics"),
+    *("results.speed", "results.changes", "results.webhooks", "changes.case_history"),
 )
 
 

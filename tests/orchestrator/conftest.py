@@ -1,11 +1,14 @@
 from pathlib import Path
 
 import pytest
+from stage import VMVX, Stage
+from support import adds, job_of
 
 from ireefleet.base.settings import Settings
 from ireefleet.store import Store
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import PreparedSubmission
+from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.planning.workflows import workflow_job
 from ireefleet_jobs.resolve.resolver import Resolver
 
@@ -37,3 +40,24 @@ def submit(store, tmp_path):
         return store.jobs.submit(job, packer.paths, submitter, key, **options)
 
     return submit
+
+
+@pytest.fixture
+def finish(store, submit):
+    """Runs a job on the stand-in cluster, with a fault at one step if asked, and gives its id."""
+    stage, constants = Stage(store), iter(range(1000))
+
+    def finish(program="p", fault=None, step="verify", by="someone", **labels):
+        source = adds(float(next(constants)))
+        job = submit(job_of(source, target=VMVX, program={"name": program}, labels=labels), by)
+
+        def answer(order):
+            if fault and order.request.step == step:
+                return order.request.answer_type(failure=Failure.of(Fault(fault), "It broke."))
+            return None
+
+        stage.finish(job, answer)
+        return job
+
+    finish.stage = stage
+    return finish

@@ -9,6 +9,8 @@ _SECONDS = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
     **dict.fromkeys(("d", "day", "days"), 86400.0),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400.0),
+    **dict.fromkeys(("y", "year", "years"), 365 * 86400.0),
 }
 _BYTES = {"": 1, "b": 1} | {
     f"{letter}{suffix}": base**power
@@ -32,7 +34,7 @@ def parse_duration(value: object) -> float:
         if parts and known and not re.sub(_AMOUNT, "", text):
             seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     if not 0 <= seconds <= _LONGEST:
-        raise ValueError(f'{value!r} is not a duration. Write it like "30s", "10m" or "1h30m".')
+        raise ValueError(f'{value!r} is not a duration. Write it like "30s", "1h30m" or "7d".')
     return float(seconds)
 
 

@@ -7,6 +7,7 @@ from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.planning.default_inputs import DYNAMIC_SIZES, default_inputs
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.resolve.job import JobCall, JobCase, JobProgram
+from ireefleet_jobs.results.pairing import UNNAMED
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import (
@@ -18,9 +19,6 @@ from ireefleet_jobs.tensors.sources import (
     Tensor,
 )
 from ireefleet_jobs.tensors.types import TensorType
-
-UNNAMED = "case"
-"""For a case that has no name of its own, while its function is not known."""
 
 
 def cases_of(program: JobProgram, functions: Sequence[Function]) -> Collection[JobCase]:

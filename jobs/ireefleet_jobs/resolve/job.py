@@ -210,6 +210,7 @@ class Job(Value):
     keep_outputs: bool
     targets: tuple[JobTarget, ...]
     programs: tuple[JobProgram, ...]
+    labels: Annotated[dict[str, str], OMITTED_IF_EMPTY] = {}
     bundling: Bundling | None = None
     workflow: StoredWorkflow | None = None
     """If it has one, that decides what runs, and it has no programs or targets of its own."""
@@ -240,8 +241,11 @@ class Job(Value):
         return own
 
     def asks_the_same_as(self, other: "Job") -> bool:
-        """Wherever their files lay: a source in memory is written to a new folder each time."""
-        places = {"programs": {"__all__": {"path"}}}
+        """Wherever their files lay, and whichever run of CI labelled them.
+
+        A source in memory is written to a new folder each time.
+        """
+        places: dict[str, Any] = {"programs": {"__all__": {"path"}}, "labels": True}
         return self.model_dump(exclude=places) == other.model_dump(exclude=places)
 
     def is_compared(self, program: JobProgram, target: JobTarget) -> bool:

@@ -43,6 +43,7 @@ class Resolver(ResolveContext):
         _require_compared_flags_to_count(targets, programs)
         job = Job(
             name=spec.name or programs[0].name,
+            labels=spec.labels,
             priority=spec.priority,
             cache=spec.cache,
             import_only=spec.import_only,

@@ -1,5 +1,6 @@
 """What users get back: reports, results and listings. Their JSON form is the public format."""
 
+import re
 from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
@@ -11,6 +12,9 @@ from ireefleet_jobs.base.errors import JobFailedError, NotFoundError
 from ireefleet_jobs.base.faults import Owner
 from ireefleet_jobs.base.outcomes import FLEET_FAULTS
 from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.results.changes import Change, Diff, Gate
+from ireefleet_jobs.results.setup import Setup
+from ireefleet_jobs.results.speed import Comparison
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.signatures import Function
@@ -18,6 +22,8 @@ from ireefleet_jobs.tensors.types import Array, TensorType
 
 NO_SCHEDULER = "No scheduler is running. `ireefleet wait JOB` or `ireefleet serve` will run it."
 _MOST_RAISED = 10
+_SHAPES = re.compile(r"(^|\+)(([su]?i|b?f)\d+\+)*\d+x[^=]*$")
+"""The end of a variant that names the shapes for which a module was made."""
 
 
 class JobState(StrEnum):
@@ -87,27 +93,6 @@ class Timing(Value):
     is_noisy: bool = False
     heat: str = ""
     """Timings that share it were taken in turns, and their samples pair up."""
-
-
-class Speed(StrEnum):
-    FASTER = "faster"
-    SLOWER = "slower"
-    SAME = "same"
-    INCONCLUSIVE = "inconclusive"
-
-
-class Comparison(Value):
-    """A result's time over that of another, with the ratio's 95% interval."""
-
-    against: str
-    verdict: Speed
-    ratio: float
-    ci_low: float
-    ci_high: float
-    interleaved: bool
-    is_unlike: bool = False
-    """The hardware or the method differs, as `note` says."""
-    note: str = ""
 
 
 class CompileCost(Value):
@@ -182,6 +167,12 @@ class Result(Value):
         return f"{self.target} [{self.variant}]" if self.variant else self.target
 
     @property
+    def stated_column(self) -> str:
+        """As its job states it: without any shapes, which depend on the route that was taken."""
+        swept = self.variant and _SHAPES.sub("", self.variant)
+        return f"{self.target} [{swept}]" if swept else self.target
+
+    @property
     def arrays(self) -> list[Array]:
         """The outputs that were kept, as numpy arrays."""
         return [output.array for output in self.outputs]
@@ -226,11 +217,26 @@ class Report(Value):
     """Of an unfinished job: the failures whose programs are being tried by another route."""
     conclusion: Conclusion | None = None
     """Of a workflow, which has no results of its own."""
+    labels: dict[str, str] = {}
+    setup: Setup | None = None
+    """Of a finished job."""
+    changes: list[Change] | None = None
+    gate: Gate | None = None
+    """These two are set by holding the job against a baseline."""
+
+    @property
+    def diff(self) -> Diff | None:
+        """Against its baseline, if it was held against one."""
+        if not self.gate or not self.gate.baseline:
+            return None
+        return Diff(**dict(self.gate.baseline), changes=self.changes or [])
 
     @property
     def exit_status(self) -> int:
         if not self.state.is_finished:
             return 4
+        if self.gate:
+            return self.gate.exit_status
         if self.conclusion and self.conclusion.exit_status is not None:
             return self.conclusion.exit_status
         unexpected = {result.outcome for result in self.results if not result.as_expected}
@@ -250,6 +256,7 @@ class Report(Value):
         ]
         lines += [f"and {len(unexpected) - _MOST_RAISED:,} more"] * (len(unexpected) > _MOST_RAISED)
         lines += [self.conclusion.text] if self.conclusion else []
+        lines += [self.gate.message] if self.gate else []
         state = self.state if self.state.is_finished else f"is still {self.state}"
         raise JobFailedError("\n".join([f"Job {self.name} ({self.job}) {state}.", *lines]), self)
 
@@ -265,6 +272,8 @@ class JobSummary(Value):
     finished_at: datetime | None
     results: int
     unexpected: int
+    labels: dict[str, str] = {}
+    is_pinned: bool = False
 
 
 class Progress(Value):

@@ -19,7 +19,7 @@ from ireefleet_jobs.base.errors import SpecError, at, suggest
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.units import parse_share
-from ireefleet_jobs.base.value import CheckedDigest, Value
+from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, CheckedDigest, Value
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.iree.spellings import OTHER_DEVICE_NAMES
 from ireefleet_jobs.spec.fields import (
@@ -39,6 +39,7 @@ from ireefleet_jobs.spec.fields import (
     path_as_text,
 )
 from ireefleet_jobs.spec.frontends import FRONTENDS
+from ireefleet_jobs.spec.labels import Labels
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import as_array
 
@@ -203,6 +204,8 @@ class Benchmark(Spec):
         0.05
     )
     """The smallest difference that a comparison counts."""
+    budget: Annotated[Annotated[Duration, Field(gt=0, le=3600)] | None, OMITTED_IF_EMPTY] = None
+    """How long to go on sampling while a comparison has no verdict."""
     dispatches: StrictBool = False
     profile: StrictBool = False
 
@@ -311,6 +314,7 @@ class Program(Spec):
 class JobSpec(Spec):
     format: Literal[1] = 1
     name: Name | None = None
+    labels: Labels = {}
     priority: Priority = 0
     cache: StrictBool = True
     import_only: StrictBool = False
@@ -350,3 +354,15 @@ class JobComparison(Spec):
     before: Name
     after: Name
     benchmark: Benchmark = Field(default_factory=Benchmark)
+    only_doubtful: StrictBool = False
+    """Leave out the cases that their recorded times already settle."""
+
+
+class Resubmission(Spec):
+    """What to change in a stored job that is to run again."""
+
+    toolchain: Annotated[Name, BeforeValidator(_version_as_text)] | None = None
+    targets: Many[Name] = ()
+    """In place of its own. Each is the name of one of those, or else DEVICE[:ARCH]."""
+    name: Name | None = None
+    labels: Labels = {}

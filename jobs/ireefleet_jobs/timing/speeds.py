@@ -1,6 +1,8 @@
 """Which of two timed results is the faster, if the samples can tell."""
 
-from ireefleet_jobs.results.report import Comparison, Report, Result, Speed
+from ireefleet_jobs.results.pairing import pair_results
+from ireefleet_jobs.results.report import Report, Result
+from ireefleet_jobs.results.speed import Comparison, Speed
 from ireefleet_jobs.timing.statistics import Estimate, paired_ratio, unpaired_ratio
 
 
@@ -42,35 +44,35 @@ def compare_times(result: Result, baseline: Result, threshold: float) -> Compari
     )
 
 
+def compare_separate_runs(result: Result, baseline: Result, threshold: float) -> Comparison:
+    """For times that were taken at different moments, of which less can be said."""
+    assert result.timing
+    assert baseline.timing
+    found = compare_times(result, baseline, threshold)
+    if found.is_unlike:
+        return found.replace(verdict=Speed.INCONCLUSIVE)
+    if result.timing.is_noisy or baseline.timing.is_noisy:
+        return found.replace(verdict=Speed.INCONCLUSIVE, note="The machine was noisy.")
+    if is_same_code(result, baseline) and found.verdict is not Speed.SAME:
+        note = "The modules and the toolchains are identical, so the machine may have changed."
+        return found.replace(verdict=Speed.INCONCLUSIVE, note=note)
+    return found
+
+
+def is_same_code(one: Result, other: Result) -> bool:
+    ours, theirs = ((each.artifact, each.toolchain, each.build) for each in (one, other))
+    return bool(one.artifact) and ours == theirs
+
+
 def compare_recorded(after: Report, before: Report, threshold: float) -> Report:
-    """The later report, with what was timed in both compared. Unlike hardware decides nothing."""
-    # Where each job has but one program or target, their names need not agree.
-    keys = [
-        k
-        for k in ("program", "column")
-        if any(len({getattr(r, k) for r in job.results}) > 1 for job in (before, after))
-    ]
-
-    def identity(result: Result) -> tuple[str | None, ...]:
-        return (result.case, *(getattr(result, key) for key in keys))
-
-    earlier: dict[tuple[str | None, ...], list[Result]] = {}
-    for result in (result for result in before.results if result.timing):
-        earlier.setdefault(identity(result), []).append(result)
-
-    def compared(result: Result) -> Result:
-        if not result.timing or not (found := earlier.get(identity(result))):
-            return result.replace(comparison=None)
-        baseline = min(found, key=lambda each: each.device_id != result.device_id)
-        comparison = compare_times(result, baseline, threshold)
-        verdict = Speed.INCONCLUSIVE if comparison.is_unlike else comparison.verdict
-        return result.replace(
-            comparison=comparison.replace(against=f"job {before.job}", verdict=verdict)
-        )
-
-    return after.replace(
-        results=[compared(result.replace(is_winner=False)) for result in after.results]
-    )
+    """The later report, with what was timed in both compared."""
+    comparisons = {
+        id(new): compare_separate_runs(new, old, threshold).replace(against=f"job {before.job}")
+        for old, new, _ in pair_results(before.results, after.results)
+        if old and new and old.timing and new.timing
+    }
+    results = (r.replace(is_winner=False, comparison=comparisons.get(id(r))) for r in after.results)
+    return after.replace(results=list(results))
 
 
 def comparison_of(result: Result) -> str:

@@ -1,12 +1,15 @@
 """The report that a bundle writes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from ireefleet.reports.listings import render_devices
 from ireefleet.reports.terminal import render_report
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.base.text import decode_text
 from ireefleet_jobs.devices.health import DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.results.report import AttemptLog, Report, Span
@@ -26,3 +29,15 @@ class BundleReport(Report):
             yield from render_devices(self.devices, self.nodes, has_a_store=False)
             yield Text()
         yield from render_report(self, has_a_store=False)
+
+
+def read_report(path: Path) -> BundleReport:
+    """One that a bundle or `--json` wrote."""
+    try:
+        return BundleReport.model_validate_json(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise RequestError(
+            f"{path} is not a whole report. Give one as a bundle or `run --json` wrote it."
+        ) from None

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ireefleet.base.module_process import allow_forking
-from ireefleet.cli import admin, browse, explain, machine, run, speed, toolchains
+from ireefleet.cli import admin, browse, changes, explain, machine, run, speed, toolchains, webhooks
 from ireefleet.cli.hangup import end_on_hangup
 from ireefleet.cli.options import with_fleet_options
 from ireefleet_jobs.base.errors import FleetError, RequestError
@@ -30,6 +30,9 @@ for command in (
     run.wait,
     run.cancel,
     run.retry,
+    run.resubmit,
+    run.pin,
+    run.unpin,
     browse.show,
     browse.jobs,
     browse.logs,
@@ -38,8 +41,9 @@ for command in (
     browse.repro,
     browse.trace,
     explain.explain,
+    changes.diff,
+    changes.history,
     speed.compare,
-    speed.history,
     speed.bisect,
     machine.node,
     machine.doctor,
@@ -50,6 +54,7 @@ for command in (
 app.add_typer(machine.devices, name="devices")
 app.add_typer(toolchains.toolchain, name="toolchain")
 app.add_typer(admin.tokens, name="token")
+app.add_typer(webhooks.webhooks, name="webhook")
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,13 +15,20 @@ from ireefleet.cli.options import (
     open_fleet,
     settings_with,
     with_fleet_options,
+    with_options,
 )
+from ireefleet.cli.retention_options import retention_from_options, stated_age
 from ireefleet_workers.node.settings import ATTACH_VARIABLE
+
+if TYPE_CHECKING:
+    from ireefleet_jobs.results.administration import Retention
 
 tokens = typer.Typer(help="Manage the tokens that a server accepts.", no_args_is_help=True)
 
 
+@with_options(retention_from_options, "retention")
 def serve(
+    retention: "Retention | None",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8340,
     tls_cert: Annotated[
@@ -31,6 +38,9 @@ def serve(
     max_upload: Annotated[
         str, typer.Option(metavar="SIZE", help="The largest file to take.")
     ] = "64GiB",
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Its address, for links in webhooks.")
+    ] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="HOST[:PORT]", help="Run tasks on this head's cluster.")
     ] = None,
@@ -45,6 +55,7 @@ def serve(
     from ireefleet.server import serving
     from ireefleet_jobs.base.errors import RequestError, at
     from ireefleet_jobs.base.units import parse_size
+    from ireefleet_jobs.results.webhooks import checked_address
 
     if ray and os.environ.get(ATTACH_VARIABLE):
         raise RequestError("A cluster's devices are its nodes'. Give --attach to `ireefleet node`.")
@@ -52,14 +63,19 @@ def serve(
         raise RequestError("--tls-key needs --tls-cert. Give both.")
     if ports and not ray:
         raise RequestError("--ray-ports goes with --ray. Without it, Ray listens on loopback only.")
+    with at("--public-url"):
+        public_url = public_url and checked_address(public_url).rstrip("/")
     with at("--max-upload"):
-        listening = serving.ListenSettings(host, port, tls_cert, tls_key, parse_size(max_upload))
+        listening = serving.ListenSettings(
+            host, port, tls_cert, tls_key, parse_size(max_upload), public_url
+        )
     settings, address = settings_with(confine), ray and head_address(ray)
     if address and settings.executor == "local":
         raise RequestError("--ray needs the executor `ray`. Drop --executor or IREEFLEET_EXECUTOR.")
     if address:
         choose_ray_token(settings, ray_token_file)
-    serving.serve(settings, listening, address, port_range(ports, port) if ports else None)
+    ray_ports = port_range(ports, port) if ports else None
+    serving.serve(settings, listening, address, ray_ports, retention)
 
 
 def gc(
@@ -75,15 +91,25 @@ def gc(
             metavar="AGE", help="Also the tasks and logs of jobs that ended this long ago."
         ),
     ] = None,
+    results_older_than: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="Also those jobs themselves, with verdicts and times."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     json: Json = None,
 ) -> None:
-    """Remove artifacts that no open job uses. Results stay."""
+    """Remove old artifacts, and if asked, old logs and jobs. Pinned jobs and baselines stay."""
     from ireefleet.cli.output import emit
     from ireefleet.reports.listings import render_collected
 
     with open_fleet() as fleet:
-        collected = fleet.gc(older_than, max_size, logs_older_than=logs_older_than, dry_run=dry_run)
+        collected = fleet.gc(
+            older_than,
+            max_size,
+            logs_older_than=logs_older_than,
+            results_older_than=stated_age("--results-older-than", results_older_than),
+            dry_run=dry_run,
+        )
     emit(render_collected(collected), collected, json)
 
 

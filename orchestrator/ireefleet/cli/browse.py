@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from ireefleet.cli.options import JobReference, Json, open_fleet, with_options
+from ireefleet.cli.gate_options import GateOptions, gate_from_options
+from ireefleet.cli.options import (
+    JobReference,
+    Json,
+    Labels,
+    fleet_on_demand,
+    labels_of,
+    open_fleet,
+    with_options,
+)
 from ireefleet.cli.report_options import (
     Destinations,
     FailIfFlaky,
@@ -16,22 +25,26 @@ from ireefleet.cli.report_options import (
 
 
 @with_options(destinations_from_options, "to")
+@with_options(gate_from_options, "gate")
 def show(
     job: Annotated[
         str, typer.Argument(help="A job's id, the start of one, a job's name, or a report's file.")
     ],
     to: Destinations,
+    gate: GateOptions,
     fail_if_flaky: FailIfFlaky = False,
 ) -> None:
     """Print a job's results so far, or those in a report that a bundle wrote."""
     from ireefleet.cli.output import emit_report, emit_report_file, prepare_outputs
 
-    if job.lower().endswith(".json") and os.path.lexists(job):
-        raise typer.Exit(status_of(emit_report_file(Path(job), to), fail_if_flaky))
-    with open_fleet() as fleet:
-        report = fleet.job(job).report()
-        prepare_outputs(to)
-        emit_report(fleet, report, to)
+    with fleet_on_demand() as fleet:
+        judge = gate.judge(fleet)
+        if job.lower().endswith(".json") and os.path.lexists(job):
+            report = emit_report_file(Path(job), to, judge)
+        else:
+            handle = fleet().job(job)
+            prepare_outputs(to)
+            emit_report(fleet(), report := judge(handle.report()), to)
     raise typer.Exit(status_of(report, fail_if_flaky))
 
 
@@ -40,6 +53,13 @@ def jobs(
     state: Annotated[str | None, typer.Option(help="Such as running or failed.")] = None,
     name: Annotated[str | None, typer.Option(help="Only jobs of this name.")] = None,
     submitter: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    label: Labels = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only those this young, such as 7d.")
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only those this old.")
+    ] = None,
     before: Annotated[
         str | None, typer.Option(metavar="JOB", help="The page after this job.")
     ] = None,
@@ -50,8 +70,19 @@ def jobs(
     from ireefleet.reports.listings import render_jobs
 
     with open_fleet() as fleet:
-        summaries = fleet.jobs(limit, state=state, name=name, submitter=submitter, before=before)
-    emit(render_jobs(summaries, is_full=len(summaries) == limit), summaries, json)
+        summaries = fleet.jobs(
+            limit,
+            state=state,
+            name=name,
+            submitter=submitter,
+            before=before,
+            labels=labels_of(label),
+            since=since,
+            older_than=older_than,
+        )
+    is_filtered = any((state, name, submitter, before, label, since, older_than))
+    rendered = render_jobs(summaries, is_full=len(summaries) == limit, is_filtered=is_filtered)
+    emit(rendered, summaries, json)
 
 
 def logs(

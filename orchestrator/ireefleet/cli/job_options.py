@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.cli.options import Labels, labels_of
+
 if TYPE_CHECKING:
     from ireefleet.cli.overrides import Overrides
 
@@ -103,6 +105,7 @@ def overrides_from_options(
     ] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Import and compile again.")] = False,
     name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
+    label: Labels = None,
     priority: Annotated[int | None, typer.Option(help="Higher goes first.")] = None,
 ) -> "Overrides":
     from ireefleet.cli.overrides import Overrides
@@ -146,6 +149,7 @@ def overrides_from_options(
         keep_outputs=keep_outputs,
         no_cache=no_cache,
         name=name,
+        labels=labels_of(label),
         priority=priority,
     )
 

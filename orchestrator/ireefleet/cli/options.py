@@ -4,7 +4,8 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,6 +23,10 @@ JobReference = Annotated[str, typer.Argument(help="A job's id, the start of one,
 Json = Annotated[
     Path | None,
     typer.Option("--json", metavar="FILE", help="Also write it as JSON; - for standard output."),
+]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="KEY=VALUE", help="Such as branch=main. Repeatable."),
 ]
 RayTokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Default: ray-token in the home.")
@@ -70,6 +75,21 @@ def open_fleet() -> "Fleet":
     from ireefleet.client.fleet import Fleet
 
     return Fleet()
+
+
+@contextmanager
+def fleet_on_demand() -> Iterator[Callable[[], "Fleet"]]:
+    """For a command that may be given only files, and then needs no store."""
+    with ExitStack() as stack:
+        yield functools.cache(lambda: stack.enter_context(open_fleet()))
+
+
+def labels_of(words: list[str] | None) -> dict[str, str]:
+    from ireefleet_jobs.base.errors import at
+    from ireefleet_jobs.spec.labels import parse_labels
+
+    with at("--label"):
+        return parse_labels(words or ())
 
 
 def choose_fleet(

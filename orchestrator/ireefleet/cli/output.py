@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from ireefleet.base.saving import STANDARD_OUTPUT, write, writing
-from ireefleet.bundle.report import BundleReport
+from ireefleet.bundle.report import BundleReport, read_report
 from ireefleet.cli.report_options import Destinations
 from ireefleet.client.fleet import Fleet
 from ireefleet.client.handle import JobHandle
@@ -18,7 +18,7 @@ from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import print_all
 from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.base.errors import RequestError
-from ireefleet_jobs.base.text import counted, decode_text, printable
+from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report, Span
 
 _PLAIN_PROGRESS_EVERY = 10.0
@@ -47,18 +47,12 @@ def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
             fleet.download(digest, path)
 
 
-def emit_report_file(path: Path, to: Destinations) -> Report:
+def emit_report_file(path: Path, to: Destinations, judge: Callable[[Report], Report]) -> Report:
     """One that a bundle or `--json` wrote."""
     if to.out:
         raise RequestError(f"{path} is only a report, and holds no modules. Drop --out.")
-    try:
-        report = BundleReport.model_validate_json(decode_text(path.read_bytes()))
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError:
-        raise RequestError(
-            f"{path} is not a whole report. Give one as a bundle or --json wrote it."
-        ) from None
+    report = judge(read_report(path))
+    assert isinstance(report, BundleReport)
     prepare_outputs(to)
     _emit_in_all_forms(report, report.rendered(), lambda: report.timeline, to)
     return report

@@ -51,6 +51,7 @@ class Overrides:
     keep_outputs: bool = False
     no_cache: bool = False
     name: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
     priority: int | None = None
 
     def submit(self, fleet: Fleet, sources: Sequence[str], *, detach: bool = False) -> JobHandle:
@@ -105,6 +106,7 @@ class Overrides:
         checked = JobSpec(name=self.name or spec.name, priority=priority, program=())
         spec = spec.replace(
             name=checked.name,
+            labels={**spec.labels, **self.labels},
             priority=checked.priority,
             cache=spec.cache and not self.no_cache,
             import_only=spec.import_only or self.import_only,

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ireefleet.cli.explain import DEFAULT_FOLDER, follow_explanation
+from ireefleet.cli.gate_options import GateOptions, Judge, gate_from_options
 from ireefleet.cli.hangup import leave_the_terminal
 from ireefleet.cli.job_options import Sources, overrides_from_options
-from ireefleet.cli.options import JobReference, open_fleet, with_options
+from ireefleet.cli.options import JobReference, Labels, labels_of, open_fleet, with_options
 from ireefleet.cli.report_options import (
     Destinations,
     FailIfFlaky,
     destinations_from_options,
     status_of,
 )
+from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.outcomes import is_failure
 from ireefleet_jobs.base.text import printable
 
@@ -29,11 +31,13 @@ if TYPE_CHECKING:
 
 
 @with_options(destinations_from_options, "to")
+@with_options(gate_from_options, "gate")
 @with_options(overrides_from_options, "overrides")
 def run(
     overrides: "Overrides",
     sources: Sources,
     to: Destinations,
+    gate: GateOptions,
     fail_if_flaky: FailIfFlaky = False,
     update_expected: Annotated[
         bool,
@@ -54,7 +58,8 @@ def run(
 
         prepare_outputs(to)
         with open_fleet() as fleet:
-            report = follow(fleet, overrides.submit(fleet, sources), to, owns_job=True)
+            judge = gate.judge(lambda: fleet, (overrides.benchmark or {}).get("threshold"))
+            report = follow(fleet, overrides.submit(fleet, sources), to, judge, owns_job=True)
             if explain and any(is_failure(result.outcome) for result in report.results):
                 is_aside = Path("-") in (to.json, *to.files.values())
                 job = fleet.submit_explanation(report.job)
@@ -81,14 +86,58 @@ def submit(overrides: "Overrides", sources: Sources) -> None:
 
 
 @with_options(destinations_from_options, "to")
-def wait(job: JobReference, to: Destinations, fail_if_flaky: FailIfFlaky = False) -> None:
+@with_options(gate_from_options, "gate")
+def resubmit(
+    job: JobReference,
+    to: Destinations,
+    gate: GateOptions,
+    toolchain: Annotated[
+        str | None, typer.Option(metavar="VERSION|NAME", help="For every target.")
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DEVICE[:ARCH]", help="Or one of its own by name. Repeatable."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The new job's name.")] = None,
+    label: Labels = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Only queue it and print its id, as `submit` does.")
+    ] = False,
+) -> None:
+    """Run a stored job again as a new one, without its original files."""
+    from ireefleet.cli.output import prepare_outputs
+
+    if detach and (gate.baseline or to != Destinations()):
+        raise RequestError("--detach gives no report. Give the other options to `ireefleet wait`.")
+    prepare_outputs(to)
+    with open_fleet() as fleet:
+        judge = gate.judge(lambda: fleet)
+        handle = fleet.resubmit(
+            job,
+            toolchain=toolchain,
+            targets=target or (),
+            name=name,
+            labels=labels_of(label),
+            detach=detach,
+        )
+        if not detach:
+            raise typer.Exit(follow(fleet, handle, to, judge, owns_job=True).exit_status)
+        _announce(handle)
+
+
+@with_options(destinations_from_options, "to")
+@with_options(gate_from_options, "gate")
+def wait(
+    job: JobReference, to: Destinations, gate: GateOptions, fail_if_flaky: FailIfFlaky = False
+) -> None:
     """Follow a job to its end, and print its results. Ctrl-C only detaches."""
     from ireefleet.cli.output import prepare_outputs
 
     with open_fleet() as fleet:
         handle = fleet.job(job)
         prepare_outputs(to)
-        raise typer.Exit(status_of(follow(fleet, handle, to, owns_job=False), fail_if_flaky))
+        report = follow(fleet, handle, to, gate.judge(lambda: fleet), owns_job=False)
+    raise typer.Exit(status_of(report, fail_if_flaky))
 
 
 def cancel(job: JobReference) -> None:
@@ -110,13 +159,34 @@ def retry(
         _announce(handle)
 
 
+def pin(job: JobReference) -> None:
+    """Keep a job whole, whatever `gc` and retention remove."""
+    with open_fleet() as fleet:
+        (handle := fleet.job(job)).pin()
+        print(f"Job {handle.id} is pinned.")
+
+
+def unpin(job: JobReference) -> None:
+    """Let a pinned job be removed in its time."""
+    with open_fleet() as fleet:
+        (handle := fleet.job(job)).unpin()
+        print(f"Job {handle.id} is not pinned.")
+
+
 def _announce(job: "JobHandle") -> None:
     print(job.id, flush=True)
     if waiting := job.progress().waiting:
         print(printable(f"It is queued. {waiting.replace('JOB', job.id)}"), file=sys.stderr)
 
 
-def follow(fleet: "Fleet", job: "JobHandle", to: Destinations, *, owns_job: bool) -> "Report":
+def follow(
+    fleet: "Fleet",
+    job: "JobHandle",
+    to: Destinations,
+    judge: Judge | None = None,
+    *,
+    owns_job: bool,
+) -> "Report":
     """Show a job's progress and then its results. Ctrl-C ends the command."""
     from ireefleet.cli.output import emit_report, wait_showing_progress
 
@@ -134,5 +204,5 @@ def follow(fleet: "Fleet", job: "JobHandle", to: Destinations, *, owns_job: bool
         else:
             print(f"Detached. To follow it again: ireefleet wait {job.id}", file=sys.stderr)
         raise typer.Exit(130) from None
-    emit_report(fleet, report, to)
+    emit_report(fleet, report := judge(report) if judge else report, to)
     return report

@@ -96,20 +96,6 @@ def _compare_jobs(
     return report
 
 
-def history(
-    name: Annotated[str, typer.Argument(metavar="PROGRAM[/CASE]")],
-    target: Annotated[str | None, typer.Option(metavar="NAME", help="Only this target.")] = None,
-    json: Json = None,
-) -> None:
-    """Print a case's times on each device, and mark where they shifted."""
-    from ireefleet.cli.output import emit
-    from ireefleet.reports.listings import render_history
-
-    with open_fleet() as fleet:
-        found = fleet.history(name, target)
-    emit(render_history(found), found, json)
-
-
 @with_options(overrides_from_options, "overrides")
 def bisect(
     overrides: "Overrides",

@@ -36,6 +36,11 @@ class FleetConnection:
     def close(self) -> None:
         self._close()
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether it talks to a server."""
+        return not self._transport.is_embedded
+
     def read(self, digest: str) -> bytes:
         """An artifact's bytes, checked against its digest."""
         return b"".join(self._transport.chunks(digest))

@@ -2,36 +2,46 @@
 
 import os
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ireefleet.base.saving import replacing, save_archive
+from ireefleet.client.administration import FleetAdministration
 from ireefleet.client.bisection import follow_bisection
 from ireefleet.client.compiled import CompiledModule
 from ireefleet.client.compiling import compile_module
-from ireefleet.client.connection import FleetConnection
 from ireefleet.client.explanations import with_folders
 from ireefleet.client.handle import JobHandle
+from ireefleet.submission.ci_labels import ci_labels
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import Adjust, PreparedSubmission, Source
-from ireefleet_jobs.base.errors import MissingFilesError, RequestError, WaitTimeoutError, at
-from ireefleet_jobs.devices.health import DeviceStatus
-from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.base.errors import MissingFilesError, RequestError, at
+from ireefleet_jobs.changes.case_history import CaseHistory
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.results.administration import CaseFilter, JobFilter
 from ireefleet_jobs.results.bisection import Bisection, Trial
+from ireefleet_jobs.results.changes import Diff, FailOn
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
-from ireefleet_jobs.spec.job_spec import Benchmark, JobComparison, Target, WorkflowRequest
+from ireefleet_jobs.spec.job_spec import (
+    Benchmark,
+    JobComparison,
+    Resubmission,
+    Target,
+    WorkflowRequest,
+)
+from ireefleet_jobs.spec.labels import label_words
 from ireefleet_jobs.timing.history import Series
+
+if TYPE_CHECKING:
+    from ireefleet.client.diffs import Baseline, Side
 
 _WORTH_A_CHECK = 16 << 20
 """Bytes. A job is checked here first, not only by the fleet, if so much would go up in vain."""
 
 
-class Fleet(FleetConnection):
+class Fleet(FleetAdministration):
     """With a server's address, or `IREEFLEET_SERVER`, that server; else a fleet on this machine.
 
     Leaving the block of an embedded fleet cancels the unfinished jobs that it submitted. Leaving
@@ -53,11 +63,70 @@ class Fleet(FleetConnection):
         `adjust` may change each source's spec. Submitting twice with one `key` makes one job,
         and submitting another job with that key raises `ConflictError`.
         With `detach`, an embedded fleet only queues the job, and leaves it queued when it closes.
+        Inside GitHub Actions or GitLab CI, the job gets the labels that it lacks from there.
         """
-        job_id = self._submit(sources, configs, select, adjust, key)
+        job_id = self._submit(sources, configs, select, adjust, key, ci_labels(os.environ))
         if not detach:
             self._transport.keep_running(job_id)
         return JobHandle(self, job_id)
+
+    def resubmit(
+        self,
+        job: str,
+        *,
+        toolchain: str | None = None,
+        targets: Sequence[str] = (),
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        detach: bool = False,
+    ) -> JobHandle:
+        """Queue a stored job again, as a new one. It needs none of the original files.
+
+        Each of `targets` is the name of one of its own, or else DEVICE[:ARCH].
+        """
+        self._require_open()
+        stated = {"toolchain": toolchain, "targets": targets, "name": name, "labels": labels or {}}
+        job_id = self._transport.resubmit(self.job(job).id, Resubmission.of(stated), None)
+        if not detach:
+            self._transport.keep_running(job_id)
+        return JobHandle(self, job_id)
+
+    def diff(
+        self,
+        before: "Side",
+        after: "Side",
+        *,
+        retime: bool = False,
+        threshold: float | str | None = None,
+        budget: float | str | None = None,
+    ) -> Diff:
+        """What changed between two jobs. Each is an id or a name, a handle, a report or its file.
+
+        With `retime`, the cases whose times are in doubt are timed again in turns, each until it
+        has a verdict or has used up the `budget`.
+        """
+        from ireefleet.client.diffs import Differ
+
+        differ = Differ(lambda: self, retime=retime, threshold=threshold, budget=budget)
+        return differ.diff(before, after)
+
+    def gate(
+        self,
+        job: "Side",
+        baseline: "Baseline",
+        *,
+        fail_on: FailOn = "broke",
+        retime: bool = False,
+        threshold: float | str | None = None,
+    ) -> Report:
+        """The job's report with its `changes`, and an exit status that only those decide.
+
+        `baseline` is what `diff` takes, or labels, such as `"branch=main"` or a dictionary.
+        """
+        from ireefleet.client.diffs import Differ
+
+        differ = Differ(lambda: self, retime=retime, threshold=threshold)
+        return differ.gate(differ.report_of(job), differ.look_up(baseline), fail_on)
 
     def compile(
         self, model: Any, target: Target | str = "cpu", *, inputs: Any = None, **program: Any
@@ -176,6 +245,13 @@ class Fleet(FleetConnection):
         """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""
         return self._transport.history(name, target)
 
+    def case_history(
+        self, name: str, target: str | None = None, *, labels: Mapping[str, str] | None = None
+    ) -> list[CaseHistory]:
+        """The verdicts on a program, or on PROGRAM/CASE, in each job that has these labels."""
+        stated = {"name": name, "target": target, "label": label_words(labels or {})}
+        return self._transport.case_history(CaseFilter.of(stated))
+
     def releases(self) -> list[str]:
         """The versions of IREE that nodes can install, oldest first."""
         return self._transport.releases()
@@ -222,14 +298,23 @@ class Fleet(FleetConnection):
         name: str | None = None,
         submitter: str | None = None,
         before: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        since: float | str | None = None,
+        older_than: float | str | None = None,
     ) -> list[JobSummary]:
-        """The latest jobs, newest first. For the next page, pass the last one's id as `before`."""
+        """The latest jobs, newest first. For the next page, pass the last one's id as `before`.
+
+        `since` and `older_than` are ages, such as `"7d"`.
+        """
         stated = {
             "limit": limit,
             "state": state,
             "name": name,
             "submitter": submitter,
             "before": before,
+            "label": label_words(labels or {}),
+            "since": since,
+            "older_than": older_than,
         }
         return self._transport.jobs(JobFilter.of(stated))
 
@@ -241,33 +326,6 @@ class Fleet(FleetConnection):
         """Write a folder, or a `.zip`, whose `repro.sh` repeats a result with stock IREE tools."""
         save_archive(self._transport.reproducer(result_id), Path(path))
 
-    def nodes(self) -> list[Node]:
-        return self._transport.nodes()
-
-    def devices(self) -> list[DeviceStatus]:
-        """Every device that the fleet has seen, with its health and history."""
-        return self._transport.devices()
-
-    def drain(self, *devices: str) -> list[str]:
-        """Give no more work to these devices, or to all of these nodes. Gives their ids."""
-        return self._transport.tend_devices("drain", devices)
-
-    def restore(self, *devices: str) -> list[str]:
-        """End a drain or a quarantine. Each device is checked before it takes work."""
-        return self._transport.tend_devices("restore", devices)
-
-    def check(self, *devices: str, timeout: float = 300) -> list[DeviceStatus]:
-        """Run the known-good suite on these devices, or on all, and give their health after it."""
-        ids, deadline = self._transport.tend_devices("check", devices), time.monotonic() + timeout
-        while True:
-            self._transport.keep_running()
-            found = [each for each in self.devices() if each.id in ids]
-            if not (pending := [each.id for each in found if each.is_up and each.is_check_pending]):
-                return found
-            if time.monotonic() > deadline:
-                raise WaitTimeoutError(f"{pending[0]} is not checked yet. See `ireefleet devices`.")
-            time.sleep(0.25)
-
     def artifact(self, digest: str) -> ArtifactRecord:
         """A compiled module's source, command, toolchain and signatures."""
         return self._transport.module(digest)
@@ -277,36 +335,6 @@ class Fleet(FleetConnection):
         with replacing(Path(path)) as file:
             file.writelines(self._transport.chunks(digest))
 
-    def gc(
-        self,
-        older_than: float | str | None = None,
-        max_size: int | str | None = None,
-        *,
-        logs_older_than: float | str | None = None,
-        dry_run: bool = False,
-    ) -> Collected:
-        """Remove artifacts that no open job uses, by age or down to a size. Results stay.
-
-        `logs_older_than` removes the tasks and attempts of the jobs that ended that long ago.
-        """
-        stated = {"older_than": older_than, "max_size": max_size, "dry_run": dry_run}
-        stated["logs_older_than"] = logs_older_than
-        return self._transport.collect_garbage(Retention.of(stated))
-
-    def create_token(
-        self, name: str, role: str = "submit", *, max_priority: int | None = None
-    ) -> str:
-        """A new token. Only its hash is kept, so this is the one time that it can be seen."""
-        return self._transport.create_token(
-            User.of({"name": name, "role": role, "max_priority": max_priority})
-        )
-
-    def revoke_token(self, name: str) -> None:
-        self._transport.revoke_token(name)
-
-    def tokens(self) -> list[User]:
-        return self._transport.users()
-
     def _submit(
         self,
         sources: Sequence[Source],
@@ -314,6 +342,7 @@ class Fleet(FleetConnection):
         select: str | None,
         adjust: Adjust | None,
         key: str | None = None,
+        default_labels: Mapping[str, str] | None = None,
         **purpose: object,
     ) -> str:
         """`purpose` has further fields of the `Submission`."""
@@ -322,7 +351,13 @@ class Fleet(FleetConnection):
             prepared = PreparedSubmission(
                 sources, FilePacker(Path(scratch)), adjust, configs, select
             )
-            prepared.submission = prepared.submission.replace(**purpose)
+            spec = prepared.submission.spec
+            spec = (
+                spec.replace(labels={**labels})
+                if (labels := {**(default_labels or {}), **spec.labels})
+                else spec
+            )
+            prepared.submission = prepared.submission.replace(spec=spec, **purpose)
             try:
                 return self._send(prepared, key)
             except MissingFilesError:  # `gc` took one between the question and the submission.

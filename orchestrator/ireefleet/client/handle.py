@@ -87,6 +87,13 @@ class JobHandle:
         """The job's attempts, with when and where each ran."""
         return self._transport.timeline(self.id)
 
+    def pin(self) -> None:
+        """Keep the job whole, whatever `gc` and retention remove."""
+        self._transport.pin(self.id, is_pinned=True)
+
+    def unpin(self) -> None:
+        self._transport.pin(self.id, is_pinned=False)
+
     def cancel(self) -> None:
         """Stop the job. Its results so far stay, and the rest are `cancelled`."""
         self._transport.cancel(self.id)

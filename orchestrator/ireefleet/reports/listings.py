@@ -9,11 +9,14 @@ from ireefleet.reports.terminal import table
 from ireefleet.reports.wording import cost_of
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.changes.case_history import CaseHistory
 from ireefleet_jobs.devices.health import DeviceStatus, Health
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain
 from ireefleet_jobs.results.administration import Collected
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary
+from ireefleet_jobs.results.webhooks import Webhook
+from ireefleet_jobs.spec.labels import label_words, show_labels
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.timing.history import Series
 
@@ -21,9 +24,11 @@ Rendered = Iterator[RenderableType]
 _HEALTH_STYLES = {Health.HEALTHY: "green", Health.QUARANTINED: "red", Health.UNUSABLE: "red"}
 
 
-def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool) -> Rendered:
+def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool, is_filtered: bool) -> Rendered:
     if not jobs:
-        yield Text("No jobs. Start one with: ireefleet run MODEL")
+        yield Text(
+            "No job fits." if is_filtered else "No jobs. Start one with: ireefleet run MODEL"
+        )
         return
     rows = (
         (
@@ -38,13 +43,13 @@ def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool) -> Rendered:
             str(job.results),
             str(job.unexpected),
             job.waiting,
+            show_labels(job.labels),
+            "pinned" * job.is_pinned,
         )
         for job in jobs
     )
-    yield table(
-        ("JOB", "NAME", "STATE", "BY", "SUBMITTED", "TOOK", "RESULTS", "UNEXPECTED", "WAITING"),
-        rows,
-    )
+    headings = ("JOB", "NAME", "STATE", "BY", "SUBMITTED", "TOOK", "RESULTS", "UNEXPECTED")
+    yield table((*headings, "WAITING", "LABELS", "KEPT"), rows)
     if is_full:
         yield Text(f"For older jobs, add: --before {jobs[-1].id}", "dim")
 
@@ -55,6 +60,34 @@ def render_collected(collected: Collected) -> Rendered:
     yield Text(f"{verb} {removed}, leaving {show_size(collected.remaining)}.")
     if collected.tasks:
         yield Text(f"{verb} {counted(collected.tasks, 'task')}, with their attempts and logs.")
+    if collected.jobs:
+        yield Text(f"{verb} {counted(collected.jobs, 'job')}, with their verdicts and times.")
+    if collected.kept_jobs:
+        kept = counted(collected.kept_jobs, "job")
+        yield Text(f"Kept whole: {kept} that are open, pinned or the latest of a branch.")
+
+
+def render_webhooks(webhooks: Sequence[Webhook]) -> Rendered:
+    if not webhooks:
+        yield Text("No webhooks. Add one with: ireefleet webhook add NAME URL")
+        return
+    rows = (
+        (
+            each.name,
+            each.host,
+            each.format,
+            " ".join(each.events),
+            " ".join(label_words(each.labels)),
+            str(each.waiting or ""),
+            str(each.given_up or ""),
+        )
+        for each in webhooks
+    )
+    yield table(("NAME", "HOST", "FORMAT", "EVENTS", "LABELS", "WAITING", "GIVEN UP"), rows)
+    for each in (each for each in webhooks if each.last_try_at):
+        assert each.last_try_at
+        at, how = each.last_try_at.astimezone(), each.last_error or "It was delivered."
+        yield Text(printable(f"The last try of {each.name} was at {at:%Y-%m-%d %H:%M:%S}. {how}"))
 
 
 def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
@@ -129,6 +162,29 @@ def render_history(found: Sequence[Series]) -> Rendered:
         )
         yield table(("WHEN", "JOB", "TOOLCHAIN", "MEDIAN", "INTERVAL", "NOTE"), rows)
         yield Text(f"{series.finding}\n")
+
+
+def render_case_histories(found: Sequence[CaseHistory], most_runs: int) -> Rendered:
+    for history in found:
+        yield Text(printable(f"{history.label}, by {history.submitter}"), "bold")
+        if (hidden := len(history.runs) - most_runs) > 0:
+            yield Text(f"{counted(hidden, 'earlier run')} left out; raise --limit for more", "dim")
+        rows = (
+            (
+                f"{run.at.astimezone():%Y-%m-%d %H:%M}",
+                run.job,
+                Text(run.verdict + " (flaky)" * run.is_flaky, "red" if run.has_failed else ""),
+                run.toolchain or "",
+                show_labels(run.labels),
+            )
+            for run in history.runs[-most_runs:]
+        )
+        yield table(("WHEN", "JOB", "VERDICT", "TOOLCHAIN", "LABELS"), rows)
+        yield Text(printable(history.finding))
+        if history.failing_since and history.last_good:
+            jobs = f"{history.last_good.job} {history.failing_since.job}"
+            yield Text(f"To see what changed there: ireefleet diff {jobs}", "dim")
+        yield Text()
 
 
 def contents_of(toolchain: RegisteredToolchain) -> str:

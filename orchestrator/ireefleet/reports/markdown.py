@@ -1,8 +1,9 @@
 """A report as Markdown, short enough for a CI summary."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
+from ireefleet.reports.diff_markdown import diff_blocks
+from ireefleet.reports.markdown_text import plain, table
 from ireefleet.reports.wording import (
     needs_attention,
     tally_of,
@@ -11,11 +12,8 @@ from ireefleet.reports.wording import (
     urgency,
     verdict_of,
 )
-from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.results.report import Report
 from ireefleet_jobs.timing.speeds import comparison_of
-
-_MOST_ROWS = 100
 
 
 def markdown(report: Report) -> str:
@@ -26,12 +24,11 @@ def markdown(report: Report) -> str:
     }
     notable = sorted(filter(needs_attention, results), key=urgency)
     blocks = [
-        f"## {_text(report.name)}: {report.state}",
+        *_gate(report),
+        f"## {plain(report.name)}: {report.state}",
         *_summary(report),
-        *_table(
-            "", ("Target", "Results"), [(name, tally_of(own)) for name, own in columns.items()]
-        ),
-        *_table(
+        *table("", ("Target", "Results"), [(name, tally_of(own)) for name, own in columns.items()]),
+        *table(
             "Unexpected or changed",
             ("Case", "Outcome", "Owner", "Message"),
             [
@@ -39,12 +36,12 @@ def markdown(report: Report) -> str:
                 for r in notable
             ],
         ),
-        *_table(
+        *table(
             "Failures by cause",
             ("Count", "Unexpected", "Step", "Cause"),
             [(str(g.count), str(g.unexpected), g.step, g.cause) for g in report.groups],
         ),
-        *_table(
+        *table(
             "Timing",
             ("Case", "Median", "Compared"),
             [(r.label, time_of(r.timing), comparison_of(r)) for r in results if r.timing],
@@ -55,22 +52,14 @@ def markdown(report: Report) -> str:
 
 def _summary(report: Report) -> list[str]:
     if report.conclusion:
-        return [f"Job `{report.job}`.", *map(_text, report.conclusion.text.splitlines())]
+        return [f"Job `{report.job}`.", *map(plain, report.conclusion.text.splitlines())]
     return [f"Job `{report.job}`: {tally_of(report.results)}. {trends_of(report.results)}".strip()]
 
 
-def _table(title: str, headings: Sequence[str], rows: Sequence[Iterable[str]]) -> Iterator[str]:
-    if rows and title:
-        yield f"### {title}"
-    if rows:
-        lines = [headings, ["---"] * len(headings), *(map(_text, row) for row in rows[:_MOST_ROWS])]
-        yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    if len(rows) > _MOST_ROWS:
-        yield f"And {len(rows) - _MOST_ROWS:,} more."
-
-
-def _text(text: str) -> str:
-    """As entities, which no dialect reads as markup, a mention or the end of a cell."""
-    line = " ".join(printable(shorten(text, 300)).split())
-    marks = r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
-    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", line)
+def _gate(report: Report) -> Iterator[str]:
+    """It comes first, since it is the verdict."""
+    if report.gate:
+        yield f"## {plain(report.name)}: what changed"
+        yield plain(report.gate.message)
+    if diff := report.diff:
+        yield from diff_blocks(diff)

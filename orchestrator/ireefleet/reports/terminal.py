@@ -6,6 +6,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ireefleet.reports.diff_terminal import render_gate
 from ireefleet.reports.wording import (
     method_of,
     needs_attention,
@@ -78,6 +79,7 @@ def render_report(report: Report, *, has_a_store: bool = True) -> Iterator[Rende
         yield Text(printable(report.conclusion.text))
     yield Text()
     yield _summary(report)
+    yield from render_gate(report, has_a_store=has_a_store)
 
 
 def _row(result: Result, with_device: bool) -> list[str | Text]:
@@ -219,6 +221,6 @@ def _summary(report: Report) -> Text:
         f"{trends}\n" if trends else "",
         printable(f"{report.waiting}\n" if report.waiting else ""),
         printable(f"Job {report.job} ({report.name}) "),
-        (report.state.value, "bold green" if report.exit_status == 0 else "bold red"),
+        (report.state.value, "bold green" if report.state == "succeeded" else "bold red"),
         "" if report.conclusion and not report.results else f": {tally_of(report.results)}",
     )

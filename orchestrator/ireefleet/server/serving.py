@@ -7,6 +7,7 @@ import ssl
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -15,13 +16,17 @@ from ireefleet.base.logs import configure_logs
 from ireefleet.base.process_sessions import locks_setting
 from ireefleet.base.settings import Settings, write_secret
 from ireefleet.scheduler.supervisor import SchedulerSupervisor
+from ireefleet.server import chores
 from ireefleet.server.app import create_app
 from ireefleet.server.authentication import ADMIN
+from ireefleet.server.webhooks.sending import WebhookSender
+from ireefleet.service.service import FleetService
 from ireefleet.store import Store
 from ireefleet.store.database import pinned_url
 from ireefleet.store.location import require_usable
 from ireefleet.store.tokens import new_secret
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
+from ireefleet_jobs.results.administration import Retention
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +38,16 @@ class ListenSettings:
     tls_cert: Path | None
     tls_key: Path | None
     max_upload: int
+    public_url: str | None = None
+    """Where users' browsers find the server, for the links in messages."""
 
 
 def serve(
-    settings: Settings, listening: ListenSettings, ray: str | None, ray_ports: range | None = None
+    settings: Settings,
+    listening: ListenSettings,
+    ray: str | None,
+    ray_ports: range | None = None,
+    retention: Retention | None = None,
 ) -> None:
     """Until SIGTERM or Ctrl-C, which drain the scheduler."""
     configure_logs(verbose=True)
@@ -67,6 +78,10 @@ def serve(
     stopping = threading.Event()
     supervising = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
     supervising.start()
+    chores.repeat(WebhookSender(store, listening.public_url).start_what_is_due, 0.5, stopping)
+    if retention:
+        prune = partial(chores.prune, FleetService(store, settings, ADMIN, False), retention)
+        chores.repeat(prune, chores.pause_between_prunings(retention), stopping)
     host, port = listener.getsockname()[:2]
     scheme = "https" if listening.tls_cert else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,31 +1,31 @@
 """What one user may do with a store. A server and an embedded fleet both go through this."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from ireefleet.base.settings import Settings
 from ireefleet.reports.files import zipped
-from ireefleet.store import Store, garbage
-from ireefleet.store.tokens import new_secret
+from ireefleet.service.administration import AdministrationService
 from ireefleet_jobs.base.errors import (
-    ForbiddenError,
     MissingFilesError,
     NotFoundError,
     RequestError,
     suggest,
 )
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
-from ireefleet_jobs.devices.inventory import Node
-from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
+from ireefleet_jobs.changes.case_history import CaseHistory
 from ireefleet_jobs.planning.workflows import job_of, workflow_job
 from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.resolve.resolver import Resolver
-from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, Role, User
+from ireefleet_jobs.resolve.resubmitting import resubmitted
+from ireefleet_jobs.results.administration import (
+    BaselineFilter,
+    CaseFilter,
+    JobFilter,
+    Role,
+)
+from ireefleet_jobs.results.changes import Diff
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     NO_SCHEDULER,
@@ -38,8 +38,8 @@ from ireefleet_jobs.results.report import (
     Span,
 )
 from ireefleet_jobs.spec.frontends import is_mlir_text
-from ireefleet_jobs.spec.job_spec import JobComparison, Submission
-from ireefleet_jobs.timing.comparison_jobs import compare_jobs
+from ireefleet_jobs.spec.job_spec import JobComparison, JobSpec, Resubmission, Submission
+from ireefleet_jobs.spec.labels import REMATCH_OF, parse_labels
 from ireefleet_jobs.timing.history import Series
 from ireefleet_workers.attempts.blobs import lack_of_room
 from ireefleet_workers.base.software import installed_toolchain, known_flags, own_build
@@ -50,12 +50,8 @@ _DEVICE_TIMEOUT_ON_A_SERVER = 600.0
 _SCHEDULER_STARTS = "No scheduler is running. The server is starting one."
 
 
-@dataclass
-class FleetService:
-    store: Store
-    settings: Settings
-    user: User
-    is_embedded: bool
+class FleetService(AdministrationService):
+    """Jobs and their files."""
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
         self._require(Role.SUBMIT)
@@ -81,18 +77,8 @@ class FleetService:
     def submit(self, submission: Submission, key: str | None) -> str:
         self._require(Role.SUBMIT)
         submission = self._with_text_as_files(submission)
-        device_timeout = 0 if self.is_embedded else _DEVICE_TIMEOUT_ON_A_SERVER
-        toolchain = installed_toolchain().version
         try:
-            resolver = Resolver(
-                submission,
-                self.store.artifacts.opener(submission.files.values()),
-                toolchain,
-                device_timeout,
-                known_flags,
-                self.toolchains,
-                self.releases,
-            )
+            resolver = self._resolver(submission)
             if submission.workflow:
                 job, files = workflow_job(submission.workflow, resolver)
                 return self._queue(job, [*submission.files.values(), *files], key)
@@ -108,14 +94,43 @@ class FleetService:
 
     def compare_jobs(self, wanted: JobComparison, key: str | None) -> str:
         """Queue a job that times two others against each other."""
+        from ireefleet.service import changes
+
         self._require(Role.SUBMIT)
-        ids = [self.find(each) for each in (wanted.before, wanted.after)]
-        (before, files), (after, more) = map(self.store.jobs.definition, ids)
-        settings = wanted.benchmark.model_dump(exclude_unset=True)
-        job = compare_jobs(before, after, ids[0][:6], settings)
-        if self.user.max_priority is not None:  # It has the later job's, which may be another's.
-            job = job.replace(priority=min(job.priority, self.user.max_priority))
-        return self._queue(job, [*files, *more], key)
+        job, files = changes.rematch(self.store, wanted, self.user.name)
+        return self._queue_again(job, files, key)
+
+    def resubmit(self, reference: str, wanted: Resubmission, key: str | None) -> str:
+        """Queue a stored job again, as a new job of this user's."""
+        self._require(Role.SUBMIT)
+        job, files = self.store.jobs.definition(job_id := self.find(reference))
+        resolver = self._resolver(Submission(spec=JobSpec(program=())))
+        job = resubmitted(job, job_id, wanted, resolver)
+        tools = (digest for target in job.targets for digest in target.whole_toolchain.digests)
+        origin = "" if wanted.name else self.store.views.origin(job_id)
+        return self._queue_again(job, [*files, *tools], key, origin)
+
+    def diff(self, before: str, after: str, threshold: float, retimed: str | None = None) -> Diff:
+        """`retimed` is a job that `compare_jobs` has made of the two."""
+        from ireefleet_jobs.changes.diffing import diff_reports
+
+        old, new = self.report(before), self.report(after)
+        again = self.report(retimed) if retimed else None
+        if again and again.labels.get(REMATCH_OF) != f"{old.job} {new.job}":
+            raise RequestError(f"Job {again.job} did not time these two jobs. Leave it out.")
+        return diff_reports(old, new, threshold, again)
+
+    def baseline(self, job_id: str, wanted: BaselineFilter) -> str | None:
+        labels = parse_labels(wanted.label)
+        return self.store.baselines.find(self.find(job_id), self.user.name, labels, wanted.name)
+
+    def case_history(self, wanted: CaseFilter) -> list[CaseHistory]:
+        from ireefleet.service import changes
+
+        return changes.case_history(self.store, wanted, self.user.name)
+
+    def pin(self, job_id: str, *, is_pinned: bool) -> None:
+        self.store.jobs.pin(self._own_job(job_id).id, is_pinned=is_pinned)
 
     def explain(self, wanted: ExplainSettings, key: str | None) -> str:
         from ireefleet.service import explaining  # Here, to spare every other command its time.
@@ -200,21 +215,6 @@ class FleetService:
         if gone := self.store.artifacts.missing(digests):
             raise NotFoundError(f"`gc` has removed {min(gone)}, which it needs. Run its job again.")
 
-    def nodes(self) -> list[Node]:
-        return self.store.devices.live_nodes()
-
-    def devices(self) -> list[DeviceStatus]:
-        return self.store.devices.statuses(self.nodes())
-
-    def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]:
-        """Gives the devices' ids. A check with none named is of all that are up."""
-        self._require(Role.ADMIN)
-        up, devices = [each.id for each in self.devices() if each.is_up], self.store.devices
-        ids = devices.find(references) if references or action != "check" else up
-        acts = {"drain": devices.drain, "restore": devices.restore, "check": devices.request_check}
-        acts[action](ids, self.user.name)
-        return ids
-
     def history(self, name: str, target: str | None) -> list[Series]:
         if found := self.store.history.series(name, target, self.user.name):
             return found
@@ -224,87 +224,36 @@ class FleetService:
             f"Nothing like {name!r} was timed. {advice or 'Run it with --benchmark.'}"
         )
 
-    def toolchains(self) -> list[RegisteredToolchain]:
-        return self.store.toolchains.all()
-
-    def releases(self) -> list[str]:
-        from ireefleet_workers.attempts.toolchains import published_releases
-
-        return published_releases()
-
-    def add_toolchain(self, toolchain: Toolchain) -> None:
-        from ireefleet.submission.wheels import check_toolchain
-
-        self._own_toolchain(toolchain.name)
-        if toolchain.build:  # Its programs run on boards too, where nothing confines them.
-            self._require(Role.ADMIN)
-        check_toolchain(toolchain, self.store.artifacts.open)
-        added = RegisteredToolchain(
-            **dict(toolchain), added_by=self.user.name, added_at=datetime.now(UTC)
-        )
-        self.store.toolchains.put(added)
-
-    def remove_toolchain(self, name: str) -> None:
-        if not self._own_toolchain(name):
-            raise NotFoundError(f"There is no toolchain {name!r}. See `ireefleet toolchain list`.")
-        self.store.toolchains.remove(name)
-
-    def collect_garbage(self, retention: Retention) -> Collected:
-        self._require(Role.ADMIN)
-        if retention == Retention(dry_run=retention.dry_run):
-            raise RequestError(
-                "Say what to remove: --older-than 30d, --max-size 50GiB, --logs-older-than 90d, "
-                "or several of them."
-            )
-        tally, removed = garbage.collect(self.store, retention)
-        for digest in removed:  # The copies that this machine keeps as a node.
-            (self.settings.node_folder / "blobs" / digest.removeprefix("sha256:")).unlink(
-                missing_ok=True
-            )
-        return tally
-
-    def create_token(self, user: User) -> str:
-        self._require(Role.ADMIN)
-        self.store.tokens.add(user, secret := new_secret())
-        return secret
-
-    def revoke_token(self, name: str) -> None:
-        self._require(Role.ADMIN)
-        self.store.tokens.revoke(name)
-
-    def users(self) -> list[User]:
-        self._require(Role.ADMIN)
-        return self.store.tokens.users()
-
-    def _require(self, role: Role) -> None:
-        if not self.user.role.covers(role):
-            raise ForbiddenError(
-                f"That needs the role {role}, and this token has {self.user.role}. Ask an admin."
-            )
-
-    def _require_owner(self, what: str, owner: str) -> None:
-        if owner != self.user.name and self.user.role is not Role.ADMIN:
-            raise ForbiddenError(f"{what} belongs to {owner}. Ask them, or an admin.")
-
-    def _require_priority(self, priority: int) -> None:
-        if (cap := self.user.max_priority) is not None and priority > cap:
-            raise ForbiddenError(
-                f"The job, or a program in it, has priority {priority:,}, and this token may ask "
-                f"for {cap:,} at most. Lower all of it with --priority, or ask an admin."
-            )
-
     def _own_job(self, reference: str) -> JobSummary:
         self._require(Role.SUBMIT)
         job = self.summary(reference)
         self._require_owner(f"Job {job.id}", job.submitter)
         return job
 
-    def _own_toolchain(self, name: str) -> bool:
-        """Whether it exists."""
-        self._require(Role.SUBMIT)
-        if found := next((each for each in self.toolchains() if each.name == name), None):
-            self._require_owner(f"Toolchain {name}", found.added_by)
-        return bool(found)
+    def _resolver(self, submission: Submission) -> Resolver:
+        return Resolver(
+            submission,
+            self.store.artifacts.opener(submission.files.values()),
+            installed_toolchain().version,
+            0 if self.is_embedded else _DEVICE_TIMEOUT_ON_A_SERVER,
+            known_flags,
+            self.toolchains,
+            self.releases,
+        )
+
+    def _queue_again(
+        self, job: Job, files: Iterable[Digest], key: str | None, origin: str = ""
+    ) -> str:
+        """A job that was made from stored ones, whose priority may be another user's."""
+        if self.user.max_priority is not None:
+            job = job.replace(priority=min(job.priority, self.user.max_priority))
+        try:
+            return self._queue(job, files, key, origin)
+        except MissingFilesError:
+            raise MissingFilesError(
+                "`gc` or retention has removed files that this needs. Run the job again from its "
+                "sources, and use `ireefleet pin` to keep a job whole."
+            ) from None
 
     def _queue(
         self,

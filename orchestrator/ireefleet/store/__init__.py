@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from ireefleet.base.settings import Settings
 from ireefleet.store.artifacts import Artifacts
+from ireefleet.store.baselines import Baselines
+from ireefleet.store.case_histories import CaseHistories
 from ireefleet.store.database import Database
 from ireefleet.store.devices import Devices
 from ireefleet.store.history import History
 from ireefleet.store.jobs import Jobs
 from ireefleet.store.lease import Leases
 from ireefleet.store.location import open_blob_store
+from ireefleet.store.outbox import Webhooks
 from ireefleet.store.records import TaskRecords
 from ireefleet.store.tokens import Tokens
 from ireefleet.store.toolchains import Toolchains
@@ -28,6 +31,9 @@ class Store:
     devices: Devices
     history: History
     toolchains: Toolchains
+    baselines: Baselines
+    case_histories: CaseHistories
+    webhooks: Webhooks
 
     @staticmethod
     def open(settings: Settings) -> "Store":
@@ -45,6 +51,9 @@ class Store:
             Devices(database),
             History(database),
             Toolchains(database),
+            Baselines(database),
+            CaseHistories(database),
+            Webhooks(database),
         )
 
     def local_paths(self) -> list[str]:

@@ -97,6 +97,15 @@ class Database:
             yield connection
 
     @contextmanager
+    def writing_in_the_background(self) -> Iterator[sa.Connection]:
+        """It then rests for as long as it wrote. SQLite's writers form no queue, so a row of
+        batches would else keep the scheduler out."""
+        with self.writing() as connection:
+            start = time.monotonic()
+            yield connection
+        time.sleep(time.monotonic() - start)
+
+    @contextmanager
     def all_or_nothing(self, connection: sa.Connection) -> Iterator[None]:
         """Within a transaction, which goes on without the block's writes if the block fails."""
         with self._translating_errors():

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
+from ireefleet.store.outbox import note_quarantine
 from ireefleet.store.schema import attempts, device_events, devices, lease, nodes, tasks
 from ireefleet_jobs.base.errors import NotFoundError, suggest
 from ireefleet_jobs.base.text import printable
@@ -72,6 +73,8 @@ class DeviceWriter:
         changing = device.where(is_news, devices.c.health != Health.QUARANTINED.value)
         if self._execute(changing.values(health=health.value, evidence=evidence)).rowcount:
             self._note([device_id], health.value, evidence)
+            if health is Health.QUARANTINED:
+                note_quarantine(self._connection, device_id, evidence)
 
     def out_of_service(self) -> dict[str, str]:
         is_bad = devices.c.health == Health.QUARANTINED.value

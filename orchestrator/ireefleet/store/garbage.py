@@ -1,4 +1,4 @@
-"""Free space by removing artifacts. Jobs and results are never removed."""
+"""Free space: artifacts first, then logs, and then whole jobs, each by its own rule."""
 
 import re
 import time
@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from ireefleet.store import Store, disk_reserve
 from ireefleet.store.artifacts import HOLD_SECONDS, blob_name
 from ireefleet.store.blob_stores import BlobInfo
-from ireefleet.store.jobs import IS_OPEN
+from ireefleet.store.kept_jobs import KEPT_JOBS
+from ireefleet.store.old_jobs import remove_old_jobs
 from ireefleet.store.pruning import prune_logs
 from ireefleet.store.schema import (
     artifact_holds,
@@ -38,7 +39,7 @@ _USES = sa.union_all(
         task_artifacts, job_tasks, job_tasks.c.task_id == task_artifacts.c.task_id
     ),
 ).subquery()
-_IN_USE = sa.select(_USES.c.digest).join(jobs, jobs.c.id == _USES.c.job_id).where(IS_OPEN)
+_IN_USE = sa.select(_USES.c.digest).where(_USES.c.job_id.in_(KEPT_JOBS))
 
 
 def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]]:
@@ -59,12 +60,16 @@ def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]
             )
     counted = list(sizes) if retention.dry_run else removed
     freed = sum(sizes[digest] for digest in counted)
+    with store.database.reading() as connection:
+        kept = connection.scalar(sa.select(sa.func.count()).select_from(KEPT_JOBS.subquery()))
     tally = Collected(
         artifacts=len(counted) + len(strays),
         freed=freed + sum(stray.size for stray in strays),
         remaining=total - freed,
         dry_run=retention.dry_run,
         tasks=prune_logs(store.database, retention),
+        jobs=remove_old_jobs(store.database, retention),
+        kept_jobs=kept or 0,
     )
     return tally, removed
 
@@ -76,7 +81,7 @@ def _remove(store: Store, batch: list[Digest]) -> list[Digest]:
         is_large = artifacts.c.digest.in_(batch) & artifacts.c.data.is_(None)
         large = connection.scalars(sa.select(artifacts.c.digest).where(is_large)).all()
     before = {digest: _entry_of(store, digest) for digest in large}
-    with store.database.writing() as connection:
+    with store.database.writing_in_the_background() as connection:
         # With the scheduler and submissions shut out, look again at what is in use.
         connection.execute(sa.select(lease.c.id).with_for_update())
         store.database.lock_artifacts(connection)

@@ -21,10 +21,10 @@ def record_timings(
     connection: sa.Connection,
     results: Iterable[tuple[Row, Verdict, Result]],
 ) -> None:
-    """Each with its job's row."""
+    """Each with its job's row. A rematch times old builds, which are no news of a program."""
     rows, now = [], datetime.now(UTC)
     for job, verdict, result in results:
-        if timing := result.timing:
+        if (timing := result.timing) and not job.is_rematch:
             threads = f", {counted(timing.threads, 'thread')}" if timing.threads else ""
             series = Series(
                 program=result.program,

@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from ireefleet.store.database import Database, in_batches
+from ireefleet.store.labels import add_labels
+from ireefleet.store.outbox import note_end_of_job
 from ireefleet.store.results import add_bare_result, add_results
 from ireefleet.store.schema import (
     artifact_holds,
@@ -20,13 +22,14 @@ from ireefleet.store.schema import (
     job_definitions,
     job_findings,
     job_notes,
+    job_setups,
     job_tasks,
     jobs,
     replaced_results,
     results,
     tasks,
 )
-from ireefleet_jobs.base.errors import ConflictError, MissingFilesError, RequestError
+from ireefleet_jobs.base.errors import ConflictError, MissingFilesError, NotFoundError, RequestError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.base.value import Digest
@@ -35,6 +38,7 @@ from ireefleet_jobs.planning.flow import FallbackNote, Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts, closing_verdicts_elsewhere
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.report import JobState, Result
+from ireefleet_jobs.results.setup import Setup
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
 SITES = TypeAdapter(list[Site])
@@ -43,6 +47,13 @@ SITES = TypeAdapter(list[Site])
 def read_definition(connection: sa.Connection, job_id: str) -> Job:
     query = sa.select(job_definitions.c.body).filter_by(job_id=job_id)
     return Job.model_validate_json(connection.execute(query).scalar_one())
+
+
+def read_setup(connection: sa.Connection, job_id: str) -> Setup:
+    """A workflow's jobs, and those of format 1, have none stored."""
+    if body := connection.scalar(sa.select(job_setups.c.body).filter_by(job_id=job_id)):
+        return Setup.model_validate_json(body)
+    return Setup.of(read_definition(connection, job_id))
 
 
 def read_findings(connection: sa.Connection, job_id: str) -> dict[str, list[Site]]:
@@ -153,6 +164,7 @@ class Jobs:
         row = _new_row(job, submitter, key) | {"via_server": via_server, "origin": origin}
         job_id = str(row["id"])
         definition = {"job_id": job_id, "body": job.model_dump_json()}
+        setup = {"job_id": job_id, "body": Setup.of(job).model_dump_json()}
         with self._database.writing() as connection:
             if not connection.scalar(self._database.insert_new(jobs).returning(jobs.c.id), row):
                 earlier = sa.select(jobs.c.id).filter_by(submitter=submitter, submission_key=key)
@@ -166,6 +178,8 @@ class Jobs:
                     )
                 return first
             connection.execute(sa.insert(job_definitions), definition)
+            connection.execute(sa.insert(job_setups), setup)
+            add_labels(connection, job_id, job.labels)
             if explained := [{"result_id": each, "job_id": job_id} for each in explains]:
                 connection.execute(sa.insert(explanations), explained)
             for batch in in_batches(list(set(files))):
@@ -185,6 +199,13 @@ class Jobs:
             job = read_definition(connection, job_id)
             files = connection.scalars(sa.select(job_artifacts.c.digest).filter_by(job_id=job_id))
             return job, list(files)
+
+    def pin(self, job_id: str, *, is_pinned: bool) -> None:
+        job = sa.update(jobs).filter_by(id=job_id, is_removed=False)
+        with self._database.writing() as connection:
+            self._database.lock_artifacts(connection)
+            if not connection.execute(job.values(is_pinned=is_pinned)).rowcount:
+                raise NotFoundError(f"Job {job_id} has just been removed. Run it again.")
 
     def cancel(self, job_id: str) -> None:
         """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
@@ -228,7 +249,7 @@ class Jobs:
         """
         job = (
             sa.update(jobs)
-            .filter_by(id=job_id)
+            .filter_by(id=job_id, is_removed=False)
             .where(~IS_OPEN, jobs.c.state != JobState.SUCCEEDED.value)
         )
         reopening = job.values(
@@ -273,6 +294,8 @@ class Jobs:
         """False if the job had ended already."""
         ending = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN)
         ended = connection.execute(ending.values(state=state.value, finished_at=time.time()))
+        if ended.rowcount:
+            note_end_of_job(connection, job_id)
         return bool(ended.rowcount)
 
     def _give_the_rest(self, connection: sa.Connection, job_id: str, failure: Failure) -> None:

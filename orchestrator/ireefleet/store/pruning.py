@@ -5,7 +5,7 @@ import time
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
-from ireefleet.store.jobs import IS_OPEN
+from ireefleet.store.kept_jobs import KEPT_JOBS
 from ireefleet.store.schema import attempts, job_tasks, jobs, lease, task_artifacts, tasks
 from ireefleet_jobs.results.administration import Retention
 
@@ -14,9 +14,10 @@ _BATCH = 500
 
 def prune_logs(database: Database, retention: Retention) -> int:
     """Gives how many tasks went. One that a newer job shares stays, and so stays cached."""
-    if retention.logs_older_than is None:
+    ages = (retention.logs_older_than, retention.results_older_than)
+    if (age := min((each for each in ages if each is not None), default=None)) is None:
         return 0
-    is_recent = IS_OPEN | (jobs.c.finished_at > time.time() - retention.logs_older_than)
+    is_recent = (jobs.c.finished_at > time.time() - age) | jobs.c.id.in_(KEPT_JOBS)
     is_wanted = sa.exists().where(
         job_tasks.c.task_id == tasks.c.id, jobs.c.id == job_tasks.c.job_id, is_recent
     )
@@ -38,7 +39,7 @@ def prune_logs(database: Database, retention: Retention) -> int:
 
 
 def _remove(database: Database, chosen: sa.Select[int]) -> int:
-    with database.writing() as connection:
+    with database.writing_in_the_background() as connection:
         # With the scheduler shut out, look again: it may have given one of them to a new job.
         connection.execute(sa.select(lease.c.id).with_for_update())
         ids = connection.scalars(chosen).all()

@@ -85,6 +85,7 @@ class TaskRecords:
     def result(self, result_id: str) -> tuple[str, Result]:
         """With its job's id."""
         query = sa.select(*results.c["job_id", "body"]).filter_by(id=printable(result_id))
+        query = query.join(jobs).where(~jobs.c.is_removed)
         with self._database.reading() as connection:
             if (row := connection.execute(query).first()) is None:
                 raise NotFoundError(
@@ -114,7 +115,8 @@ class TaskRecords:
 
     def latest_to_explain(self, result_id: str) -> str | None:
         """The id of a job."""
-        query = sa.select(jobs.c.id).join(explanations).where(explanations.c.result_id == result_id)
+        query = sa.select(jobs.c.id).filter_by(is_removed=False).join(explanations)
+        query = query.where(explanations.c.result_id == result_id)
         with self._database.reading() as connection:
             latest: str | None = connection.scalar(
                 query.order_by(jobs.c.submitted_at.desc()).limit(1)

@@ -2,19 +2,22 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterable
 
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database, Row, in_batches
 from ireefleet.store.history import record_timings
+from ireefleet.store.labels import has_any_key
 from ireefleet.store.schema import jobs, results, series
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import Step
-from ireefleet_jobs.planning.cases import UNNAMED
 from ireefleet_jobs.planning.flow import Verdict
+from ireefleet_jobs.results.pairing import UNNAMED
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.results.triage import REMEMBERED_RUNS, PastOutcome, says_nothing, trend_of
+from ireefleet_jobs.spec.labels import REMATCH_OF
 
 _EARLIER = jobs.alias()
 _NAMESAKES = sa.exists().where(
@@ -25,12 +28,15 @@ _IS_OWN = _EARLIER.c.submitter == jobs.c.submitter
 _ABOUT_JOBS = sa.select(
     *jobs.c["id", "name", "submitter", "origin", "submitted_at", "round"],
     _NAMESAKES.where(_IS_OWN, _OF_FORMAT_1 | (_EARLIER.c.origin == jobs.c.origin)).label("has_run"),
+    has_any_key(REMATCH_OF).label("is_rematch"),
 ).where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
 _SHARES_A_PAST = sa.select(_NAMESAKES.where(_OF_FORMAT_1, ~_IS_OWN)).where(
     jobs.c.id == sa.bindparam("job")
 )
 _STORED = sa.select(results.c.id).where(results.c.id.in_(sa.bindparam("ids", expanding=True)))
-_RECENT = sa.select(series).where(series.c.key.in_(sa.bindparam("keys", expanding=True)))
+_RECENT = sa.select(*series.c["key", "recent"]).where(
+    series.c.key.in_(sa.bindparam("keys", expanding=True))
+)
 _ADD = sa.insert(results)
 
 
@@ -98,7 +104,10 @@ def _with_trends(
             changed.add(own)
         dated.append(result.replace(id=id, trend=trend))
     if changed:
-        updates = [{"key": key, "recent": json.dumps(recent[key])} for key in sorted(changed)]
+        updates = [
+            {"key": key, "recent": json.dumps(recent[key]), "updated_at": time.time()}
+            for key in sorted(changed)
+        ]
         connection.execute(database.insert_or_replace(series), updates)
     return dated
 
@@ -143,6 +152,9 @@ def _row(job_id: str, verdict: Verdict, result: Result) -> dict[str, object]:
         "id": result.id,
         "job_id": job_id,
         "position": verdict.position,
+        "program": result.program,
+        "target": result.target,
+        "case_name": result.case or "",
         "outcome": result.outcome,
         "as_expected": result.as_expected,
         "task_ids": json.dumps(verdict.task_ids),

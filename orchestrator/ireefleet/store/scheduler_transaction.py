@@ -16,6 +16,7 @@ from ireefleet.store.counters import CounterUpdates
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceWriter
 from ireefleet.store.jobs import IS_OPEN, SITES, add_child, read_definition, read_findings
+from ireefleet.store.outbox import note_end_of_job
 from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     attempts,
@@ -163,7 +164,8 @@ class SchedulerTransaction:
         self._execute(job.values(conclusion=conclusion.model_dump_json()))
         if conclusion.exit_status is not None:
             state = JobState.FAILED if conclusion.exit_status else JobState.SUCCEEDED
-            self._execute(job.values(state=state.value, finished_at=time.time()))
+            if self._execute(job.values(state=state.value, finished_at=time.time())).rowcount:
+                note_end_of_job(self._connection, job_id)
 
     def deadline_of(self, job_id: str, unless_set: float) -> float:
         """A later scheduler keeps the one that the first has set."""
@@ -238,6 +240,7 @@ class SchedulerTransaction:
                 if row.id in self._complete:
                     job = sa.update(jobs).filter_by(id=row.id)
                     self._execute(job.values(state=_FINAL_STATE, finished_at=time.time()))
+                    note_end_of_job(self._connection, row.id)
                 elif row.state == JobState.QUEUED:
                     self.mark_started(row.id)
 

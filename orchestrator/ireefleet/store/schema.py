@@ -13,10 +13,11 @@ from sqlalchemy import (
     MetaData,
     Table,
     TypeDecorator,
+    false,
     types,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 
 
 class Text(TypeDecorator[str]):
@@ -92,6 +93,9 @@ jobs = Table(
     Column("conclusion", Text),  # A Conclusion.
     Column("deadline", Double),  # When a workflow's budget ends.
     Column("unplanned", Integer, nullable=False, server_default="0"),  # Cases with no task yet.
+    Column("is_pinned", Boolean, nullable=False, server_default=false()),
+    # Retention has begun to delete its rows, so nobody may see it any more.
+    Column("is_removed", Boolean, nullable=False, server_default=false()),
     Index(None, "submitter", "submission_key", unique=True),
     Index(None, "name", "submitted_at"),
     Index(None, "state", "submitted_at"),
@@ -103,6 +107,22 @@ job_definitions = Table(
     metadata,
     Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
     Column("body", Text, nullable=False),  # A Job.
+)
+
+job_setups = Table(
+    "job_setups",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("body", Text, nullable=False),  # A Setup, which spares reading the definition.
+)
+
+job_labels = Table(
+    "job_labels",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Index(None, "key", "value"),
 )
 
 # A result keeps its id when its job is retried, but not its row, so that is no foreign key.
@@ -175,6 +195,10 @@ results = Table(
     Column("as_expected", Boolean, nullable=False),
     Column("task_ids", Text, nullable=False),  # A list, in the order of the steps.
     Column("body", Text, nullable=False),  # A Result.
+    Column("program", Text, nullable=False, server_default=""),
+    Column("target", Text, nullable=False, server_default=""),
+    Column("case_name", Text, nullable=False, server_default=""),
+    Index(None, "program", "job_id"),
     Index(None, "job_id", "position", unique=True),
     Index(None, "job_id", "as_expected"),
 )
@@ -184,6 +208,7 @@ series = Table(
     metadata,
     Column("key", Text, primary_key=True),  # Of a user's job, a program, a case and a target.
     Column("recent", Text, nullable=False),  # A list of PastOutcomes, oldest first.
+    Column("updated_at", Double, nullable=False, server_default="0"),
 )
 
 timings = Table(
@@ -306,4 +331,32 @@ counters = Table(
     Column("bucket", Integer, primary_key=True),
     Column("events", BigInteger, nullable=False),
     Column("seconds", Double, nullable=False),
+)
+
+webhooks = Table(
+    "webhooks",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("spec", Text, nullable=False),  # A WebhookSpec.
+    Column("secret", Text, nullable=False),  # Signing needs it whole.
+    Column("given_up", Integer, nullable=False),
+    Column("last_try_at", Double),
+    Column("last_error", Text, nullable=False),
+)
+
+# Messages that are still to be delivered. Each is written in the transaction of its event.
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("id", Text, primary_key=True),
+    # No foreign key, so that removing a webhook can never fail the transaction of an event.
+    Column("webhook", Text, nullable=False),
+    Column("event", Text, nullable=False),
+    Column("subject", Text, nullable=False),  # The id of a job or a device.
+    Column("detail", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("body", Text),  # Made before its first try, so that every try sends the same.
+    Column("tries", Integer, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Index(None, "webhook", "due_at"),
 )

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
-from ireefleet.store.jobs import open_notes
+from ireefleet.store.jobs import open_notes, read_setup
+from ireefleet.store.labels import has_labels, read_labels
 from ireefleet.store.schema import job_tasks, jobs, results, tasks
 from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.outcomes import Step
@@ -22,6 +23,7 @@ from ireefleet_jobs.results.report import (
     StepCount,
 )
 from ireefleet_jobs.results.triage import group_failures
+from ireefleet_jobs.spec.labels import parse_labels
 
 _NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
 
@@ -46,7 +48,8 @@ class JobViews:
         )
         with self._database.reading() as connection:
             for condition, limit in ways if reference and is_one_line(reference) else ():
-                query = sa.select(jobs.c.id).where(condition).order_by(*_NEWEST_FIRST).limit(limit)
+                query = sa.select(jobs.c.id).where(condition, ~jobs.c.is_removed)
+                query = query.order_by(*_NEWEST_FIRST).limit(limit)
                 if len(found := connection.scalars(query).all()) == 1:
                     return str(found[0])
         raise NotFoundError(
@@ -62,6 +65,11 @@ class JobViews:
             state, submitted_at = connection.execute(_STATE, {"job": job_id}).one()
         return JobState(state), min(0.125, max(0.008, (time.time() - submitted_at) / 80))
 
+    def origin(self, job_id: str) -> str:
+        """The file or folder that it is named after. Empty if its name was stated."""
+        with self._database.reading() as connection:
+            return connection.scalar(sa.select(jobs.c.origin).filter_by(id=job_id)) or ""
+
     def summary(self, job_id: str) -> JobSummary:
         return self._summaries([jobs.c.id == job_id], 1)[0]
 
@@ -70,6 +78,11 @@ class JobViews:
             mode="json", include={"state", "name", "submitter"}, exclude_none=True
         )
         conditions = [jobs.c[key] == value for key, value in stated.items()]
+        conditions += [~jobs.c.is_removed, has_labels(parse_labels(wanted.label))]
+        if wanted.since is not None:
+            conditions.append(jobs.c.submitted_at >= time.time() - wanted.since)
+        if wanted.older_than is not None:
+            conditions.append(jobs.c.submitted_at < time.time() - wanted.older_than)
         if wanted.before:  # By position, not by offset, so that new jobs do not shift the pages.
             last = jobs.alias()
             position = sa.select(last.c.submitted_at, last.c.id).filter_by(
@@ -90,6 +103,9 @@ class JobViews:
             found = [Result.model_validate_json(body) for body in connection.scalars(bodies)]
             counts = _count_tasks(connection, job_id)
             notes = _notes(connection, job_id, job.state)
+            labels = read_labels(connection, [job_id])[job_id]
+            has_setup = JobState(job.state).is_finished and not job.conclusion
+            setup = read_setup(connection, job_id) if has_setup else None
         steps = {
             step.value: StepCount(
                 ran=counts.get((step, "done", False), 0), cached=counts.get((step, "done", True), 0)
@@ -107,6 +123,8 @@ class JobViews:
             state=job.state,
             waiting=job.waiting,
             conclusion=_conclusion(job.conclusion),
+            labels=labels,
+            setup=setup,
         )
 
     def progress(self, job_id: str) -> Progress:
@@ -148,6 +166,7 @@ class JobViews:
                 "waiting",
                 "submitted_at",
                 "finished_at",
+                "is_pinned",
             ],
             count.scalar_subquery().label("results"),
             count.where(~results.c.as_expected).scalar_subquery().label("unexpected"),
@@ -155,13 +174,15 @@ class JobViews:
         with self._database.reading() as connection:
             rows = connection.execute(
                 query.where(*conditions).order_by(*_NEWEST_FIRST).limit(limit)
-            )
+            ).all()
+            labels = read_labels(connection, (row.id for row in rows))
             return [
                 JobSummary.model_validate(
                     row._asdict()
                     | {
                         "submitted_at": _time(row.submitted_at),
                         "finished_at": _time(row.finished_at),
+                        "labels": labels[row.id],
                     }
                 )
                 for row in rows

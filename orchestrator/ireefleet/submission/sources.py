@@ -196,7 +196,18 @@ def _merge(specs: Sequence[JobSpec]) -> JobSpec:
             names = program.targets or tuple(target.label for target in own)
             programs.append(program.replace(targets=names, limits=Limits(**limits), **settings))
     return specs[0].replace(
+        labels=_merged_labels(specs),
         limits=Limits(),
         target=tuple(targets.values()),
         program=tuple(programs),
     )
+
+
+def _merged_labels(specs: Sequence[JobSpec]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for key, value in (each for spec in specs for each in spec.labels.items()):
+        if labels.setdefault(key, value) != value:
+            raise SpecError(
+                f"two sources give the label '{key}' different values. Choose with --label."
+            )
+    return labels

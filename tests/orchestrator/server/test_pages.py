@@ -196,3 +196,37 @@ def test_explain_shows_the_culprit_among_its_neighbours_and_on_a_plot(page, serv
     assert {"repro.sh", "issue.md"} < set(zipfile.ZipFile(download.value.path()).namelist())
     page.get_by_role("link", name="The search").click()
     expect(page.get_by_role("group", name="Det among its neighbours")).to_be_visible()
+
+
+def test_a_break_leads_from_its_job_to_the_diff_and_to_the_cases_history(page, server, remote):
+    def run(source, commit):
+        labels = {"branch": "a <b> 'c'", "commit": commit, "run": "javascript:alert(1)"}
+        program = {"name": "breaking", "benchmark": {"time": "20ms"}}
+        spec = job_of(source, target={"device": "vmvx"}, program=program, labels=labels)
+        return remote.submit(spec).wait()
+
+    old, good = run(adds(1.0), "old"), run(adds(2.0), "good")
+    bad = run((CASES / "undefined_value.mlir").read_text(), "bad")
+    sign_in(page, server.TOKEN, f"/jobs/{bad.job}")
+    expect(page.locator("a[href^=javascript]")).to_have_count(0)
+    page.get_by_role("button", name="Pin").click()
+    expect(page.get_by_role("button", name="Unpin")).to_be_visible()
+    page.get_by_role("link", name="Compare with the run before").click()
+    expect(page.locator("#diff tbody tr")).to_have_count(1)
+    expect(page.locator("#broke tbody a")).to_have_text(["ran", "error at compile"])
+    routed = server.http().get("/api/v1/diff", params={"before": good.job, "after": bad.job})
+    assert routed.json() == remote.diff(good.job, bad.job).model_dump(mode="json")
+
+    page.get_by_role("link", name="error at compile").click()
+    expect(page.locator("#history p").first).to_contain_text("commit=bad")
+    page.get_by_role("link", name="Its whole history").click()
+    expect(page.locator("tbody tr")).to_have_count(3)
+    page.get_by_role("link", name="branch=a <b> 'c'").first.click()
+    expect(page.locator("#finished tbody tr")).to_have_count(3)
+
+    page.goto(compare := f"/compare?before={old.job}&after={good.job}")
+    page.get_by_role("button", name="Time them in turns").click()
+    http, proof = signed_in(server, server.TOKEN)
+    assert http.post(compare, data=proof).status_code == 303
+    (rematch,) = remote.jobs(labels={"rematch_of": f"{old.job} {good.job}"})
+    remote.job(rematch.id).cancel()

@@ -12,7 +12,9 @@ import psutil
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.protocol.steps.benchmark import BenchmarkCandidate
+from ireefleet_jobs.results.speed import Speed
 from ireefleet_jobs.spec.job_spec import Benchmark
+from ireefleet_jobs.timing.speeds import speed_of
 from ireefleet_jobs.timing.statistics import paired_ratio
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.base.resources import default_threads
@@ -78,13 +80,14 @@ class InterleavedBenchmark:
         sampling = len(self.candidates) * max(seconds, rounds * slowest)
         generations = max(1, min(_GENERATIONS, int(sampling / setting_up)))
         lifetime, done = math.ceil(rounds / generations), 0
+        budget = self._settings.budget or _MOST_EXTENSION * sampling
         while True:
             with self._watching_the_cores():
                 for number in range(done, done + lifetime):
                     self._round(number, seconds / rounds)
             done += lifetime
-            is_spent = done >= fewest and self._sampling >= _MOST_EXTENSION * sampling
-            if is_spent or not self._running or (done >= rounds and self._is_sharp()):
+            is_spent = done >= fewest and self._sampling >= budget
+            if is_spent or not self._running or (done >= rounds and self._is_known()):
                 return
             self._renew_sessions()
 
@@ -98,13 +101,16 @@ class InterleavedBenchmark:
             with _dropping_on_failure(candidate):
                 candidate.samples.append(self._sessions[candidate].sample(self._limits, seconds))
 
-    def _is_sharp(self) -> bool:
-        """Judged by the intervals' widths alone: stopping at a verdict would invite false ones."""
+    def _is_known(self) -> bool:
+        """Stopping at the first verdict would invite false ones. So its interval must also be
+        narrow, or lie further beyond the threshold than it is wide."""
         if len(self._running) < 2:
             return True
         fastest, second, *_ = sorted((each.samples for each in self._running), key=min)
-        ratio = paired_ratio(fastest, second)
-        return not ratio or ratio.high / ratio.low < 1 + self._settings.threshold
+        ratio, margin = paired_ratio(second, fastest), 1 + self._settings.threshold
+        width, distance = ratio.high / ratio.low, max(ratio.low, 1 / ratio.high) / margin
+        has_a_verdict = speed_of(ratio, self._settings.threshold) is not Speed.INCONCLUSIVE
+        return has_a_verdict and width < max(margin, distance)
 
     def _renew_sessions(self) -> float:
         """Gives the seconds that it took."""

@@ -22,7 +22,8 @@ def workflow_job(wanted: WorkflowRequest, resolver: Resolver) -> tuple[Job, set[
         problem = f"unknown workflow '{wanted.kind}'. {suggest(wanted.kind, WORKFLOWS)}"
         raise SpecError(problem, ("workflow", "kind"))
     workflow = _class_of(wanted.kind).prepare(wanted.settings, resolver)
-    return job_of(wanted.kind, workflow), workflow.files()
+    job = job_of(wanted.kind, workflow).replace(labels=resolver.submission.spec.labels)
+    return job, workflow.files()
 
 
 def job_of(kind: str, workflow: Workflow) -> Job:

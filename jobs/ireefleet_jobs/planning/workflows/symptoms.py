@@ -4,7 +4,8 @@ import math
 
 from ireefleet_jobs.base.outcomes import FINE, Outcome, Step, is_failure
 from ireefleet_jobs.results.bisection import Finding
-from ireefleet_jobs.results.report import Report, Result, Speed
+from ireefleet_jobs.results.report import Report, Result
+from ireefleet_jobs.results.speed import Speed
 from ireefleet_jobs.timing.speeds import comparison_of
 
 

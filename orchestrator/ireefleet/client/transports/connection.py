@@ -20,7 +20,12 @@ from ireefleet_jobs.base.errors import (
 
 _PATIENCE = 60.0
 """Seconds for which a request is repeated, once the server is known to exist."""
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def trusted_authorities(url: httpx.URL) -> ssl.SSLContext | bool:
+    """The system's. Loading them takes time, so plain HTTP gets none."""
+    return ssl.create_default_context() if url.scheme == "https" else False
 
 
 class HttpConnection:
@@ -31,7 +36,7 @@ class HttpConnection:
             self._url = httpx.URL()
         if self._url.scheme not in ("http", "https") or not self._url.host:
             raise RequestError("The server's address must look like https://fleet.example:8340.")
-        if not token and self._url.host in _LOOPBACK:  # That token is never sent off this machine.
+        if not token and self._url.host in LOOPBACK:  # That token is never sent off this machine.
             with suppress(OSError):
                 token = settings.admin_token_file.read_text()
         self._token = (token or "").strip()
@@ -41,13 +46,13 @@ class HttpConnection:
 
     @cached_property
     def _client(self) -> httpx.Client:
-        is_secure = self._url.scheme == "https"
+
         return httpx.Client(
             base_url=f"{str(self._url).rstrip('/')}/api/v1",
             headers={"Authorization": f"Bearer {self._token}"} if self._token else {},
             timeout=httpx.Timeout(300, connect=10),
-            verify=ssl.create_default_context() if is_secure else False,
-            trust_env=self._url.host not in _LOOPBACK,
+            verify=trusted_authorities(self._url),
+            trust_env=self._url.host not in LOOPBACK,
         )
 
     def call(

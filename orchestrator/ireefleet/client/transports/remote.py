@@ -6,17 +6,26 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from ireefleet.client.transports import chunks_of
 from ireefleet.client.transports.connection import HttpConnection
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.changes.case_history import CaseHistory
 from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.protocol.records import JobRecord
-from ireefleet_jobs.results.administration import Collected, JobFilter, Retention, User
+from ireefleet_jobs.results.administration import (
+    BaselineFilter,
+    CaseFilter,
+    Collected,
+    JobFilter,
+    Retention,
+    User,
+)
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     ArtifactRecord,
@@ -27,7 +36,8 @@ from ireefleet_jobs.results.report import (
     Report,
     Span,
 )
-from ireefleet_jobs.spec.job_spec import JobComparison, Submission
+from ireefleet_jobs.results.webhooks import Webhook, WebhookSpec
+from ireefleet_jobs.spec.job_spec import JobComparison, Resubmission, Submission
 from ireefleet_jobs.timing.history import Series
 
 _SMALL, _AT_ONCE = 64 << 10, 256
@@ -88,6 +98,20 @@ class HttpTransport:
         with self._connection.stream("GET", path) as response:
             yield from response.iter_bytes()
 
+    def resubmit(self, reference: str, wanted: Resubmission, key: str | None) -> str:
+        return self._queue(f"jobs/{_segment(reference)}/resubmit", wanted, key)
+
+    def baseline(self, job_id: str, wanted: BaselineFilter) -> str | None:
+        found = self._call("GET", f"jobs/{_segment(job_id)}/baseline", params=_query(wanted))
+        return str(found["id"]) if found else None
+
+    def case_history(self, wanted: CaseFilter) -> list[CaseHistory]:
+        listed = self._call("GET", "case-history", params=_query(wanted))
+        return [CaseHistory.model_validate(each) for each in listed]
+
+    def pin(self, job_id: str, *, is_pinned: bool) -> None:
+        self._call("POST" if is_pinned else "DELETE", f"jobs/{job_id}/pin")
+
     def cancel(self, job_id: str) -> None:
         self._call("POST", f"jobs/{job_id}/cancel")
 
@@ -100,7 +124,7 @@ class HttpTransport:
         )
 
     def jobs(self, wanted: JobFilter) -> list[JobSummary]:
-        listed = self._call("GET", "jobs", params=wanted.model_dump(mode="json", exclude_none=True))
+        listed = self._call("GET", "jobs", params=_query(wanted))
         return [JobSummary.model_validate(each) for each in listed]
 
     def progress(self, job_id: str) -> Progress:
@@ -176,6 +200,19 @@ class HttpTransport:
         listed, known = self._call("GET", "tokens"), User.model_fields.keys()
         return [User.of({key: each[key] for key in known & each.keys()}) for each in listed]
 
+    def webhooks(self) -> list[Webhook]:
+        return [Webhook.model_validate(each) for each in self._call("GET", "webhooks")]
+
+    def add_webhook(self, spec: WebhookSpec) -> str:
+        body = spec.model_dump(mode="json")
+        return str(self._call("POST", "webhooks", json=body, once=True)["secret"])
+
+    def remove_webhook(self, name: str) -> None:
+        self._call("DELETE", "webhooks", params={"name": name}, once=True)
+
+    def test_webhook(self, name: str) -> None:
+        self._call("POST", "webhooks/test", params={"name": name}, once=True)
+
     def keep_running(self, own_job: str | None = None) -> None:
         """The server does, whether or not we stay."""
 
@@ -186,6 +223,10 @@ class HttpTransport:
         body = wanted.model_dump(mode="json", exclude_unset=True)
         headers = {"Idempotency-Key": key or uuid.uuid4().hex}
         return str(self._call("POST", path, json=body, headers=headers)["id"])
+
+
+def _query(wanted: Value) -> dict[str, Any]:
+    return wanted.model_dump(mode="json", exclude_none=True)
 
 
 def _segment(text: str) -> str:

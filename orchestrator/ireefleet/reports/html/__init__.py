@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from importlib import resources
@@ -9,14 +10,16 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from ireefleet.reports import wording
+from ireefleet.reports import diff_wording, wording
 from ireefleet.reports.html import plots
 from ireefleet.reports.html.matrix import Matrix
 from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.changes.case_history import CaseRun
 from ireefleet_jobs.results.explanation_text import show_error, size_of
 from ireefleet_jobs.results.report import Report, Result, Span
+from ireefleet_jobs.spec.labels import label_words, show_labels
 from ireefleet_jobs.timing.speeds import comparison_of
 
 _MOST_DETAILS = 1000
@@ -56,7 +59,7 @@ def html_report(report: Report, spans: Sequence[Span]) -> str:
     )
 
 
-def _tone(result: Result) -> str:
+def _tone(result: Result | CaseRun) -> str:
     if not result.as_expected:
         return "bad"
     return (
@@ -82,6 +85,8 @@ _environment = jinja2.Environment(
 )
 _environment.globals |= {
     "words": wording,
+    "diff_words": diff_wording,
+    "query_of_labels": lambda labels: shlex.join(label_words(labels)),
     "comparison_of": comparison_of,
     "show_error": show_error,
     "size_of": size_of,
@@ -96,5 +101,6 @@ _environment.filters |= {
     "ms": lambda ms: show_duration(ms / 1e3),
     "size": show_size,
     "moment": _moment,
+    "labels": show_labels,
     "grouped": "{:,}".format,
 }

@@ -1,9 +1,9 @@
-"""A job's results as programs × targets, and two jobs' side by side."""
+"""A job's results as programs × targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 
 from ireefleet.reports.wording import urgency
 from ireefleet_jobs.base.outcomes import is_failure
@@ -50,27 +50,6 @@ class Matrix:
                 rank = urgency(result)
                 ranks[key] = min(rank, ranks.get(key, rank))
         return Matrix(list(columns), [rows[key] for key in sorted(ranks, key=ranks.__getitem__)])
-
-
-def side_by_side(
-    before: Sequence[Result], after: Sequence[Result]
-) -> list[tuple[Result | None, Result | None]]:
-    """Results of one name in pairs: changed outcomes first, then changed times."""
-    sides: dict[str, tuple[list[Result], list[Result]]] = {}
-    for index, results in enumerate((before, after)):
-        for result in results:
-            sides.setdefault(result.label, ([], []))[index].append(result)
-
-    def sameness(pair: tuple[Result | None, Result | None]) -> tuple[int, bool]:
-        old, new = pair
-        if not old or not new:
-            return 2, False
-        if (old.outcome, old.cause) != (new.outcome, new.cause):
-            return 0, not is_failure(new.outcome)
-        verdict = new.comparison and new.comparison.verdict
-        return (1, verdict == "faster") if verdict in ("slower", "faster") else (3, not verdict)
-
-    return sorted((pair for both in sides.values() for pair in zip_longest(*both)), key=sameness)
 
 
 def _passes(result: Result, text: str, show: str, cause: str) -> bool:

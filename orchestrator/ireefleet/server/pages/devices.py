@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from ireefleet.server.api import Caller
+from ireefleet.server.api.common import Caller
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.pages.common import PROVEN
 from ireefleet_jobs.devices.health import DeviceAction

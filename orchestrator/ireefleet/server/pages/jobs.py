@@ -8,11 +8,10 @@ from ireefleet.reports.html import plots
 from ireefleet.reports.html.matrix import Matrix
 from ireefleet.reports.trace import trace_json
 from ireefleet.server import browsers
-from ireefleet.server.api import Caller
+from ireefleet.server.api.common import Caller
 from ireefleet.server.downloads import attachment
 from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, paged
 from ireefleet_jobs.base.errors import NotFoundError
-from ireefleet_jobs.results.administration import JobFilter
 
 router = APIRouter(prefix="/jobs/{reference}")
 _BY_SUFFIX = {format.suffix: format for format in FORMATS.values()}
@@ -37,7 +36,7 @@ def job_page(
     report = service.report(job.id)
     matrix = Matrix.of(report.results, q, show, cause)
     is_explanation = report.conclusion and "explanations" in report.conclusion.details
-    namesakes = JobFilter(name=job.name, submitter=job.submitter, before=job.id, limit=1)
+
     return browsers.show(
         request,
         "job",
@@ -45,7 +44,7 @@ def job_page(
         job=job,
         report=report,
         progress=None if report.state.is_finished else service.progress(job.id),
-        earlier=next(iter(service.jobs(namesakes)), None),
+        earlier=None if report.conclusion else service.store.baselines.run_before(job),
         matrix=matrix,
         rows=paged(matrix.rows, page),
         query={"q": q, "show": show, "cause": cause},
@@ -91,4 +90,16 @@ def cancel(service: Caller, reference: str) -> Response:
 @router.post("/retry", dependencies=PROVEN)
 def retry(service: Caller, reference: str) -> Response:
     service.retry(job_id := service.summary(reference).id)
+    return browsers.go_to(f"/jobs/{job_id}")
+
+
+@router.post("/pin", dependencies=PROVEN)
+def pin(service: Caller, reference: str) -> Response:
+    service.pin(job_id := service.summary(reference).id, is_pinned=True)
+    return browsers.go_to(f"/jobs/{job_id}")
+
+
+@router.post("/unpin", dependencies=PROVEN)
+def unpin(service: Caller, reference: str) -> Response:
+    service.pin(job_id := service.summary(reference).id, is_pinned=False)
     return browsers.go_to(f"/jobs/{job_id}")

@@ -8,9 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 
 from ireefleet.client.transports import CHUNK
-from ireefleet.server.api import Caller
+from ireefleet.server.api.common import Caller
 from ireefleet.server.browsers import go_to, show
-from ireefleet.server.pages.common import PROVEN
+from ireefleet.server.pages.common import PROVEN, filled_in, words_in
 from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.value import digest_of_file
@@ -31,11 +31,14 @@ def queue(
     name: str = "",
     submitter: str = "",
     state: str = "",
+    label: str = "",
+    since: str = "",
+    older_than: str = "",
     before: str = "",
 ) -> Response:
-    given = {"name": name, "submitter": submitter, "state": state, "before": before}
-    query = {key: value.strip() for key, value in given.items() if value.strip()}
-    wanted = JobFilter.of(query | {"limit": _FINISHED_PER_PAGE})
+    query = filled_in(name=name, submitter=submitter, state=state, before=before)
+    query |= filled_in(label=label, since=since, older_than=older_than)
+    wanted = JobFilter.of(query | {"label": words_in(label), "limit": _FINISHED_PER_PAGE})
     open_jobs = [
         job
         for each in (JobState.RUNNING, JobState.QUEUED)

@@ -1,11 +1,12 @@
 """One result, and the files behind it."""
 
+import shlex
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from ireefleet.reports.evidence import LEVELS, excerpt_of, pictures_of
-from ireefleet.server.api import Caller, DigestInPath
+from ireefleet.server.api.common import Caller, DigestInPath
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.downloads import attachment
 from ireefleet.server.pages.common import PROVEN
@@ -13,7 +14,11 @@ from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.outcomes import is_failure
 from ireefleet_jobs.protocol.steps.importing import ImportRequest
+from ireefleet_jobs.results.administration import CaseFilter
 from ireefleet_jobs.results.explanation import ExplainSettings
+from ireefleet_jobs.results.pairing import has_no_case_name
+from ireefleet_jobs.results.report import JobSummary, Result
+from ireefleet_jobs.spec.labels import BRANCH
 
 router = APIRouter()
 
@@ -22,6 +27,7 @@ router = APIRouter()
 def result_page(request: Request, service: Caller, result_id: str) -> Response:
     records, open = service.store.records, service.store.artifacts.open
     (job_id, result), work = records.result(result_id), []
+    job = service.summary(job_id)
     evidence: dict[str, Any]
     try:
         work = records.work_behind(result_id)
@@ -34,15 +40,28 @@ def result_page(request: Request, service: Caller, result_id: str) -> Response:
     return show(
         request,
         "result",
-        job=service.summary(job_id),
+        job=job,
         result=result,
         attempts=service.logs(result_id),
         has_reproducer=any(isinstance(each.request, ImportRequest) for each in work),
         levels=LEVELS,
         can_be_explained=is_failure(result.outcome),
         **_explanation_of(service, result_id),
+        **_history_of(service, job, result),
         **evidence,
     )
+
+
+def _history_of(service: FleetService, job: JobSummary, result: Result) -> dict[str, Any]:
+    """On its job's branch, if that has one."""
+    name = result.program if has_no_case_name(result) else f"{result.program}/{result.case}"
+    query = {"name": name, "target": result.stated_column, "submitter": job.submitter}
+    labels = [f"{BRANCH}={job.labels[BRANCH]}"] if BRANCH in job.labels else []
+    found = service.store.case_histories.find(CaseFilter.of(query | {"label": labels}), "")
+    own = (each for each in found if any(run.result == result.id for run in each.runs))
+    if not (history := next(own, None)) or len(history.runs) < 2:
+        return {}
+    return {"history": history, "history_query": query | {"label": shlex.join(labels)}}
 
 
 def _explanation_of(service: FleetService, result_id: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What changed from one job to another, and over many."""

@@ -1,0 +1,197 @@
+"""The one diff of two jobs, which the command, Python, the route and the pages all show."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.base.outcomes import NO_VERDICT, is_failure
+from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.changes.differences import differences
+from ireefleet_jobs.changes.verdicts import (
+    CannotTell,
+    Changed,
+    compare_verdicts,
+    is_unexpected_failure,
+    verdict_words,
+)
+from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, DiffSide, TimedCase, Unchecked
+from ireefleet_jobs.results.pairing import Pair, has_no_case_name, pair_results
+from ireefleet_jobs.results.report import CompileCost, Report, Result
+from ireefleet_jobs.results.speed import Comparison, Speed
+from ireefleet_jobs.timing.speeds import compare_separate_runs
+
+THRESHOLD = 0.05
+_SIZE_THRESHOLD = 0.05
+_RANKS = {kind: rank for rank, kind in enumerate(ChangeKind)}
+
+
+def diff_reports(
+    before: Report, after: Report, threshold: float = THRESHOLD, retimed: Report | None = None
+) -> Diff:
+    """`retimed` is the report of a job that timed the two in turns. Its times count first."""
+    for report in (before, after):
+        if report.conclusion:
+            raise RequestError(
+                f"Job {report.job} ({report.name}) has a conclusion, and no results to compare. "
+                "Give a job that ran programs."
+            )
+    pairs, found = pair_results(before.results, after.results), _Findings(threshold, retimed)
+    for pair in pairs:
+        if not (pair.before or before.state.is_finished):
+            found.add(pair, CannotTell("The earlier job has not come to it yet.", False))
+        elif not (pair.after or after.state.is_finished):
+            found.add(pair, CannotTell("The later job has not come to it yet.", False))
+        else:
+            found.compare(pair)
+    both = [(old, new) for old, new, _ in pairs if old and new]
+    return Diff(
+        before=before.job,
+        after=after.job,
+        before_job=_side(before),
+        after_job=_side(after),
+        compared=len(both),
+        still_failing=found.still_failing,
+        changes=_by_urgency(found.changes),
+        differences=differences(before, after, both),
+        unchecked=sorted(found.unchecked, key=lambda each: not each.may_hide_a_change),
+        times=found.times,
+        retimed_by=retimed.job if retimed else None,
+        notes=[note for report in (before, after) for note in _notes(report)],
+    )
+
+
+class _Findings:
+    def __init__(self, threshold: float, retimed: Report | None) -> None:
+        self.changes: list[Change] = []
+        self.unchecked: list[Unchecked] = []
+        self.times: list[TimedCase] = []
+        self.still_failing = 0
+        self._threshold = threshold
+        self._modules: set[tuple[str | None, ...]] = set()
+        self._retimed: dict[tuple[str | None, ...], list[Result]] = {}
+        for result in retimed.results if retimed else ():
+            self._retimed.setdefault(_names(result), []).append(result)
+
+    def compare(self, pair: Pair) -> None:
+        old, new, _ = pair
+        if finding := compare_verdicts(old, new):
+            self.add(pair, finding)
+        elif new and is_failure(new.outcome):
+            self.still_failing += 1
+        if old and new:
+            self._compare_modules(pair, old, new)
+            self._compare_times(pair, old, new)
+
+    def add(self, pair: Pair, finding: Changed | CannotTell) -> None:
+        old, new, _ = pair
+        if isinstance(finding, CannotTell):
+            self.unchecked.append(Unchecked(**_place(pair), **finding._asdict()))
+            return
+        change = Change(
+            **_place(pair),
+            **finding._asdict(),
+            was=verdict_words(old) if old else None,
+            now=verdict_words(new) if new else None,
+            cause=new.cause if new else None,
+            is_unexpected_failure=bool(new and is_unexpected_failure(new)),
+        )
+        self.changes.append(change)
+
+    def _compare_modules(self, pair: Pair, old: Result, new: Result) -> None:
+        """Once for a module, however many cases run it."""
+        modules = (new.program, new.stated_column, old.artifact, new.artifact)
+        if old.compile and new.compile and modules not in self._modules:
+            self._modules.add(modules)
+            for finding in _between_modules(old.compile, new.compile):
+                self.add(pair, finding)
+
+    def _compare_times(self, pair: Pair, old: Result, new: Result) -> None:
+        again = self._retimed.get(_names(new), [])
+        in_turns = min(again, key=lambda each: each.device_id != new.device_id, default=None)
+        if in_turns and in_turns.comparison:
+            comparison, timing = in_turns.comparison, in_turns.timing
+            if comparison.is_unlike:
+                comparison = comparison.replace(verdict=Speed.INCONCLUSIVE)
+        else:
+            if in_turns and not is_failure(new.outcome):
+                why = in_turns.message.partition("\n")[0] or " ".join(in_turns.warnings)
+                detail = f"It could not be timed again ({verdict_words(in_turns)}). {why}"
+                self.add(pair, CannotTell(detail.strip(), True))
+            if not (old.timing and new.timing):
+                return
+            comparison, timing = compare_separate_runs(new, old, self._threshold), new.timing
+        assert timing
+        comparison = comparison.replace(against=old.label)
+        # Of turns, only the ratio is comparable, so the earlier time is taken from it.
+        was, now = timing.median_ms / comparison.ratio, timing.median_ms
+        self.times.append(
+            TimedCase(**_place(pair), before_ms=was, after_ms=now, comparison=comparison)
+        )
+        if comparison.verdict in (Speed.SLOWER, Speed.FASTER):
+            times = f"was {show_duration(was / 1e3)}, now {show_duration(now / 1e3)}"
+            detail = f"{times}: {ratio_words(comparison)}"
+            self.add(pair, Changed(ChangeKind(comparison.verdict.value), detail))
+
+
+def ratio_words(comparison: Comparison) -> str:
+    how = "timed in turns" if comparison.interleaved else "from separate runs"
+    interval = f"{comparison.ci_low:.2f} to {comparison.ci_high:.2f}"
+    return f"{comparison.ratio:.2f}× the time ({interval}, {how})"
+
+
+def _between_modules(old: CompileCost, new: CompileCost) -> Iterator[Changed]:
+    if (
+        old.size
+        and new.size
+        and max(old.size / new.size, new.size / old.size) >= 1 + _SIZE_THRESHOLD
+    ):
+        kind = ChangeKind.LARGER if new.size > old.size else ChangeKind.SMALLER
+        sizes = f"was {show_size(old.size)}, now {show_size(new.size)}"
+        yield Changed(kind, f"the module {sizes} ({new.size / old.size:.2f}×)")
+    if None not in (old.dispatches, new.dispatches) and old.dispatches != new.dispatches:
+        detail = f"the number of dispatches was {old.dispatches}, now {new.dispatches}"
+        yield Changed(ChangeKind.DISPATCHES, detail)
+
+
+def _names(result: Result) -> tuple[str | None, ...]:
+    return result.program, result.case, result.stated_column
+
+
+def _place(pair: Pair) -> dict[str, Any]:
+    old, new, is_spread = pair
+    named = new or old
+    assert named
+    return {
+        "program": named.program,
+        "case": old.case if old and old.case and has_no_case_name(named) else named.case,
+        "target": named.stated_column,
+        "device_id": (named.device_id or (old and old.device_id)) if is_spread else None,
+        "before": old and old.id,
+        "after": new and new.id,
+    }
+
+
+def _by_urgency(changes: list[Change]) -> list[Change]:
+    """By kind. Within one, unexpected failures come first, and the commonest cause first."""
+    sizes = Counter((each.kind, each.now, each.cause) for each in changes)
+
+    def urgency(each: Change) -> tuple[int, int, str, str, bool]:
+        size = sizes[each.kind, each.now, each.cause] if each.cause else 0
+        cause = (each.now or "", each.cause) if each.cause else ("", "")
+        return _RANKS[each.kind], -size, *cause, not each.is_unexpected_failure
+
+    return sorted(changes, key=urgency)
+
+
+def _side(report: Report) -> DiffSide:
+    return DiffSide(name=report.name, labels=report.labels, is_finished=report.state.is_finished)
+
+
+def _notes(report: Report) -> Iterator[str]:
+    if not report.state.is_finished:
+        yield f"Job {report.job} is still {report.state}, so this is only a part of the answer."
+    elif not report.setup:
+        yield f"The report of job {report.job} does not record its flags and sources."
+    if report.results and all(result.outcome in NO_VERDICT for result in report.results):
+        yield f"Job {report.job} gave no verdict at all."

@@ -1,0 +1,49 @@
+"""A job's verdict against a baseline: it fails only on what is new."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.results.changes import Diff, DiffContext, Gate
+from ireefleet_jobs.results.report import Report
+
+
+def gated(report: Report, diff: Diff, fail_on: Sequence[str], obstacle: str = "") -> Report:
+    """The report with its changes. A baseline that shares no case with it is as good as none.
+
+    `obstacle` is why a check that was asked for could not be made.
+    """
+    if not diff.compared:
+        why = f"The baseline, job {diff.before}, has no case in common with this job."
+        return judged_by_itself(report, why, fail_on)
+    status = diff.exit_status(fail_on)
+    message = _message(diff, fail_on, status)
+    if obstacle:
+        message = f"{message if status else 'The gate has no verdict.'} {obstacle}"
+    gate = Gate(
+        fail_on=list(fail_on),
+        exit_status=status or (3 if obstacle else 0),
+        message=message,
+        baseline=DiffContext(**dict(diff)),
+    )
+    return report.replace(changes=diff.changes, gate=gate)
+
+
+def judged_by_itself(report: Report, why: str, fail_on: Sequence[str]) -> Report:
+    report = report.replace(changes=None, gate=None)
+    message = f"{why} So the job is judged by itself."
+    return report.replace(
+        gate=Gate(fail_on=list(fail_on), exit_status=report.exit_status, message=message)
+    )
+
+
+def _message(diff: Diff, fail_on: Sequence[str], status: int) -> str:
+    if status == 1:
+        kinds = Counter(change.kind for change in diff.changes if change.is_among(fail_on))
+        return f"The gate fails: {', '.join(f'{n:,} {kind}' for kind, n in kinds.items())}."
+    if status == 4:
+        return "The gate has no verdict yet, since the job is unfinished."
+    if status == 3:
+        hidden = sum(each.may_hide_a_change for each in diff.unchecked)
+        return f"The gate has no verdict, since {counted(hidden, 'case')} could not be checked."
+    return f"The gate passes. It fails on: {', '.join(fail_on) or 'nothing'}."

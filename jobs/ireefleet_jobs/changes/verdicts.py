@@ -1,0 +1,111 @@
+"""How the verdict on one case changed between two jobs."""
+
+from typing import NamedTuple
+
+from ireefleet_jobs.base.faults import Owner
+from ireefleet_jobs.base.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
+from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.results.changes import ChangeKind
+from ireefleet_jobs.results.report import Output, Result
+
+_SHALLOW = (Outcome.IMPORTED, Outcome.COMPILED)
+
+
+class Changed(NamedTuple):
+    kind: ChangeKind
+    detail: str
+
+
+class CannotTell(NamedTuple):
+    detail: str
+    may_hide_a_change: bool
+
+
+def verdict_words(result: Result) -> str:
+    """Such as `passed`, or `error at compile`."""
+    return f"{result.outcome} at {result.step}" if is_failure(result.outcome) else result.outcome
+
+
+def is_unexpected_failure(result: Result) -> bool:
+    return is_failure(result.outcome) and not result.as_expected
+
+
+def compare_verdicts(old: Result | None, new: Result | None) -> Changed | CannotTell | None:
+    """None if nothing changed."""
+    if new and new.outcome in NO_VERDICT:
+        return CannotTell(f"It is {new.outcome} now. {_first_line(new)}".strip(), True)
+    was_there, is_there = (bool(each and each.outcome != Outcome.SKIPPED) for each in (old, new))
+    if not old or not was_there:
+        return Changed(ChangeKind.ADDED, _now(new)) if new and is_there else None
+    if not new or not is_there:
+        skipped = ", and is skipped now" if new else ""
+        return Changed(ChangeKind.REMOVED, f"was {verdict_words(old)}{skipped}")
+    if old.outcome in NO_VERDICT or _stopped_short(old, of=new):
+        if new.outcome in FINE:
+            return None
+        detail = f"It was {_how_far(old)}, and is {verdict_words(new)} now."
+        return CannotTell(detail, is_unexpected_failure(new))
+    if _stopped_short(new, of=old):
+        return CannotTell(f"It was {verdict_words(old)}, and is {_how_far(new)} now.", False)
+    return _between_verdicts(old, new)
+
+
+def _between_verdicts(old: Result, new: Result) -> Changed | None:
+    was = f"was {verdict_words(old)}"
+    if is_failure(old.outcome) != is_failure(new.outcome):
+        kind = ChangeKind.BROKE if is_failure(new.outcome) else ChangeKind.FIXED
+        return Changed(kind, f"{was}, now {_now(new)}")
+    if verdict_words(old) != verdict_words(new):
+        return Changed(ChangeKind.DIFFERENT, f"{was}, now {_now(new)}")
+    if old.cause != new.cause:
+        return Changed(ChangeKind.DIFFERENT, f"{was}: {old.cause}; now: {new.cause}")
+    if old.outputs and new.outputs and (other := _other_outputs(old.outputs, new.outputs)):
+        return Changed(ChangeKind.DIFFERENT, other)
+    return None
+
+
+def _stopped_short(result: Result, of: Result) -> bool:
+    """It was only imported or compiled, where the other one went further."""
+    return result.outcome in _SHALLOW and not Step(result.step).reaches(Step(of.step))
+
+
+def _how_far(result: Result) -> str:
+    return f"only {result.outcome}" if result.outcome in _SHALLOW else result.outcome
+
+
+def _now(result: Result) -> str:
+    if not is_failure(result.outcome):
+        return result.outcome
+    notes = ["listed as failing"] * result.as_expected
+    notes += ["the device's fault"] * (result.owner is Owner.DEVICE)
+    aside = f" ({', '.join(notes)})" if notes else ""
+    return f"{verdict_words(result)}{aside}: {_first_line(result)}".removesuffix(": ")
+
+
+def _first_line(result: Result) -> str:
+    return shorten(result.message.partition("\n")[0], 300)
+
+
+def _other_outputs(old: list[Output], new: list[Output]) -> str:
+    if len(old) != len(new):
+        return f"the number of outputs was {len(old)}, and is {len(new)}"
+    for earlier, later in zip(old, new, strict=True):
+        if earlier.type != later.type:
+            return f"{later.name} was {earlier.type}, and is {later.type}"
+        if earlier.artifact != later.artifact:
+            if earlier.values is None or later.values is None:
+                return f"{later.name} ({later.type}) is not the same to the last bit"
+            return f"{later.name} {_other_values(earlier.values, later.values)}"
+    return ""
+
+
+def _other_values(old: str, new: str) -> str:
+    if max(len(old), len(new)) <= 40 and old != new:
+        return f"was {old}, and is {new}"
+    pairs = list(
+        zip(*(each.replace("][", " ").strip("[]").split() for each in (old, new)), strict=False)
+    )
+    if not (unequal := [(was, now) for was, now in pairs if was != now]):
+        return "is not the same to the last bit"
+    first = "the first was {}, and is {}".format(*unequal[0])
+    return f"differs in {len(unequal)} of {len(pairs)} values; {first}"

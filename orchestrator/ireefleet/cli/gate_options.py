@@ -1,0 +1,67 @@
+"""Holding a job against a baseline: options of `run`, `wait`, `show` and `resubmit`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ireefleet_jobs.base.errors import RequestError
+
+if TYPE_CHECKING:
+    from ireefleet.client.fleet import Fleet
+    from ireefleet.client.handle import JobHandle
+    from ireefleet_jobs.results.report import Report
+
+Judge = Callable[["Report"], "Report"]
+FailOn = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KINDS", help="The changes that fail, such as broke,slower [broke]."),
+]
+Retime = Annotated[
+    bool, typer.Option("--retime", help="Time doubtful cases again, both modules in turns.")
+]
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    baseline: list[str]
+    fail_on: list[str] | None
+    retime: bool
+
+    def judge(self, fleet: Callable[[], "Fleet"], threshold: str | None = None) -> Judge:
+        """What gives a report its changes. A wrong option is refused now, before the job runs."""
+        if not self.baseline:
+            return lambda report: report
+        from ireefleet.client.diffs import Differ
+        from ireefleet_jobs.results.changes import kinds_to_fail_on
+
+        kinds = kinds_to_fail_on(self.fail_on or "broke")
+        differ = Differ(fleet, retime=self.retime, threshold=threshold, wait=wait_for_retiming)
+        baseline = differ.look_up(self.baseline)
+        return lambda report: differ.gate(report, baseline, kinds)
+
+
+def gate_from_options(
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="JOB|FILE|KEY=VALUE",
+            help="Fail only on what is new since this job. Labels are repeatable.",
+        ),
+    ] = None,
+    fail_on: FailOn = None,
+    retime: Retime = False,
+) -> GateOptions:
+    if not baseline and (fail_on or retime):
+        option = "--fail-on" if fail_on else "--retime"
+        raise RequestError(f"{option} needs a baseline. Add one, such as --baseline branch=main.")
+    return GateOptions(baseline or [], fail_on, retime)
+
+
+def wait_for_retiming(job: "JobHandle") -> "Report":
+    from ireefleet.cli.output import wait_showing_progress
+
+    print(f"Job {job.id} times the doubtful cases again.", file=sys.stderr)
+    return wait_showing_progress(job)

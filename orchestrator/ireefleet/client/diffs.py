@@ -1,0 +1,165 @@
+"""Diffs and gates, whose sides may be jobs of a fleet or saved reports."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ireefleet.bundle.report import read_report
+from ireefleet.client.connection import FleetConnection
+from ireefleet.client.handle import JobHandle
+from ireefleet_jobs.base.errors import NotFoundError, RequestError, at
+from ireefleet_jobs.changes.diffing import diff_reports
+from ireefleet_jobs.changes.gating import gated, judged_by_itself
+from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
+from ireefleet_jobs.results.administration import BaselineFilter
+from ireefleet_jobs.results.changes import Diff, FailOn, kinds_to_fail_on
+from ireefleet_jobs.results.report import JobState, Report
+from ireefleet_jobs.spec.job_spec import JobComparison
+from ireefleet_jobs.spec.labels import label_words
+
+Side = str | os.PathLike[str] | JobHandle | Report
+Baseline = Side | Mapping[str, str] | Sequence[str]
+_HAS_VERDICTS = (JobState.SUCCEEDED, JobState.FAILED)
+
+
+def is_saved_report(side: object) -> bool:
+    if isinstance(side, str):
+        return side.lower().endswith(".json") or ("/" in side and Path(side).is_file())
+    return isinstance(side, os.PathLike)
+
+
+@dataclass(frozen=True)
+class MissingBaseline:
+    why: str
+
+
+class Differ:
+    """`fleet` is called only when a job is needed, so that two files need no store."""
+
+    def __init__(
+        self,
+        fleet: Callable[[], FleetConnection],
+        *,
+        retime: bool = False,
+        threshold: float | str | None = None,
+        budget: float | str | None = None,
+        wait: Callable[[JobHandle], Report] = JobHandle.wait,
+    ) -> None:
+        self._fleet, self._retime, self._wait = fleet, retime, wait
+        self._settings = retiming_settings(threshold, budget)
+
+    def diff(self, before: Side, after: Side) -> Diff:
+        old, new, threshold = (
+            self.report_of(before),
+            self.report_of(after),
+            self._settings.threshold,
+        )
+        if not self._retime:
+            return diff_reports(old, new, threshold)
+        if not doubtful_pairs(old, new, threshold):
+            diff = diff_reports(old, new, threshold)
+            return diff.replace(notes=[*diff.notes, "There is no case to time again."])
+        return diff_reports(old, new, threshold, self._timed_in_turns(old, new))
+
+    def report_of(self, side: Side) -> Report:
+        if isinstance(side, Report):
+            return side
+        if isinstance(side, JobHandle):
+            return side.report()
+        if is_saved_report(side):
+            return read_report(Path(side))
+        fleet = self._fleet()
+        return JobHandle(fleet, fleet._transport.summary(str(side)).id).report()
+
+    def look_up(self, baseline: Baseline) -> Report | BaselineFilter | MissingBaseline:
+        """All that can be known of a baseline before the job runs, so that a typo costs no run."""
+        if isinstance(baseline, Mapping):
+            baseline = label_words(baseline)
+        if isinstance(baseline, Sequence) and not isinstance(baseline, str):
+            if len(baseline) != 1:
+                return _with_labels(baseline)
+            baseline = baseline[0]
+        if isinstance(baseline, str) and "=" in baseline and not Path(baseline).is_file():
+            return _with_labels([baseline])
+        if isinstance(baseline, str | os.PathLike) and is_saved_report(baseline):
+            return _saved_baseline(Path(baseline))
+        if isinstance(baseline, str) and not self._is_an_id(baseline):
+            with at("baseline"):
+                return BaselineFilter(name=baseline)
+        if (report := self.report_of(baseline)).state not in _HAS_VERDICTS or report.conclusion:
+            what = "has no results" if report.conclusion else f"is {report.state}"
+            raise RequestError(f"Job {report.job} {what}, so it is no baseline. Give another.")
+        return report
+
+    def gate(
+        self, report: Report, baseline: Report | BaselineFilter | MissingBaseline, fail_on: FailOn
+    ) -> Report:
+        kinds = kinds_to_fail_on(fail_on or "none")
+        if isinstance(baseline, BaselineFilter):
+            found = self._fleet()._transport.baseline(report.job, baseline)
+            wanted = (
+                f"is called {baseline.name}" if baseline.name else f"has {' '.join(baseline.label)}"
+            )
+            baseline = (
+                self.report_of(found)
+                if found
+                else MissingBaseline(f"no earlier finished job {wanted}")
+            )
+        if isinstance(baseline, MissingBaseline):
+            return judged_by_itself(report, f"There is no baseline: {baseline.why}.", kinds)
+        try:
+            return gated(report, self.diff(baseline, report), kinds)
+        except CannotRetimeError as error:  # The job's verdicts must not be lost over that.
+            diff = diff_reports(baseline, report, self._settings.threshold)
+            return gated(report, diff, kinds, obstacle=str(error))
+
+    def _is_an_id(self, reference: str) -> bool:
+        """A word that may be the start of one is a name if a job has that name."""
+        if not re.fullmatch(r"[0-9a-f]{4,12}", reference):
+            return False
+        return self._fleet()._transport.summary(reference).name != reference
+
+    def _timed_in_turns(self, before: Report, after: Report) -> Report:
+        fleet = self._fleet()
+        wanted = JobComparison(
+            before=before.job, after=after.job, benchmark=self._settings, only_doubtful=True
+        )
+        try:
+            job_id = fleet._transport.compare_jobs(wanted, None)
+        except NotFoundError:
+            raise CannotRetimeError(
+                "Timing again needs both jobs in this fleet, and a saved report holds no modules. "
+                "Use the fleet that ran them, or drop --retime."
+            ) from None
+        except RequestError as error:
+            raise CannotRetimeError(f"The jobs cannot be timed again. {error}") from None
+        fleet._transport.keep_running(job_id)
+        try:
+            return self._wait(job := JobHandle(fleet, job_id))
+        except KeyboardInterrupt:
+            job.cancel()
+            raise
+
+
+class CannotRetimeError(RequestError):
+    pass
+
+
+def _with_labels(words: Sequence[str]) -> BaselineFilter:
+    if not words:
+        raise RequestError("The baseline is empty. Give a job, a report, or a label: branch=main.")
+    try:
+        return BaselineFilter(label=tuple(words))
+    except RequestError as error:
+        raise RequestError(f"The baseline's {error}") from None
+
+
+def _saved_baseline(path: Path) -> Report | MissingBaseline:
+    """On its first run, CI has no such file yet."""
+    if not path.exists():
+        return MissingBaseline(f"{path} does not exist")
+    if (report := read_report(path)).state not in _HAS_VERDICTS or report.conclusion:
+        return MissingBaseline(f"{path} is not of a job that ran its programs to the end")
+    return report

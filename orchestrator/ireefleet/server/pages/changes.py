@@ -1,0 +1,123 @@
+"""What changed: between two jobs, and for one case over many."""
+
+from collections.abc import Sequence
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Request, Response
+
+from ireefleet.server import browsers
+from ireefleet.server.api.common import Caller
+from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, filled_in, paged, words_in
+from ireefleet.service.service import FleetService
+from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.changes.diffing import THRESHOLD, diff_reports
+from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
+from ireefleet_jobs.results.administration import CaseFilter, JobFilter
+from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, TimedCase, Unchecked
+from ireefleet_jobs.results.report import JobState, JobSummary
+from ireefleet_jobs.spec.job_spec import JobComparison
+from ireefleet_jobs.spec.labels import REMATCH_OF
+
+router = APIRouter()
+_MOST_CHOICES, _CASES_PER_PAGE = 50, 20
+_SECTIONS = (*ChangeKind, "times", "unchecked")
+
+
+@router.get("/compare")
+def compare(
+    request: Request,
+    service: Caller,
+    before: str = "",
+    after: str = "",
+    show: str = "",
+    q: str = "",
+    page: Page = 1,
+) -> Response:
+    choices = service.jobs(JobFilter(limit=_MOST_CHOICES))
+    if not before.strip() or not after.strip():
+        return browsers.show(request, "compare", choices=choices)
+    old, new = service.report(before.strip()), service.report(after.strip())
+    rematch = _latest_rematch(service, old.job, new.job)
+    is_timing = bool(rematch and not rematch.state.is_finished)
+    has_times = rematch and not is_timing and rematch.state is not JobState.CANCELLED
+    diff = diff_reports(
+        old, new, THRESHOLD, service.report(rematch.id) if rematch and has_times else None
+    )
+    is_live = is_timing or not (old.state.is_finished and new.state.is_finished)
+    section = show if show in _SECTIONS else ""
+    wanted = q.strip().casefold()
+    rows = [each for each in _rows_of(diff, section) if wanted in each.label.casefold()]
+    return browsers.show(
+        request,
+        "compare",
+        is_live=is_live,
+        choices=choices,
+        diff=diff,
+        rematch=rematch,
+        can_retime=not is_live and doubtful_pairs(old, new, THRESHOLD),
+        query={"before": old.job, "after": new.job},
+        section=section,
+        text=q,
+        rows=paged(rows, page),
+        total=len(rows),
+        page=page,
+        size=PAGE_SIZE,
+    )
+
+
+@router.post("/compare", dependencies=PROVEN)
+def time_in_turns(service: Caller, before: str, after: str) -> Response:
+    """A second click finds the first one's job: by its key if it is that quick, or else open."""
+    before, after = service.find(before), service.find(after)
+    latest = _latest_rematch(service, before, after)
+    if not latest or latest.state.is_finished:
+        wanted = JobComparison(
+            before=before, after=after, benchmark=retiming_settings(), only_doubtful=True
+        )
+        service.compare_jobs(wanted, f"rematch {before} {after} after {latest and latest.id}")
+    return browsers.go_to(f"/compare?{urlencode({'before': before, 'after': after})}")
+
+
+@router.get("/cases")
+def cases(
+    request: Request,
+    service: Caller,
+    name: str = "",
+    target: str = "",
+    label: str = "",
+    submitter: str = "",
+    page: Page = 1,
+) -> Response:
+    query, found, problem = (
+        filled_in(name=name, target=target, label=label, submitter=submitter),
+        [],
+        "",
+    )
+    if "name" in query:
+        try:
+            found = service.case_history(CaseFilter.of(query | {"label": words_in(label)}))
+        except NotFoundError as error:
+            problem = str(error)
+    return browsers.show(
+        request,
+        "cases",
+        404 if problem else 200,
+        programs=service.store.case_histories.programs(1000),
+        query=query,
+        problem=problem,
+        histories=paged(found, page, _CASES_PER_PAGE),
+        total=len(found),
+        page=page,
+        size=_CASES_PER_PAGE,
+    )
+
+
+def _latest_rematch(service: FleetService, before: str, after: str) -> JobSummary | None:
+    wanted = JobFilter(label=(f"{REMATCH_OF}={before} {after}",), limit=1)
+    return next(iter(service.jobs(wanted)), None)
+
+
+def _rows_of(diff: Diff, section: str) -> Sequence[Change | TimedCase | Unchecked]:
+    if section == "times":
+        return diff.times
+    return diff.unchecked if section == "unchecked" else diff.of_kind(section)

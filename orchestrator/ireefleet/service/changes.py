@@ -1,0 +1,38 @@
+"""What changed: diffs of stored jobs, their baselines, and the jobs that time them in turns."""
+
+from ireefleet.store import Store
+from ireefleet_jobs.base.errors import NotFoundError, RequestError, suggest
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.changes.case_history import CaseHistory
+from ireefleet_jobs.changes.retiming import doubtful_pairs, narrowed_to
+from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.results.administration import CaseFilter
+from ireefleet_jobs.spec.job_spec import JobComparison
+from ireefleet_jobs.spec.labels import REMATCH_OF
+from ireefleet_jobs.timing.comparison_jobs import compare_jobs
+
+
+def rematch(store: Store, wanted: JobComparison, user: str) -> tuple[Job, list[Digest]]:
+    """A job that times two others against each other, and the files that it needs."""
+    ids = [store.views.find(each, user) for each in (wanted.before, wanted.after)]
+    (before, files), (after, more) = map(store.jobs.definition, ids)
+    if wanted.only_doubtful:
+        old, new = map(store.views.report, ids)
+        if not (pairs := doubtful_pairs(old, new, wanted.benchmark.threshold)):
+            raise RequestError("No case's time is in doubt, so there is nothing to time again.")
+        before = narrowed_to(before, [earlier for earlier, _ in pairs])
+        after = narrowed_to(after, [later for _, later in pairs])
+    settings = wanted.benchmark.model_dump(exclude_unset=True)
+    job = compare_jobs(before, after, ids[0][:6], settings)
+    return job.replace(labels={REMATCH_OF: " ".join(ids)}), [*files, *more]
+
+
+def case_history(store: Store, wanted: CaseFilter, user: str) -> list[CaseHistory]:
+    histories = store.case_histories
+    if found := histories.find(wanted, user):
+        return found
+    if histories.find(CaseFilter(name=wanted.name), user):
+        raise NotFoundError(f"No result of {wanted.name!r} fits. Leave out the target or a label.")
+    programs = histories.programs()
+    advice = suggest(wanted.name, programs) if programs else "Run it first."
+    raise NotFoundError(f"No job has a program or a case called {wanted.name!r}. {advice}")

@@ -1,0 +1,114 @@
+import json
+import shutil
+
+import pytest
+from aging import age
+from services import Server
+from support import CASES, adds, eventually, job_of, matmul, only
+
+from ireefleet import Fleet, RequestError
+
+VMVX = {"device": "vmvx"}
+BROKEN = (CASES / "undefined_value.mlir").read_text()
+
+
+def commit(folder, **programs):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for name, source in programs.items():
+        (folder / f"{name}.mlir").write_text(source)
+
+
+def test_of_two_commits_each_change_is_named_and_only_the_broken_case_fails_the_gate(cli, tmp_path):
+    def run(*options, **environment):
+        return cli("run", "suite", "--target=vmvx", *options, env=environment)
+
+    suite, gate = tmp_path / "suite", ("--baseline", "branch=main", "--fail-on", "broke")
+    commit(suite, same=adds(1.0), breaks=adds(1.0), mends=BROKEN, goes=adds(1.0), bad=BROKEN)
+    github = {"GITHUB_ACTIONS": "true", "GITHUB_REF": "refs/heads/main", "GITHUB_SHA": "one"}
+    first = run(*gate, "--json=main.json", **github)
+    assert (first.returncode, "There is no baseline" in first.stdout) == (1, True)
+
+    commit(suite, same=adds(1.0), breaks=BROKEN, mends=adds(1.0), comes=adds(1.0), bad=BROKEN)
+    second = run(
+        *gate, "--label=commit=two", "--json=pr.json", "--markdown=pr.md", "--html=pr.html"
+    )
+    report = json.loads((tmp_path / "pr.json").read_text())
+    kinds = {change["program"]: change["kind"] for change in report["changes"]}
+    assert kinds == {"breaks": "broke", "mends": "fixed", "comes": "added", "goes": "removed"}
+    assert (second.returncode, report["labels"]) == (1, {"commit": "two"})
+    explain = f"ireefleet explain {report['changes'][0]['after']}"
+    for text in (second.stdout, *((tmp_path / n).read_text() for n in ("pr.md", "pr.html"))):
+        assert "The gate fails: 1 broke" in text
+        assert explain in text
+        assert "The source of breaks, mends changed" in text
+
+    nowhere = {"IREEFLEET_HOME": "/proc/nowhere"}
+    of_files = cli("diff", "main.json", "pr.json", "--json=-", env=nowhere)
+    assert (of_files.returncode, json.loads(of_files.stdout)["changes"]) == (1, report["changes"])
+    assert cli("show", "pr.json", "--baseline=main.json", "--fail-on=slower").returncode == 0
+
+    (suite / "breaks.mlir").write_text(adds(1.0))
+    third = run(*gate)
+    assert (third.returncode, "goes/main on vmvx: was ran" in third.stdout) == (0, True)
+    refused = run("--baseline=branch=main", "--fail-on=brok")
+    assert (refused.returncode, "Did you mean 'broke'" in refused.stderr) == (2, True)
+    assert len(cli.json("jobs", "--since=1h")) == 3
+    assert "since job" in cli("history", "bad").stdout
+
+
+@pytest.mark.end_to_end
+def test_a_job_runs_again_elsewhere_without_its_files_and_the_diff_says_what_differs(
+    fleet, tmp_path
+):
+    (source := tmp_path / "again.mlir").write_text(adds(3.0))
+    case = {"inputs": "2xf32=1 2", "expect": "2xf32=4 5"}
+    target = VMVX | {"flags": ["--iree-opt-level=O1"]}
+    first = fleet.submit(job_of(source, case, target=target, labels={"branch": "again"})).wait()
+    source.unlink()
+    again = fleet.resubmit(first.job, targets=["cpu"], labels={"why": "test"}).wait()
+    assert (only(again).target, only(again).outcome) == ("cpu", "passed")
+    assert again.labels == {"branch": "again", "resubmit_of": first.job, "why": "test"}
+    differences = {each.what: each.before for each in fleet.diff(first, again).differences}
+    assert (set(differences), differences["flags"]) == ({"flags", "devices"}, "--iree-opt-level=O1")
+    same = fleet.resubmit(first.job).wait()
+    assert fleet.gate(same, {"branch": "again"}).gate.baseline.before == first.job
+    with pytest.raises(RequestError, match="not registered"):
+        fleet.resubmit(first.job, toolchain="mine")
+
+
+def test_retiming_settles_the_timed_cases_in_turns_and_leaves_histories_alone(fleet):
+    def run(rows):
+        timed = {"name": "timed", "benchmark": {"time": "50ms", "threads": 1}}
+        program = {"name": "retimed"}
+        return fleet.submit(
+            job_of(matmul(rows, 64), timed, {"name": "not"}, program=program)
+        ).wait()
+
+    before, after = run(256), run(1024)
+    diff = fleet.diff(before, after, retime=True, budget="2s")
+    (time,) = diff.times
+    assert (time.case, time.comparison.interleaved) == ("timed", True)
+    assert [each.case for each in diff.of_kind("slower")] == ["timed"]
+    assert len(fleet.job(diff.retimed_by).report().results) == 2
+    assert len(fleet.history("retimed")[0].points) == 2
+    assert [len(each.runs) for each in fleet.case_history("retimed")] == [2, 2]
+    stranger = before.replace(job="0123456789ab")
+    assert fleet.gate(after, stranger, retime=True).exit_status == 3
+
+
+@pytest.mark.slow
+def test_a_server_prunes_by_itself_but_not_in_a_dry_run(tmp_path):
+    home = tmp_path / "home"
+    with Fleet(home=home) as fleet:
+        old, pinned = (fleet.submit(job_of(adds(n), target=VMVX)) for n in (1.0, 2.0))
+        old.wait(), pinned.wait(), pinned.pin()
+        age(fleet._transport.store, 400)
+    with Server(home, "--executor=local", "--retain-age=30d", "--retain-dry-run") as server:
+        eventually(lambda: "retention would remove" in server.log.read_text())
+        assert len(server.fleet().jobs()) == 2
+    with Server(home, "--executor=local", "--retain-age=30d") as server, server.fleet() as fleet:
+        eventually(lambda: "retention removed" in server.log.read_text())
+        assert [job.id for job in fleet.jobs()] == [pinned.id]
+        fleet.reproduce(only(fleet.job(pinned.id).report()).id, tmp_path / "repro")
+        assert only(fleet.resubmit(pinned.id).wait()).outcome == "ran"
