@@ -82,10 +82,6 @@ def history(
                 raise
             histories = []
     if json and not verdicts and not series:
-        raise NotFoundError(f"{name!r} was never timed. For its verdicts as JSON, add --verdicts.") if verdicts else fleet.history(name, target)
-        except NotFoundError as error:
-            if json:
-                raise NotFoundError(f"{error} For its verdicts, add --verdicts.") from None
-            series = []
+        raise NotFoundError(f"{name!r} was never timed. For its verdicts as JSON, add --verdicts.")
     rendered = (*render_case_histories(histories, limit), *render_history(series))
     emit(rendered, histories if verdicts else series, json)
