@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ireefleet_jobs.results.changes import Difference
-from ireefleet_jobs.results.report import Report, Result
+from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.results.setup import Setup, TargetSetup
 
 _Both = tuple[Result, Result]
 _MOST_NAMED = 8
 
 
-def differences(before: Report, after: Report, pairs: Sequence[_Both]) -> list[Difference]:
+def differences(
+    before: Setup | None, after: Setup | None, pairs: Sequence[_Both]
+) -> list[Difference]:
     """Of the programs and the targets that both have."""
     by_columns: dict[tuple[str, str], list[_Both]] = {}
     for old, new in pairs:
@@ -22,16 +24,16 @@ def differences(before: Report, after: Report, pairs: Sequence[_Both]) -> list[D
             if was and now and was != now:
                 sides = {"before": _listed(was), "after": _listed(now)}
                 found.append(Difference.model_validate({"what": what, "of": column, **sides}))
-    if before.setup and after.setup:
+    if before and after:
         programs = dict.fromkeys((old.program, new.program) for old, new in pairs)
         for columns in by_columns:
             old_flags, new_flags = (
                 _flags_of(setup, column)
-                for setup, column in zip((before.setup, after.setup), columns, strict=True)
+                for setup, column in zip((before, after), columns, strict=True)
             )
             found += _other_flags(columns[1], old_flags, new_flags)
         for names in programs:
-            found += _of_programs(before.setup, after.setup, *names)
+            found += _of_programs(before, after, *names)
     order = ["toolchain", "flags", "devices", "sources", "cases"]
     return sorted(found, key=lambda each: order.index(each.what))
 

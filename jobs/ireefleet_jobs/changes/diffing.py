@@ -53,7 +53,7 @@ def diff_reports(
         compared=len(both),
         still_failing=found.still_failing,
         changes=_by_urgency(found.changes),
-        differences=differences(before, after, both),
+        differences=differences(before.setup, after.setup, both),
         unchecked=sorted(found.unchecked, key=lambda each: not each.may_hide_a_change),
         times=found.times,
         retimed_by=retimed.job if retimed else None,

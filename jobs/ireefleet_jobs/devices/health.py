@@ -32,6 +32,8 @@ class DeviceStatus(Device):
     node: str
     health: Health
     is_up: bool = False
+    is_drained: bool = False
+    """Whatever its `health`, which says first that it is offline or quarantined."""
     evidence: str = ""
     """Why the latest check did not pass, or why the node is unusable."""
     confinement: str = ""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.devices.health import Health
 from ireefleet_jobs.devices.inventory import Device, Needs, Node, Site, describe_devices
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
@@ -30,6 +31,22 @@ def sites_for(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
         if device.kind == needs.code.kind and not _objection(needs, node, device)
     ]
     return [site for site in sites if site.device and not site.device.is_emulated] or sites
+
+
+def waits_for_a_drain(needs: Needs, nodes: Iterable[Node]) -> bool:
+    """Whether a drained site would fit. Somebody means to restore it, so its work should wait."""
+
+    def restored(node: Node) -> Node:
+        rest = {id: why for id, why in node.out_of_service.items() if why != Health.DRAINED}
+        return node.replace(out_of_service=rest)
+
+    drained = (node for node in nodes if Health.DRAINED in node.out_of_service.values())
+    return bool(sites_for(needs, map(restored, drained)))
+
+
+def why_work_waits(needs: Needs, nodes: Collection[Node]) -> str:
+    lack = explain_lack(needs, nodes)
+    return f"{lack} It waits until that is restored." if waits_for_a_drain(needs, nodes) else lack
 
 
 def unplaceable(needs: Needs, nodes: Collection[Node]) -> Failure:

@@ -6,7 +6,12 @@ from typing import Generic, TypeVar
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.devices.inventory import Needs, Node, Site
 from ireefleet_jobs.planning.flow import FindSites, FoundSites
-from ireefleet_jobs.planning.matching import explain_lack, sites_for, unplaceable
+from ireefleet_jobs.planning.matching import (
+    sites_for,
+    unplaceable,
+    waits_for_a_drain,
+    why_work_waits,
+)
 
 W = TypeVar("W")
 
@@ -32,7 +37,7 @@ class SiteSearches(Generic[W]):
     def lack(self, nodes: Collection[Node]) -> str:
         """What the job is searching for in vain, if anything."""
         unmet = (needs for needs in self.sought if not sites_for(needs, nodes))
-        return next((explain_lack(needs, nodes) for needs in unmet), "")
+        return next((why_work_waits(needs, nodes) for needs in unmet), "")
 
     def answers(
         self, nodes: Collection[Node], now: float, *, may_give_up: bool
@@ -43,6 +48,9 @@ class SiteSearches(Generic[W]):
             if sites := self._sites_for(search, nodes):
                 self._since.pop(search, None)
                 found = FoundSites(sites)
+            elif search.timeout and waits_for_a_drain(search.needs, nodes):
+                self._since.pop(search, None)
+                continue
             elif now - self._since.setdefault(search, now) >= search.timeout and may_give_up:
                 found = FoundSites([], unplaceable(search.needs, nodes))
             else:

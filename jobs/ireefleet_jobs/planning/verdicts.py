@@ -173,12 +173,18 @@ class PendingResult:
         return digest_of("\n".join(parts).encode())[-12:]
 
 
-def closing_verdicts(job: Job, failure: Failure) -> Iterator[Verdict]:
-    """A verdict for each result that is known without running anything, to end a job early."""
+def closing_verdicts(
+    job: Job, failure: Failure, functions: Mapping[int, Sequence[Function]] | None = None
+) -> Iterator[Verdict]:
+    """A verdict for each result that is known without running anything, to end a job early.
+
+    `functions` are those that have been found, by the index of their program.
+    """
     for indices, program, target in job.pairs():
         own = job.for_program(program)
         step = Step.IMPORT if own.import_only else Step.VERIFY if target.run else Step.COMPILE
-        for pending in PendingResult.of(indices, program, target).per_result(own, ()):
+        known = (functions or {}).get(indices[0], ())
+        for pending in PendingResult.of(indices, program, target).per_result(own, known):
             yield pending.failed(step, failure)
 
 

@@ -274,6 +274,15 @@ class JobSummary(Value):
     unexpected: int
     labels: dict[str, str] = {}
     is_pinned: bool = False
+    idle_seconds: float = 0
+    """Between its ends and its retries."""
+
+    @property
+    def seconds(self) -> float | None:
+        """How long it took, once it has finished."""
+        if not self.finished_at:
+            return None
+        return max(0, (self.finished_at - self.submitted_at).total_seconds() - self.idle_seconds)
 
 
 class Progress(Value):

@@ -205,13 +205,17 @@ def disagreement(
     other: Sequence[Array],
     tolerance: Tolerance,
     conversions: Mapping[str, str],
-) -> str:
-    """How two runs differ. Neither is taken as right: they agree if either could be expected."""
+) -> tuple[str, bool]:
+    """How two runs differ, and whether that gives the other's values first.
+
+    Neither is taken as right: they agree if either could be expected.
+    """
     judges = [OutputChecker(tolerance, conversions), OutputChecker(tolerance, conversions)]
     for judge, got, want in zip(judges, (one, other), (other, one), strict=True):
         judge.check("", names, got, want, [Argument()] * len(names))
     if not all(judge.problems for judge in judges):
-        return ""
+        return "", False
     # Where one side was demoted, only one of the two orders gets as far as the values.
     furthest = max(judges, key=lambda judge: judge.cause == _WRONG_VALUES)
-    return furthest.summary().replace("got ", "").replace(", expected ", " against ")
+    words = furthest.summary().replace("got ", "").replace(", expected ", " against ")
+    return words, furthest is judges[1]

@@ -7,6 +7,8 @@ from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.timing.statistics import SHORTEST_LEVEL, find_shifts
 
 _THRESHOLD = 0.05
+_THRESHOLD_IN_NOISE = 2.0
+"""A machine that is always busy has no quiet runs. It can still show a time that has tripled."""
 
 
 class Point(Value):
@@ -20,6 +22,10 @@ class Point(Value):
     is_noisy: bool
     shift: float | None = None
     """If a new level starts here: its time over that of the level before."""
+    changed: list[str] = []
+    """At a shift: how its job differs from that of the point before."""
+    job_name: str = ""
+    labels: dict[str, str] = {}
 
 
 class Series(Value):
@@ -38,15 +44,17 @@ class Series(Value):
 
     def with_points(self, points: Sequence[Point]) -> "Series":
         quiet = [point for point in points if not point.is_noisy]
-        shifts = find_shifts([point.median_ms for point in quiet], _THRESHOLD)
-        ratios = {quiet[index].result: ratio for index, ratio in shifts}
-        if len(quiet) < 2 * SHORTEST_LEVEL:
+        is_quiet = len(quiet) >= 2 * SHORTEST_LEVEL
+        counted, threshold = (quiet, _THRESHOLD) if is_quiet else (points, _THRESHOLD_IN_NOISE)
+        shifts = find_shifts([point.median_ms for point in counted], threshold)
+        ratios = {counted[index].result: ratio for index, ratio in shifts}
+        if not is_quiet and not shifts:
             finding = (
                 f"Too little to find shifts: {len(quiet)} of the {2 * SHORTEST_LEVEL} undisturbed "
                 "timings that it takes."
             )
         else:
-            said = [f"{r:.2f}× from job {quiet[i].job} on" for i, r in shifts]
+            said = [f"{r:.2f}× from job {counted[i].job} on" for i, r in shifts]
             finding = f"It shifted: {'; '.join(said)}." if said else "No shift."
         marked = [point.replace(shift=ratios.get(point.result)) for point in points]
         return self.replace(points=marked, finding=finding)

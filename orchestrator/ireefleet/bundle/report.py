@@ -1,17 +1,17 @@
 """The report that a bundle writes."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
-from rich.console import RenderableType
 from rich.text import Text
 
 from ireefleet.reports.listings import render_devices
+from ireefleet.reports.printing import Rendered
 from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.text import decode_text
 from ireefleet_jobs.devices.health import DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.report import AttemptLog, Report, Span
 
 
@@ -24,7 +24,18 @@ class BundleReport(Report):
     attempts: list[AttemptLog] = []
     """Those that did not end well."""
 
-    def rendered(self) -> Iterator[RenderableType]:
+    def evidence(self) -> list[Evidence]:
+        """Only the attempts, since the files are gone with the store."""
+        by_task: dict[str, list[AttemptLog]] = {}
+        for attempt in self.attempts:
+            by_task.setdefault(attempt.task, []).append(attempt)
+        return [
+            Evidence(result=each.id, attempts=attempts)
+            for each in self.results
+            if (attempts := by_task.get(f"{each.program}/{each.case} on {each.column}"))
+        ]
+
+    def rendered(self) -> Rendered:
         if self.devices:
             yield from render_devices(self.devices, self.nodes, has_a_store=False)
             yield Text()

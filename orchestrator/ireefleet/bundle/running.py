@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ireefleet.base.saving import STANDARD_OUTPUT, write, writing
 from ireefleet.base.settings import Settings
+from ireefleet.base.terminal import say
 from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
 from ireefleet.bundle.report import BundleReport
 from ireefleet.executors.executor import ExecutorSettings
@@ -64,13 +65,13 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
 
     write(options.json, report.model_dump_json(indent=2).encode())
     if options.html:
-        write(options.html, FORMATS["html"].write(report, lambda: report.timeline))
+        write(options.html, FORMATS["html"].write(report, lambda: report.timeline, report.evidence))
     print_all(
         report.rendered(),
         sys.stderr if STANDARD_OUTPUT in (options.json, options.html) else sys.stdout,
     )
     if options.json != STANDARD_OUTPUT:
-        print(printable(f"The report is in {options.json}."), file=sys.stderr)
+        say(f"The report is in {options.json}.", sys.stderr)
     return report.exit_status
 
 
@@ -127,7 +128,7 @@ def _run(
             progress = store.views.progress(job_id)
             done, total = progress.tasks.get("verify", (0, 0))
             waiting = progress.waiting or store.leases.state().pause
-            print(printable(f"verify {done}/{total}  {waiting}"), file=sys.stderr)
+            say(f"verify {done}/{total}  {waiting}", sys.stderr)
     report = BundleReport(
         **dict(store.views.report(job_id).replace(waiting=last_wait)),
         nodes=[worker.node],
@@ -144,11 +145,11 @@ if __name__ == "__main__":
     try:
         status = main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
     except FleetError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        say(f"error: {printable(str(error))}", sys.stderr)
         status = 2 if isinstance(error, RequestError) else 3
     except Exception:  # Python would exit with 1, which is a verdict on the job.
         traceback.print_exc()
-        print("error: ireefleet itself failed. Please report the lines above.", file=sys.stderr)
+        say("error: ireefleet itself failed. Please report the lines above.", sys.stderr)
         status = 3
     sys.stdout.flush()
     os._exit(status)  # A thread may still wait for a GPU that hangs.

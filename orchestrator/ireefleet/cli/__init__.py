@@ -11,16 +11,20 @@ from typing import Annotated
 import typer
 
 from ireefleet.base.module_process import allow_forking
+from ireefleet.base.terminal import say
 from ireefleet.cli import admin, browse, changes, explain, machine, run, speed, toolchains, webhooks
 from ireefleet.cli.hangup import end_on_hangup
+from ireefleet.cli.help import CommandsByTask, examples_of
 from ireefleet.cli.options import with_fleet_options
 from ireefleet_jobs.base.errors import FleetError, RequestError
-from ireefleet_jobs.base.text import is_unicode, printable
+from ireefleet_jobs.base.text import is_unicode
 
 app = typer.Typer(
     help="Compile models with IREE, check them on the hardware you have, and keep the results.",
     no_args_is_help=True,
-    add_completion=False,
+    cls=CommandsByTask,
+    epilog=examples_of(""),
+    context_settings={"max_content_width": 120},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -50,11 +54,17 @@ for command in (
     admin.serve,
     admin.gc,
 ):
-    app.command()(with_fleet_options(command))
-app.add_typer(machine.devices, name="devices")
-app.add_typer(toolchains.toolchain, name="toolchain")
-app.add_typer(admin.tokens, name="token")
-app.add_typer(webhooks.webhooks, name="webhook")
+    app.command(epilog=examples_of(command.__name__))(with_fleet_options(command))
+for name, group in (
+    ("devices", machine.devices),
+    ("toolchain", toolchains.toolchain),
+    ("token", admin.tokens),
+    ("webhook", webhooks.webhooks),
+):
+    app.add_typer(group, name=name, epilog=examples_of(name))
+    for each in group.registered_commands:
+        assert each.callback
+        each.epilog = examples_of(f"{name} {each.name or each.callback.__name__}")
 
 
 def _print_version(wanted: bool) -> None:
@@ -101,7 +111,7 @@ def main() -> None:
             raise RequestError(f"{word!a} is not UTF-8. Change it, or set PYTHONUTF8=1.")
         app(prog_name="ireefleet")
     except FleetError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        say(f"error: {error}", sys.stderr)
         sys.exit(2 if isinstance(error, RequestError) else 3)
     except BrokenPipeError:
         os._exit(1)

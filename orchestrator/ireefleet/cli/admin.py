@@ -1,11 +1,13 @@
 """Commands for whoever runs a fleet for others."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet.cli.options import (
     ConfineMode,
     Json,
@@ -132,7 +134,7 @@ def create_token(
 def list_tokens(json: Json = None) -> None:
     """List the names and roles."""
     from ireefleet.cli.output import emit
-    from ireefleet.reports.terminal import table
+    from ireefleet.reports.tables import table
 
     with open_fleet() as fleet:
         users = fleet.tokens()
@@ -148,4 +150,12 @@ def list_tokens(json: Json = None) -> None:
 def revoke_token(name: str) -> None:
     """Stop accepting a token, at once."""
     with open_fleet() as fleet:
+        if [user.name for user in fleet.tokens() if user.role == "admin"] == [name]:
+            say(
+                f"Warning: {name} has the last admin token. Without it, only a restart of the "
+                "server, or IREEFLEET_ADMIN_TOKEN there, gives you another.",
+                sys.stderr,
+            )
+            if sys.stdin.isatty():
+                typer.confirm("Revoke it?", abort=True, err=True)
         fleet.revoke_token(name)

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
+from ireefleet.cli.completion import job_names
 from ireefleet.cli.gate_options import GateOptions, gate_from_options
 from ireefleet.cli.options import (
     JobReference,
@@ -28,7 +30,11 @@ from ireefleet.cli.report_options import (
 @with_options(gate_from_options, "gate")
 def show(
     job: Annotated[
-        str, typer.Argument(help="A job's id, the start of one, a job's name, or a report's file.")
+        str,
+        typer.Argument(
+            help="A job's id, the start of one, a job's name, or a report's file.",
+            autocompletion=job_names,
+        ),
     ],
     to: Destinations,
     gate: GateOptions,
@@ -87,7 +93,10 @@ def jobs(
 
 def logs(
     reference: Annotated[
-        str, typer.Argument(metavar="RESULT|JOB", help="A result's id, or a job.")
+        str,
+        typer.Argument(
+            metavar="RESULT|JOB", help="A result's id, or a job.", autocompletion=job_names
+        ),
     ],
     match: Annotated[
         str, typer.Argument(help="Only the tasks whose step or name has this text.")
@@ -105,7 +114,10 @@ def logs(
 
 def fetch(
     reference: Annotated[
-        str, typer.Argument(metavar="DIGEST|JOB", help="An artifact (sha256:…), or a job.")
+        str,
+        typer.Argument(
+            metavar="DIGEST|JOB", help="An artifact (sha256:…), or a job.", autocompletion=job_names
+        ),
     ],
     out: Annotated[
         Path | None,
@@ -121,12 +133,15 @@ def fetch(
         name = f"{job.id}.zip" if job else reference.removeprefix("sha256:")[:16]
         path = out / name if out and out.is_dir() else out or Path(name)
         job.download(path) if job else fleet.download(reference, path)
-    print(path)
+    say(str(path))
 
 
 def repro(
     reference: Annotated[
-        str, typer.Argument(metavar="RESULT|JOB", help="A result's id, or a job.")
+        str,
+        typer.Argument(
+            metavar="RESULT|JOB", help="A result's id, or a job.", autocompletion=job_names
+        ),
     ],
     match: Annotated[str, typer.Argument(help="Of a job: the case whose name has this text.")] = "",
     out: Annotated[
@@ -145,7 +160,7 @@ def repro(
             job = None
         result_id = choose_result(job.report(), match).id if job else reference
         fleet.reproduce(result_id, path := out or Path(f"repro-{result_id}"))
-    print(path)
+    say(str(path))
 
 
 def trace(
@@ -164,7 +179,7 @@ def trace(
             path := out or Path(f"{handle.id}.trace.json"), trace_json(handle.timeline()).encode()
         )
     if str(path) != "-":
-        print(path)
+        say(str(path))
 
 
 def inspect(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet.cli.job_options import overrides_from_options
 from ireefleet.cli.options import Json, open_fleet, with_options
 from ireefleet.cli.report_options import Destinations
@@ -59,7 +60,7 @@ def bundle(
         from ireefleet.bundle.device_check import write_device_check
 
         write_device_check(file)
-        print(f"Copy it to the machine, and run: python3 {file.name}")
+        say(f"Copy it to the machine, and run: python3 {file.name}")
 
 
 def _bundle_job(
@@ -74,7 +75,7 @@ def _bundle_job(
 
     from ireefleet.bundle.making import NothingCompiledError
     from ireefleet.cli.run import follow
-    from ireefleet_jobs.base.text import counted, printable
+    from ireefleet_jobs.base.text import counted
     from ireefleet_jobs.base.units import show_size
 
     with open_fleet() as fleet, overrides.applied_to(sources) as options:
@@ -88,11 +89,9 @@ def _bundle_job(
                 wait=lambda job: follow(fleet, job, to, owns_job=True),
             )
         except NothingCompiledError as error:
-            print(error, file=sys.stderr)
+            say(str(error), sys.stderr)
             raise typer.Exit(1) from None
     cases = counted(sum(result.outcome == "compiled" for result in report.results), "run")
     said = f"{file} ({show_size(file.stat().st_size)}) carries {cases}."
-    print(
-        printable(f"{said} Copy it to the machine, and run: python3 {file.name}"), file=sys.stderr
-    )
+    say(f"{said} Copy it to the machine, and run: python3 {file.name}", sys.stderr)
     raise typer.Exit(0 if only_compiled else report.exit_status)

@@ -6,17 +6,20 @@ from typing import Annotated
 
 import typer
 
+from ireefleet.cli.completion import job_names
 from ireefleet.cli.gate_options import FailOn, Retime, wait_for_retiming
 from ireefleet.cli.options import Json, Labels, fleet_on_demand, labels_of, open_fleet
 from ireefleet.cli.report_options import Destinations
 from ireefleet_jobs.base.errors import NotFoundError, SpecError
 
-_SIDE = "A job, or a report that --json wrote."
+Side = Annotated[
+    str, typer.Argument(help="A job, or a report that --json wrote.", autocompletion=job_names)
+]
 
 
 def diff(
-    before: Annotated[str, typer.Argument(help=_SIDE)],
-    after: Annotated[str, typer.Argument(help=_SIDE)],
+    before: Side,
+    after: Side,
     fail_on: FailOn = None,
     retime: Retime = False,
     threshold: Annotated[

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
+from ireefleet.cli.completion import job_names
 from ireefleet.cli.options import Json, open_fleet
 from ireefleet.cli.report_options import Destinations
 
@@ -19,7 +21,10 @@ DEFAULT_FOLDER = Path("explained")
 
 def explain(
     reference: Annotated[
-        str, typer.Argument(metavar="JOB|RESULT", help="A job, or a result's id.")
+        str,
+        typer.Argument(
+            metavar="JOB|RESULT", help="A job, or a result's id.", autocompletion=job_names
+        ),
     ],
     text: Annotated[
         str, typer.Argument(help="Of a job: only results with this in their name.")
@@ -58,7 +63,7 @@ def follow_explanation(
     from ireefleet_jobs.base.text import printable
     from ireefleet_jobs.results.explanation_text import text_of
 
-    print(f"The explanation is job {job.id}.", file=sys.stderr)
+    say(f"The explanation is job {job.id}.", sys.stderr)
     try:
         prepare_outputs(Destinations(out=out))
         report = wait_showing_progress(job)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet_jobs.base.errors import RequestError
 
 if TYPE_CHECKING:
@@ -63,5 +64,5 @@ def gate_from_options(
 def wait_for_retiming(job: "JobHandle") -> "Report":
     from ireefleet.cli.output import wait_showing_progress
 
-    print(f"Job {job.id} times the doubtful cases again.", file=sys.stderr)
+    say(f"Job {job.id} times the doubtful cases again.", sys.stderr)
     return wait_showing_progress(job)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.cli.completion import device_kinds
 from ireefleet.cli.options import Labels, labels_of
 
 if TYPE_CHECKING:
@@ -18,7 +19,12 @@ Texts = list[str] | None
 
 def overrides_from_options(
     target: Annotated[
-        Texts, typer.Option(metavar="DEVICE[:ARCH]", help="Such as cpu or cuda:sm_80. Repeatable.")
+        Texts,
+        typer.Option(
+            metavar="DEVICE[:ARCH]",
+            help="Such as cpu or cuda:sm_80. Repeatable.",
+            autocompletion=device_kinds,
+        ),
     ] = None,
     config: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="A suite's config. Repeatable.")

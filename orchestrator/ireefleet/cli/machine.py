@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet.cli.bundling import bundle
 from ireefleet.cli.options import (
     ConfineMode,
@@ -41,7 +42,7 @@ def list_devices(context: typer.Context, json: Json = None) -> None:
 def drain(names: Devices) -> None:
     """Give them no more work. What is running ends by itself."""
     with open_fleet() as fleet:
-        print("Drained", ", ".join(fleet.drain(*names)))
+        say("Drained " + ", ".join(fleet.drain(*names)))
 
 
 @devices.command()
@@ -49,7 +50,7 @@ def drain(names: Devices) -> None:
 def restore(names: Devices) -> None:
     """End a drain or a quarantine. Each is checked before it takes work."""
     with open_fleet() as fleet:
-        print("Restored", ", ".join(fleet.restore(*names)))
+        say("Restored " + ", ".join(fleet.restore(*names)))
 
 
 @devices.command()
@@ -118,7 +119,7 @@ def doctor(json: Json = None) -> None:
     from ireefleet.base.settings import Settings
     from ireefleet.cli.output import emit
     from ireefleet.doctor import examine
-    from ireefleet.reports.terminal import table
+    from ireefleet.reports.tables import table
 
     findings = list(examine(Settings.resolve()))
     rows = [(each.subject, each.status, each.detail) for each in findings]

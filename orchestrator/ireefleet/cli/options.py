@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.cli.completion import job_names
+
 if TYPE_CHECKING:
     from ireefleet.base.settings import Settings
     from ireefleet.client.fleet import Fleet
@@ -19,7 +21,10 @@ _SECRET_OPTIONS = ("--db", "--token")
 
 Command = Callable[..., None]
 
-JobReference = Annotated[str, typer.Argument(help="A job's id, the start of one, or a job's name.")]
+JobReference = Annotated[
+    str,
+    typer.Argument(help="A job's id, the start of one, or a job's name.", autocompletion=job_names),
+]
 Json = Annotated[
     Path | None,
     typer.Option("--json", metavar="FILE", help="Also write it as JSON; - for standard output."),

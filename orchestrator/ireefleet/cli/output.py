@@ -1,31 +1,32 @@
 """Where a command's output goes: the terminal, JSON files and folders of modules."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import pydantic_core
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.text import Text
 
 from ireefleet.base.saving import STANDARD_OUTPUT, write, writing
+from ireefleet.base.terminal import fitted
 from ireefleet.bundle.report import BundleReport, read_report
 from ireefleet.cli.report_options import Destinations
 from ireefleet.client.fleet import Fleet
 from ireefleet.client.handle import JobHandle
 from ireefleet.reports.files import products
 from ireefleet.reports.formats import FORMATS
-from ireefleet.reports.printing import print_all
+from ireefleet.reports.printing import Rendered, print_all
 from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.text import counted, printable
-from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report, Span
+from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report
 
 _PLAIN_PROGRESS_EVERY = 10.0
 
 
 def emit(
-    renderables: Iterable[RenderableType],
+    renderables: Rendered,
     data: object,
     json_path: Path | None,
     *,
@@ -39,12 +40,19 @@ def emit(
 
 
 def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
-    _emit_in_all_forms(report, render_report(report), JobHandle(fleet, report.job).timeline, to)
+    write_reports(fleet, report, to)
+    emit(render_report(report), report, to.json, is_aside=STANDARD_OUTPUT in to.files.values())
     for name, digest in products(report).items() if to.out else ():
         assert to.out
         with writing(path := to.out / name):
             path.parent.mkdir(parents=True, exist_ok=True)
             fleet.download(digest, path)
+
+
+def write_reports(fleet: Fleet, report: Report, to: Destinations) -> None:
+    job = JobHandle(fleet, report.job)
+    for format, path in to.files.items():
+        write(path, FORMATS[format].write(report, job.timeline, job.evidence))
 
 
 def emit_report_file(path: Path, to: Destinations, judge: Callable[[Report], Report]) -> Report:
@@ -54,19 +62,10 @@ def emit_report_file(path: Path, to: Destinations, judge: Callable[[Report], Rep
     report = judge(read_report(path))
     assert isinstance(report, BundleReport)
     prepare_outputs(to)
-    _emit_in_all_forms(report, report.rendered(), lambda: report.timeline, to)
+    for format, file in to.files.items():
+        write(file, FORMATS[format].write(report, lambda: report.timeline, report.evidence))
+    emit(report.rendered(), report, to.json, is_aside=STANDARD_OUTPUT in to.files.values())
     return report
-
-
-def _emit_in_all_forms(
-    report: Report,
-    rendered: Iterable[RenderableType],
-    timeline: Callable[[], Sequence[Span]],
-    to: Destinations,
-) -> None:
-    for format, path in to.files.items():
-        write(path, FORMATS[format].write(report, timeline))
-    emit(rendered, report, to.json, is_aside=STANDARD_OUTPUT in to.files.values())
 
 
 def prepare_outputs(to: Destinations) -> None:
@@ -101,7 +100,7 @@ def wait_showing_progress(job: JobHandle) -> Report:
 
     def update(progress: Progress) -> None:
         for note in new_notes(progress):
-            console.print(Text(note, "yellow"))
+            console.print(Text(fitted(note, console.width), "yellow"))
         running = "".join(f"\n  {printable(label)}" for label in progress.running)
         spinner.update(text=Text.assemble(_counts(progress), (running, "dim")))
 

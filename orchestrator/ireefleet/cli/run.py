@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet.cli.explain import DEFAULT_FOLDER, follow_explanation
 from ireefleet.cli.gate_options import GateOptions, Judge, gate_from_options
 from ireefleet.cli.hangup import leave_the_terminal
@@ -21,7 +22,6 @@ from ireefleet.cli.report_options import (
 )
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.outcomes import is_failure
-from ireefleet_jobs.base.text import printable
 
 if TYPE_CHECKING:
     from ireefleet.cli.overrides import Overrides
@@ -54,7 +54,7 @@ def run(
     if update_expected:
         overrides.require_lists(sources)
     with early_agent():
-        from ireefleet.cli.output import prepare_outputs
+        from ireefleet.cli.output import prepare_outputs, write_reports
 
         prepare_outputs(to)
         with open_fleet() as fleet:
@@ -68,13 +68,15 @@ def run(
                     == 130
                 ):
                     raise typer.Exit(130)
+                if (page := to.files.get("html")) and page != Path("-"):  # Now with the findings.
+                    write_reports(fleet, report, Destinations(files={"html": page}))
     if update_expected:
         from ireefleet.submission.expectations import update_lists
 
         for line in update_lists(
             sources, overrides.configs, report.results, import_only=overrides.import_only
         ):
-            print(printable(line), file=sys.stderr)
+            say(line, sys.stderr)
     raise typer.Exit(status_of(report, fail_if_flaky))
 
 
@@ -144,7 +146,7 @@ def cancel(job: JobReference) -> None:
     """Stop a job. Its results so far stay."""
     with open_fleet() as fleet:
         (handle := fleet.job(job)).cancel()
-        print(f"Job {handle.id} is {handle.state}.")
+        say(f"Job {handle.id} is {handle.state}.")
 
 
 def retry(
@@ -163,20 +165,20 @@ def pin(job: JobReference) -> None:
     """Keep a job whole, whatever `gc` and retention remove."""
     with open_fleet() as fleet:
         (handle := fleet.job(job)).pin()
-        print(f"Job {handle.id} is pinned.")
+        say(f"Job {handle.id} is pinned.")
 
 
 def unpin(job: JobReference) -> None:
     """Let a pinned job be removed in its time."""
     with open_fleet() as fleet:
         (handle := fleet.job(job)).unpin()
-        print(f"Job {handle.id} is not pinned.")
+        say(f"Job {handle.id} is not pinned.")
 
 
 def _announce(job: "JobHandle") -> None:
     print(job.id, flush=True)
     if waiting := job.progress().waiting:
-        print(printable(f"It is queued. {waiting.replace('JOB', job.id)}"), file=sys.stderr)
+        say(f"It is queued. {waiting.replace('JOB', job.id)}", sys.stderr)
 
 
 def follow(
@@ -202,7 +204,7 @@ def follow(
             job.cancel()
             emit_report(fleet, job.report(), to)
         else:
-            print(f"Detached. To follow it again: ireefleet wait {job.id}", file=sys.stderr)
+            say(f"Detached. To follow it again: ireefleet wait {job.id}", sys.stderr)
         raise typer.Exit(130) from None
     emit_report(fleet, report := judge(report) if judge else report, to)
     return report

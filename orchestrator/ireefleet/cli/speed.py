@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet.cli.job_options import Sources, Texts, overrides_from_options
 from ireefleet.cli.options import Json, open_fleet, with_options
 from ireefleet.cli.report_options import Destinations, destinations_from_options
@@ -65,7 +66,7 @@ def compare(
             report = follow(fleet, timed.submit(fleet, sources), to, owns_job=True)
     verdicts = [result.comparison.verdict for result in report.results if result.comparison]
     if not verdicts:
-        print("Nothing was compared: no case was timed on both sides.", file=sys.stderr)
+        say("Nothing was compared: no case was timed on both sides.", sys.stderr)
     raise typer.Exit(
         report.exit_status or int(not verdicts or (fail_if_slower and "slower" in verdicts))
     )
@@ -87,9 +88,7 @@ def _compare_jobs(
         try:
             return follow(fleet, fleet.compare(before.id, after.id, settings), to, owns_job=True)
         except MissingFilesError:
-            print(
-                "`gc` has removed their files, so their recorded times are used.", file=sys.stderr
-            )
+            say("`gc` has removed their files, so their recorded times are used.", sys.stderr)
     emit_report(
         fleet, report := compare_recorded(after.report(), before.report(), settings.threshold), to
     )
@@ -117,10 +116,10 @@ def bisect(
     from ireefleet.client.bisection import follow_bisection
     from ireefleet_jobs.timing.speeds import comparison_of
 
-    def say(trial: "Trial") -> None:
-        print(
-            printable(f"{trial.toolchain} is {trial.finding}  {trial.detail}".strip()),
-            file=sys.stderr,
+    def announce(trial: "Trial") -> None:
+        say(
+            f"{trial.toolchain} is {trial.finding}  {trial.detail}".strip(),
+            sys.stderr,
         )
 
     if overrides.toolchains:
@@ -129,8 +128,8 @@ def bisect(
     row = None if between is None else [each.strip() for each in between.split(",") if each.strip()]
     with open_fleet() as fleet, overrides.applied_to(sources) as options:
         job = fleet.submit_bisection(*sources, good=good, bad=bad, between=row, **options)
-        print(f"The bisection is job {job.id}.", file=sys.stderr)
-        found = follow_bisection(job, say)
+        say(f"The bisection is job {job.id}.", sys.stderr)
+        found = follow_bisection(job, announce)
         lines = [found.message]
         if result := found.result:
             lines.append(f"{result.label}: {result.message or comparison_of(result)}")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet.cli.options import Json, open_fleet, with_fleet_options
 
 toolchain = typer.Typer(
@@ -30,11 +31,13 @@ def list_toolchains(json: Json = None) -> None:
 @with_fleet_options
 def releases(json: Json = None) -> None:
     """List the releases that nodes can install."""
+    from rich.text import Text
+
     from ireefleet.cli.output import emit
 
     with open_fleet() as fleet:
         versions = fleet.releases()
-    emit(versions, versions, json)
+    emit(map(Text, versions), versions, json)
 
 
 @toolchain.command()
@@ -55,8 +58,8 @@ def add(
     with open_fleet() as fleet:
         fleet.add_toolchain(name, *paths)
         added = next(each for each in fleet.toolchains() if each.name == name)
-    print(f"{name} is {contents_of(added)}.")
-    print(f"Registered. Use it with: ireefleet run MODEL --toolchain {name}")
+    say(f"{name} is {contents_of(added)}.")
+    say(f"Registered. Use it with: ireefleet run MODEL --toolchain {name}")
 
 
 @toolchain.command()

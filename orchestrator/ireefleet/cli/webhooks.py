@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from ireefleet.base.terminal import say
 from ireefleet.cli.options import Json, Labels, labels_of, open_fleet, with_fleet_options
 from ireefleet_jobs.base.errors import UnavailableError
-from ireefleet_jobs.base.text import printable
 
 webhooks = typer.Typer(help="Have a server tell others what happens.", no_args_is_help=True)
 
@@ -37,7 +37,7 @@ def add(
             fleet.add_webhook(name, url, events=event or (), labels=labels_of(label), format=format)
         )
         if not fleet.is_remote:
-            print(_NEEDS_A_SERVER, file=sys.stderr)
+            say(_NEEDS_A_SERVER, sys.stderr)
 
 
 @webhooks.command("list")
@@ -65,7 +65,7 @@ def send_test(name: str) -> None:
             for each in fleet.webhooks():
                 if each.name == name and each.last_try_at != earlier.get(name):
                     again = " It will be tried again." * bool(each.waiting)
-                    print(printable(each.last_error + again) if each.last_error else "Delivered.")
+                    say(each.last_error + again if each.last_error else "Delivered.")
                     raise typer.Exit(bool(each.last_error))
         why = "See `ireefleet webhook list`." if fleet.is_remote else _NEEDS_A_SERVER
     raise UnavailableError(f"The message has not been tried yet. {why}")

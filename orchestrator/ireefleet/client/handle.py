@@ -10,6 +10,7 @@ from ireefleet.base.saving import replacing
 from ireefleet.client.connection import FleetConnection
 from ireefleet.reports.files import job_files, zipped
 from ireefleet_jobs.base.errors import SchedulerError, UnavailableError, WaitTimeoutError
+from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.report import JobState, Progress, Report, Span
 
 _LONGEST_OUTAGE = 600.0
@@ -86,6 +87,10 @@ class JobHandle:
     def timeline(self) -> list[Span]:
         """The job's attempts, with when and where each ran."""
         return self._transport.timeline(self.id)
+
+    def evidence(self) -> list[Evidence]:
+        """For each failure: its source line, its wrong values, its attempts and its explanation."""
+        return self._transport.evidence(self.id)
 
     def pin(self) -> None:
         """Keep the job whole, whatever `gc` and retention remove."""

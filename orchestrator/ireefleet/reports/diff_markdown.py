@@ -34,7 +34,7 @@ def diff_blocks(diff: Diff, *, has_a_store: bool = True) -> Iterator[str]:
     yield from table("Times in doubt", ("Case", "Time"), doubts)
     if doubts and has_a_store:
         yield plain(words.advice_on_doubts(diff))
-    if differences := list(words.difference_lines(diff)):
+    if differences := list(words.difference_lines(diff.differences)):
         yield "### Between the jobs"
         yield "\n".join(f"- {plain(line)}" for line in differences[:MOST_ROWS])
 

@@ -34,7 +34,7 @@ def render_diff(diff: Diff, *, has_a_store: bool = True) -> Iterator[Text]:
     yield from _section("Times in doubt", doubts, "yellow")
     if doubts and has_a_store:
         yield _line(f"  {words.advice_on_doubts(diff)}", "dim")
-    if differences := list(words.difference_lines(diff)):
+    if differences := list(words.difference_lines(diff.differences)):
         yield from (Text(), Text("Between the jobs", "bold"), *_listed(differences, _MOST_LINES))
     yield Text()
     yield from (_line(note, "yellow") for note in diff.notes)

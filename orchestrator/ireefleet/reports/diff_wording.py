@@ -7,7 +7,7 @@ from itertools import groupby
 
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.changes.diffing import ratio_words
-from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, DiffSide, TimedCase
+from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, Difference, DiffSide, TimedCase
 from ireefleet_jobs.results.speed import Speed
 from ireefleet_jobs.spec.labels import show_labels
 
@@ -77,10 +77,10 @@ def tally_of_changes(diff: Diff) -> str:
     return ". ".join(sentences) + "."
 
 
-def difference_lines(diff: Diff) -> Iterator[str]:
+def difference_lines(differences: Sequence[Difference]) -> Iterator[str]:
     """What is alike for several programs or targets is said once."""
     alike: dict[tuple[str, str, str], list[str]] = {}
-    for each in diff.differences:
+    for each in differences:
         is_a_digest = each.what in ("sources", "cases")
         key = (each.what, "", "") if is_a_digest else (each.what, each.before, each.after)
         alike.setdefault(key, []).append(each.of)

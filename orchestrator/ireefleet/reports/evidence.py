@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -12,6 +11,7 @@ from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.protocol.records import TaskRecord
 from ireefleet_jobs.protocol.steps.compile import CompileRequest
 from ireefleet_jobs.protocol.steps.verify import VerifyRequest
+from ireefleet_jobs.results.evidence import Excerpt, MismatchGrid, WrongElement
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.comparison import Bounds, bounds_for, excess_of, precision_of
 from ireefleet_jobs.tensors.literals import show_element
@@ -23,15 +23,6 @@ _LARGEST_SOURCE = 64 << 20
 _MOST_ELEMENTS = 4 << 20
 _GRID = (24, 64)
 _MOST_PICTURES, _MOST_LISTED = 4, 8
-LEVELS = ("within the tolerance", "up to 10× the tolerance", "up to 1000×", "more, or not finite")
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    file: str
-    line: int
-    column: int
-    lines: list[tuple[int, str]]
 
 
 def excerpt_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> Excerpt | None:
@@ -44,23 +35,8 @@ def excerpt_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> Exce
     near = islice(enumerate(text, start=1), max(0, line - 1 - _CONTEXT), line + _CONTEXT)
     lines = [(n, shorten(each[:2000].decode(errors="replace").rstrip(), 400)) for n, each in near]
     is_text = not text.getvalue().startswith(b"ML\xefR")
-    return Excerpt(place[1], line, int(place[3]), lines) if lines and is_text else None
-
-
-@dataclass(frozen=True)
-class MismatchGrid:
-    """An output as a grid, in which each cell has the worst of the elements that it covers."""
-
-    name: str
-    type: TensorType
-    bounds: Bounds
-    count: int
-    levels: list[list[int]]
-    """Indices into `LEVELS`."""
-    covers: tuple[int, int]
-    is_wrapped: bool
-    worst: list[tuple[list[int], str, str, float]]
-    """Index, what it has, what was expected, and their distance."""
+    excerpt = Excerpt(file=place[1], line=line, column=int(place[3]), lines=lines)
+    return excerpt if lines and is_text else None
 
 
 def pictures_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> list[MismatchGrid]:
@@ -86,10 +62,14 @@ def _pictures(result: Result, verify: VerifyRequest, open: Opener) -> Iterator[M
             continue
         with open(output.artifact) as file:
             want = tensor.load(open)
-            got = type.view(file.read()).astype(want.dtype)
+            got = type.view(file.read())
         precision = precision_of(tensor.type.dtype, verify.conversions)
         bounds = bounds_for(want, verify.tolerance, precision)
-        excess = excess_of(got.reshape(-1), want.reshape(-1), bounds)
+        if got.dtype == want.dtype:
+            excess = excess_of(got.reshape(-1), want.reshape(-1), bounds)
+        else:  # A cast to the expected type could hide a difference, or make one up.
+            wide = np.complex128 if "c" in (got.dtype.kind, want.dtype.kind) else np.float64
+            excess = excess_of(got.reshape(-1).astype(wide), want.reshape(-1).astype(wide), bounds)
         if count := int(np.count_nonzero(excess > 0)):
             yield _picture(output.name, got, want, bounds, excess, count)
 
@@ -112,14 +92,18 @@ def _picture(
     for at in np.argsort(-excess, kind="stable")[: min(count, _MOST_LISTED)]:
         index = [int(each) for each in np.unravel_index(at, want.shape)]
         distance = float(excess[at] + np.nan_to_num(allowed[at], posinf=0))
-        worst.append((index, show_element(got.flat[at]), show_element(want.flat[at]), distance))
+        has, wants = show_element(got.flat[at]), show_element(want.flat[at])
+        worst.append(WrongElement(index=index, got=has, expected=wants, distance=f"{distance:.3g}"))
     return MismatchGrid(
-        name,
-        TensorType.of(want),
-        bounds,
-        count,
-        grid.tolist(),
-        (covers[0], covers[1]),
-        is_wrapped,
-        worst,
+        name=name,
+        type=str(TensorType.of(got)),
+        expected_type=str(TensorType.of(want)),
+        rtol=bounds.rtol,
+        atol=bounds.atol,
+        wrong=count,
+        elements=want.size,
+        levels=grid.tolist(),
+        covers=(covers[0], covers[1]),
+        is_wrapped=is_wrapped,
+        worst=worst,
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
+from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.report import Report, Span
 
 
@@ -13,16 +14,23 @@ class ReportFormat:
     suffix: str
     writer: str
     """`MODULE:FUNCTION`, which is imported only when it is wanted."""
-    has_timeline: bool = False
+    is_detailed: bool = False
+    """It also shows the timeline and the evidence, which are fetched only then."""
 
-    def write(self, report: Report, timeline: Callable[[], Sequence[Span]]) -> bytes:
+    def write(
+        self,
+        report: Report,
+        timeline: Callable[[], Sequence[Span]],
+        evidence: Callable[[], Sequence[Evidence]] = tuple,
+    ) -> bytes:
         module, _, function = self.writer.partition(":")
         writer = getattr(import_module(f"{__package__}.{module}"), function)
-        return str(writer(report, timeline()) if self.has_timeline else writer(report)).encode()
+        details = (timeline(), evidence()) if self.is_detailed else ()
+        return str(writer(report, *details)).encode()
 
 
 FORMATS = {
-    "html": ReportFormat("Report to mail (HTML)", "html", "html:html_report", has_timeline=True),
+    "html": ReportFormat("Report to mail (HTML)", "html", "html:html_report", is_detailed=True),
     "junit": ReportFormat("JUnit", "xml", "junit:junit_xml"),
     "markdown": ReportFormat("Markdown", "md", "markdown:markdown"),
     "csv": ReportFormat("CSV", "csv", "spreadsheet:csv_table"),

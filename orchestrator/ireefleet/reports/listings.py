@@ -1,11 +1,11 @@
 """Jobs, attempts, devices and artifacts, for a terminal or a pipe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from rich.console import RenderableType
 from rich.text import Text
 
-from ireefleet.reports.terminal import table
+from ireefleet.reports.printing import Rendered
+from ireefleet.reports.tables import table
 from ireefleet.reports.wording import cost_of
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
@@ -20,7 +20,6 @@ from ireefleet_jobs.spec.labels import label_words, show_labels
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.timing.history import Series
 
-Rendered = Iterator[RenderableType]
 _HEALTH_STYLES = {Health.HEALTHY: "green", Health.QUARANTINED: "red", Health.UNUSABLE: "red"}
 
 
@@ -37,9 +36,7 @@ def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool, is_filtered: bool)
             job.state.value,
             job.submitter,
             f"{job.submitted_at.astimezone():%Y-%m-%d %H:%M:%S}",
-            show_duration((job.finished_at - job.submitted_at).total_seconds())
-            if job.finished_at
-            else "",
+            "" if job.seconds is None else show_duration(job.seconds),
             str(job.results),
             str(job.unexpected),
             job.waiting,
@@ -49,7 +46,8 @@ def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool, is_filtered: bool)
         for job in jobs
     )
     headings = ("JOB", "NAME", "STATE", "BY", "SUBMITTED", "TOOK", "RESULTS", "UNEXPECTED")
-    yield table((*headings, "WAITING", "LABELS", "KEPT"), rows)
+    notes = ("WAITING", "LABELS", "KEPT")
+    yield table((*headings, *notes), rows, below=notes, optional=("TOOK", "RESULTS", "BY"))
     if is_full:
         yield Text(f"For older jobs, add: --before {jobs[-1].id}", "dim")
 
@@ -83,7 +81,11 @@ def render_webhooks(webhooks: Sequence[Webhook]) -> Rendered:
         )
         for each in webhooks
     )
-    yield table(("NAME", "HOST", "FORMAT", "EVENTS", "LABELS", "WAITING", "GIVEN UP"), rows)
+    yield table(
+        ("NAME", "HOST", "FORMAT", "EVENTS", "LABELS", "WAITING", "GIVEN UP"),
+        rows,
+        below=("EVENTS", "LABELS"),
+    )
     for each in (each for each in webhooks if each.last_try_at):
         assert each.last_try_at
         at, how = each.last_try_at.astimezone(), each.last_error or "It was delivered."
@@ -125,7 +127,7 @@ def render_devices(
         )
         for device in devices
     )
-    yield table(("DEVICE", "KIND", "ARCH", "NAME", "HEALTH", "RUNNING"), rows)
+    yield table(("DEVICE", "KIND", "ARCH", "NAME", "HEALTH", "RUNNING"), rows, below=("NAME",))
     for device in devices:
         if device.evidence:
             yield Text(printable(f"\n{device.id} is {device.health}. {device.evidence}"))
@@ -160,8 +162,13 @@ def render_history(found: Sequence[Series]) -> Rendered:
             )
             for point in series.points
         )
-        yield table(("WHEN", "JOB", "TOOLCHAIN", "MEDIAN", "INTERVAL", "NOTE"), rows)
-        yield Text(f"{series.finding}\n")
+        headings = ("WHEN", "JOB", "TOOLCHAIN", "MEDIAN", "INTERVAL", "NOTE")
+        yield table(headings, rows, optional=("INTERVAL",))
+        yield Text(series.finding)
+        for point in (point for point in series.points if point.changed):
+            job = f"{point.job} {show_labels(point.labels)}".strip()
+            yield Text(printable(f"  At job {job}: {' '.join(point.changed)}"))
+        yield Text()
 
 
 def render_case_histories(found: Sequence[CaseHistory], most_runs: int) -> Rendered:
@@ -179,7 +186,7 @@ def render_case_histories(found: Sequence[CaseHistory], most_runs: int) -> Rende
             )
             for run in history.runs[-most_runs:]
         )
-        yield table(("WHEN", "JOB", "VERDICT", "TOOLCHAIN", "LABELS"), rows)
+        yield table(("WHEN", "JOB", "VERDICT", "TOOLCHAIN", "LABELS"), rows, below=("LABELS",))
         yield Text(printable(history.finding))
         if history.failing_since and history.last_good:
             jobs = f"{history.last_good.job} {history.failing_since.job}"

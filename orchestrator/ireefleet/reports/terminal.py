@@ -1,12 +1,13 @@
 """A report for a terminal or a pipe. Users' text goes in as `Text`, so it is never markup."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
+from ireefleet.reports import terminal_summary
 from ireefleet.reports.diff_terminal import render_gate
+from ireefleet.reports.printing import ByStream, Rendered
+from ireefleet.reports.tables import TextTable, table
 from ireefleet.reports.wording import (
     method_of,
     needs_attention,
@@ -28,41 +29,55 @@ _MOST_ROWS = 200
 _MOST_NOTES = 30
 _MOST_NAMED = 4
 _GROUPED_FROM = 5
+_MOST_IN_A_TERMINAL, _MOST_TIMES_IN_A_TERMINAL = 50, 20
+_HEADINGS = (
+    *("PROGRAM", "CASE", "TARGET", "DEVICE", "OUTCOME", "OWNER"),
+    *("TIME", "FRAMEWORK", "SPEED-UP", "COMPARED"),
+)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """Without the columns that are empty throughout."""
-    cells = [[c if isinstance(c, Text) else Text(printable(c)) for c in row] for row in rows]
-    used = [i for i in range(len(headings)) if any(row[i].plain for row in cells)]
-    made = Table(box=None, pad_edge=False, header_style="bold")
-    for index in used:
-        made.add_column(headings[index], overflow="fold")
-    for row in cells:
-        made.add_row(*(row[index] for index in used))
-    return made
-
-
-def render_report(report: Report, *, has_a_store: bool = True) -> Iterator[RenderableType]:
+def render_report(report: Report, *, has_a_store: bool = True) -> Rendered:
     """Without a store, it names no command that would need one."""
+    if len(report.results) <= _MOST_IN_A_TERMINAL:
+        return _in_full(report, has_a_store)
+    return [ByStream(lambda: _in_brief(report, has_a_store), lambda: _in_full(report, has_a_store))]
+
+
+def _in_brief(report: Report, has_a_store: bool) -> Rendered:
+    """Against a baseline only what changed matters, and the gate says that."""
+    results = report.results
+    if timed := sorted((r for r in results if r.timing), key=_most_telling):
+        yield _results_table(timed[:_MOST_TIMES_IN_A_TERMINAL], results)
+        if (more := len(timed) - _MOST_TIMES_IN_A_TERMINAL) > 0:
+            yield Text(f"and {more:,} more times; --csv lists them all", "dim")
+        yield from _timing_notes(results)
+        yield Text()
+    if not report.diff:
+        yield from terminal_summary.unexpected_by_cause(results)
+    yield from terminal_summary.warnings_in_brief(results)
+    yield _summary(report)
+    if not report.diff:
+        yield from terminal_summary.next_commands(report, has_a_store=has_a_store)
+    yield from render_gate(report, has_a_store=has_a_store)
+
+
+def _most_telling(result: Result) -> tuple[bool, bool]:
+    return not result.is_winner, not result.comparison or result.comparison.verdict != "slower"
+
+
+def _results_table(shown: Sequence[Result], of_all: Sequence[Result]) -> TextTable:
+    places = {(result.target, result.device_id) for result in of_all if result.device_id}
+    rows = [_row(result, with_device=len(places) > len(dict(places))) for result in shown]
+    repeats = ["CASE"] * all(result.name == result.program for result in shown)
+    return table(_HEADINGS, rows, below=("COMPARED",), optional=(*repeats, "FRAMEWORK"))
+
+
+def _in_full(report: Report, has_a_store: bool) -> Rendered:
     results = shown = report.results
     if len(results) > _MOST_ROWS:
         shown = sorted((r for r in results if needs_attention(r) or r.timing), key=urgency)
     if shown:
-        headings = (
-            "PROGRAM",
-            "CASE",
-            "TARGET",
-            "DEVICE",
-            "OUTCOME",
-            "OWNER",
-            "TIME",
-            "FRAMEWORK",
-            "SPEED-UP",
-            "COMPARED",
-        )
-        places = {(result.target, result.device_id) for result in results if result.device_id}
-        is_spread = len(places) > len(dict(places))
-        yield table(headings, (_row(result, is_spread) for result in shown[:_MOST_ROWS]))
+        yield _results_table(shown[:_MOST_ROWS], results)
     if len(shown) > _MOST_ROWS:
         yield Text(f"and {len(shown) - _MOST_ROWS:,} more; --csv or --html lists them all", "dim")
     yield from _notes(shown, has_a_store)
@@ -99,7 +114,7 @@ def _row(result: Result, with_device: bool) -> list[str | Text]:
     ]
 
 
-def _groups(report: Report) -> Table:
+def _groups(report: Report) -> TextTable:
     programs = {result.id: result.program.rpartition("/")[2] for result in report.results}
     rows = (
         (
@@ -111,7 +126,7 @@ def _groups(report: Report) -> Table:
         )
         for group in report.groups[:_MOST_ROWS]
     )
-    return table(("FAILURES", "UNEXPECTED", "STEP", "CAUSE", "SUCH AS"), rows)
+    return table(("FAILURES", "UNEXPECTED", "STEP", "CAUSE", "SUCH AS"), rows, below=("SUCH AS",))
 
 
 def _names(results: Sequence[Result]) -> str:

@@ -143,6 +143,8 @@ class SchedulerEngine:
             case ResourcesOffered(name, slots, taken_devices):
                 self._capacity.offer(name, slots, taken_devices)
             case NodesProbed(is_whole):
+                if is_whole and not self._status.are_nodes_probed:
+                    this.transaction.devices.record_absences()
                 self._status.are_nodes_probed = is_whole
                 self._planner.wake(self._planner.jobs)
             case ClusterUnreachable(reason):

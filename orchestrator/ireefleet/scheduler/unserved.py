@@ -7,7 +7,12 @@ from ireefleet.scheduler.lifecycle import Task
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.health import Health
 from ireefleet_jobs.devices.inventory import Needs
-from ireefleet_jobs.planning.matching import explain_lack, unplaceable
+from ireefleet_jobs.planning.matching import (
+    explain_lack,
+    unplaceable,
+    waits_for_a_drain,
+    why_work_waits,
+)
 
 _PATIENCE_WITH_TROUBLE = 60.0
 """The least that work waits for a site which is there, and may come back by itself."""
@@ -17,11 +22,14 @@ class UnservedWork:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._since: dict[Needs, float] = {}
+        self._drained: set[Needs] = set()
 
     def update(self, waiting: Iterable[Needs], now: float) -> list[Needs]:
         """Those among them that are unserved."""
         unserved = [needs for needs in waiting if not self._capacity.serves(needs)]
-        self._since = {needs: self._since.get(needs, now) for needs in unserved}
+        self._drained = {each for each in unserved if waits_for_a_drain(each, self._capacity.nodes)}
+        # The time of a drain does not count against `device_timeout`.
+        self._since = {n: now if n in self._drained else self._since.get(n, now) for n in unserved}
         return unserved
 
     def verdict(self, task: Task, now: float) -> Failure | None:
@@ -45,5 +53,5 @@ class UnservedWork:
         for needs in self._since:
             if any(task.needs == needs for task in tasks):
                 trouble = self._capacity.trouble_with(needs)
-                return trouble.message if trouble else explain_lack(needs, self._capacity.nodes)
+                return trouble.message if trouble else why_work_waits(needs, self._capacity.nodes)
         return ""

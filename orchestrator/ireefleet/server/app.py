@@ -31,7 +31,7 @@ def create_app(
         redoc_url=None,
     )
     app.state.store, app.state.settings = store, settings
-    app.state.keys = Authenticator(store.tokens, admin_token)
+    app.state.keys = Authenticator(store.tokens, store.sessions, admin_token)
     app.add_middleware(AuthMiddleware, app.state.keys, max_upload)
     app.include_router(router)
     app.include_router(pages.router)

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ireefleet.server import browsers
 from ireefleet.server.problems import respond
+from ireefleet.store.sessions import Sessions
 from ireefleet.store.tokens import Tokens, hash_of
 from ireefleet_jobs.base.errors import FleetError, ForbiddenError, TooLargeError, UnauthorizedError
 from ireefleet_jobs.base.units import show_size
@@ -27,7 +28,16 @@ _SUBMIT = "/submit"
 @dataclass(frozen=True)
 class Authenticator:
     tokens: Tokens
+    sessions: Sessions
     admin_token: str | None
+
+    def user_of_session(self, secret: str) -> User:
+        if secret and (hash := self.sessions.token_hash(secret, self.admin_token)):
+            if self.admin_token and hash == hash_of(self.admin_token):
+                return ADMIN
+            if user := self.tokens.user_with_hash(hash):
+                return user
+        raise UnauthorizedError("This needs a token. Sign in with one.")
 
     def user_of(self, secret: str) -> User:
         if not secret:
@@ -58,7 +68,7 @@ class AuthMiddleware:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            _require_within(received, limit)
+            _require_within(received, limit, scope["path"])
             return message
 
         async def logging_send(message: Message) -> None:
@@ -69,15 +79,23 @@ class AuthMiddleware:
         try:
             if browsers.is_page(scope["path"]) and scope["method"] not in ("GET", "HEAD"):
                 browsers.require_own_origin(request.headers)
-            if scope["path"] != browsers.SIGN_IN:
-                scope["user"] = await run_in_threadpool(self.keys.user_of, _secret_in(request))
+            if scope["path"] not in (browsers.SIGN_IN, browsers.SIGN_OUT):
+                scope["user"] = await run_in_threadpool(self._user_of, request)
             if scope["path"] == _SUBMIT and not request.user.role.covers(Role.SUBMIT):
                 raise ForbiddenError("This token may only view. Ask an admin for another.")
-            _require_within(int(request.headers.get("content-length", 0)), limit)
+            _require_within(int(request.headers.get("content-length", 0)), limit, scope["path"])
         except FleetError as error:
             await respond(request, error)(scope, receive, logging_send)
         else:
             await self.app(scope, counting_receive, logging_send)
+
+    def _user_of(self, request: Request) -> User:
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return self.keys.user_of(secret)
+        if browsers.is_page(request.scope["path"]):
+            return self.keys.user_of_session(browsers.session_of(request))
+        return self.keys.user_of("")
 
     def _limit_for(self, scope: Scope) -> int:
         if scope["path"] == browsers.SIGN_IN:
@@ -87,14 +105,9 @@ class AuthMiddleware:
         )
 
 
-def _secret_in(request: Request) -> str:
-    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return secret
-    return browsers.token_of(request) if browsers.is_page(request.scope["path"]) else ""
-
-
-def _require_within(size: int, limit: int) -> None:
+def _require_within(size: int, limit: int, path: str) -> None:
+    if size > limit and path == browsers.SIGN_IN:
+        raise TooLargeError("That is far too long for a token. Paste only the token itself.")
     if size > limit:
         raise TooLargeError(
             f"The request is over this server's limit of {show_size(limit)}. "

@@ -3,16 +3,17 @@
 import hashlib
 import hmac
 from collections.abc import Mapping
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import urlsplit
 
 from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from ireefleet.reports.html import POLICY, render
+from ireefleet.store.sessions import LIFETIME
 from ireefleet_jobs.base.errors import ForbiddenError
 
 COOKIE = "ireefleet"
-SIGN_IN = "/signin"
+SIGN_IN, SIGN_OUT = "/signin", "/signout"
 _NOT_PAGES = ("/api/", "/metrics", "/healthz", "/readyz")
 _FORGED = "That request did not come from this server's pages. Reload the page, and try again."
 HEADERS = {
@@ -28,17 +29,17 @@ def is_page(path: str) -> bool:
     return not path.startswith(_NOT_PAGES)
 
 
-def token_of(request: Request) -> str:
-    return unquote(request.cookies.get(COOKIE, ""))
+def session_of(request: Request) -> str:
+    return request.cookies.get(COOKIE, "")
 
 
-def remember(response: Response, request: Request, token: str) -> None:
+def remember(response: Response, request: Request, session: str) -> None:
     """Lax, so that a link from a mail or from CI opens its page. No link changes anything."""
     is_secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
     response.set_cookie(
         COOKIE,
-        quote(token, safe=""),
-        max_age=30 * 86400,
+        session,
+        max_age=LIFETIME,
         httponly=True,
         samesite="lax",
         secure=is_secure,
@@ -58,7 +59,7 @@ def require_own_origin(headers: Mapping[str, str]) -> None:
 
 
 async def require_proof(request: Request) -> None:
-    """Each form carries a value that only one who knows the token can make."""
+    """Each form carries a value that only one who knows the session's secret can make."""
     given = (await request.form()).get("proof")
     if not isinstance(given, str) or not hmac.compare_digest(
         given.encode(errors="replace"), _proof(request).encode()
@@ -76,4 +77,4 @@ def go_to(path: str) -> RedirectResponse:
 
 
 def _proof(request: Request) -> str:
-    return hmac.new(token_of(request).encode(), b"form", hashlib.sha256).hexdigest()
+    return hmac.new(session_of(request).encode(), b"form", hashlib.sha256).hexdigest()

@@ -1,15 +1,20 @@
 """What changed: diffs of stored jobs, their baselines, and the jobs that time them in turns."""
 
+from itertools import pairwise
+
+from ireefleet.reports.diff_wording import difference_lines
 from ireefleet.store import Store
 from ireefleet_jobs.base.errors import NotFoundError, RequestError, suggest
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.changes.case_history import CaseHistory
+from ireefleet_jobs.changes.differences import differences
 from ireefleet_jobs.changes.retiming import doubtful_pairs, narrowed_to
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.administration import CaseFilter
 from ireefleet_jobs.spec.job_spec import JobComparison
 from ireefleet_jobs.spec.labels import REMATCH_OF
 from ireefleet_jobs.timing.comparison_jobs import compare_jobs
+from ireefleet_jobs.timing.history import Point, Series
 
 
 def rematch(store: Store, wanted: JobComparison, user: str) -> tuple[Job, list[Digest]]:
@@ -36,3 +41,21 @@ def case_history(store: Store, wanted: CaseFilter, user: str) -> list[CaseHistor
     programs = histories.programs()
     advice = suggest(wanted.name, programs) if programs else "Run it first."
     raise NotFoundError(f"No job has a program or a case called {wanted.name!r}. {advice}")
+
+
+def with_shifts_explained(store: Store, series: Series) -> Series:
+    """Each shift gets what differs between its job and the one before it."""
+
+    def explained(before: Point, after: Point) -> Point:
+        try:
+            (old_job, old), (new_job, new) = (
+                store.records.result(p.result) for p in (before, after)
+            )
+        except NotFoundError:  # Its job is being retried or removed.
+            return after
+        found = differences(store.views.setup(old_job), store.views.setup(new_job), [(old, new)])
+        same = "The toolchain, the flags and the source are as before."
+        return after.replace(changed=list(difference_lines(found)) or [same])
+
+    later = (explained(a, b) if b.shift else b for a, b in pairwise(series.points))
+    return series.replace(points=[*series.points[:1], *later])

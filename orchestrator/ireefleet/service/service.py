@@ -26,6 +26,7 @@ from ireefleet_jobs.results.administration import (
     Role,
 )
 from ireefleet_jobs.results.changes import Diff
+from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     NO_SCHEDULER,
@@ -191,6 +192,11 @@ class FleetService(AdministrationService):
     def timeline(self, job_id: str) -> list[Span]:
         return self.store.records.timeline(self.find(job_id))
 
+    def evidence(self, job_id: str) -> list[Evidence]:
+        from ireefleet.service.evidence import evidence_of_job  # It loads numpy.
+
+        return evidence_of_job(self.store, self.find(job_id))
+
     def job_record(self, job_id: str) -> JobRecord:
         job_id = self._own_job(job_id).id
         job, tasks = self.store.jobs.definition(job_id)[0], self.store.records.work_of_job(job_id)
@@ -216,8 +222,10 @@ class FleetService(AdministrationService):
             raise NotFoundError(f"`gc` has removed {min(gone)}, which it needs. Run its job again.")
 
     def history(self, name: str, target: str | None) -> list[Series]:
+        from ireefleet.service import changes
+
         if found := self.store.history.series(name, target, self.user.name):
-            return found
+            return [changes.with_shifts_explained(self.store, series) for series in found]
         programs = self.store.history.programs()
         advice = suggest(name, programs) if programs and name not in programs else ""
         raise NotFoundError(

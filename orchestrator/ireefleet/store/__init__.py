@@ -14,6 +14,7 @@ from ireefleet.store.lease import Leases
 from ireefleet.store.location import open_blob_store
 from ireefleet.store.outbox import Webhooks
 from ireefleet.store.records import TaskRecords
+from ireefleet.store.sessions import Sessions
 from ireefleet.store.tokens import Tokens
 from ireefleet.store.toolchains import Toolchains
 from ireefleet.store.views import JobViews
@@ -34,6 +35,7 @@ class Store:
     baselines: Baselines
     case_histories: CaseHistories
     webhooks: Webhooks
+    sessions: Sessions
 
     @staticmethod
     def open(settings: Settings) -> "Store":
@@ -54,6 +56,7 @@ class Store:
             Baselines(database),
             CaseHistories(database),
             Webhooks(database),
+            Sessions(database),
         )
 
     def local_paths(self) -> list[str]:

@@ -25,6 +25,9 @@ class DeviceWriter:
         self._execute = connection.execute
 
     def record_node(self, node: Node) -> None:
+        had, has = set(self._present_on(node.name)), {device.id for device in node.devices}
+        if not node.unusable:
+            self._note(sorted(had - has), "gone", "Its node no longer finds it.")
         self._execute(sa.delete(nodes).filter_by(name=node.name))
         row = {"name": node.name, "term": self._term, "seen_at": time.time(), "trouble": ""}
         self._execute(sa.insert(nodes), row | {"facts": node.model_dump_json()})
@@ -41,6 +44,8 @@ class DeviceWriter:
                 new = {"id": device.id, "node": node.name, "health": Health.UNCHECKED.value}
                 flags = {"evidence": "", "is_drained": False, "wants_check": False}
                 self._execute(self._database.insert_new(devices), probed | new | flags)
+            if device.id in known and self._last_event(device.id) in ("lost", "gone"):
+                self._note([device.id], "back", "")
             if known.get(device.id) != device:
                 what = "changed" if device.id in known else "first seen"
                 self._note([device.id], what, f"{device.name} {device.facts.get('driver', '')}")
@@ -48,6 +53,12 @@ class DeviceWriter:
     def record_departure(self, name: str, reason: str) -> None:
         self._execute(sa.update(nodes).filter_by(name=name).values(term=None, seen_at=time.time()))
         self._note(self._present_on(name), "lost", reason)
+
+    def record_absences(self) -> None:
+        """Of the nodes that were up under an earlier scheduler, and have not joined this one."""
+        absent = sa.select(nodes.c.name).where(nodes.c.term != self._term)
+        for name in self._connection.scalars(absent).all():
+            self.record_departure(name, "Its node was not there when the scheduler started.")
 
     def record_trouble(self, name: str, trouble: str) -> None:
         """Why a node is out of service. With none, it is back."""
@@ -88,6 +99,13 @@ class DeviceWriter:
         self._execute(sa.update(devices).where(devices.c.id.in_(ids)).values(values))
         self._note(ids, what, f"by {user}")
 
+    def _last_event(self, device_id: str) -> str | None:
+        query = sa.select(device_events.c.what).filter_by(device_id=device_id)
+        what: str | None = self._connection.scalar(
+            query.order_by(device_events.c.id.desc()).limit(1)
+        )
+        return what
+
     def _present_on(self, name: str) -> Sequence[str]:
         present = sa.select(devices.c.id).filter_by(node=name, is_present=True)
         return self._connection.scalars(present).all()
@@ -107,6 +125,12 @@ class Devices:
         query = query.where(lease.c.expires_at > self._database.now()).order_by(nodes.c.name)
         with self._database.reading() as connection:
             return [Node.model_validate_json(facts) for facts in connection.scalars(query)]
+
+    def await_nodes(self) -> bool:
+        """Whether a new scheduler has yet to hear from nodes that the last one had."""
+        query = sa.select(nodes.c.name).join(lease, lease.c.term != nodes.c.term)
+        with self._database.reading() as connection:
+            return connection.scalar(query.limit(1)) is not None
 
     def register(self, node: Node) -> None:
         """Record a machine that was probed with no scheduler there to do so."""
@@ -150,6 +174,7 @@ class Devices:
                 confinement=node.confinement if node else "",
                 health=health,
                 is_up=is_up,
+                is_drained=row.is_drained,
                 evidence=evidence,
                 checked_at=row.checked_at and datetime.fromtimestamp(row.checked_at, UTC),
                 is_check_pending=row.wants_check and health is not Health.UNUSABLE,
@@ -172,7 +197,12 @@ class Devices:
         return list(dict.fromkeys(found))
 
     def drain(self, ids: Sequence[str], user: str) -> None:
-        self._change(ids, "drained", user, is_drained=True)
+        in_service = sa.select(devices.c.id).where(devices.c.id.in_(ids), ~devices.c.is_drained)
+        with self._database.writing() as connection:
+            ids = connection.scalars(in_service.with_for_update()).all()
+            DeviceWriter(self._database, connection, None).change(
+                ids, "drained", user, is_drained=True
+            )
 
     def restore(self, ids: Sequence[str], user: str) -> None:
         """It is checked again before it takes work."""

@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database, Row
-from ireefleet.store.schema import timings
+from ireefleet.store.database import Database, Row, in_batches
+from ireefleet.store.labels import read_labels
+from ireefleet.store.schema import jobs, timings
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.results.report import Result
@@ -43,7 +44,11 @@ def record_timings(
             row |= {"submitter": job.submitter, "job_name": "" if job.origin else job.name}
             row |= {"source_path": verdict.source[0], "source_digest": verdict.source[1]}
             rows.append(
-                row | {"series": series.model_dump_json(), "point": point.model_dump_json()}
+                row
+                | {
+                    "series": series.model_dump_json(),
+                    "point": point.model_dump_json(exclude_defaults=True),
+                }
             )
     if rows:
         connection.execute(database.insert_or_replace(timings), rows)
@@ -85,7 +90,21 @@ class History:
                 points = [Point.model_validate_json(row.point) for row in group[:_MOST_POINTS]]
                 whose = series.replace(submitter=submitter, source=group[0].source_path)
                 found.append(whose.with_points(points[::-1]))
-        return found
+        return self._with_their_jobs(found)
+
+    def _with_their_jobs(self, found: list[Series]) -> list[Series]:
+        about: dict[str, dict[str, object]] = {}
+        with self._database.reading() as connection:
+            labels = read_labels(connection, (p.job for series in found for p in series.points))
+            for batch in in_batches(labels):
+                rows = connection.execute(
+                    sa.select(*jobs.c["id", "name"]).where(jobs.c.id.in_(batch))
+                )
+                about |= {id: {"job_name": name, "labels": labels[id]} for id, name in rows}
+        return [
+            series.replace(points=[p.replace(**about.get(p.job, {})) for p in series.points])
+            for series in found
+        ]
 
     def _latest(self, program: str, user: str) -> Sequence[Row]:
         """Newest first."""

@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -31,14 +31,17 @@ from ireefleet.store.schema import (
 )
 from ireefleet_jobs.base.errors import ConflictError, MissingFilesError, NotFoundError, RequestError
 from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Site
 from ireefleet_jobs.planning.flow import FallbackNote, Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts, closing_verdicts_elsewhere
+from ireefleet_jobs.protocol.steps.importing import Imported
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.report import JobState, Result
 from ireefleet_jobs.results.setup import Setup
+from ireefleet_jobs.tensors.signatures import Function
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
 SITES = TypeAdapter(list[Site])
@@ -82,6 +85,24 @@ def open_notes(connection: sa.Connection, job_id: str) -> list[FallbackNote]:
         for row in rows
         if case_of(row.position) not in decided
     ]
+
+
+def _known_functions(
+    connection: sa.Connection, job_id: str, job: Job
+) -> dict[int, Sequence[Function]]:
+    """By the index of each program that states no cases, and has a result for a default one."""
+    programs: dict[int, int] = {}
+    query = sa.select(*results.c["position", "task_ids"]).filter_by(job_id=job_id)
+    for position, task_ids in connection.execute(query.where(results.c.case_name != "")):
+        if not job.programs[index := int(position.partition(".")[0])].cases:
+            programs |= dict.fromkeys(json.loads(task_ids), index)
+    found: dict[int, Sequence[Function]] = {}
+    imports = sa.select(*tasks.c["id", "answer"]).filter_by(step=Step.IMPORT.value, state="done")
+    for batch in in_batches(sorted(programs)):
+        for id, answer in connection.execute(imports.where(tasks.c.id.in_(batch)).order_by("id")):
+            if functions := Imported.model_validate_json(answer).functions:
+                found.setdefault(programs[id], functions)
+    return found
 
 
 def _with_notes(verdicts: Iterable[Verdict], notes: list[FallbackNote]) -> Iterator[Verdict]:
@@ -255,6 +276,7 @@ class Jobs:
         reopening = job.values(
             state=JobState.QUEUED.value,
             finished_at=None,
+            idle_seconds=jobs.c.idle_seconds + (time.time() - jobs.c.finished_at),
             round=jobs.c.round + 1,
             traceback=None,
             conclusion=None,
@@ -301,7 +323,8 @@ class Jobs:
     def _give_the_rest(self, connection: sa.Connection, job_id: str, failure: Failure) -> None:
         """Give the failure to every case that has no result yet."""
         job, decided = read_definition(connection, job_id), decided_cases(connection, job_id)
-        noted = _with_notes(closing_verdicts(job, failure), open_notes(connection, job_id))
+        verdicts = closing_verdicts(job, failure, _known_functions(connection, job_id, job))
+        noted = _with_notes(verdicts, open_notes(connection, job_id))
         undecided = [each for each in noted if case_of(each.position) not in decided]
         if sites := [site for each in read_findings(connection, job_id).values() for site in each]:
             rows = connection.execute(

@@ -17,7 +17,7 @@ from sqlalchemy import (
     types,
 )
 
-REVISION = "0005"
+REVISION = "0006"
 
 
 class Text(TypeDecorator[str]):
@@ -72,6 +72,16 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
 )
 
+# Of browsers that have signed in.
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("hash", Text, primary_key=True),  # Of the secret in the cookie.
+    Column("name", Text, nullable=False),
+    Column("seal", Text, nullable=False),  # Ties it to the token that it was begun with.
+    Column("expires_at", Double, nullable=False),
+)
+
 jobs = Table(
     "jobs",
     metadata,
@@ -93,6 +103,7 @@ jobs = Table(
     Column("conclusion", Text),  # A Conclusion.
     Column("deadline", Double),  # When a workflow's budget ends.
     Column("unplanned", Integer, nullable=False, server_default="0"),  # Cases with no task yet.
+    Column("idle_seconds", Double, nullable=False, server_default="0"),  # Between its rounds.
     Column("is_pinned", Boolean, nullable=False, server_default=false()),
     # Retention has begun to delete its rows, so nobody may see it any more.
     Column("is_removed", Boolean, nullable=False, server_default=false()),

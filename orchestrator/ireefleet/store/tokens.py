@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 import time
+import unicodedata
 
 import sqlalchemy as sa
 
@@ -21,11 +22,21 @@ def hash_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
+def _as_it_looks(name: str) -> str:
+    """Some scripts need the two joiners, so those stay."""
+    seen = (c for c in name if unicodedata.category(c) != "Cf" or c in "\u200c\u200d")
+    return " ".join("".join(seen).split())
+
+
 class Tokens:
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def add(self, user: User, secret: str) -> None:
+        if user.name != (plain := _as_it_looks(user.name)):
+            raise RequestError(
+                f"The name {user.name!a} has a stray space or a hidden character. Use {plain!r}."
+            )
         row = {
             "name": user.name,
             "role": user.role.value,
@@ -53,7 +64,10 @@ class Tokens:
         return self._users(sa.true())
 
     def user_of(self, secret: str) -> User | None:
-        return next(iter(self._users(tokens.c.hash == hash_of(secret))), None)
+        return self.user_with_hash(hash_of(secret))
+
+    def user_with_hash(self, hash: str) -> User | None:
+        return next(iter(self._users(tokens.c.hash == hash)), None)
 
     def _users(self, condition: sa.ColumnElement[bool]) -> list[User]:
         query = (

@@ -22,6 +22,7 @@ from ireefleet_jobs.results.report import (
     Result,
     StepCount,
 )
+from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.results.triage import group_failures
 from ireefleet_jobs.spec.labels import parse_labels
 
@@ -69,6 +70,10 @@ class JobViews:
         """The file or folder that it is named after. Empty if its name was stated."""
         with self._database.reading() as connection:
             return connection.scalar(sa.select(jobs.c.origin).filter_by(id=job_id)) or ""
+
+    def setup(self, job_id: str) -> Setup:
+        with self._database.reading() as connection:
+            return read_setup(connection, job_id)
 
     def summary(self, job_id: str) -> JobSummary:
         return self._summaries([jobs.c.id == job_id], 1)[0]
@@ -167,6 +172,7 @@ class JobViews:
                 "submitted_at",
                 "finished_at",
                 "is_pinned",
+                "idle_seconds",
             ],
             count.scalar_subquery().label("results"),
             count.where(~results.c.as_expected).scalar_subquery().label("unexpected"),

@@ -103,18 +103,20 @@ def compare(request: CompareRequest, open: Opener) -> Compared:
         with open(output.artifact) as file:
             return TensorType.parse(output.type).view(file.read())
 
-    def differ(one: int, other: int) -> str:
+    def differ(one: int, other: int) -> tuple[str, bool]:
         names = [output.name for output in request.runs[one]]
         first, second = ([load(output) for output in request.runs[run]] for run in (one, other))
         return disagreement(names, first, second, request.tolerance, request.conversions)
 
     groups: list[list[int]] = []
     for run in range(len(request.runs)):
-        if group := next((group for group in groups if not differ(group[0], run)), None):
+        if group := next((group for group in groups if not differ(group[0], run)[0]), None):
             group.append(run)
         else:
             groups.append([run])
-    difference = differ(groups[0][0], groups[1][0]) if len(groups) > 1 else ""
+    difference, is_reversed = differ(groups[0][0], groups[1][0]) if len(groups) > 1 else ("", False)
+    if is_reversed:  # The groups are named in the order of their values.
+        groups[:2] = groups[1::-1]
     return Compared(groups=tuple(map(tuple, groups)), difference=difference)
 
 

@@ -26,6 +26,7 @@ from ireefleet_jobs.results.administration import (
     Retention,
     User,
 )
+from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     ArtifactRecord,
@@ -139,6 +140,10 @@ class HttpTransport:
 
     def timeline(self, job_id: str) -> list[Span]:
         return [Span.model_validate(each) for each in self._call("GET", f"jobs/{job_id}/timeline")]
+
+    def evidence(self, job_id: str) -> list[Evidence]:
+        listed = self._call("GET", f"jobs/{job_id}/evidence")
+        return [Evidence.model_validate(each) for each in listed]
 
     def job_record(self, job_id: str) -> JobRecord:
         return JobRecord.model_validate(self._call("GET", f"jobs/{job_id}/record"))

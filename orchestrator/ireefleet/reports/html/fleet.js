@@ -38,6 +38,14 @@ async function refresh() {
 }
 if (document.body.hasAttribute("data-live")) setTimeout(refresh, 1000);
 
+// The server also takes a repeated form for the first. This spares it the second upload.
+let lastSent = 0;
+document.addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (Date.now() - lastSent < 800) event.preventDefault();
+  else lastSent = Date.now();
+});
+
 document.getElementById("sieve")?.addEventListener("input", (event) => {
   const wanted = event.target.value.toLowerCase();
   for (const row of document.querySelectorAll("#matrix tbody tr")) {

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from ireefleet.reports.wording import urgency
+from ireefleet.reports.wording import owner_of, urgency, verdict_of
 from ireefleet_jobs.base.outcomes import is_failure
 from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.timing.speeds import comparison_of
 
 
 @dataclass
@@ -40,15 +41,20 @@ class Matrix:
         rows: dict[tuple[str, str | None], Row] = {}
         ranks: dict[tuple[str, str | None], tuple[bool, int]] = {}
         columns, text = dict[str, None](), text.strip().casefold()
+        named: dict[str, dict[str | None, Result]] = {}
+        for result in (result for result in results if result.case):
+            named.setdefault(result.program, {}).setdefault(result.case, result)
         for result in results:
-            key, column = (result.program, result.case), result.column
-            columns[column] = None
-            if key not in rows:
-                rows[key] = Row(result.name)
-            rows[key].cells.setdefault(column, []).append(result)
-            if _passes(result, text, show, cause):
-                rank = urgency(result)
-                ranks[key] = min(rank, ranks.get(key, rank))
+            columns[result.column] = None
+            # A result that came before its program's cases were known stands in the row of each.
+            others = () if result.case else named.get(result.program, {}).values()
+            for namesake in others or (result,):
+                if (key := (result.program, namesake.case)) not in rows:
+                    rows[key] = Row(namesake.name)
+                rows[key].cells.setdefault(result.column, []).append(result)
+                if _passes(result, text, show, cause):
+                    rank = urgency(result)
+                    ranks[key] = min(rank, ranks.get(key, rank))
         return Matrix(list(columns), [rows[key] for key in sorted(ranks, key=ranks.__getitem__)])
 
 
@@ -57,4 +63,8 @@ def _passes(result: Result, text: str, show: str, cause: str) -> bool:
         return False
     if show == "failures" and not is_failure(result.outcome):
         return False
-    return not text or text in f"{result.label} {result.outcome} {result.trend or ''}".casefold()
+    if not text:
+        return True
+    shown = (result.label, verdict_of(result), owner_of(result), comparison_of(result))
+    words = " ".join((*shown, result.trend or "", result.device_id or "", result.cause or ""))
+    return all(word in words.casefold() for word in text.split())

@@ -1,4 +1,7 @@
-"""Where the marks of each plot go, in a box that is `WIDTH` wide. The templates draw them."""
+"""Where the marks of each plot go, in a box that is `WIDTH` wide. The templates draw them.
+
+They scale those places to the page's width, but not the text, so that a plot fits a phone.
+"""
 
 import math
 from collections import Counter
@@ -15,6 +18,7 @@ WIDTH = 1000
 _MOST_LANES = 200
 _NARROWEST_BAR = 2.0
 _BINS = 80
+_ROOM_FOR_A_NAME = 0.34 * WIDTH
 Ticks = list[tuple[float, str]]
 
 
@@ -33,6 +37,7 @@ class TimelinePlot:
     ticks: Ticks = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     """By step."""
+    is_cut_short: bool = False
 
 
 def timeline(spans: Sequence[Span]) -> TimelinePlot:
@@ -43,6 +48,7 @@ def timeline(spans: Sequence[Span]) -> TimelinePlot:
     for span in spans:
         plot.seconds[span.step] = plot.seconds.get(span.step, 0) + span.end - span.start
         if (span.node, span.lane) not in lanes and len(lanes) >= _MOST_LANES:
+            plot.is_cut_short = True
             continue
         lanes.add((span.node, span.lane))
         bars = plot.nodes.setdefault(span.node, {}).setdefault(span.lane, [])
@@ -97,7 +103,9 @@ class HistoryPlot:
     dots: list[Dot]
     ticks: Ticks
     toolchains: Ticks
-    """Where each begins."""
+    """Where each begins, if they are few enough to draw."""
+    names: Ticks
+    """Those of them that have room on the narrowest screen, the latest first."""
 
 
 def course(points: Sequence[Point], height: float) -> HistoryPlot:
@@ -112,9 +120,29 @@ def course(points: Sequence[Point], height: float) -> HistoryPlot:
         for i, p in enumerate(points)
     ]
     changes = [dots[0], *(b for a, b in pairwise(dots) if a.point.toolchain != b.point.toolchain)]
-    return HistoryPlot(
-        dots, _ticks(low, high, y, 1e-3), [(d.x - step / 2, d.point.toolchain) for d in changes]
-    )
+    starts = [(dot.x - step / 2, dot.point.toolchain) for dot in changes]
+    names: Ticks = []
+    for x, name in reversed(starts):
+        if not names or min(names[-1][0], WIDTH - _ROOM_FOR_A_NAME) - x >= _ROOM_FOR_A_NAME:
+            names.append((x, name))
+    drawn = starts if len(starts) <= 20 else names
+    return HistoryPlot(dots, _ticks(low, high, y, 1e-3), drawn, [(x, _brief(n)) for x, n in names])
+
+
+def _brief(toolchain: str) -> str:
+    """Nightlies differ at their ends."""
+    return toolchain if len(toolchain) <= 12 else f"…{toolchain[-11:]}"
+
+
+def squares(levels: Sequence[Sequence[int]], side: int) -> dict[int, str]:
+    """For each level that occurs, the path of its squares. The worse, the larger."""
+    paths: dict[int, list[str]] = {}
+    for y, row in enumerate(levels):
+        for x, level in enumerate(row):
+            inner = round(side * (0.25, 0.45, 0.68, 0.94)[level])
+            left, top = (side * each + (side - inner) // 2 for each in (x, y))
+            paths.setdefault(level, []).append(f"M{left} {top}h{inner}v{inner}h-{inner}z")
+    return {level: "".join(path) for level, path in paths.items()}
 
 
 @dataclass(frozen=True)

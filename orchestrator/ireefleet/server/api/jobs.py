@@ -14,6 +14,7 @@ from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.results.administration import (
     JobFilter,
 )
+from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     AttemptLog,
@@ -97,6 +98,12 @@ def read_progress(job: str, service: Caller) -> Progress:
 def read_timeline(job: str, service: Caller) -> list[Span]:
     """When and where each of the job's attempts ran."""
     return service.timeline(job)
+
+
+@router.get("/jobs/{job}/evidence")
+def read_evidence(job: str, service: Caller) -> list[Evidence]:
+    """What shows each of the job's failures, as its page and `--html` do."""
+    return service.evidence(job)
 
 
 @router.get("/jobs/{job}/record")

@@ -1,22 +1,48 @@
-"""The devices, and tending them."""
+"""What the fleet has: its devices, which can be tended, and its toolchains."""
 
 from fastapi import APIRouter, Request, Response
 
+from ireefleet.reports.listings import contents_of
+from ireefleet.scheduler.waiting import STARTING
 from ireefleet.server.api.common import Caller
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.pages.common import PROVEN
 from ireefleet_jobs.devices.health import DeviceAction
 
-router = APIRouter(prefix="/devices")
+router = APIRouter()
 
 
-@router.get("")
+@router.get("/devices")
 def devices(request: Request, service: Caller) -> Response:
     nodes = {node.name: node for node in service.nodes()}
-    return show(request, "devices", is_live=True, devices=service.devices(), nodes=nodes)
+    lease = service.store.leases.state()
+    is_starting = not lease.is_held or lease.idle == STARTING or service.store.devices.await_nodes()
+    found = service.devices()
+    return show(
+        request, "devices", is_live=True, devices=found, nodes=nodes, is_starting=is_starting
+    )
 
 
-@router.post("/{action}", dependencies=PROVEN)
+@router.get("/toolchains")
+def toolchains(request: Request, service: Caller, name: str = "") -> Response:
+    installed: dict[str, list[str]] = {}
+    for node in service.nodes():
+        for software in (each for each in node.software if each.startswith("iree ")):
+            installed.setdefault(software.removeprefix("iree "), []).append(node.name)
+    registered = [(each, contents_of(each)) for each in service.toolchains()]
+    is_listed = name in installed or any(each.name == name for each, _ in registered)
+    unlisted = "" if is_listed else name
+    return show(
+        request, "toolchains", installed=installed, registered=registered, unlisted=unlisted
+    )
+
+
+@router.post("/devices/{action}", dependencies=PROVEN)
 def tend(service: Caller, action: DeviceAction, id: str) -> Response:
-    service.tend_devices(action, [id])
+    is_done = action == "restore" and any(
+        each.id == id and not each.is_drained and each.health != "quarantined"
+        for each in service.devices()
+    )
+    if not is_done:  # As after the first of two clicks.
+        service.tend_devices(action, [id])
     return go_to("/devices")

@@ -1,5 +1,7 @@
 """One job: its page, its downloads, cancelling and retrying."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from ireefleet.reports.files import everything, job_files, zipped
@@ -11,7 +13,7 @@ from ireefleet.server import browsers
 from ireefleet.server.api.common import Caller
 from ireefleet.server.downloads import attachment
 from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, paged
-from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.base.errors import NotFoundError, RequestError
 
 router = APIRouter(prefix="/jobs/{reference}")
 _BY_SUFFIX = {format.suffix: format for format in FORMATS.values()}
@@ -77,7 +79,9 @@ def download(service: Caller, reference: str, suffix: str) -> Response:
         case "trace.json":
             content = trace_json(service.timeline(report.job)).encode()
         case _:
-            content = _BY_SUFFIX[suffix].write(report, lambda: service.timeline(report.job))
+            timeline = partial(service.timeline, report.job)
+            evidence = partial(service.evidence, report.job)
+            content = _BY_SUFFIX[suffix].write(report, timeline, evidence)
     return attachment(iter([content]), name)
 
 
@@ -88,9 +92,16 @@ def cancel(service: Caller, reference: str) -> Response:
 
 
 @router.post("/retry", dependencies=PROVEN)
-def retry(service: Caller, reference: str) -> Response:
-    service.retry(job_id := service.summary(reference).id)
-    return browsers.go_to(f"/jobs/{job_id}")
+def retry(service: Caller, reference: str, idle: float | None = None) -> Response:
+    """`idle` tells which round the page showed, so that a second click retries nothing."""
+    job = service.summary(reference)
+    try:
+        if idle in (None, job.idle_seconds):
+            service.retry(job.id)
+    except RequestError:
+        if service.summary(job.id).idle_seconds == job.idle_seconds:
+            raise
+    return browsers.go_to(f"/jobs/{job.id}")
 
 
 @router.post("/pin", dependencies=PROVEN)

@@ -1,6 +1,7 @@
 """The queue, and submitting to it."""
 
 import posixpath
+import secrets
 from collections import Counter
 from functools import partial
 from typing import Annotated
@@ -13,7 +14,8 @@ from ireefleet.server.browsers import go_to, show
 from ireefleet.server.pages.common import PROVEN, filled_in, words_in
 from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import RequestError
-from ireefleet_jobs.base.value import digest_of_file
+from ireefleet_jobs.base.value import digest_of, digest_of_file
+from ireefleet_jobs.devices.health import Health
 from ireefleet_jobs.results.administration import JobFilter
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.spec.frontends import FRONTENDS
@@ -61,6 +63,7 @@ def queue(
         older=latest[-1].id if len(latest) == wanted.limit else None,
         targets=_targets(service),
         suffixes=_SUFFIXES,
+        form_id=secrets.token_hex(8),
     )
 
 
@@ -71,7 +74,9 @@ def submit(
     target: Annotated[list[str] | None, Form()] = None,
     job_name: Annotated[str, Form()] = "",
     benchmark: Annotated[bool, Form()] = False,
+    form_id: Annotated[str, Form()] = "",
 ) -> Response:
+    """The same form with the same content makes one job, however often it is sent."""
     named = {
         "/dropped/" + posixpath.basename((each.filename or "").replace("\\", "/")): each.file
         for each in files
@@ -80,7 +85,10 @@ def submit(
         raise RequestError(
             f"None of the files is a model. Choose one that ends in {', '.join(_SUFFIXES)}."
         )
-    if not target and _targets(service):
+    offered = _targets(service)
+    if gone := [each for each in target or () if each not in offered]:
+        raise RequestError(f"The fleet no longer has {gone[0]}. Go back, and tick another target.")
+    if not target and offered:
         raise RequestError("No target is ticked. Go back, and tick one.")
     digests = {}
     for path, file in named.items():
@@ -93,10 +101,14 @@ def submit(
         "target": [{"device": each} for each in target or ()],
         "program": [{"source": path, "files": others, "benchmark": benchmark} for path in models],
     }
-    return go_to(f"/jobs/{service.submit(Submission(spec=JobSpec.of(spec), files=digests), None)}")
+    submission = Submission(spec=JobSpec.of(spec), files=digests)
+    key = digest_of((form_id + submission.model_dump_json()).encode()) if form_id else None
+    return go_to(f"/jobs/{service.submit(submission, key)}")
 
 
 def _targets(service: FleetService) -> dict[str, str]:
-    """The kinds of device that are up, each with how many there are."""
-    kinds = Counter(d.kind for node in service.nodes() for d in node.devices if not d.is_emulated)
+    """The kinds of device that can take work, each with how many there are."""
+    broken = {d.id for d in service.devices() if d.health in (Health.QUARANTINED, Health.OFFLINE)}
+    devices = (device for node in service.nodes() for device in node.devices)
+    kinds = Counter(d.kind for d in devices if not d.is_emulated and d.id not in broken)
     return {kind: f"×{count}" for kind, count in kinds.items()}

@@ -5,15 +5,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ireefleet.reports.evidence import LEVELS, excerpt_of, pictures_of
 from ireefleet.server.api.common import Caller, DigestInPath
 from ireefleet.server.browsers import go_to, show
 from ireefleet.server.downloads import attachment
 from ireefleet.server.pages.common import PROVEN
+from ireefleet.service.evidence import evidence_of
 from ireefleet.service.service import FleetService
-from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.outcomes import is_failure
-from ireefleet_jobs.protocol.steps.importing import ImportRequest
 from ireefleet_jobs.results.administration import CaseFilter
 from ireefleet_jobs.results.explanation import ExplainSettings
 from ireefleet_jobs.results.pairing import has_no_case_name
@@ -25,30 +23,18 @@ router = APIRouter()
 
 @router.get("/results/{result_id}")
 def result_page(request: Request, service: Caller, result_id: str) -> Response:
-    records, open = service.store.records, service.store.artifacts.open
-    (job_id, result), work = records.result(result_id), []
-    job = service.summary(job_id)
-    evidence: dict[str, Any]
-    try:
-        work = records.work_behind(result_id)
-        evidence = {
-            "excerpt": excerpt_of(result, work, open),
-            "pictures": pictures_of(result, work, open),
-        }
-    except NotFoundError:
-        evidence = {"gone": "Its files are no longer in the store. Run the job again to see more."}
+    job_id, result = service.store.records.result(result_id)
+    job, evidence = service.summary(job_id), evidence_of(service.store, result)
     return show(
         request,
         "result",
         job=job,
         result=result,
-        attempts=service.logs(result_id),
-        has_reproducer=any(isinstance(each.request, ImportRequest) for each in work),
-        levels=LEVELS,
+        evidence=evidence,
+        has_reproducer=not evidence.is_gone and any(a.step == "import" for a in evidence.attempts),
         can_be_explained=is_failure(result.outcome),
         **_explanation_of(service, result_id),
         **_history_of(service, job, result),
-        **evidence,
     )
 
 
@@ -67,13 +53,12 @@ def _history_of(service: FleetService, job: JobSummary, result: Result) -> dict[
 def _explanation_of(service: FleetService, result_id: str) -> dict[str, Any]:
     if not (job_id := service.store.records.latest_to_explain(result_id)):
         return {}
-    search, found = service.summary(job_id), service.explanations(job_id).explanations
+    search = service.summary(job_id)
     is_live = not search.state.is_finished
     return {
         "search": search,
         "is_live": is_live,
         "progress": service.progress(job_id) if is_live else None,
-        "explanation": next((each for each in found if each.result == result_id), None),
     }
 
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, Request, Response
 
-from ireefleet.server.browsers import COOKIE, SIGN_IN, go_to, remember, show
-from ireefleet.server.pages.common import PROVEN
+from ireefleet.server.browsers import COOKIE, SIGN_IN, SIGN_OUT, go_to, remember, session_of, show
 from ireefleet_jobs.base.errors import UnauthorizedError
 
 router = APIRouter()
@@ -19,16 +18,21 @@ def form(request: Request, next: str = "/") -> Response:
 
 @router.post(SIGN_IN)
 def sign_in(request: Request, token: Annotated[str, Form()] = "", next: str = "/") -> Response:
+    sessions = request.app.state.store.sessions
     try:
-        request.app.state.keys.user_of(token.strip() or "-")
+        user = request.app.state.keys.user_of(token.strip() or "-")
     except UnauthorizedError as error:
         return show(request, "signin", 401, next=next, problem=str(error))
     is_ours = re.fullmatch(r"/(?![/\\])[!-~]*", next)
-    remember(response := go_to(next if is_ours else "/"), request, token.strip())
+    sessions.end(session_of(request))
+    session = sessions.begin(user.name, token.strip())
+    remember(response := go_to(next if is_ours else "/"), request, session)
     return response
 
 
-@router.post("/signout", dependencies=PROVEN)
-def sign_out() -> Response:
+@router.post(SIGN_OUT)
+def sign_out(request: Request) -> Response:
+    """It asks for our origin but for no proof, which a tab of an earlier session would lack."""
+    request.app.state.store.sessions.end(session_of(request))
     (response := go_to(SIGN_IN)).delete_cookie(COOKIE)
     return response

@@ -4,14 +4,30 @@ from fastapi import APIRouter, Request, Response
 
 from ireefleet.server.api.common import Caller
 from ireefleet.server.browsers import show
+from ireefleet.server.pages.common import Page, paged
+from ireefleet_jobs.base.errors import NotFoundError
 
 router = APIRouter()
-_MOST_SERIES = 50
+_SERIES_PER_PAGE = 10
 
 
 @router.get("/history")
-def history(request: Request, service: Caller, name: str = "") -> Response:
+def history(request: Request, service: Caller, name: str = "", page: Page = 1) -> Response:
     programs = service.store.history.programs()
-    name = name or next(iter(programs), "")
-    found = sorted(service.history(name, None) if name else [], key=lambda each: -len(each.points))
-    return show(request, "history", programs=programs, name=name, found=found[:_MOST_SERIES])
+    name, found, problem = name.strip() or next(iter(programs), ""), [], ""
+    try:
+        found = service.history(name, None) if name else []
+    except NotFoundError as error:
+        problem = str(error)
+    return show(
+        request,
+        "history",
+        404 if problem else 200,
+        programs=programs,
+        name=name,
+        problem=problem,
+        found=paged(sorted(found, key=lambda each: -len(each.points)), page, _SERIES_PER_PAGE),
+        total=len(found),
+        page=page,
+        size=_SERIES_PER_PAGE,
+    )
