@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Many tests wait for a process or a timeout, so one worker more than the cores keeps those busy.
 PYTEST := $(BIN)/pytest --numprocesses=$$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses=4 --dist=loadfile
 
-.PHONY: bytecode demo bundle test test-ray test-slow test-long test-cluster test-images chaos lint
+.PHONY: bytecode demo bundle reference site test test-ray test-slow test-long test-cluster test-images chaos lint
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
@@ -16,6 +16,15 @@ TARGETS ?= cuda:sm_80 vulkan
 bundle: .venv/has-demo
 	@mkdir -p dist
 	$(BIN)/ireefleet devices bundle dist/gpu.pyz $(SOURCES) $(TARGETS:%=--target %) --only-compiled
+
+# The pages of the manual that are made from the code.
+reference: .venv/has-dev
+	$(BIN)/python tools/reference.py
+	$(BIN)/python -m ireefleet_jobs.spec.json_schema > docs/job.schema.json
+
+# The manual as a site with search, in dist/site.
+site: .venv/has-dev
+	$(BIN)/mkdocs build --site-dir dist/site
 
 test: .venv/has-dev bytecode
 	$(PYTEST)

@@ -70,7 +70,8 @@ def test_a_job_runs_again_elsewhere_without_its_files_and_the_diff_says_what_dif
     assert (only(again).target, only(again).outcome) == ("cpu", "passed")
     assert again.labels == {"branch": "again", "resubmit_of": first.job, "why": "test"}
     differences = {each.what: each.before for each in fleet.diff(first, again).differences}
-    assert (set(differences), differences["flags"]) == ({"flags", "devices"}, "--iree-opt-level=O1")
+    assert set(differences) == {"flags", "architecture", "devices"}
+    assert differences["flags"] == "--iree-opt-level=O1"
     same = fleet.resubmit(first.job).wait()
     assert fleet.gate(same, {"branch": "again"}).gate.baseline.before == first.job
     with pytest.raises(RequestError, match="not registered"):
@@ -93,6 +94,9 @@ def test_retiming_settles_the_timed_cases_in_turns_and_leaves_histories_alone(fl
     assert len(fleet.job(diff.retimed_by).report().results) == 2
     assert len(fleet.history("retimed")[0].points) == 2
     assert [len(each.runs) for each in fleet.case_history("retimed")] == [2, 2]
+    assert fleet.diff(before.job, after.job).retimed_by == diff.retimed_by
+    with pytest.raises(RequestError, match="would mean 500%"):
+        fleet.diff(before, after, threshold="5")
     stranger = before.replace(job="0123456789ab")
     assert fleet.gate(after, stranger, retime=True).exit_status == 3
 
@@ -112,3 +116,21 @@ def test_a_server_prunes_by_itself_but_not_in_a_dry_run(tmp_path):
         assert [job.id for job in fleet.jobs()] == [pinned.id]
         fleet.reproduce(only(fleet.job(pinned.id).report()).id, tmp_path / "repro")
         assert only(fleet.resubmit(pinned.id).wait()).outcome == "ran"
+
+
+def test_a_job_that_left_something_out_or_is_of_another_model_hides_no_break(fleet):
+    def run(name="gated", expect="2xf32=2", select=None, target=VMVX, **labels):
+        cases = [{"name": "kept"}, {"name": "other", "inputs": "2xf32=1", "expect": expect}]
+        spec = job_of(adds(1.0), *cases, target=target, program={"name": name}, labels=labels)
+        return fleet.submit(spec, select=select).wait()
+
+    whole = run(branch="partial")
+    run(branch="partial", select="kept")
+    run(branch="partial", target=VMVX | {"run": False})
+    broken = run(expect="2xf32=9", branch="partial")
+    gated = fleet.gate(broken, "branch=partial")
+    assert (gated.exit_status, gated.diff.before) == (1, whole.job)
+    assert fleet.case_history("gated/other")[0].last_good.job == whole.job
+    stranger = fleet.gate(run("another model", "2xf32=9"), "branch=partial", fail_on="slower")
+    assert (stranger.exit_status, "excuses no failure" in stranger.gate.message) == (1, True)
+    assert "no slowdown could be seen" in fleet.gate(whole, whole, fail_on="slower").gate.message

@@ -9,7 +9,7 @@ from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.results.pairing import has_no_case_name
 from ireefleet_jobs.results.report import Result, Trend
-from ireefleet_jobs.spec.labels import line_of_work, show_labels
+from ireefleet_jobs.spec.labels import is_in_line, show_labels
 
 MOST_RUNS = 400
 
@@ -140,16 +140,14 @@ def _verdicts(runs: Sequence[CaseRun]) -> list[CaseRun]:
     A run that stopped short of the step at which the case last failed says nothing about it.
     """
     judged = [run for run in runs if run.outcome not in (*NO_VERDICT, Outcome.SKIPPED)]
+    judged = [run for run in judged if is_in_line(run.labels, of=judged[-1].labels)]
+    failed_at = next((Step(run.step) for run in reversed(judged) if run.has_failed), None)
     by_job: dict[str, CaseRun] = {}
-    failed_at = None
     for run in judged:
-        if line_of_work(run.labels) != line_of_work(judged[-1].labels):
-            continue
         is_shallow = run.outcome in (Outcome.IMPORTED, Outcome.COMPILED)
-        if is_shallow and failed_at and not Step(run.step).reaches(failed_at):
-            continue
-        if run.has_failed or run.job not in by_job:
-            by_job[run.job], failed_at = run, Step(run.step) if run.has_failed else None
+        says_nothing = is_shallow and failed_at and not Step(run.step).reaches(failed_at)
+        if not says_nothing and (run.has_failed or run.job not in by_job):
+            by_job[run.job] = run
     return list(by_job.values())[::-1]
 
 

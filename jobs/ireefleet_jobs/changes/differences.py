@@ -34,7 +34,7 @@ def differences(
             found += _other_flags(columns[1], old_flags, new_flags)
         for names in programs:
             found += _of_programs(before, after, *names)
-    order = ["toolchain", "flags", "devices", "sources", "cases"]
+    order = ["toolchain", "flags", "architecture", "devices", "sources", "cases"]
     return sorted(found, key=lambda each: order.index(each.what))
 
 
@@ -43,11 +43,14 @@ def _toolchain(result: Result) -> str:
 
 
 def _device(result: Result) -> str:
-    about = ", ".join(filter(None, (result.arch, "emulated" * result.emulated)))
-    return f"{result.device_id} ({about})".removesuffix(" ()") if result.device_id else ""
+    return (result.device_id or "") + " (emulated)" * result.emulated
 
 
-_FACTS: dict[str, Callable[[Result], str]] = {"toolchain": _toolchain, "devices": _device}
+_FACTS: dict[str, Callable[[Result], str]] = {
+    "toolchain": _toolchain,
+    "architecture": lambda result: result.arch or "",
+    "devices": _device,
+}
 
 
 def _listed(names: set[str]) -> str:

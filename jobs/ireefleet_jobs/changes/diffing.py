@@ -1,7 +1,7 @@
 """The one diff of two jobs, which the command, Python, the route and the pages all show."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ireefleet_jobs.base.errors import RequestError
@@ -19,7 +19,8 @@ from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, DiffSide, T
 from ireefleet_jobs.results.pairing import Pair, has_no_case_name, pair_results
 from ireefleet_jobs.results.report import CompileCost, Report, Result
 from ireefleet_jobs.results.speed import Comparison, Speed
-from ireefleet_jobs.timing.speeds import compare_separate_runs
+from ireefleet_jobs.timing.speeds import compare_separate_runs, speed_of
+from ireefleet_jobs.timing.statistics import Estimate
 
 THRESHOLD = 0.05
 _SIZE_THRESHOLD = 0.05
@@ -57,7 +58,7 @@ def diff_reports(
         unchecked=sorted(found.unchecked, key=lambda each: not each.may_hide_a_change),
         times=found.times,
         retimed_by=retimed.job if retimed else None,
-        notes=[note for report in (before, after) for note in _notes(report)],
+        notes=[*_notes(before), *_notes(after), *_other_names(both)],
     )
 
 
@@ -111,8 +112,11 @@ class _Findings:
         in_turns = min(again, key=lambda each: each.device_id != new.device_id, default=None)
         if in_turns and in_turns.comparison:
             comparison, timing = in_turns.comparison, in_turns.timing
-            if comparison.is_unlike:
-                comparison = comparison.replace(verdict=Speed.INCONCLUSIVE)
+            ratio = Estimate(comparison.ratio, comparison.ci_low, comparison.ci_high)
+            verdict = speed_of(ratio, self._threshold)  # That job may have had another one.
+            comparison = comparison.replace(
+                verdict=Speed.INCONCLUSIVE if comparison.is_unlike else verdict
+            )
         else:
             if in_turns and not is_failure(new.outcome):
                 why = in_turns.message.partition("\n")[0] or " ".join(in_turns.warnings)
@@ -186,6 +190,14 @@ def _by_urgency(changes: list[Change]) -> list[Change]:
 
 def _side(report: Report) -> DiffSide:
     return DiffSide(name=report.name, labels=report.labels, is_finished=report.state.is_finished)
+
+
+def _other_names(pairs: Sequence[tuple[Result, Result]]) -> Iterator[str]:
+    for old, new in pairs[:1]:
+        if old.program != new.program:
+            yield f"Each job has one program, so {old.program} is compared with {new.program}."
+        if old.stated_column != new.stated_column:
+            yield f"Each job has one target, so {old.column} is compared with {new.column}."
 
 
 def _notes(report: Report) -> Iterator[str]:

@@ -8,16 +8,33 @@ from ireefleet_jobs.results.changes import Diff, DiffContext, Gate
 from ireefleet_jobs.results.report import Report
 
 
-def gated(report: Report, diff: Diff, fail_on: Sequence[str], obstacle: str = "") -> Report:
+def share_a_name(one: Report, other: Report) -> bool:
+    """Whether they have a program and a target in common."""
+    ours, theirs = ({(r.program, r.target) for r in each.results} for each in (one, other))
+    return not ours.isdisjoint(theirs)
+
+
+def gated(
+    report: Report,
+    diff: Diff,
+    fail_on: Sequence[str],
+    obstacle: str = "",
+    *,
+    is_a_guess: bool = False,
+) -> Report:
     """The report with its changes. A baseline that shares no case with it is as good as none.
 
-    `obstacle` is why a check that was asked for could not be made.
+    `obstacle` is why a check that was asked for could not be made. A baseline is a guess if a
+    search found it, and it pairs only by having one program: it may be of another model altogether.
     """
     if not diff.compared:
         why = f"The baseline, job {diff.before}, has no case in common with this job."
         return judged_by_itself(report, why, fail_on)
     status = diff.exit_status(fail_on)
-    message = _message(diff, fail_on, status)
+    message = " ".join([_message(diff, fail_on, status), *diff.caveats(fail_on)])
+    if is_a_guess and not status and (own := report.replace(gate=None).exit_status):
+        status = own
+        message = "The gate fails: a baseline of another program or target excuses no failure."
     if obstacle:
         message = f"{message if status else 'The gate has no verdict.'} {obstacle}"
     gate = Gate(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from ireefleet_jobs.base.errors import SpecError
 from ireefleet_jobs.base.outcomes import Outcome
 from ireefleet_jobs.resolve.job import Job, JobProgram
 from ireefleet_jobs.results.pairing import pair_results
@@ -18,11 +19,15 @@ def retiming_settings(
     threshold: float | str | None = None, budget: float | str | None = None
 ) -> Benchmark:
     stated = {"threshold": threshold, "budget": _BUDGET if budget is None else budget}
-    return Benchmark.of({key: value for key, value in stated.items() if value is not None})
+    settings = Benchmark.of({key: value for key, value in stated.items() if value is not None})
+    if isinstance(threshold, str) and "%" not in threshold and settings.threshold >= 1:
+        problem = f"{threshold} would mean {settings.threshold:.0%}. Write it like {threshold}%."
+        raise SpecError(problem, ("threshold",))
+    return settings
 
 
 def doubtful_pairs(before: Report, after: Report, threshold: float) -> list[tuple[Result, Result]]:
-    """The cases that either job timed, or if neither timed any, all that ran in both.
+    """The cases that either job timed, or if neither timed any, all whose code changed.
 
     A machine's drift can hide a change as well as feign one. So recorded times settle a case only
     if they are the same and its code is too. The variants of a sweep cannot be timed in turns.
@@ -33,8 +38,9 @@ def doubtful_pairs(before: Report, after: Report, threshold: float) -> list[tupl
         if old and new and old.outcome in _HAS_RUN and new.outcome in _HAS_RUN
         if all(each.stated_column == each.target and not each.emulated for each in (old, new))
     ]
-    timed = [(old, new) for old, new in ran if old.timing or new.timing]
-    return [pair for pair in timed or ran if not _is_settled(*pair, threshold)]
+    if timed := [(old, new) for old, new in ran if old.timing or new.timing]:
+        return [pair for pair in timed if not _is_settled(*pair, threshold)]
+    return [pair for pair in ran if not is_same_code(*pair)]
 
 
 def _is_settled(old: Result, new: Result, threshold: float) -> bool:

@@ -13,7 +13,7 @@ from ireefleet_jobs.resolve.job import (
     Files,
 )
 from ireefleet_jobs.resolve.uploads import Uploads
-from ireefleet_jobs.spec.job_spec import Submission
+from ireefleet_jobs.spec.requests import Submission
 from ireefleet_jobs.tensors.sources import Opener
 
 

@@ -211,6 +211,7 @@ class Job(Value):
     targets: tuple[JobTarget, ...]
     programs: tuple[JobProgram, ...]
     labels: Annotated[dict[str, str], OMITTED_IF_EMPTY] = {}
+    selection: Annotated[str, OMITTED_IF_EMPTY] = ""
     bundling: Bundling | None = None
     workflow: StoredWorkflow | None = None
     """If it has one, that decides what runs, and it has no programs or targets of its own."""
@@ -231,6 +232,12 @@ class Job(Value):
         priorities = (each.settings.get("priority", self.priority) for each in self.programs)
         return max(priorities, default=self.priority)
 
+    @property
+    def scope(self) -> str:
+        """What it leaves out: the running, or the cases not selected. Empty if nothing."""
+        depth = "" if any(target.run for target in self.targets) else "compile"
+        return f"{'import' if self.import_only else depth} {self.selection}".strip()
+
     def for_program(self, program: JobProgram) -> "Job":
         """The job with the settings that hold for this program."""
         if not program.settings:
@@ -245,7 +252,11 @@ class Job(Value):
 
         A source in memory is written to a new folder each time.
         """
-        places: dict[str, Any] = {"programs": {"__all__": {"path"}}, "labels": True}
+        places: dict[str, Any] = {
+            "programs": {"__all__": {"path"}},
+            "labels": True,
+            "selection": True,
+        }
         return self.model_dump(exclude=places) == other.model_dump(exclude=places)
 
     def is_compared(self, program: JobProgram, target: JobTarget) -> bool:

@@ -44,6 +44,7 @@ class Resolver(ResolveContext):
         job = Job(
             name=spec.name or programs[0].name,
             labels=spec.labels,
+            selection=self.submission.selection,
             priority=spec.priority,
             cache=spec.cache,
             import_only=spec.import_only,

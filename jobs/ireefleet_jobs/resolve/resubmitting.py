@@ -8,8 +8,9 @@ from ireefleet_jobs.base.errors import RequestError, at
 from ireefleet_jobs.resolve.context import ResolveContext
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.resolve.targets import resolve_target
-from ireefleet_jobs.spec.job_spec import JobSpec, Resubmission, Target
+from ireefleet_jobs.spec.job_spec import JobSpec, Target
 from ireefleet_jobs.spec.labels import RESUBMIT_OF
+from ireefleet_jobs.spec.requests import Resubmission
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.spec.fields import Duration, Many, Name, Priority, Size, Spec
-from ireefleet_jobs.spec.labels import label_words, parse_labels
+from ireefleet_jobs.spec.labels import REMATCH_OF, label_words, parse_labels
 
 
 class Role(StrEnum):
@@ -48,6 +48,11 @@ class JobFilter(Spec):
     before: Name | None = None
     """The last job of the previous page."""
     limit: Annotated[int, Field(ge=1, le=10_000)] = 20
+
+
+def rematches_of(before: str, after: str) -> JobFilter:
+    """Finds the latest job that timed these two against each other."""
+    return JobFilter(label=(f"{REMATCH_OF}={before} {after}",), limit=1)
 
 
 class BaselineFilter(Spec):

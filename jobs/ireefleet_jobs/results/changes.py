@@ -91,7 +91,7 @@ class TimedCase(PairedCase):
 class Difference(Value):
     """Something that the two jobs were given, or ran on, and that is not the same."""
 
-    what: Literal["toolchain", "flags", "sources", "cases", "devices"]
+    what: Literal["toolchain", "flags", "sources", "cases", "devices", "architecture"]
     of: str
     """A target or a program."""
     before: str
@@ -136,6 +136,14 @@ class Diff(DiffContext):
 
     def of_kind(self, kind: str) -> list[Change]:
         return [change for change in self.changes if change.kind == kind]
+
+    def caveats(self, fail_on: Collection[str]) -> list[str]:
+        """What those kinds ask for, and could not be checked."""
+        if ChangeKind.SLOWER not in fail_on:
+            return []
+        if not self.times:
+            return ["No case was timed in both jobs, so no slowdown could be seen."]
+        return ["A slowdown may hide among the times that are in doubt."] * bool(self.doubtful)
 
     def exit_status(self, fail_on: FailOn = "broke") -> int:
         """1 for a change of those kinds, 4 for an unfinished job, 3 if one may be hidden."""

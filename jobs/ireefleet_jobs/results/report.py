@@ -221,8 +221,9 @@ class Report(Value):
     setup: Setup | None = None
     """Of a finished job."""
     changes: list[Change] | None = None
+    """Against its baseline, if it was held against one."""
     gate: Gate | None = None
-    """These two are set by holding the job against a baseline."""
+    """The verdict of that comparison."""
 
     @property
     def diff(self) -> Diff | None:

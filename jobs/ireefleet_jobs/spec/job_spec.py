@@ -19,7 +19,7 @@ from ireefleet_jobs.base.errors import SpecError, at, suggest
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.units import parse_share
-from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, CheckedDigest, Value
+from ireefleet_jobs.base.value import OMITTED_IF_EMPTY
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.iree.spellings import OTHER_DEVICE_NAMES
 from ireefleet_jobs.spec.fields import (
@@ -78,7 +78,7 @@ def _as_axes(value: object) -> object:
     return [value] if is_flat else value
 
 
-def _version_as_text(value: object) -> object:
+def version_as_text(value: object) -> object:
     if isinstance(value, float):
         raise ValueError(f'write a version in quotes, as in "3.10.0". As a number, it is {value}.')
     return value.strip() if isinstance(value, str) else value
@@ -96,18 +96,26 @@ class Random(Spec):
     """A tensor of seeded uniform values in `[low, high)`."""
 
     random: str
+    """Its type, such as `8x3xf32`."""
     low: float | None = None
+    """By default −1 for floats, and 0 for integers."""
     high: float | None = None
+    """By default 1 for floats, and 2 for integers."""
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
+    """By default the tensor's position."""
 
 
 class Formula(Spec):
     """A tensor of `coeff * numpy.random.rand() + offset`, after `numpy.random.seed(seed)`."""
 
     formula: str
+    """Its type, such as `8x3xf32`."""
     coeff: float = 1
+    """The factor."""
     offset: float = 0
+    """What is added."""
     seed: Annotated[StrictInt, Field(ge=0, lt=1 << 32)] = 0
+    """For numpy's generator."""
     skip: Annotated[StrictInt, Field(ge=0, le=1 << 28)] = 0
     """How many numbers to draw and drop first."""
 
@@ -152,14 +160,18 @@ Tensors = Annotated[SerializeAsAny[Any], PlainValidator(_tensors)]
 
 
 class Accept(Spec):
-    """What must hold of each output as a whole, in place of the elementwise rule."""
+    """What must hold of each output as a whole, in place of the tolerances. See docs/checks.md."""
 
     cosine: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The least cosine similarity."""
     top_k: Annotated[int, Field(ge=1)] | None = None
+    """How many of the largest elements must be at the same places."""
     psnr: Annotated[float, Field(gt=0, le=300)] | None = None
+    """The least peak signal-to-noise ratio, in dB."""
     outliers: (
         Annotated[float, Field(ge=0, lt=1), BeforeValidator(parse_share, float | str)] | None
     ) = None
+    """The largest share of elements that may be beyond the tolerances."""
 
     @model_validator(mode="after")
     def _require_one(self) -> "Accept":
@@ -169,11 +181,12 @@ class Accept(Spec):
 
 
 class Reference(Spec):
-    """What gives the right outputs: a function of numpy arrays, or another target."""
+    """What gives the right outputs. It has one of these two keys."""
 
     function: Annotated[str, BeforeValidator(path_as_text)] | None = None
-    """As `file.py:name`."""
+    """A function of numpy arrays, as `file.py:name`."""
     target: Name | None = None
+    """Another target."""
 
     @model_validator(mode="after")
     def _require_one(self) -> "Reference":
@@ -194,20 +207,27 @@ OptionalReference = Annotated[
 
 
 class Benchmark(Spec):
+    """How to time a case. See docs/timing.md."""
+
     time: Annotated[Duration, Field(le=3600)] = 1.0
     """How long to keep sampling."""
     samples: Annotated[StrictInt, Field(ge=6, le=1000)] = 10
     """The fewest samples to take, however long they last."""
     mode: Annotated[Literal["sync", "streamed"], BeforeValidator(lowered)] = "sync"
+    """`sync` waits for each call. `streamed` submits many calls, and waits once."""
     threads: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
+    """The most that IREE may use on a CPU. By default as many as it has physical cores."""
     threshold: Annotated[float, Field(gt=0, le=10), BeforeValidator(parse_share, float | str)] = (
         0.05
     )
     """The smallest difference that a comparison counts."""
     budget: Annotated[Annotated[Duration, Field(gt=0, le=3600)] | None, OMITTED_IF_EMPTY] = None
-    """How long to go on sampling while a comparison has no verdict."""
+    """How long to go on sampling while a comparison has no verdict. By default four times as long
+    as it was to sample."""
     dispatches: StrictBool = False
+    """Keep the time of each dispatch."""
     profile: StrictBool = False
+    """Keep a profile for `iree-profile`."""
 
 
 def _switched(value: object) -> object:
@@ -218,30 +238,60 @@ OptionalBenchmark = Annotated[Benchmark | None, BeforeValidator(_switched, Bench
 
 
 class Limits(Spec):
+    """Waiting behind other work never counts. A duration is seconds, or text like "1h30m".
+
+    For the limits that a job cannot change, see docs/limits.md.
+    """
+
     compile_timeout: Annotated[Duration, Field(gt=0)] = 600.0
+    """For one compile, one stage of an import, or one reference."""
     run_timeout: Annotated[Duration, Field(gt=0)] = 60.0
+    """For all the calls of one case."""
     device_timeout: Duration | None = None
+    """How long to wait for a fitting device before the result is `unplaceable`. By default ten
+    minutes on a server, and else not at all."""
     memory: Annotated[Size, Field(ge=1 << 20)] = 8 << 30
+    """The resident memory of each process that does the work, sampled every 20 ms. Large tensors
+    are made and checked in such a process too."""
 
 
 class Target(Spec):
+    """What to compile for, and where to run it."""
+
     name: Name | None = None
+    """It must be unique in the job. By default it is `DEVICE`, or `DEVICE-ARCH`."""
     device: Annotated[str, BeforeValidator(lowered), AfterValidator(_device)] = "cpu"
+    """One of `cpu`, `vmvx`, `cuda`, `vulkan`, `rocm` and `metal`. `local-sync` is `cpu` with IREE's
+    single-threaded driver."""
     arch: Annotated[Name, BeforeValidator(lowered)] | None = None
+    """The architecture to compile for. Any device that can execute the code fits. See
+    docs/writing-jobs.md#architectures."""
     flags: Flags = ()
+    """For the compiler. See docs/writing-jobs.md#compiler-flags."""
     on: Selector = {}
+    """The facts and labels that a device must have to run it. See
+    docs/cluster.md#where-work-goes."""
     compile_on: Selector = {}
+    """The facts and labels that a node must have to compile it."""
     spread: Annotated[Literal["any", "each-arch", "each-device"], BeforeValidator(lowered)] = "any"
+    """Run each case on `any` one device, on one of `each-arch`, or on `each-device`."""
     run: StrictBool = True
+    """With `false`, it only compiles, and gives one result for each program."""
     emulate: StrictBool = False
-    """Let qemu stand in where no real device fits."""
-    toolchain: Annotated[Name, BeforeValidator(_version_as_text)] | None = None
+    """Let qemu stand in where no real device fits. See docs/boards.md."""
+    toolchain: Annotated[Name, BeforeValidator(version_as_text)] | None = None
+    """A release of IREE, or the name of your own build. By default the installed one. See
+    docs/bisect.md."""
     stock: StrictBool = False
-    """Do as the stock tools would: no flags of ours, no converted inputs, their tolerances."""
+    """Do as IREE's own tools would: add no flags, convert no inputs, and use their tolerances."""
     run_flags: Flags = ()
+    """Flags of `iree-run-module`. See docs/suites.md#configs."""
     sweep: Annotated[Many[Many[Flags]], BeforeValidator(_as_axes)] = ()
-    """Lists of alternatives. Each combination of one from every list is a variant."""
+    """Lists of alternative flags. Each combination of one from every list is a variant. See
+    docs/timing.md#sweeps."""
     against: Name | None = None
+    """The target to be timed against. A job may use `against` or `sweep`, but not both. See
+    docs/timing.md#comparing."""
 
     @property
     def label(self) -> str:
@@ -249,22 +299,40 @@ class Target(Spec):
 
 
 class Call(Spec):
+    """One call of a function."""
+
     function: Name | None = None
+    """It may be left out if the program has only one."""
     inputs: Tensors = None
+    """A list by position, or a table by name. By default they are random. See
+    docs/writing-jobs.md#tensors."""
     expect: Tensors = None
+    """All the outputs, in the same forms. By default they are the reference's."""
 
 
 class Case(Call):
+    """One test of a program. It starts from fresh module state."""
+
     name: Name | None = None
+    """By default the function's name."""
     calls: Many[Call] = ()
+    """Several tables of `function`, `inputs` and `expect`, in place of one call. They share the
+    module's state."""
     rtol: Tolerated | None = None
+    """The relative tolerance. See docs/checks.md."""
     atol: Tolerated | None = None
+    """The absolute tolerance."""
     accept: Accept | None = None
+    """Limits on each output as a whole, in place of the tolerances."""
     reference: OptionalReference = None
+    """What gives the right outputs, such as `"ref.py:function"` or `{ target = "cpu" }`."""
     benchmark: OptionalBenchmark = None
+    """`true` to time it, or a table of settings."""
     xfail: ExpectedFailures = {}
+    """As the program's `xfail`, for this case alone."""
     run_flags: Flags | None = None
-    """If given, even as an empty list, the tolerances are those of `iree-run-module`."""
+    """If given, even as an empty list, the tolerances are those of `iree-run-module`. See
+    docs/suites.md#tolerances."""
     problem: str = ""
     """Why it could not be read. Its result is an error that says so."""
     reference_problem: str = ""
@@ -272,97 +340,102 @@ class Case(Call):
 
 
 class Program(Spec):
+    """One thing to compile, with its cases."""
+
     source: Annotated[Any, BeforeValidator(path_as_text)]
-    """A path, `file.py:Name` or `hf:ORG/NAME`; in Python also MLIR text or a live model."""
+    """A path, `file.py:Name` or `hf:ORG/NAME`. In Python it may also be MLIR text or a live model.
+    See docs/models.md."""
     origin: str = ""
-    """Where the source was fetched from, for its results to record."""
+    """Text for its results to record. A model from Hugging Face gets its name and its commit."""
     name: Name | None = None
+    """It must be unique in the job. By default it is the source's stem."""
     frontend: Annotated[str, BeforeValidator(lowered), AfterValidator(_frontend)] | None = None
-    """What reads the source, where its suffix does not say."""
+    """What reads the source, where its suffix or its imports mislead: `mlir`, `vmfb`, `tensorflow`,
+    `tflite`, `onnx`, `torch`, `jax` or `hf`."""
     flags: Flags = ()
+    """For the compiler. They come after the target's."""
     files: Many[FilePath] = ()
+    """Further files or folders that the source refers to."""
     parameters: dict[str, Many[FilePath]] = {}
+    """Archives of weights by their scope, such as `{ model = "weights.safetensors" }`. They may
+    also be `.irpa` or `.gguf`."""
     xfail: ExpectedFailures = {}
+    """For each target, the step at which it is expected to fail, as in `{ a100 = "compile" }`:
+    `import`, `reference`, `compile`, `verify` or `benchmark`. If it does not fail there by its own
+    fault, the result is unexpected."""
     skip: Skips = {}
+    """For each target, the step to leave out: `compile` or `verify`."""
     targets: Many[str] = ()
+    """The names of the targets that it is for. By default it is for all."""
     against: Name | None = None
+    """The program to be timed against. See docs/timing.md#comparing."""
     keep_going: StrictBool = False
-    """If it is malformed, give it an error as its result, and do not refuse the job."""
+    """If it is malformed, give it an `error` as its result, and do not refuse the job."""
     problem: str = ""
+    """States such an error outright."""
     import_type: Annotated[str, BeforeValidator(lowered), AfterValidator(_import_type)] | None = (
         None
     )
+    """How to read a SavedModel: `v1` or `v2`. See docs/models.md."""
     tags: Words = ()
+    """The tags of a SavedModel's graph."""
     exported_names: Words = ()
+    """The functions or signatures to import from a SavedModel."""
     input_type: Annotated[Name, BeforeValidator(lowered)] | None = None
+    """The compiler's input type, such as `stablehlo`, `tosa` or `torch`. By default it is found
+    out."""
     keep_ir: Many[Annotated[Literal["framework", "input", "phases"], BeforeValidator(lowered)]] = ()
+    """The intermediate IR to keep: any of `framework`, `input` and `phases`."""
     rtol: Tolerated | None = None
+    """For the cases that state none."""
     atol: Tolerated | None = None
+    """For the cases that state none."""
     accept: Accept | None = None
+    """For the cases that state none."""
     reference: OptionalReference = None
+    """For the cases that state none."""
     benchmark: OptionalBenchmark = None
+    """For the cases that state none."""
     golden_times: dict[str, Duration] = {}
-    """By target, the longest that a call should take. A slower one gets a warning."""
+    """For each target, the longest that a timed call should take. A slower one gets a warning."""
     limits: Limits | None = None
+    """In place of the job's."""
     priority: Priority | None = None
+    """In place of the job's."""
     cache: StrictBool | None = None
+    """In place of the job's."""
     import_only: StrictBool | None = None
+    """In place of the job's."""
     keep_outputs: StrictBool | None = None
+    """In place of the job's."""
     case: Many[Case] = ()
+    """With none, each function gets one on random inputs. See docs/writing-jobs.md#cases."""
 
 
 class JobSpec(Spec):
+    """A job: programs, and the targets to try each of them on."""
+
     format: Literal[1] = 1
+    """The version of this format."""
     name: Name | None = None
+    """By default the job file's stem, or else the first program's name."""
     labels: Labels = {}
+    """Such as `{ branch = "main" }`. See docs/changes.md#labels."""
     priority: Priority = 0
+    """A job with a higher one goes first."""
     cache: StrictBool = True
+    """With `false`, it imports and compiles again, and replaces what was cached."""
     import_only: StrictBool = False
+    """Stop after the import, with one result for each program."""
     keep_outputs: StrictBool = False
+    """Keep the outputs of cases that pass, too."""
     limits: Limits = Field(default_factory=Limits)
+    """How much time and memory the work may take."""
     target: Many[Target] = ()
+    """With none, the job has the one target `cpu`."""
     program: Many[Program]
+    """What to compile. A job needs at least one."""
 
     @property
     def has_baselines(self) -> bool:
         return any(t.against for t in self.target) or any(p.against for p in self.program)
-
-
-class WorkflowRequest(Spec):
-    """Such as `{"kind": "bisect", "settings": {"good": "3.11.0", "bad": "3.14.0"}}`."""
-
-    kind: Name
-    settings: dict[str, Any] = {}
-
-
-class Submission(Value):
-    """A spec that stands alone: every path in it is a key of `files`, or a folder of keys."""
-
-    spec: JobSpec
-    files: dict[str, CheckedDigest] = {}
-    origin: str = ""
-    """The file or folder that the job is named after, where nobody stated a name."""
-    for_bundle: bool = False
-    """Do all that needs no device, so that a bundle can carry the job to one."""
-    workflow: WorkflowRequest | None = None
-    """What to do with the spec, in place of running it once."""
-
-
-class JobComparison(Spec):
-    """Two jobs to time against each other, and the settings to replace in their benchmarks."""
-
-    before: Name
-    after: Name
-    benchmark: Benchmark = Field(default_factory=Benchmark)
-    only_doubtful: StrictBool = False
-    """Leave out the cases that their recorded times already settle."""
-
-
-class Resubmission(Spec):
-    """What to change in a stored job that is to run again."""
-
-    toolchain: Annotated[Name, BeforeValidator(_version_as_text)] | None = None
-    targets: Many[Name] = ()
-    """In place of its own. Each is the name of one of those, or else DEVICE[:ARCH]."""
-    name: Name | None = None
-    labels: Labels = {}

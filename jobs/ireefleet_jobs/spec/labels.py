@@ -76,6 +76,7 @@ def show_labels(labels: Mapping[str, str]) -> str:
     return " ".join(label_words(brief))
 
 
-def line_of_work(labels: Mapping[str, str]) -> tuple[str | None, ...]:
-    """Jobs that agree in this follow one another: those of one branch, or of one pull request."""
-    return tuple(labels.get(key) for key in (BRANCH, *EXPERIMENTS))
+def is_in_line(labels: Mapping[str, str], of: Mapping[str, str]) -> bool:
+    """Whether a job is of the other's branch, and of no experiment but the other's own."""
+    is_alike = all(labels.get(key) in (None, of.get(key)) for key in EXPERIMENTS)
+    return is_alike and labels.get(BRANCH) == of.get(BRANCH)

@@ -50,5 +50,5 @@ def read_report(path: Path) -> BundleReport:
         raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:
         raise RequestError(
-            f"{path} is not a whole report. Give one as a bundle or `run --json` wrote it."
+            f"{path} is not a whole report. Write one with `ireefleet show JOB --json FILE`."
         ) from None

@@ -32,11 +32,13 @@ tokens = typer.Typer(help="Manage the tokens that a server accepts.", no_args_is
 def serve(
     retention: "Retention | None",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8340,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8340,
     tls_cert: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")
     ] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The certificate's private key.")
+    ] = None,
     max_upload: Annotated[
         str, typer.Option(metavar="SIZE", help="The largest file to take.")
     ] = "64GiB",
@@ -82,10 +84,12 @@ def serve(
 
 def gc(
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Unused for this long, such as 30d.")
+        str | None,
+        typer.Option(metavar="AGE", help="Remove artifacts unused for this long, such as 30d."),
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Keep at most this much, such as 50GiB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Keep at most this much of artifacts, such as 50GiB."),
     ] = None,
     logs_older_than: Annotated[
         str | None,
@@ -119,7 +123,9 @@ def gc(
 @with_fleet_options
 def create_token(
     name: Annotated[str, typer.Argument(help="Whose it is. Jobs belong to this name.")],
-    role: Annotated[str, typer.Option(metavar="view|submit|admin")] = "submit",
+    role: Annotated[
+        str, typer.Option(metavar="view|submit|admin", help="What it may do.")
+    ] = "submit",
     max_priority: Annotated[
         int | None, typer.Option(help="The highest priority that its jobs may have.")
     ] = None,
@@ -147,7 +153,7 @@ def list_tokens(json: Json = None) -> None:
 
 @tokens.command("revoke")
 @with_fleet_options
-def revoke_token(name: str) -> None:
+def revoke_token(name: Annotated[str, typer.Argument(help="Whose token.")]) -> None:
     """Stop accepting a token, at once."""
     with open_fleet() as fleet:
         if [user.name for user in fleet.tokens() if user.role == "admin"] == [name]:

@@ -56,18 +56,21 @@ def show(
 
 def jobs(
     limit: Annotated[int, typer.Option(help="How many to list.")] = 20,
-    state: Annotated[str | None, typer.Option(help="Such as running or failed.")] = None,
+    state: Annotated[
+        str | None, typer.Option(help="Only jobs in this state, such as running or failed.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="Only jobs of this name.")] = None,
     submitter: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
     label: Labels = None,
     since: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Only those this young, such as 7d.")
+        str | None,
+        typer.Option(metavar="AGE", help="Only jobs submitted within this time, such as 7d."),
     ] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Only those this old.")
+        str | None, typer.Option(metavar="AGE", help="Only jobs submitted longer ago than this.")
     ] = None,
     before: Annotated[
-        str | None, typer.Option(metavar="JOB", help="The page after this job.")
+        str | None, typer.Option(metavar="JOB", help="List the jobs that came before this one.")
     ] = None,
     json: Json = None,
 ) -> None:
@@ -122,7 +125,10 @@ def fetch(
     out: Annotated[
         Path | None,
         typer.Option(
-            "--out", "-o", metavar="FILE", help="Default: named after the digest or the job."
+            "--out",
+            "-o",
+            metavar="FILE",
+            help="The file to write. By default it is named after the digest or the job.",
         ),
     ] = None,
 ) -> None:
@@ -146,7 +152,12 @@ def repro(
     match: Annotated[str, typer.Argument(help="Of a job: the case whose name has this text.")] = "",
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", metavar="DIR|FILE.zip", help="Default: repro-RESULT."),
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="DIR|FILE.zip",
+            help="Where to write the reproducer. Default: repro-RESULT.",
+        ),
     ] = None,
 ) -> None:
     """Write a script and its files, which show a failure with stock IREE tools alone."""
@@ -166,7 +177,10 @@ def repro(
 def trace(
     job: JobReference,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Default: JOB.trace.json.")
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="FILE", help="The file to write. Default: JOB.trace.json."
+        ),
     ] = None,
 ) -> None:
     """Write a job's timeline on each node, for ui.perfetto.dev."""

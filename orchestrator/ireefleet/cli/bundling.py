@@ -36,7 +36,10 @@ def bundle(
     ] = None,
     python: Annotated[
         list[str] | None,
-        typer.Option(metavar="VERSION", help="To run on. Repeatable. Default: 3.11 to 3.14."),
+        typer.Option(
+            metavar="VERSION",
+            help="A Python that it must run on. Repeatable. Default: 3.11 to 3.14.",
+        ),
     ] = None,
     only_compiled: Annotated[
         bool, typer.Option("--only-compiled", help="Skip what does not compile.")

@@ -52,6 +52,7 @@ def diff(
         except SpecError as error:
             raise SpecError(error.problem, origin=f"--{error.place[0]}") from None
         found = differ.diff(before, after)
+    found = found.replace(notes=[*found.notes, *found.caveats(kinds)])
     has_a_store = retime or not is_saved_report(after)
     if markdown:
         write(markdown, diff_markdown(found, has_a_store=has_a_store).encode())
@@ -61,12 +62,15 @@ def diff(
 
 
 def history(
-    name: Annotated[str, typer.Argument(metavar="PROGRAM[/CASE]")],
+    name: Annotated[
+        str, typer.Argument(metavar="PROGRAM[/CASE]", help="A program, or one of its cases.")
+    ],
     target: Annotated[str | None, typer.Option(metavar="NAME", help="Only this target.")] = None,
     label: Labels = None,
     limit: Annotated[int, typer.Option(min=1, help="How many verdicts to print of each.")] = 20,
     verdicts: Annotated[
-        bool, typer.Option("--verdicts", help="No times. --json then writes the verdicts.")
+        bool,
+        typer.Option("--verdicts", help="Leave out the times. --json then writes the verdicts."),
     ] = False,
     json: Json = None,
 ) -> None:

@@ -34,7 +34,7 @@ def explain(
         typer.Option("--out", "-o", metavar="DIR", help="Each explanation gets a folder here."),
     ] = DEFAULT_FOLDER,
     budget: Annotated[
-        str, typer.Option(metavar="TIME", help="Then it gives the best that it has.")
+        str, typer.Option(metavar="TIME", help="Stop after this long, with the best answer so far.")
     ] = "5m",
     json: Json = None,
 ) -> None:

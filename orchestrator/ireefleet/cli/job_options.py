@@ -22,7 +22,8 @@ def overrides_from_options(
         Texts,
         typer.Option(
             metavar="DEVICE[:ARCH]",
-            help="Such as cpu or cuda:sm_80. Repeatable.",
+            help="What to compile for, such as cpu or cuda:sm_80, or a target of the job file by"
+            " name. Repeatable.",
             autocompletion=device_kinds,
         ),
     ] = None,
@@ -31,16 +32,30 @@ def overrides_from_options(
     ] = None,
     select: Annotated[
         str | None,
-        typer.Option("-k", "--select", metavar="EXPR", help="Such as 'conv and not int8'."),
+        typer.Option(
+            "-k",
+            "--select",
+            metavar="EXPR",
+            help="Run only the cases whose names fit, such as 'conv and not int8'.",
+        ),
     ] = None,
     toolchain: Annotated[
-        Texts, typer.Option(metavar="VERSION|NAME", help="For every target. Two are compared.")
+        Texts,
+        typer.Option(
+            metavar="VERSION|NAME",
+            help="A release of IREE or your own build, for every target. Two are timed against "
+            "each other.",
+        ),
     ] = None,
     function: Annotated[
         str | None, typer.Option(metavar="NAME", help="The function to call.")
     ] = None,
     input: Annotated[
-        Texts, typer.Option(metavar="TENSOR", help="Such as '2xf32=1 2' or @x.npy. Repeatable.")
+        Texts,
+        typer.Option(
+            metavar="TENSOR",
+            help="An input, such as '2xf32=1 2', @x.npy or NAME:@x.npy. Repeatable.",
+        ),
     ] = None,
     expect: Annotated[
         Texts, typer.Option(metavar="TENSOR", help="An expected output. Repeatable.")
@@ -55,7 +70,7 @@ def overrides_from_options(
         str | None, typer.Option(metavar="v1|v2", help="How to read a SavedModel.")
     ] = None,
     tags: Annotated[
-        Texts, typer.Option("--tags", metavar="TAGS", help="Of a SavedModel's graph.")
+        Texts, typer.Option("--tags", metavar="TAGS", help="The tags of a SavedModel's graph.")
     ] = None,
     exported_names: Annotated[
         Texts, typer.Option(metavar="NAMES", help="What to import of a SavedModel.")
@@ -72,7 +87,10 @@ def overrides_from_options(
     ] = None,
     accept: Annotated[
         Texts,
-        typer.Option(metavar="METRIC=LIMIT", help="Such as cosine=0.999, in place of tolerances."),
+        typer.Option(
+            metavar="METRIC=LIMIT",
+            help="Judge whole outputs in place of elements, as with cosine=0.999. Repeatable.",
+        ),
     ] = None,
     reference: Annotated[
         str | None,
@@ -89,10 +107,11 @@ def overrides_from_options(
         bool, typer.Option("--streamed", help="Time many calls that are waited for once.")
     ] = False,
     threads: Annotated[
-        int | None, typer.Option(help="For timing. Default: the physical cores.")
+        int | None,
+        typer.Option(help="The CPU threads to time it with. Default: the physical cores."),
     ] = None,
     time: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How long to time each [1s].")
+        str | None, typer.Option(metavar="DURATION", help="How long to time each case [1s].")
     ] = None,
     threshold: Annotated[
         str | None,
@@ -104,15 +123,24 @@ def overrides_from_options(
     emulate: Annotated[
         bool, typer.Option("--emulate", help="Let qemu stand in where no real device fits.")
     ] = False,
-    compile_only: Annotated[bool, typer.Option("--compile-only", help="Run nothing.")] = False,
-    import_only: Annotated[bool, typer.Option("--import-only", help="Compile nothing.")] = False,
+    compile_only: Annotated[
+        bool, typer.Option("--compile-only", help="Stop after compiling.")
+    ] = False,
+    import_only: Annotated[
+        bool, typer.Option("--import-only", help="Stop after importing.")
+    ] = False,
     keep_outputs: Annotated[
         bool, typer.Option("--keep-outputs", help="Keep the outputs of cases that pass, too.")
     ] = False,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Import and compile again.")] = False,
+    no_cache: Annotated[
+        bool,
+        typer.Option("--no-cache", help="Import and compile again, and replace what was cached."),
+    ] = False,
     name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
     label: Labels = None,
-    priority: Annotated[int | None, typer.Option(help="Higher goes first.")] = None,
+    priority: Annotated[
+        int | None, typer.Option(help="A job with a higher priority goes first [0].")
+    ] = None,
 ) -> "Overrides":
     from ireefleet.cli.overrides import Overrides
 

@@ -56,7 +56,10 @@ def restore(names: Devices) -> None:
 @devices.command()
 @with_fleet_options
 def check(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]...")] = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[DEVICE]...", help="Ids, NODE/KIND, or whole nodes."),
+    ] = None,
     json: Json = None,
 ) -> None:
     """Run the known-good suite on all the devices, or on these."""
@@ -75,9 +78,14 @@ devices.command()(with_fleet_options(bundle))
 def node(
     head: Annotated[bool, typer.Option("--head", help="Start a cluster.")] = False,
     join: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Join a head.")] = None,
-    name: Annotated[str | None, typer.Option(help="Default: the host's name.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The node's name. Default: the host's name.")
+    ] = None,
     label: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For `on`. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE", help="A label that targets can ask for with `on`. Repeatable."
+        ),
     ] = None,
     slots: Annotated[
         str | None,
@@ -89,7 +97,9 @@ def node(
     host: Annotated[
         str | None, typer.Option(metavar="IP", help="This machine's address in the cluster.")
     ] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="A head's [6379].")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The port that a head listens on [6379].")
+    ] = None,
     ports: RayPorts = None,
     ray_token_file: RayTokenFile = None,
     confine: ConfineMode = None,

@@ -31,10 +31,15 @@ Json = Annotated[
 ]
 Labels = Annotated[
     list[str] | None,
-    typer.Option("--label", metavar="KEY=VALUE", help="Such as branch=main. Repeatable."),
+    typer.Option(
+        "--label", metavar="KEY=VALUE", help="A job's label, such as branch=main. Repeatable."
+    ),
 ]
 RayTokenFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Default: ray-token in the home.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="The cluster's shared secret. Default: ray-token in the home."
+    ),
 ]
 
 
@@ -99,20 +104,27 @@ def labels_of(words: list[str] | None) -> dict[str, str]:
 
 def choose_fleet(
     server: Annotated[
-        str | None, typer.Option(metavar="URL", help="A server [IREEFLEET_SERVER].")
+        str | None,
+        typer.Option(
+            metavar="URL", help="Use this server, and not this machine [IREEFLEET_SERVER]."
+        ),
     ] = None,
     token: Annotated[
-        str | None, typer.Option(metavar="SECRET", help="Its token [IREEFLEET_TOKEN].")
+        str | None,
+        typer.Option(metavar="SECRET", help="Your token for that server [IREEFLEET_TOKEN]."),
     ] = None,
     home: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where state lives [IREEFLEET_HOME].")
+        str | None,
+        typer.Option(
+            metavar="DIR", help="The folder for the store and the cache [IREEFLEET_HOME]."
+        ),
     ] = None,
     db: Annotated[
         str | None, typer.Option(metavar="URL", help="The database [IREEFLEET_DB].")
     ] = None,
     artifacts: Annotated[
         str | None,
-        typer.Option(metavar="DIR|s3://…", help="For large files [IREEFLEET_ARTIFACTS]."),
+        typer.Option(metavar="DIR|s3://…", help="Where large files go [IREEFLEET_ARTIFACTS]."),
     ] = None,
     executor: Annotated[
         str | None,
@@ -120,7 +132,9 @@ def choose_fleet(
     ] = None,
     attach: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="This machine's boards [IREEFLEET_ATTACH]."),
+        typer.Option(
+            metavar="FILE", help="The file that lists this machine's boards [IREEFLEET_ATTACH]."
+        ),
     ] = None,
 ) -> None:
     """Each of these options is another way to set its variable."""

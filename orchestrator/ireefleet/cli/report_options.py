@@ -33,7 +33,10 @@ class Destinations:
 
 def destinations_from_options(
     json: Json = None,
-    html: Annotated[File, typer.Option(metavar="FILE", help="Write a page to mail.")] = None,
+    html: Annotated[
+        File,
+        typer.Option(metavar="FILE", help="Write the report as one web page, with the evidence."),
+    ] = None,
     junit: Annotated[File, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     markdown: Annotated[File, typer.Option(metavar="FILE", help="Write a summary for CI.")] = None,
     csv: Annotated[File, typer.Option(metavar="FILE", help="Write a row for each result.")] = None,

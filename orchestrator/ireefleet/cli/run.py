@@ -94,11 +94,17 @@ def resubmit(
     to: Destinations,
     gate: GateOptions,
     toolchain: Annotated[
-        str | None, typer.Option(metavar="VERSION|NAME", help="For every target.")
+        str | None,
+        typer.Option(
+            metavar="VERSION|NAME", help="A release of IREE or your own build, for every target."
+        ),
     ] = None,
     target: Annotated[
         list[str] | None,
-        typer.Option(metavar="DEVICE[:ARCH]", help="Or one of its own by name. Repeatable."),
+        typer.Option(
+            metavar="DEVICE[:ARCH]",
+            help="A new target, or one of the job's own by name. Repeatable.",
+        ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="The new job's name.")] = None,
     label: Labels = None,

@@ -32,7 +32,11 @@ def compare(
     ],
     to: Destinations,
     flag_set: Annotated[
-        Texts, typer.Option(metavar="FLAGS", help="Twice; or once, to compare it with none.")
+        Texts,
+        typer.Option(
+            metavar="FLAGS",
+            help="Flags to compare. Give two sets, or one to compare it with no flags.",
+        ),
     ] = None,
     recorded: Annotated[
         bool, typer.Option("--recorded", help="For two jobs: use their own times, and run nothing.")
@@ -100,12 +104,21 @@ def bisect(
     overrides: "Overrides",
     sources: Sources,
     good: Annotated[str, typer.Option(metavar="VERSION", help="A toolchain that works.")],
-    bad: Annotated[str, typer.Option(metavar="VERSION", help="One that fails, or is slower.")],
+    bad: Annotated[
+        str, typer.Option(metavar="VERSION", help="A toolchain that fails, or is slower.")
+    ],
     between: Annotated[
-        str | None, typer.Option(metavar="A,B,…", help="In order. Default: the releases.")
+        str | None,
+        typer.Option(
+            metavar="A,B,…",
+            help="The toolchains to search, oldest first. Default: IREE's releases.",
+        ),
     ] = None,
     repro: Annotated[
-        Path | None, typer.Option(metavar="DIR|FILE.zip", help="Default: repro-RESULT.")
+        Path | None,
+        typer.Option(
+            metavar="DIR|FILE.zip", help="Where to write the reproducer. Default: repro-RESULT."
+        ),
     ] = None,
     json: Json = None,
 ) -> None:

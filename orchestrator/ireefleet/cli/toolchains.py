@@ -43,7 +43,7 @@ def releases(json: Json = None) -> None:
 @toolchain.command()
 @with_fleet_options
 def add(
-    name: Annotated[str, typer.Argument(help="Such as my-branch.")],
+    name: Annotated[str, typer.Argument(help="What to call it, such as my-branch.")],
     paths: Annotated[
         list[Path],
         typer.Argument(
@@ -64,7 +64,7 @@ def add(
 
 @toolchain.command()
 @with_fleet_options
-def remove(name: str) -> None:
+def remove(name: Annotated[str, typer.Argument(help="The name that it was added under.")]) -> None:
     """Forget a registered toolchain. Jobs that have it keep it."""
     with open_fleet() as fleet:
         fleet.remove_toolchain(name)

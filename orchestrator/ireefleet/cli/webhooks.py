@@ -29,7 +29,7 @@ def add(
         ),
     ] = None,
     label: Labels = None,
-    format: Annotated[str, typer.Option(metavar="json|slack")] = "json",
+    format: Annotated[str, typer.Option(metavar="json|slack", help="The messages' form.")] = "json",
 ) -> None:
     """Register an address, and print the secret that signs its messages. It is shown only now."""
     with open_fleet() as fleet:
@@ -54,7 +54,7 @@ def list_webhooks(json: Json = None) -> None:
 
 @webhooks.command("test")
 @with_fleet_options
-def send_test(name: str) -> None:
+def send_test(name: Annotated[str, typer.Argument(help="The webhook.")]) -> None:
     """Send a test message, and say whether the receiver took it."""
     with open_fleet() as fleet:
         earlier = {each.name: each.last_try_at for each in fleet.webhooks()}
@@ -73,7 +73,7 @@ def send_test(name: str) -> None:
 
 @webhooks.command("remove")
 @with_fleet_options
-def remove(name: str) -> None:
+def remove(name: Annotated[str, typer.Argument(help="The name that it was added under.")]) -> None:
     """Forget a webhook, with the messages that wait for it."""
     with open_fleet() as fleet:
         fleet.remove_webhook(name)

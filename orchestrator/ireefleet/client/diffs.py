@@ -11,17 +11,21 @@ from ireefleet.client.connection import FleetConnection
 from ireefleet.client.handle import JobHandle
 from ireefleet_jobs.base.errors import NotFoundError, RequestError, at
 from ireefleet_jobs.changes.diffing import diff_reports
-from ireefleet_jobs.changes.gating import gated, judged_by_itself
+from ireefleet_jobs.changes.gating import gated, judged_by_itself, share_a_name
 from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
-from ireefleet_jobs.results.administration import BaselineFilter
+from ireefleet_jobs.results.administration import BaselineFilter, rematches_of
 from ireefleet_jobs.results.changes import Diff, FailOn, kinds_to_fail_on
 from ireefleet_jobs.results.report import JobState, Report
-from ireefleet_jobs.spec.job_spec import JobComparison
 from ireefleet_jobs.spec.labels import label_words
+from ireefleet_jobs.spec.requests import JobComparison
 
 Side = str | os.PathLike[str] | JobHandle | Report
 Baseline = Side | Mapping[str, str] | Sequence[str]
 _HAS_VERDICTS = (JobState.SUCCEEDED, JobState.FAILED)
+_NOT_STORED = (
+    "Timing again needs both jobs in this fleet, and a saved report holds no modules. "
+    "Use the fleet that ran them, or drop --retime."
+)
 
 
 def is_saved_report(side: object) -> bool:
@@ -51,13 +55,15 @@ class Differ:
         self._settings = retiming_settings(threshold, budget)
 
     def diff(self, before: Side, after: Side) -> Diff:
-        old, new, threshold = (
-            self.report_of(before),
-            self.report_of(after),
-            self._settings.threshold,
-        )
+        old, new = self.report_of(before), self.report_of(after)
+        threshold = self._settings.threshold
         if not self._retime:
-            return diff_reports(old, new, threshold)
+            are_stored = not any(
+                isinstance(s, Report) or is_saved_report(s) for s in (before, after)
+            )
+            return diff_reports(
+                old, new, threshold, self._last_rematch(old, new) if are_stored else None
+            )
         if not doubtful_pairs(old, new, threshold):
             diff = diff_reports(old, new, threshold)
             return diff.replace(notes=[*diff.notes, "There is no case to time again."])
@@ -71,7 +77,10 @@ class Differ:
         if is_saved_report(side):
             return read_report(Path(side))
         fleet = self._fleet()
-        return JobHandle(fleet, fleet._transport.summary(str(side)).id).report()
+        try:
+            return JobHandle(fleet, fleet._transport.summary(str(side)).id).report()
+        except NotFoundError as error:
+            raise NotFoundError(f"{error} A saved report's name must end in .json.") from None
 
     def look_up(self, baseline: Baseline) -> Report | BaselineFilter | MissingBaseline:
         """All that can be known of a baseline before the job runs, so that a typo costs no run."""
@@ -84,7 +93,10 @@ class Differ:
         if isinstance(baseline, str) and "=" in baseline and not Path(baseline).is_file():
             return _with_labels([baseline])
         if isinstance(baseline, str | os.PathLike) and is_saved_report(baseline):
-            return _saved_baseline(Path(baseline))
+            saved = _saved_baseline(Path(baseline))
+            if self._retime and isinstance(saved, Report):
+                self._require_stored(saved)
+            return saved
         if isinstance(baseline, str) and not self._is_an_id(baseline):
             with at("baseline"):
                 return BaselineFilter(name=baseline)
@@ -97,23 +109,34 @@ class Differ:
         self, report: Report, baseline: Report | BaselineFilter | MissingBaseline, fail_on: FailOn
     ) -> Report:
         kinds = kinds_to_fail_on(fail_on or "none")
+        was_searched_for = isinstance(baseline, BaselineFilter)
         if isinstance(baseline, BaselineFilter):
-            found = self._fleet()._transport.baseline(report.job, baseline)
-            wanted = (
-                f"is called {baseline.name}" if baseline.name else f"has {' '.join(baseline.label)}"
-            )
-            baseline = (
-                self.report_of(found)
-                if found
-                else MissingBaseline(f"no earlier finished job {wanted}")
-            )
+            baseline = self._search(report, baseline)
         if isinstance(baseline, MissingBaseline):
             return judged_by_itself(report, f"There is no baseline: {baseline.why}.", kinds)
         try:
-            return gated(report, self.diff(baseline, report), kinds)
+            diff, obstacle = self.diff(baseline, report), ""
         except CannotRetimeError as error:  # The job's verdicts must not be lost over that.
-            diff = diff_reports(baseline, report, self._settings.threshold)
-            return gated(report, diff, kinds, obstacle=str(error))
+            diff, obstacle = diff_reports(baseline, report, self._settings.threshold), str(error)
+        is_a_guess = was_searched_for and not share_a_name(baseline, report)
+        return gated(report, diff, kinds, obstacle, is_a_guess=is_a_guess)
+
+    def _search(self, report: Report, wanted: BaselineFilter) -> Report | MissingBaseline:
+        if found := self._fleet()._transport.baseline(report.job, wanted):
+            return self.report_of(found)
+        what = f"is called {wanted.name}" if wanted.name else f"has {' '.join(wanted.label)}"
+        return MissingBaseline(f"no earlier finished job {what}")
+
+    def _last_rematch(self, before: Report, after: Report) -> Report | None:
+        wanted = rematches_of(before.job, after.job).replace(state=JobState.SUCCEEDED)
+        found = self._fleet()._transport.jobs(wanted)
+        return self.report_of(found[0].id) if found else None
+
+    def _require_stored(self, report: Report) -> None:
+        try:
+            self._fleet()._transport.summary(report.job)
+        except NotFoundError:
+            raise CannotRetimeError(_NOT_STORED) from None
 
     def _is_an_id(self, reference: str) -> bool:
         """A word that may be the start of one is a name if a job has that name."""
@@ -129,10 +152,7 @@ class Differ:
         try:
             job_id = fleet._transport.compare_jobs(wanted, None)
         except NotFoundError:
-            raise CannotRetimeError(
-                "Timing again needs both jobs in this fleet, and a saved report holds no modules. "
-                "Use the fleet that ran them, or drop --retime."
-            ) from None
+            raise CannotRetimeError(_NOT_STORED) from None
         except RequestError as error:
             raise CannotRetimeError(f"The jobs cannot be timed again. {error}") from None
         fleet._transport.keep_running(job_id)

@@ -24,14 +24,9 @@ from ireefleet_jobs.results.bisection import Bisection, Trial
 from ireefleet_jobs.results.changes import Diff, FailOn
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
-from ireefleet_jobs.spec.job_spec import (
-    Benchmark,
-    JobComparison,
-    Resubmission,
-    Target,
-    WorkflowRequest,
-)
+from ireefleet_jobs.spec.job_spec import Benchmark, Target
 from ireefleet_jobs.spec.labels import label_words
+from ireefleet_jobs.spec.requests import JobComparison, Resubmission, WorkflowRequest
 from ireefleet_jobs.timing.history import Series
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from ireefleet_jobs.changes.differences import differences
 from ireefleet_jobs.changes.retiming import doubtful_pairs, narrowed_to
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.administration import CaseFilter
-from ireefleet_jobs.spec.job_spec import JobComparison
 from ireefleet_jobs.spec.labels import REMATCH_OF
+from ireefleet_jobs.spec.requests import JobComparison
 from ireefleet_jobs.timing.comparison_jobs import compare_jobs
 from ireefleet_jobs.timing.history import Point, Series
 

@@ -24,6 +24,7 @@ from ireefleet_jobs.results.administration import (
     CaseFilter,
     JobFilter,
     Role,
+    rematches_of,
 )
 from ireefleet_jobs.results.changes import Diff
 from ireefleet_jobs.results.evidence import Evidence
@@ -39,8 +40,9 @@ from ireefleet_jobs.results.report import (
     Span,
 )
 from ireefleet_jobs.spec.frontends import is_mlir_text
-from ireefleet_jobs.spec.job_spec import JobComparison, JobSpec, Resubmission, Submission
+from ireefleet_jobs.spec.job_spec import JobSpec
 from ireefleet_jobs.spec.labels import REMATCH_OF, parse_labels
+from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission
 from ireefleet_jobs.timing.history import Series
 from ireefleet_workers.attempts.blobs import lack_of_room
 from ireefleet_workers.base.software import installed_toolchain, known_flags, own_build
@@ -112,14 +114,18 @@ class FleetService(AdministrationService):
         return self._queue_again(job, [*files, *tools], key, origin)
 
     def diff(self, before: str, after: str, threshold: float, retimed: str | None = None) -> Diff:
-        """`retimed` is a job that `compare_jobs` has made of the two."""
+        """`retimed` is a job that `compare_jobs` has made of the two, by default the latest."""
         from ireefleet_jobs.changes.diffing import diff_reports
 
         old, new = self.report(before), self.report(after)
-        again = self.report(retimed) if retimed else None
+        again = self.report(retimed) if retimed else self.last_rematch(old.job, new.job)
         if again and again.labels.get(REMATCH_OF) != f"{old.job} {new.job}":
             raise RequestError(f"Job {again.job} did not time these two jobs. Leave it out.")
         return diff_reports(old, new, threshold, again)
+
+    def last_rematch(self, before: str, after: str) -> Report | None:
+        found = self.jobs(rematches_of(before, after).replace(state=JobState.SUCCEEDED))
+        return self.report(found[0].id) if found else None
 
     def baseline(self, job_id: str, wanted: BaselineFilter) -> str | None:
         labels = parse_labels(wanted.label)

@@ -24,9 +24,10 @@ _IS_AN_EXPERIMENT = has_any_key(*EXPERIMENTS)
 
 
 def latest_of_each_branch() -> sa.Select[Any]:
-    """The ids of those jobs, for each user."""
+    """The ids of those jobs, for each user. One that left something out replaces no whole one."""
     newest_first = sa.func.row_number().over(
-        partition_by=(job_labels.c.value, jobs.c.submitter), order_by=jobs.c.submitted_at.desc()
+        partition_by=(job_labels.c.value, jobs.c.submitter, jobs.c.scope == ""),
+        order_by=jobs.c.submitted_at.desc(),
     )
     ranked = (
         sa.select(jobs.c.id, newest_first.label("rank"))
@@ -46,21 +47,20 @@ class Baselines:
     ) -> str | None:
         """The latest job before this one that has the labels and the name, and has verdicts.
 
-        A pull request comes last, since anyone may call a branch of theirs `main`. The user's own
-        come before another's, and a job that ran the same programs before one of another suite.
+        A pull request comes last, since anyone may call a branch of theirs `main`. So does a job
+        that left out what this one has. The user's own come before another's, and a job that ran
+        the same programs before one of another suite.
         """
-        this = jobs.alias()
-        submitted_at = sa.select(this.c.submitted_at).filter_by(id=job_id).scalar_subquery()
-        query = sa.select(jobs.c.id, _IS_AN_EXPERIMENT.label("is_experiment"))
-        query = query.where(_CAN_BE_A_BASELINE, has_labels(labels))
-        query = query.where(jobs.c.submitted_at < submitted_at)
-        query = query.where(jobs.c.name == name) if name else query
-        query = query.order_by(
-            "is_experiment", jobs.c.submitter != user, jobs.c.submitted_at.desc()
-        )
         with self._database.reading() as connection:
+            this = connection.execute(sa.select(jobs).filter_by(id=job_id)).one()
+            is_partial = jobs.c.scope.not_in(["", this.scope])
+            rank = sa.case((_IS_AN_EXPERIMENT, 2), (is_partial, 1), else_=0).label("rank")
+            query = sa.select(jobs.c.id, rank).where(_CAN_BE_A_BASELINE, has_labels(labels))
+            query = query.where(jobs.c.submitted_at < this.submitted_at)
+            query = query.where(jobs.c.name == name) if name else query
+            query = query.order_by(rank, jobs.c.submitter != user, jobs.c.submitted_at.desc())
             rows = connection.execute(query.limit(_MOST_CANDIDATES)).all()
-            candidates = [str(id) for id, is_experiment in rows if is_experiment == rows[0][1]]
+            candidates = [str(row.id) for row in rows if row.rank < 2 or rows[0].rank == 2]
             alike = (id for id in candidates if _has_a_verdict_in_common(connection, id, job_id))
             return next(alike, candidates[0] if candidates else None)
 

@@ -131,6 +131,7 @@ def _new_row(job: Job, submitter: str, key: str | None) -> dict[str, object]:
         "state": JobState.QUEUED.value,
         "priority": job.highest_priority,
         "origin": "",
+        "scope": job.scope,
         "submitter": submitter,
         "submission_key": key or job_id,
         "round": 0,

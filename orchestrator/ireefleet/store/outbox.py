@@ -21,6 +21,7 @@ from ireefleet_jobs.base.errors import NotFoundError, RequestError
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.results.webhooks import Event, Webhook, WebhookSpec
+from ireefleet_jobs.spec.labels import BRANCH, is_in_line
 
 _SPECS = sa.select(webhooks.c.spec)
 
@@ -47,7 +48,7 @@ def note_end_of_job(connection: sa.Connection, job_id: str) -> None:
     if job.parent:
         return
     labels = read_labels(connection, [job_id])[job_id]
-    specs = [spec for spec in specs if spec.labels.items() <= labels.items()]
+    specs = [spec for spec in specs if _is_wanted(labels, spec.labels)]
     _add(connection, specs, Event.JOB_FINISHED, job_id)
     if job.state != JobState.CANCELLED:
         _add(connection, specs, Event.NEW_FAILURE, job_id)
@@ -55,6 +56,11 @@ def note_end_of_job(connection: sa.Connection, job_id: str) -> None:
 
 def note_quarantine(connection: sa.Connection, device_id: str, evidence: str) -> None:
     _add(connection, _read_specs(connection), Event.QUARANTINE, device_id, evidence)
+
+
+def _is_wanted(labels: dict[str, str], wanted: dict[str, str]) -> bool:
+    """Who asks for a branch does not mean a pull request from one of that name."""
+    return wanted.items() <= labels.items() and (BRANCH not in wanted or is_in_line(labels, wanted))
 
 
 def _read_specs(connection: sa.Connection) -> list[WebhookSpec]:

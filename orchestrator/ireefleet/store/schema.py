@@ -104,6 +104,7 @@ jobs = Table(
     Column("deadline", Double),  # When a workflow's budget ends.
     Column("unplanned", Integer, nullable=False, server_default="0"),  # Cases with no task yet.
     Column("idle_seconds", Double, nullable=False, server_default="0"),  # Between its rounds.
+    Column("scope", Text, nullable=False, server_default=""),  # What it leaves out, if anything.
     Column("is_pinned", Boolean, nullable=False, server_default=false()),
     # Retention has begun to delete its rows, so nobody may see it any more.
     Column("is_removed", Boolean, nullable=False, server_default=false()),

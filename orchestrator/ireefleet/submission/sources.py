@@ -16,14 +16,9 @@ from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.spec import jobfile
 from ireefleet_jobs.spec.frontends import HUB_PREFIX, is_mlir_text
-from ireefleet_jobs.spec.job_spec import (
-    SETTINGS_OF_A_JOB_OR_PROGRAM,
-    JobSpec,
-    Limits,
-    Submission,
-    Target,
-)
+from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM, JobSpec, Limits, Target
 from ireefleet_jobs.spec.jobfile import JobFile
+from ireefleet_jobs.spec.requests import Submission
 from ireefleet_jobs.spec.selection import parse_selection
 
 Source = JobSpec | str | os.PathLike[str]
@@ -114,7 +109,10 @@ class PreparedSubmission:
                 raise RequestError(f"No case matches -k {self.select!r}. Widen it.")
         spec = _merge([part.spec for part in self._parts])
         self.submission = Submission(
-            spec=spec, files=self.packer.files, origin=self._parts[0].origin
+            spec=spec,
+            files=self.packer.files,
+            origin=self._parts[0].origin,
+            selection=printable(self.select or ""),
         )
 
     def check(self, *, with_flags: bool) -> None:

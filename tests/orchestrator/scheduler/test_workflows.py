@@ -10,7 +10,7 @@ from ireefleet_jobs.planning.workflows.workflow import Workflow
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.administration import JobFilter
 from ireefleet_jobs.results.report import Conclusion
-from ireefleet_jobs.spec.job_spec import WorkflowRequest
+from ireefleet_jobs.spec.requests import WorkflowRequest
 
 SPEC = job_of(adds(1.0), target=VMVX)
 

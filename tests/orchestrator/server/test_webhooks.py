@@ -36,6 +36,7 @@ def test_a_jobs_end_is_signed_and_only_a_failure_that_is_new_is_told(
     secret = register(labels={"branch": "main"})
     good = finish(branch="main")
     finish(fault="crash", branch="other")
+    finish(fault="crash", branch="main", pull_request="5")
     broken, still = (finish(fault="crash", branch="main") for _ in range(2))
     store.jobs.cancel(cancelled := submit(job_of(adds(1.0), labels={"branch": "main"})))
     deliver(store)

@@ -7,7 +7,7 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.planning.workflows.workflow import Workflow
 from ireefleet_jobs.resolve.job import Job, StoredWorkflow
 from ireefleet_jobs.resolve.resolver import Resolver
-from ireefleet_jobs.spec.job_spec import WorkflowRequest
+from ireefleet_jobs.spec.requests import WorkflowRequest
 
 WORKFLOWS = {
     "bisect": f"{__name__}.bisect:BisectWorkflow",

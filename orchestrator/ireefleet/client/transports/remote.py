@@ -38,7 +38,7 @@ from ireefleet_jobs.results.report import (
     Span,
 )
 from ireefleet_jobs.results.webhooks import Webhook, WebhookSpec
-from ireefleet_jobs.spec.job_spec import JobComparison, Resubmission, Submission
+from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission
 from ireefleet_jobs.timing.history import Series
 
 _SMALL, _AT_ONCE = 64 << 10, 256

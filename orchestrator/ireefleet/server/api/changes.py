@@ -15,7 +15,7 @@ from ireefleet_jobs.results.changes import Diff
 from ireefleet_jobs.results.report import (
     JobSummary,
 )
-from ireefleet_jobs.spec.job_spec import JobComparison
+from ireefleet_jobs.spec.requests import JobComparison
 from ireefleet_jobs.timing.history import Series
 
 router = APIRouter()

@@ -12,7 +12,7 @@ from ireefleet_jobs.results.administration import (
     User,
 )
 from ireefleet_jobs.results.webhooks import WebhookSpec
-from ireefleet_jobs.spec.job_spec import JobComparison, Resubmission, Submission
+from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission
 
 for _body in (Submission, JobComparison, Resubmission, Retention, Toolchain, User, WebhookSpec):
     _body.model_rebuild()  # FastAPI hushes a false warning only while it declares a route.

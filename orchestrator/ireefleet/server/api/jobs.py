@@ -24,7 +24,7 @@ from ireefleet_jobs.results.report import (
     Report,
     Span,
 )
-from ireefleet_jobs.spec.job_spec import Resubmission, Submission
+from ireefleet_jobs.spec.requests import Resubmission, Submission
 
 router = APIRouter()
 

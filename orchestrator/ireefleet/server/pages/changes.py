@@ -12,11 +12,10 @@ from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.changes.diffing import THRESHOLD, diff_reports
 from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
-from ireefleet_jobs.results.administration import CaseFilter, JobFilter
+from ireefleet_jobs.results.administration import CaseFilter, JobFilter, rematches_of
 from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, TimedCase, Unchecked
-from ireefleet_jobs.results.report import JobState, JobSummary
-from ireefleet_jobs.spec.job_spec import JobComparison
-from ireefleet_jobs.spec.labels import REMATCH_OF
+from ireefleet_jobs.results.report import JobSummary
+from ireefleet_jobs.spec.requests import JobComparison
 
 router = APIRouter()
 _MOST_CHOICES, _CASES_PER_PAGE = 50, 20
@@ -39,10 +38,7 @@ def compare(
     old, new = service.report(before.strip()), service.report(after.strip())
     rematch = _latest_rematch(service, old.job, new.job)
     is_timing = bool(rematch and not rematch.state.is_finished)
-    has_times = rematch and not is_timing and rematch.state is not JobState.CANCELLED
-    diff = diff_reports(
-        old, new, THRESHOLD, service.report(rematch.id) if rematch and has_times else None
-    )
+    diff = diff_reports(old, new, THRESHOLD, service.last_rematch(old.job, new.job))
     is_live = is_timing or not (old.state.is_finished and new.state.is_finished)
     section = show if show in _SECTIONS else ""
     wanted = q.strip().casefold()
@@ -113,8 +109,7 @@ def cases(
 
 
 def _latest_rematch(service: FleetService, before: str, after: str) -> JobSummary | None:
-    wanted = JobFilter(label=(f"{REMATCH_OF}={before} {after}",), limit=1)
-    return next(iter(service.jobs(wanted)), None)
+    return next(iter(service.jobs(rematches_of(before, after))), None)
 
 
 def _rows_of(diff: Diff, section: str) -> Sequence[Change | TimedCase | Unchecked]:

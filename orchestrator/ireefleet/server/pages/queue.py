@@ -19,7 +19,8 @@ from ireefleet_jobs.devices.health import Health
 from ireefleet_jobs.results.administration import JobFilter
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.spec.frontends import FRONTENDS
-from ireefleet_jobs.spec.job_spec import JobSpec, Submission
+from ireefleet_jobs.spec.job_spec import JobSpec
+from ireefleet_jobs.spec.requests import Submission
 
 router = APIRouter()
 _SUFFIXES = tuple(s for each in FRONTENDS.values() for s in each.suffixes if s != ".py")
