@@ -4,7 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from browsing import chromium, faults_of, page_of, sign_in
 from lab import DISK_FAULTS, FAULTS, crash, remove_tmpdir, stop
+from playwright.sync_api import expect
 from services import kill
 from support import CASES, adds, eventually, job_of, only, require
 
@@ -65,8 +67,16 @@ def test_a_device_that_breaks_is_quarantined_and_the_job_passes(fleet, lab):
     assert (broken.id, broken.health) == ("frail/vulkan/llvmpipe", "quarantined")
     assert "known-good suite" in broken.evidence
 
-    lab.driver.write_text(description)
-    fleet.restore(broken.id)
+    with chromium() as browser, page_of(browser, lab.server.url) as page:
+        sign_in(page, lab.server.TOKEN, "/devices")
+        expect(page.get_by_role("heading", level=2)).to_have_text(["frail", "plain", "sound"])
+        row = page.get_by_role("row", name=broken.id)
+        expect(row).to_contain_text("quarantined")
+        expect(row.locator(".notice")).to_contain_text("known-good suite")
+        assert faults_of(page) == []
+        lab.driver.write_text(description)
+        row.get_by_role("button", name="Restore").click()
+        expect(row).to_contain_text("healthy")
     lab.await_healthy("frail")
 
 

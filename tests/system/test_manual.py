@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,10 +12,14 @@ from boards import Board, lay_out_build, replace_program
 from services import Server, free_ports
 from support import EXAMPLES, ROOT, eventually, processes_of
 
+from ireefleet import Outcome
 from ireefleet_jobs.base.faults import POLICIES, Retry
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITHOUT_A_SERVER = ("README.md", "server.md", "boards.md")
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITHOUT_A_SERVER = ("server.md", "boards.md")
+WITH_EVERY_OUTPUT = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
+VARYING = r"\b[0-9a-f]{12,}\b|[\d.e+]+ (?:[µm]?s|m)\b|[\d.]+(?=[%×]| to \d)|(?<=\d to )[\d.]+(?=\))"
+"""Ids and times."""
 
 
 def blocks(page, language):
@@ -46,7 +51,9 @@ def surroundings(page, tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("surroundings")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if (blocks(p, "sh") or blocks(p, "python")) and p not in WITH_EVERY_OUTPUT],
+    ids=lambda p: p.name,
 )
 def test_a_pages_commands_succeed(cli, shared, tmp_path, page):
     shutil.copytree(EXAMPLES, tmp_path / "jobs/examples", ignore=shutil.ignore_patterns("built"))
@@ -60,6 +67,55 @@ def test_a_pages_commands_succeed(cli, shared, tmp_path, page):
     eventually(lambda: not processes_of(cli.home))
     for shown in blocks(page, "text").splitlines():
         assert re.sub(r"Job \w+ ", "", shown) in done.stdout
+
+
+def pattern_of(shown):
+    """Every line counts. A line of `…` stands for any lines, and `…` within one for any text."""
+    lines = (re.escape(line).replace("…", ".*") + "\n" for line in steady(shown).splitlines())
+    return "".join("(?:.*\n)*" if line == ".*\n" else line for line in lines)
+
+
+def steady(text):
+    lines = (" ".join(re.sub(VARYING, "N", line).split()) for line in text.splitlines())
+    return "".join(f"{line}\n" for line in lines if line)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_EVERY_OUTPUT, ids=lambda page: page.name)
+def test_each_step_prints_what_the_page_shows(cli, tmp_path, page):
+    shutil.copytree(EXAMPLES, tmp_path / "jobs/examples", ignore=shutil.ignore_patterns("built"))
+    text = page.read_text().replace("8340", str(free_ports(1)[0]))
+    steps = re.findall(r"```sh\n(.*?)```(?:\s*```text\n(.*?)```)?", text, re.DOTALL)
+    script = "".join(f"{commands}echo STEP\n" for commands, _ in steps)
+    environment = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    done = cli("-c", f"{script}kill $(jobs -p) 2>/dev/null; wait", program="bash", env=environment)
+    eventually(lambda: not processes_of(cli.home))
+    for (commands, shown), printed in zip(steps, done.stdout.split("STEP\n")[:-1], strict=True):
+        assert re.fullmatch(pattern_of(shown), steady(printed)), commands + printed + done.stderr
+
+
+def test_the_reference_is_what_the_code_says(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    from reference import pages
+
+    for name, text in pages().items():
+        assert (ROOT / "docs" / name).read_text() == text, "Run: make reference"
+
+
+def test_the_site_builds_with_search_and_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", f"--site-dir={tmp_path}"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert "tutorial" in (tmp_path / "search/search_index.json").read_text()
+
+
+def test_each_outcome_is_described_and_each_message_is_one_that_the_code_has():
+    text = (ROOT / "docs/outcomes.md").read_text()
+    assert set(re.findall(r"^## `(\w+)`$", text, re.MULTILINE)) == set(Outcome)
+    folders = (ROOT / each for each in ("jobs/ireefleet_jobs", "workers", "orchestrator"))
+    source = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
+    messages = re.findall(r"^### “(.*)”$", text, re.MULTILINE)
+    assert messages
+    assert [each for each in messages if each not in source] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

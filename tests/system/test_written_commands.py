@@ -31,7 +31,7 @@ def parse(words):
     command, context = typer.main.get_command(app), None
     while words and hasattr(command, "commands") and not words[0].startswith("-"):
         command, words = command.commands[words[0]], words[1:]
-    command.make_context("ireefleet", [str(word) for word in words], context)
+    command.make_context("ireefleet", [str(word) for word in words if word != "--help"], context)
 
 
 DEPLOYED = sorted(p for p in (ROOT / "deploy").rglob("[!.]*") if p.is_file())
@@ -46,7 +46,7 @@ def test_a_deployment_file_starts_commands_that_exist(path):
 
 
 def test_the_manual_gives_commands_that_exist():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]
     commands = [words for page in pages for words in commands_in(page)]
     assert len(commands) > 10
     for words in commands:

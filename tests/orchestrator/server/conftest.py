@@ -1,5 +1,7 @@
 import pytest
+from browsing import chromium, page_of
 from services import Server
+from support import eventually
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +14,16 @@ def server(tmp_path_factory):
 def remote(server):
     with server.fleet() as fleet:
         yield fleet
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser, server, remote):
+    eventually(remote.nodes)
+    with page_of(browser, server.url) as opened:
+        yield opened

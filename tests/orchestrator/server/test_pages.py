@@ -1,53 +1,14 @@
 import re
-import shutil
 import uuid
 import zipfile
 
 import numpy as np
-import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import CASES, adds, eventually, job_of, only, require
+from browsing import sign_in, signed_in
+from playwright.sync_api import expect
+from support import CASES, adds, job_of, only
 
 HOSTILE = "<script>alert(1)</script>"
 HTML = {"Accept": "text/html"}
-QUIET = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    require(chromium := shutil.which("chromium"), "Chromium: apt-get install chromium")
-    with sync_playwright() as playwright:
-        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, offline])
-
-
-@pytest.fixture
-def page(browser, server, remote):
-    """No page may open a dialog, break its own policy, or have a script fail."""
-    eventually(remote.nodes)
-    context, problems = browser.new_context(base_url=server.url), []
-    page = context.new_page()
-    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-    page.on("pageerror", problems.append)
-    page.on("console", lambda said: problems.append(said.text) if "Policy" in said.text else None)
-    yield page
-    context.close()
-    assert not problems
-
-
-def sign_in(page, token, path="/"):
-    page.goto(path)
-    expect(page.get_by_label("Token")).to_be_focused()
-    page.keyboard.type(token)
-    with page.expect_navigation():
-        page.keyboard.press("Enter")
-
-
-def signed_in(server, token):
-    http = server.http(None)
-    assert http.post("/signin", data={"token": token}).status_code == 303
-    return http, {"proof": re.search(r'name="proof" value="(\w+)"', http.get("/").text)[1]}
 
 
 def test_a_user_signs_in_submits_watches_and_takes_a_failures_reproducer(page, server):
