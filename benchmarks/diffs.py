@@ -1,6 +1,7 @@
 """Whether a diff can be trusted, and how its time grows.
 
-PYTHONPATH=tests python benchmarks/diffs.py times [THREADS]
+PYTHONPATH=tests python benchmarks/diffs.py repeats [THREADS]
+PYTHONPATH=tests python benchmarks/diffs.py retiming [THREADS]
 PYTHONPATH=tests python benchmarks/diffs.py growth
 PYTHONPATH=tests python benchmarks/diffs.py releases SUITE CONFIG OLD NEW
 """
@@ -23,44 +24,56 @@ from ireefleet import Fleet
 GOOD = ("passed", "ran", "compiled")
 
 
-def times(folder, threads=None):
+def timed(fleet, threads, rows=ROWS):
     settings = {"threads": int(threads)} if threads else {}
+    return fleet.submit(job_of(matmul(rows), program={"benchmark": settings})).wait()
 
-    def run(rows=ROWS):
-        return fleet.submit(job_of(matmul(rows), program={"benchmark": settings})).wait()
 
-    def verdict(before, after, **options):
-        (timed,) = fleet.diff(before, after, **options).times
-        return timed.comparison
+def comparison(fleet, before, after, **options):
+    (case,) = fleet.diff(before, after, **options).times
+    return case.comparison
 
+
+def repeats(folder, threads=None):
+    own, disguised, quiet = Counter(), Counter(), []
     with Fleet(home=folder) as fleet:
-        own, disguised = Counter(), Counter()
         for number in range(40):
-            before = run()
+            before = timed(fleet, threads)
             with outside_load() if number % 2 else nullcontext():
-                after = run()
-            own[str(verdict(before, after).verdict)] += 1
+                after = timed(fleet, threads)
+            own[str(comparison(fleet, before, after).verdict)] += 1
             # Identical modules are never called slower, so that alone would show nothing.
             other = after.replace(results=[only(after).replace(artifact="another")])
-            disguised[str(verdict(before, other).verdict)] += 1
-        print(f"Repeats, half under load: {dict(own)}; as if of another module: {dict(disguised)}")
-        counts = {}
+            disguised[str((found := comparison(fleet, before, other)).verdict)] += 1
+            if not any(only(each).timing.is_noisy for each in (before, after)):
+                quiet.append(round(found.ratio, 2))
+    print(f"Repeats, half under load: {dict(own)}; as if of another module: {dict(disguised)}")
+    print(f"The ratios of those that did not warn of noise: {sorted(quiet)}")
+    return not any(each[verdict] for each in (own, disguised) for verdict in ("slower", "faster"))
+
+
+def retiming(folder, threads=None):
+    counts = {}
+    with Fleet(home=folder) as fleet:
         for title, rows in (("10% more work", ROWS * 110 // 100), ("Itself", ROWS)):
             found, seconds = [], []
             for _ in range(20):
-                before, after, start = run(), run(rows), time.monotonic()
-                found.append(verdict(before, after, retime=True))
+                sides, start = (
+                    (timed(fleet, threads), timed(fleet, threads, rows)),
+                    time.monotonic(),
+                )
+                found.append(comparison(fleet, *sides, retime=True))
                 seconds.append(time.monotonic() - start)
             counts[title] = Counter(str(each.verdict) for each in found)
             ratios = sorted(each.ratio for each in found)
             print(
-                f"{title}, with retiming: {dict(counts[title])}; "
+                f"{title}: {dict(counts[title])}; "
                 f"{sum(each.interleaved for each in found)} timed in turns; "
                 f"ratios {ratios[0]:.2f} to {ratios[-1]:.2f}; "
                 f"median {statistics.median(seconds):.0f} s, longest {max(seconds):.0f} s",
                 flush=True,
             )
-    return own["slower"] + disguised["slower"] + counts["Itself"]["slower"] == 0
+    return set(counts["Itself"]) <= {"same", "inconclusive"}
 
 
 def growth(folder):
@@ -136,5 +149,7 @@ def plain_diff(*reports):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        measure = {"times": times, "growth": growth, "releases": releases}[sys.argv[1]]
+        measure = {each.__name__: each for each in (repeats, retiming, growth, releases)}[
+            sys.argv[1]
+        ]
         sys.exit(not measure(scratch, *sys.argv[2:]))

@@ -73,7 +73,7 @@ def test_every_command_fits_80_columns(tmp_path):
         remote = {"IREEFLEET_SERVER": server.url, "IREEFLEET_TOKEN": server.TOKEN}
         check(f"run models --name {LONG} {quick} {label}", 1)
         check(f"run {model} --input 2xf32=1 --expect 2xf32=5 --name wrong --baseline {LONG}", 1)
-        check(f"compare {model} {quick}")
+        check(f"compare {model} {quick} --name compared")
         check(f"submit {model} --target cuda --name waits")
         for line in ("jobs", "cancel waits", "retry waits", "cancel waits", f"logs {LONG}"):
             check(line)

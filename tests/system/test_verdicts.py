@@ -193,13 +193,16 @@ def test_a_listed_failure_is_expected_only_at_its_step_and_only_if_it_happens(ru
 @pytest.mark.parametrize("order", [1, -1])
 def test_devices_that_disagree_are_named_in_the_order_of_their_values(run, order):
     """VMVX computes in f32, where the small term is lost."""
-    source = """func.func @main(%x: tensor<f64>, %y: tensor<f64>) -> tensor<f64> {
+    source = """func.func @main(%x: tensor<f64>, %y: tensor<f64>, %z: tensor<f64>)
+        -> tensor<f64> {
       %0 = arith.addf %x, %y : tensor<f64>
-      %1 = arith.subf %0, %y : tensor<f64>
+      %1 = arith.subf %0, %z : tensor<f64>
       return %1 : tensor<f64>
     }"""
     targets = [{"device": "cpu"}, {"device": "vmvx"}][::order]
-    for result in run(job_of(source, {"inputs": ["f64=3", "f64=1e12"]}, target=targets)).results:
+    for result in run(
+        job_of(source, {"inputs": ["f64=3", "f64=1e12", "f64=1e12"]}, target=targets)
+    ).results:
         sides, values = result.message.splitlines()[:2]
         is_cpu_first = sides.index("cpu on") < sides.index("vmvx on")
         assert re.search(r"3\S* against 0" if is_cpu_first else r"0\S* against 3", values), values

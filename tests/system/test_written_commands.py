@@ -18,17 +18,17 @@ def commands_in(path):
             "\\\n", " "
         )
         lines = re.findall(r"(?:^|\$\()ireefleet ([^\n)]*)", blocks, re.MULTILINE)
-        return [
-            shlex.split(line.partition(" > ")[0].partition(" &")[0], comments=True)
-            for line in lines
-        ]
+        return [shlex.split(re.split(" 2?> | &", line)[0], comments=True) for line in lines]
     listed = re.findall(r'(?:command:|CMD) (\["?ireefleet\b.*\])', text)
     started = re.findall(r"^ExecStart=\S*/ireefleet (.*)", text, re.MULTILINE)
     return [yaml.safe_load(each)[1:] for each in listed] + [each.split() for each in started]
 
 
+COMMAND = typer.main.get_command(app)
+
+
 def parse(words):
-    command, context = typer.main.get_command(app), None
+    command, context = COMMAND, None
     while words and hasattr(command, "commands") and not words[0].startswith("-"):
         command, words = command.commands[words[0]], words[1:]
     command.make_context("ireefleet", [str(word) for word in words if word != "--help"], context)

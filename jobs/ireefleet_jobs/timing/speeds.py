@@ -5,6 +5,9 @@ from ireefleet_jobs.results.report import Report, Result
 from ireefleet_jobs.results.speed import Comparison, Speed
 from ireefleet_jobs.timing.statistics import Estimate, paired_ratio, unpaired_ratio
 
+_DRIFT = 1.4
+"""Two runs of one module on a shared machine can differ by nearly this, with no sign of noise."""
+
 
 def speed_of(ratio: Estimate, threshold: float) -> Speed:
     """A difference must matter, and all of its interval must keep half that size from none."""
@@ -55,6 +58,9 @@ def compare_separate_runs(result: Result, baseline: Result, threshold: float) ->
         return found.replace(verdict=Speed.INCONCLUSIVE, note="The machine was noisy.")
     if is_same_code(result, baseline) and found.verdict is not Speed.SAME:
         note = "The modules and the toolchains are identical, so the machine may have changed."
+        return found.replace(verdict=Speed.INCONCLUSIVE, note=note)
+    if found.verdict in (Speed.SLOWER, Speed.FASTER) and 1 / _DRIFT < found.ratio < _DRIFT:
+        note = "A machine can drift that far between two runs."
         return found.replace(verdict=Speed.INCONCLUSIVE, note=note)
     return found
 

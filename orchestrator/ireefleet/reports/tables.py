@@ -83,15 +83,16 @@ def table(
 
 def _row_lines(cells: Sequence[tuple[int, Text]], width: int) -> Iterator[Text]:
     line = Text()
-    for start, cell in cells:
+    for column, cell in cells:
         if not cell.plain:
             continue
+        start = column
         if start + cell.cell_len > width and (
             width - start < _ROOM_TO_WRAP or " " not in cell.plain
         ):
             start = min(start, max(_GAP, width - cell.cell_len))
         for part in fitted(cell.plain, width - start).split("\n"):
-            if line.plain and line.cell_len + _GAP > start:
+            if line.plain and (line.cell_len + _GAP > start or start != column):
                 yield line
                 line = Text()
             line.append(" " * (start - line.cell_len)).append(part, cell.style)

@@ -127,6 +127,7 @@ def test_causes_outputs_sizes_and_dispatches_are_changes_and_a_module_is_named_o
     [
         (timed(2, "new"), "slower", True),
         (timed(0.5, "new"), "faster", True),
+        (timed(1.3, "new"), "inconclusive", True),
         (timed(1.01, "new"), "same", True),
         (timed(1.01, "old"), "same", False),
         (timed(2, "old"), "inconclusive", True),

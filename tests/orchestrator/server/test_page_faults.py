@@ -23,8 +23,8 @@ BROKEN = (CASES / "undefined_value.mlir").read_text()
 LONG = "encoder.layer.11.attention.self.query.MatMul_output_0_QuantizeLinear_" * 2
 
 
-def timed(source, name, **more):
-    return job_of(source, program={"name": name, "benchmark": QUICK}, **more)
+def timed(source, program, **more):
+    return job_of(source, program={"name": program, "benchmark": QUICK}, **more)
 
 
 def test_no_page_has_a_serious_fault_and_a_saved_report_holds_the_evidence(

@@ -18,7 +18,7 @@ WIDTH = 1000
 _MOST_LANES = 200
 _NARROWEST_BAR = 2.0
 _BINS = 80
-_ROOM_FOR_A_NAME = 0.34 * WIDTH
+_ROOM_FOR_A_NAME = 0.4 * WIDTH
 Ticks = list[tuple[float, str]]
 
 
@@ -131,7 +131,7 @@ def course(points: Sequence[Point], height: float) -> HistoryPlot:
 
 def _brief(toolchain: str) -> str:
     """Nightlies differ at their ends."""
-    return toolchain if len(toolchain) <= 12 else f"…{toolchain[-11:]}"
+    return toolchain if len(toolchain) <= 11 else f"…{toolchain[-10:]}"
 
 
 def squares(levels: Sequence[Sequence[int]], side: int) -> dict[int, str]:
