@@ -79,7 +79,7 @@ def test_every_command_fits_80_columns(tmp_path):
             check(line)
         for line in (f"show {LONG}", f"wait {LONG}", "resubmit wrong"):
             check(line, 1)
-        check(f"diff {LONG} wrong")
+        check(f"diff {LONG} wrong", 1)
         check(f"history {LONG}")
         check(f"inspect {model}")
         check(f"inspect {server.fleet().job('wrong').report().results[0].artifact}")

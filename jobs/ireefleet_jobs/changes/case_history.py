@@ -164,7 +164,7 @@ def _finding(runs: Sequence[CaseRun], since: CaseRun | None, last_good: CaseRun 
     if since:
         return f"It has failed since {_named(since)}, with no good run before that on its branch."
     if verdicts := _verdicts(runs):
-        return f"Its latest verdict is {verdicts[0].outcome}, in {_named(verdicts[0])}."
+        return f"It last {verdicts[0].outcome} in {_named(verdicts[0])}."
     return "No job has given a verdict on it."
 
 

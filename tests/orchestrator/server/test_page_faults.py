@@ -31,7 +31,11 @@ def test_no_page_has_a_serious_fault_and_a_saved_report_holds_the_evidence(
     page, server, remote, tmp_path
 ):
     labels = {"branch": LONG[:60], "commit": "c" * 40, "run": "https://ci.test/1"}
-    wrong = {"name": LONG[:70], "inputs": "40x100xf32=0", "expect": np.full((40, 100), 2, "f4")}
+    wrong = {
+        "name": LONG[:70],
+        "inputs": "40x100xf32=random",
+        "expect": np.full((40, 100), np.pi, "f4"),
+    }
     targets = [{"device": "cpu"}, VMVX]
     good, bad = (
         remote.submit(
@@ -111,17 +115,17 @@ def test_a_shift_in_real_times_names_its_job_and_says_what_changed(page, server,
         remote.submit(
             timed(matmul(rows), "shifts", name="night", labels={"commit": f"c{n}"})
         ).wait()
-        for n, rows in enumerate([32] * 3 + [2048] * 3)
+        for n, rows in enumerate([128] * 4 + [16384] * 4)
     ]
     sign_in(page, server.TOKEN, "/history?name=shifts/main")
     expect(page.get_by_label("Program")).to_have_value("shifts/main")
-    shift = page.locator("p.notice")
-    expect(shift).to_contain_text(re.compile("commit=c3.*The source of shifts changed", re.DOTALL))
+    shift = page.locator("section .notice")
+    expect(shift).to_contain_text(re.compile("commit=c4.*The source of shifts changed", re.DOTALL))
     expect(shift.get_by_role("link", name="night")).to_have_attribute(
-        "href", f"/jobs/{jobs[3].job}"
+        "href", f"/jobs/{jobs[4].job}"
     )
-    page.get_by_role("link", name=f"night ({jobs[4].job}) commit=c4").locator("circle").click()
-    expect(page).to_have_url(f"/results/{only(jobs[4]).id}")
+    page.get_by_role("link", name=f"night ({jobs[5].job}) commit=c5").locator("circle").click()
+    expect(page).to_have_url(f"/results/{only(jobs[5]).id}")
 
 
 def test_a_new_toolchain_each_night_leaves_the_plots_labels_apart(page):

@@ -101,7 +101,7 @@ def cases(
         programs=service.store.case_histories.programs(1000),
         query=query,
         problem=problem,
-        histories=paged(found, page, _CASES_PER_PAGE),
+        histories=paged(sorted(found, key=lambda each: -len(each.runs)), page, _CASES_PER_PAGE),
         total=len(found),
         page=page,
         size=_CASES_PER_PAGE,
