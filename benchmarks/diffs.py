@@ -35,7 +35,7 @@ def comparison(fleet, before, after, **options):
 
 
 def repeats(folder, threads=None):
-    own, disguised, quiet = Counter(), Counter(), []
+    own, disguised, ratios = Counter(), Counter(), {"quiet": [], "noisy": []}
     with Fleet(home=folder) as fleet:
         for number in range(40):
             before = timed(fleet, threads)
@@ -45,10 +45,13 @@ def repeats(folder, threads=None):
             # Identical modules are never called slower, so that alone would show nothing.
             other = after.replace(results=[only(after).replace(artifact="another")])
             disguised[str((found := comparison(fleet, before, other)).verdict)] += 1
-            if not any(only(each).timing.is_noisy for each in (before, after)):
-                quiet.append(round(found.ratio, 2))
+            is_noisy = any(only(each).timing.is_noisy for each in (before, after))
+            ratios["noisy" if is_noisy else "quiet"].append(round(found.ratio, 2))
     print(f"Repeats, half under load: {dict(own)}; as if of another module: {dict(disguised)}")
-    print(f"The ratios of those that did not warn of noise: {sorted(quiet)}")
+    for kind, each in ratios.items():
+        print(
+            f"{len(each)} {kind} pairs, of ratios {min(each, default=1)} to {max(each, default=1)}"
+        )
     return not any(each[verdict] for each in (own, disguised) for verdict in ("slower", "faster"))
 
 

@@ -3,7 +3,7 @@
 import pytest
 from support import adds, job_of
 
-from ireefleet import JobSpec
+from ireefleet import JobSpec, SpecError
 from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM
 
 pytestmark = pytest.mark.end_to_end
@@ -29,7 +29,7 @@ def both(request, run):
 
 
 def test_the_merge_knows_every_key_of_a_job():
-    own_to_a_merge = {"format", "name", "limits", "target", "program"}
+    own_to_a_merge = {"format", "name", "labels", "limits", "target", "program"}
     assert set(JobSpec.model_fields) == own_to_a_merge | set(SETTINGS_OF_A_JOB_OR_PROGRAM)
 
 
@@ -55,3 +55,13 @@ def test_cache(both, run):
     run(job_of(adds(1.0), RIGHT))
     compiles = both(RIGHT, cache=False)[2].steps["compile"]
     assert (compiles.ran, compiles.cached) == (1, 1)
+
+
+def test_a_merged_job_has_the_labels_of_all_and_refuses_two_values_of_one(fleet):
+    def part(name, **labels):
+        program = {"name": name, "source": "func.func @f() { return }"}
+        return JobSpec(program=[program], labels=labels, import_only=True)
+
+    assert fleet.submit(part("a", x="1"), part("b", y="2")).wait().labels == {"x": "1", "y": "2"}
+    with pytest.raises(SpecError, match="label 'x' different values"):
+        fleet.submit(part("a", x="1"), part("b", x="2"))

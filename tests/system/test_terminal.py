@@ -122,7 +122,7 @@ def test_a_large_job_shows_its_causes_and_what_to_run_and_a_pipe_gets_its_rows(c
     assert len(cli("run", "job.toml", "--target=vmvx").stdout.splitlines()) > 120
     lines = lines_of(*start(tmp_path, "show", "job"))
     assert (lines[0], len(lines) < 20) == ("60 × mismatch at verify: wrong values", True)
-    assert "ireefleet explain" in lines[-2]
+    assert any("ireefleet explain" in line for line in lines[-3:])
     assert (
         max(map(cell_len, lines))
         <= 80

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class Step(StrEnum):
+    """A stage of the work."""
+
     INSTALL = "install"
     IMPORT = "import"
     REFERENCE = "reference"
@@ -31,6 +33,8 @@ _ORDER = list(Step)
 
 
 class Outcome(StrEnum):
+    """How a result ended. See docs/outcomes.md."""
+
     PASSED = "passed"
     RAN = "ran"
     COMPILED = "compiled"

@@ -9,12 +9,14 @@ from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.results.pairing import has_no_case_name
 from ireefleet_jobs.results.report import Result, Trend
-from ireefleet_jobs.spec.labels import is_in_line, show_labels
+from ireefleet_jobs.spec.labels import EXPERIMENTS, is_in_line, show_labels
 
 MOST_RUNS = 400
 
 
 class CaseRun(Value):
+    """The result of a case in one job."""
+
     job: str
     job_name: str
     labels: dict[str, str]
@@ -40,6 +42,8 @@ class CaseRun(Value):
 
 
 class CaseHistory(Value):
+    """The verdicts on one case and target, over one user's jobs."""
+
     program: str
     case: str | None
     target: str
@@ -137,10 +141,12 @@ def _run(job: JobOfResult, result: Result) -> CaseRun:
 def _verdicts(runs: Sequence[CaseRun]) -> list[CaseRun]:
     """One for each job on the latest one's branch, newest first. On several devices, a failure.
 
+    A pull request counts only where there is nothing else.
     A run that stopped short of the step at which the case last failed says nothing about it.
     """
     judged = [run for run in runs if run.outcome not in (*NO_VERDICT, Outcome.SKIPPED)]
-    judged = [run for run in judged if is_in_line(run.labels, of=judged[-1].labels)]
+    latest = [run for run in judged if run.labels.keys().isdisjoint(EXPERIMENTS)] or judged
+    judged = [run for run in judged if is_in_line(run.labels, of=latest[-1].labels)]
     failed_at = next((Step(run.step) for run in reversed(judged) if run.has_failed), None)
     by_job: dict[str, CaseRun] = {}
     for run in judged:
@@ -162,7 +168,7 @@ def _finding(runs: Sequence[CaseRun], since: CaseRun | None, last_good: CaseRun 
     if since and last_good:
         return f"It has failed since {_named(since)}. It was last good in {_named(last_good)}."
     if since:
-        return f"It has failed since {_named(since)}, with no good run before that on its branch."
+        return f"It has failed since {_named(since)}, and no good run before that is on record."
     if verdicts := _verdicts(runs):
         return f"It last {verdicts[0].outcome} in {_named(verdicts[0])}."
     return "No job has given a verdict on it."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ireefleet_jobs.base.text import counted
-from ireefleet_jobs.results.changes import Diff, DiffContext, Gate
+from ireefleet_jobs.results.changes import ChangeKind, Diff, DiffContext, Gate
 from ireefleet_jobs.results.report import Report
 
 
@@ -56,11 +56,19 @@ def judged_by_itself(report: Report, why: str, fail_on: Sequence[str]) -> Report
 
 def _message(diff: Diff, fail_on: Sequence[str], status: int) -> str:
     if status == 1:
-        kinds = Counter(change.kind for change in diff.changes if change.is_among(fail_on))
+        failing = (change for change in diff.changes if change.is_among(fail_on))
+        kinds = Counter(
+            "added and failing"
+            if c.kind is ChangeKind.ADDED and c.is_unexpected_failure
+            else c.kind
+            for c in failing
+        )
         return f"The gate fails: {', '.join(f'{n:,} {kind}' for kind, n in kinds.items())}."
     if status == 4:
         return "The gate has no verdict yet, since the job is unfinished."
     if status == 3:
         hidden = sum(each.may_hide_a_change for each in diff.unchecked)
         return f"The gate has no verdict, since {counted(hidden, 'case')} could not be checked."
-    return f"The gate passes. It fails on: {', '.join(fail_on) or 'nothing'}."
+    return (
+        f"The gate passes: no change is of a kind that fails it ({', '.join(fail_on) or 'none'})."
+    )

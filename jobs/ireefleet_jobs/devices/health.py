@@ -11,6 +11,8 @@ DeviceAction = Literal["drain", "restore", "check"]
 
 
 class Health(StrEnum):
+    """Whether a device may take work."""
+
     HEALTHY = "healthy"
     UNCHECKED = "unchecked"
     """The known-good suite has not run on it, or cannot be compiled for it."""
@@ -29,6 +31,8 @@ class DeviceEvent(Value):
 
 
 class DeviceStatus(Device):
+    """A device with its health and its history."""
+
     node: str
     health: Health
     is_up: bool = False

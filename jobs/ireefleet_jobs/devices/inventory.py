@@ -15,6 +15,8 @@ _MOST_TASKS_ON_A_GPU = 4
 
 
 class Device(Value):
+    """A CPU or a GPU, as its node found it."""
+
     id: str
     """`NODE/KIND[/PATH]`, the same across restarts."""
     kind: str
@@ -51,6 +53,8 @@ class Device(Value):
 
 
 class Node(Value):
+    """A machine of the fleet."""
+
     name: str
     slots: int
     """How many tasks it runs at once."""

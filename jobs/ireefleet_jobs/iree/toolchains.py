@@ -44,6 +44,8 @@ class Toolchain(Value):
 
 
 class RegisteredToolchain(Toolchain):
+    """A build of IREE that a user has added."""
+
     added_by: str
     added_at: datetime
 

@@ -81,6 +81,8 @@ class Retention(Spec):
 
 
 class Collected(Value):
+    """What `gc` removed, or in a dry run would remove."""
+
     artifacts: int
     freed: int
     remaining: int

@@ -9,6 +9,8 @@ Finding = Literal["good", "bad", "untestable"]
 
 
 class Trial(Value):
+    """One toolchain that a bisection tried."""
+
     toolchain: str
     job: str
     finding: Finding
@@ -16,6 +18,8 @@ class Trial(Value):
 
 
 class Bisection(Value):
+    """What a search for the first bad toolchain found."""
+
     first_bad: str | None = None
     last_good: str | None = None
     untestable: list[str] = []

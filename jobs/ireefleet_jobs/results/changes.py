@@ -59,6 +59,8 @@ class PairedCase(Value):
 
 
 class Change(PairedCase):
+    """One thing that changed for one case."""
+
     kind: ChangeKind
     detail: str
     was: str | None = None
@@ -130,6 +132,8 @@ class DiffContext(Value):
 
 
 class Diff(DiffContext):
+    """What changed between two jobs. See docs/changes.md."""
+
     format: int = 1
     changes: list[Change]
     """What matters most comes first."""

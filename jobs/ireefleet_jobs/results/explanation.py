@@ -15,6 +15,8 @@ class ExplainSettings(Spec):
 
 
 class Culprit(Value):
+    """An operation that is at fault."""
+
     op: str
     name: str
     location: str
@@ -47,6 +49,8 @@ class ErrorPoint(Value):
 
 
 class Explanation(Value):
+    """What was found for one failure. See docs/explain.md."""
+
     result: str
     program: str
     case: str | None
@@ -101,6 +105,8 @@ class OperationGroup(Value):
 
 
 class Explanations(Value):
+    """All that one job of `explain` found."""
+
     format: int = 1
     job: str = ""
     explanations: list[Explanation]

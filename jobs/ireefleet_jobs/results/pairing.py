@@ -57,10 +57,10 @@ def _pair_cases(old: _Cases, new: _Cases) -> Iterator[tuple[_Results, _Results]]
     later = [results for name, results in new.items() if name not in old]
     if not earlier and not later:
         return
-    # A suite names a case after its program, so it is renamed with the program.
-    is_renamed = len(old) == len(new) == len(earlier) == 1 and (
-        earlier[0][0].program != later[0][0].program
-    )
+    # A case is named after its program or its function, and so is renamed along with those.
+    is_alone = len(old) == len(new) == 1
+    stopped = (all(_never_ran(each[0]) for each in side.values()) for side in (old, new) if side)
+    is_renamed = is_alone or (len(earlier) == len(old) and any(stopped))
     if is_renamed or any(_lack_names(side) for side in (earlier, later)):
         shared = min(len(earlier), len(later))
         yield from zip(earlier, later, strict=False)
@@ -68,6 +68,10 @@ def _pair_cases(old: _Cases, new: _Cases) -> Iterator[tuple[_Results, _Results]]
     # A result with no case at all stands for every case of its program.
     yield from ((results, new.get(None, ())) for results in earlier)
     yield from ((old.get(None, ()), results) for results in later)
+
+
+def _never_ran(result: Result) -> bool:
+    return result.outcome not in FINE and not Step(result.step).reaches(Step.VERIFY)
 
 
 def _lack_names(cases: Sequence[_Results]) -> bool:

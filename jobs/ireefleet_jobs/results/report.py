@@ -27,6 +27,8 @@ _SHAPES = re.compile(r"(^|\+)(([su]?i|b?f)\d+\+)*\d+x[^=]*$")
 
 
 class JobState(StrEnum):
+    """How far a job is."""
+
     QUEUED = "queued"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -72,6 +74,8 @@ class Output(Value):
 
 
 class Timing(Value):
+    """How long one call of a case takes. See docs/timing.md."""
+
     median_ms: float
     ci_low_ms: float
     ci_high_ms: float
@@ -96,6 +100,8 @@ class Timing(Value):
 
 
 class CompileCost(Value):
+    """What a compile took, and what it made."""
+
     seconds: float
     peak_memory: int
     size: int | None = None
@@ -103,6 +109,8 @@ class CompileCost(Value):
 
 
 class Result(Value):
+    """The answer for one case on one target and device. See docs/report.md#the-report."""
+
     id: str = ""
     program: str
     case: str | None
@@ -179,6 +187,8 @@ class Result(Value):
 
 
 class FailureGroup(Value):
+    """The failures of a job that share a cause."""
+
     cause: str
     step: str
     outcome: str
@@ -204,6 +214,8 @@ class Conclusion(Value):
 
 
 class Report(Value):
+    """A job's results. See docs/report.md#the-report."""
+
     format: int = 1
     job: str
     name: str
@@ -263,6 +275,8 @@ class Report(Value):
 
 
 class JobSummary(Value):
+    """A job as it is listed."""
+
     id: str
     name: str
     state: JobState
@@ -287,6 +301,8 @@ class JobSummary(Value):
 
 
 class Progress(Value):
+    """What an unfinished job is doing."""
+
     state: JobState
     tasks: dict[str, tuple[int, int]]
     """By step: how many are done, of how many known so far."""
@@ -300,6 +316,8 @@ class Progress(Value):
 
 
 class AttemptLog(Value):
+    """One try of a task, with its command and its output."""
+
     task: str
     step: str
     number: int

@@ -6,6 +6,8 @@ from ireefleet_jobs.base.value import Value
 
 
 class Speed(StrEnum):
+    """The verdict of a comparison of two times."""
+
     FASTER = "faster"
     SLOWER = "slower"
     SAME = "same"

@@ -12,6 +12,8 @@ _THRESHOLD_IN_NOISE = 2.0
 
 
 class Point(Value):
+    """One time in a series."""
+
     at: datetime
     job: str
     result: str
@@ -29,6 +31,8 @@ class Point(Value):
 
 
 class Series(Value):
+    """The times of one case on one device, over many jobs."""
+
     program: str
     case: str
     target: str

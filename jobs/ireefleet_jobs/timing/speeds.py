@@ -7,6 +7,8 @@ from ireefleet_jobs.timing.statistics import Estimate, paired_ratio, unpaired_ra
 
 _DRIFT = 1.4
 """Two runs of one module on a shared machine can differ by nearly this, with no sign of noise."""
+_NOISE = 10.0
+"""A factor that other programs' load does not reach."""
 
 
 def speed_of(ratio: Estimate, threshold: float) -> Speed:
@@ -54,7 +56,7 @@ def compare_separate_runs(result: Result, baseline: Result, threshold: float) ->
     found = compare_times(result, baseline, threshold)
     if found.is_unlike:
         return found.replace(verdict=Speed.INCONCLUSIVE)
-    if result.timing.is_noisy or baseline.timing.is_noisy:
+    if (result.timing.is_noisy or baseline.timing.is_noisy) and 1 / _NOISE < found.ratio < _NOISE:
         return found.replace(verdict=Speed.INCONCLUSIVE, note="The machine was noisy.")
     if is_same_code(result, baseline) and found.verdict is not Speed.SAME:
         note = "The modules and the toolchains are identical, so the machine may have changed."

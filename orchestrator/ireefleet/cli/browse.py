@@ -40,7 +40,7 @@ def show(
     gate: GateOptions,
     fail_if_flaky: FailIfFlaky = False,
 ) -> None:
-    """Print a job's results so far, or those in a report that a bundle wrote."""
+    """Print a job's results so far, or those in a saved report."""
     from ireefleet.cli.output import emit_report, emit_report_file, prepare_outputs
 
     with fleet_on_demand() as fleet:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ireefleet.cli.completion import job_names
-from ireefleet.cli.gate_options import FailOn, Retime, wait_for_retiming
+from ireefleet.cli.gate_options import Budget, FailOn, Retime, wait_for_retiming
 from ireefleet.cli.options import Json, Labels, fleet_on_demand, labels_of, open_fleet
 from ireefleet.cli.report_options import Destinations
 from ireefleet_jobs.base.errors import NotFoundError, SpecError
@@ -26,9 +26,7 @@ def diff(
         str | None,
         typer.Option(metavar="SHARE", help="The least difference in time that counts [5%]."),
     ] = None,
-    budget: Annotated[
-        str | None, typer.Option(metavar="TIME", help="The most that --retime samples a case [1m].")
-    ] = None,
+    budget: Budget = None,
     json: Json = None,
     markdown: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a summary for CI.")

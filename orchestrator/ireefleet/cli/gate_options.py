@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ireefleet.base.terminal import say
+from ireefleet.cli.completion import job_names
 from ireefleet_jobs.base.errors import RequestError
 
 if TYPE_CHECKING:
@@ -25,11 +26,17 @@ Retime = Annotated[
 ]
 
 
+Budget = Annotated[
+    str | None, typer.Option(metavar="TIME", help="The most that --retime samples a case [1m].")
+]
+
+
 @dataclass(frozen=True)
 class GateOptions:
     baseline: list[str]
     fail_on: list[str] | None
     retime: bool
+    budget: str | None
 
     def judge(self, fleet: Callable[[], "Fleet"], threshold: str | None = None) -> Judge:
         """What gives a report its changes. A wrong option is refused now, before the job runs."""
@@ -39,7 +46,13 @@ class GateOptions:
         from ireefleet_jobs.results.changes import kinds_to_fail_on
 
         kinds = kinds_to_fail_on(self.fail_on or "broke")
-        differ = Differ(fleet, retime=self.retime, threshold=threshold, wait=wait_for_retiming)
+        differ = Differ(
+            fleet,
+            retime=self.retime,
+            threshold=threshold,
+            budget=self.budget,
+            wait=wait_for_retiming,
+        )
         baseline = differ.look_up(self.baseline)
         return lambda report: differ.gate(report, baseline, kinds)
 
@@ -50,15 +63,19 @@ def gate_from_options(
         typer.Option(
             metavar="JOB|FILE|KEY=VALUE",
             help="Fail only on what is new since this job. Labels are repeatable.",
+            autocompletion=job_names,
         ),
     ] = None,
     fail_on: FailOn = None,
     retime: Retime = False,
+    budget: Budget = None,
 ) -> GateOptions:
     if not baseline and (fail_on or retime):
         option = "--fail-on" if fail_on else "--retime"
         raise RequestError(f"{option} needs a baseline. Add one, such as --baseline branch=main.")
-    return GateOptions(baseline or [], fail_on, retime)
+    if budget and not retime:
+        raise RequestError("--budget bounds --retime. Add that, or drop it.")
+    return GateOptions(baseline or [], fail_on, retime, budget)
 
 
 def wait_for_retiming(job: "JobHandle") -> "Report":

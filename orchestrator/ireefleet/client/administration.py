@@ -13,6 +13,7 @@ from ireefleet_jobs.results.webhooks import Webhook, WebhookSpec
 
 class FleetAdministration(FleetConnection):
     def nodes(self) -> list[Node]:
+        """The nodes that are up, with their devices."""
         return self._transport.nodes()
 
     def devices(self) -> list[DeviceStatus]:
@@ -67,9 +68,11 @@ class FleetAdministration(FleetConnection):
         )
 
     def revoke_token(self, name: str) -> None:
+        """Stop accepting a token, and end its sessions."""
         self._transport.revoke_token(name)
 
     def tokens(self) -> list[User]:
+        """The name and the role of each token."""
         return self._transport.users()
 
     def add_webhook(
@@ -89,6 +92,7 @@ class FleetAdministration(FleetConnection):
         return self._transport.add_webhook(WebhookSpec.of(stated | {"format": format}))
 
     def remove_webhook(self, name: str) -> None:
+        """Forget a webhook, with the messages that wait for it."""
         self._transport.remove_webhook(name)
 
     def test_webhook(self, name: str) -> None:
@@ -96,4 +100,5 @@ class FleetAdministration(FleetConnection):
         self._transport.test_webhook(name)
 
     def webhooks(self) -> list[Webhook]:
+        """The registered webhooks, with how their deliveries go."""
         return self._transport.webhooks()

@@ -21,6 +21,7 @@ class FleetConnection:
         executor: str | None = None,
         attach: str | os.PathLike[str] | None = None,
     ) -> None:
+        """Each argument takes the place of a setting. See docs/settings.md."""
         settings = Settings.resolve(home, db, artifacts, executor, attach)
         if not (server or home or db):
             server = os.environ.get("IREEFLEET_SERVER")
@@ -34,6 +35,7 @@ class FleetConnection:
         self.close()
 
     def close(self) -> None:
+        """With no server, this cancels the unfinished jobs that it submitted, unless detached."""
         self._close()
 
     @property

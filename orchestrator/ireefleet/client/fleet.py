@@ -252,6 +252,7 @@ class Fleet(FleetAdministration):
         return self._transport.releases()
 
     def toolchains(self) -> list[RegisteredToolchain]:
+        """The toolchains that users have registered."""
         return self._transport.toolchains()
 
     def add_toolchain(self, name: str, *wheels: str | os.PathLike[str]) -> None:
@@ -279,6 +280,7 @@ class Fleet(FleetAdministration):
         )
 
     def remove_toolchain(self, name: str) -> None:
+        """Forget a registered toolchain. Jobs that have it keep it."""
         self._transport.remove_toolchain(name)
 
     def job(self, reference: str) -> JobHandle:

@@ -18,6 +18,8 @@ _TICK = 0.25
 
 
 class JobHandle:
+    """One job of a fleet, to wait for, to read and to stop."""
+
     def __init__(self, fleet: FleetConnection, id: str) -> None:
         self._fleet, self._transport = fleet, fleet._transport
         self.id = id
@@ -30,6 +32,7 @@ class JobHandle:
         return self._transport.await_end(self.id, 0)
 
     def progress(self) -> Progress:
+        """How many tasks are done, and why the job waits if it does."""
         return self._transport.progress(self.id)
 
     def report(self) -> Report:
@@ -97,6 +100,7 @@ class JobHandle:
         self._transport.pin(self.id, is_pinned=True)
 
     def unpin(self) -> None:
+        """Let the job be removed in its time."""
         self._transport.pin(self.id, is_pinned=False)
 
     def cancel(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ireefleet.reports.printing import Rendered
+from ireefleet.reports.printing import Rendered, in_a_terminal
 from ireefleet.reports.tables import table
 from ireefleet.reports.wording import cost_of
 from ireefleet_jobs.base.text import counted, printable
@@ -95,7 +95,8 @@ def render_webhooks(webhooks: Sequence[Webhook]) -> Rendered:
 def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
     if not attempts:
         yield Text("There are no logs of that: nothing was attempted, or `gc` has removed them.")
-    for each in attempts:
+    for number, each in enumerate(attempts):
+        yield from in_a_terminal(Text()) if number else ()
         took = f" in {show_duration(each.seconds)}" if each.seconds else ""
         heading = (
             f"== {each.step} {each.task}, attempt {each.number} on {each.node}: {each.outcome}"

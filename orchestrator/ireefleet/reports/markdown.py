@@ -25,7 +25,7 @@ def markdown(report: Report) -> str:
     notable = sorted(filter(needs_attention, results), key=urgency)
     blocks = [
         *_gate(report),
-        f"## {plain(report.name)}: {report.state}",
+        "## The job by itself" if report.diff else f"## {plain(report.name)}: {report.state}",
         *_summary(report),
         *table("", ("Target", "Results"), [(name, tally_of(own)) for name, own in columns.items()]),
         *table(

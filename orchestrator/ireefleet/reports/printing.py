@@ -22,6 +22,10 @@ class ByStream:
 Rendered = Iterable[Text | TextTable | ByStream]
 
 
+def in_a_terminal(*parts: Text) -> Rendered:
+    return [ByStream(lambda: parts, tuple)]
+
+
 def print_all(rendered: Rendered, stream: TextIO) -> None:
     width = width_of(stream)
     console = Console(file=stream, highlight=False, width=width or 10_000)

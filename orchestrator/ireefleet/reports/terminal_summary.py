@@ -16,7 +16,11 @@ def unexpected_by_cause(results: Sequence[Result]) -> Iterator[Text]:
     groups = _groups(results)
     for title, members in groups[:_MOST_CAUSES]:
         yield Text(printable(f"{len(members):,} × {title}"), "bold red")
-        yield from (Text(printable(f"  {each.label}")) for each in members[:_MOST_EXAMPLES])
+        for each in members[:_MOST_EXAMPLES]:
+            yield Text(printable(f"  {each.id}  {each.label}"))
+        if members[0].outcome == Outcome.MISMATCH:  # Its cause has none of the values.
+            first_line = shorten(members[0].message.partition("\n")[0], 200)
+            yield Text(printable(f"  The first: {first_line}"), "dim")
         if len(members) > _MOST_EXAMPLES:
             yield Text(f"  and {len(members) - _MOST_EXAMPLES:,} more", "dim")
         yield Text()
@@ -41,7 +45,9 @@ def next_commands(report: Report, *, has_a_store: bool) -> Iterator[Text]:
         yield Text(f"To find the operations at fault: ireefleet explain {report.job}", "dim")
     elif any(result.outcome not in FINE for result in unexpected):
         yield Text(f"To run what is missing: ireefleet retry {report.job} --wait", "dim")
-    yield Text(f"For every result: ireefleet show {report.job} --html report.html", "dim")
+    yield Text(
+        f"For every result, pipe this, or: ireefleet show {report.job} --html report.html", "dim"
+    )
 
 
 def _groups(results: Sequence[Result]) -> list[tuple[str, list[Result]]]:

@@ -17,7 +17,7 @@ from ireefleet_jobs.planning.flow import Verdict
 from ireefleet_jobs.results.pairing import UNNAMED
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.results.triage import REMEMBERED_RUNS, PastOutcome, says_nothing, trend_of
-from ireefleet_jobs.spec.labels import REMATCH_OF
+from ireefleet_jobs.spec.labels import EXPERIMENTS, REMATCH_OF
 
 _EARLIER = jobs.alias()
 _NAMESAKES = sa.exists().where(
@@ -29,6 +29,7 @@ _ABOUT_JOBS = sa.select(
     *jobs.c["id", "name", "submitter", "origin", "submitted_at", "round"],
     _NAMESAKES.where(_IS_OWN, _OF_FORMAT_1 | (_EARLIER.c.origin == jobs.c.origin)).label("has_run"),
     has_any_key(REMATCH_OF).label("is_rematch"),
+    has_any_key(*EXPERIMENTS).label("is_experiment"),
 ).where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
 _SHARES_A_PAST = sa.select(_NAMESAKES.where(_OF_FORMAT_1, ~_IS_OWN)).where(
     jobs.c.id == sa.bindparam("job")
@@ -100,8 +101,9 @@ def _with_trends(
             now = PastOutcome.of(result, verdict.fingerprint, job.submitted_at + job.round * 1e-6)
             since = seen[len(earlier) :]
             trend = trend_of(result, now, earlier, is_first_run=not job.has_run, since=since)
-            recent[own] = sorted([*recent.get(own, ()), now])[-REMEMBERED_RUNS:]
-            changed.add(own)
+            if not job.is_experiment:  # What a pull request broke is not fixed by the next nightly.
+                recent[own] = sorted([*recent.get(own, ()), now])[-REMEMBERED_RUNS:]
+                changed.add(own)
         dated.append(result.replace(id=id, trend=trend))
     if changed:
         updates = [

@@ -81,7 +81,15 @@ def test_a_lone_program_or_target_pairs_whatever_its_name_but_not_one_of_several
     other = result("crash", program="v2", case="v2", target="vulkan")
     assert changes([one], [other]) == [("broke", "v2 on vulkan")]
     assert [kind for kind, _ in changes([one, result()], [other])] == ["removed"] * 2 + ["added"]
-    assert [kind for kind, _ in changes([result()], [result(case="new")])] == ["removed", "added"]
+
+
+def test_renaming_cases_hides_no_break():
+    assert changes([result()], [result("crash", case="new")]) == [("broke", "p/new on cpu")]
+    two = [result(case="f"), result(case="g")]
+    assert [kind for kind, _ in changes(two, [two[0], result(case="h")])] == ["removed", "added"]
+    assert [kind for kind, _ in changes(two, [result("error", case=c) for c in "xy"])] == [
+        "broke"
+    ] * 2
 
 
 def test_another_route_is_the_same_case_but_another_variant_of_a_sweep_is_not():
@@ -132,6 +140,7 @@ def test_causes_outputs_sizes_and_dispatches_are_changes_and_a_module_is_named_o
         (timed(1.01, "old"), "same", False),
         (timed(2, "old"), "inconclusive", True),
         (timed(2, "new", is_noisy=True), "inconclusive", True),
+        (timed(20, "new", is_noisy=True), "slower", True),
         (timed(2, "new", hardware="other"), "inconclusive", True),
     ],
 )
