@@ -19,6 +19,7 @@ def commit(folder, **programs):
         (folder / f"{name}.mlir").write_text(source)
 
 
+@pytest.mark.slow
 def test_of_two_commits_each_change_is_named_and_only_the_broken_case_fails_the_gate(cli, tmp_path):
     def run(*options, **environment):
         return cli("run", "suite", "--target=vmvx", *options, env=environment)

@@ -112,6 +112,7 @@ def test_every_command_fits_80_columns(tmp_path):
     assert set(EXAMPLES) - tried == {"", "serve"}
 
 
+@pytest.mark.slow
 def test_a_large_job_shows_its_causes_and_what_to_run_and_a_pipe_gets_its_rows(cli, tmp_path):
     cases = (
         f'[[program.case]]\nname = "{LONG}{n}"\ninputs = "2xf32=1"\nexpect = "2xf32={2 + n % 2}"\n'
@@ -139,6 +140,7 @@ def test_each_command_has_its_task_and_a_help_with_an_example_that_fits():
         assert max(map(cell_len, shown.splitlines())) <= 80, path
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_options_and_jobs(cli, tmp_path):
     (tmp_path / "a.mlir").write_text(adds(1.0))
     for name in ("nightly", "night $(touch ran)"):

@@ -54,8 +54,8 @@ class Series(Value):
         ratios = {counted[index].result: ratio for index, ratio in shifts}
         if not is_quiet and not shifts:
             finding = (
-                f"Too little to find shifts: {len(quiet)} of the {2 * SHORTEST_LEVEL} undisturbed "
-                "timings that it takes."
+                f"Too little to tell whether its time has shifted: that takes {2 * SHORTEST_LEVEL} "
+                f"runs on a quiet machine, and it has {len(quiet)}."
             )
         else:
             said = [f"{r:.2f}× from job {counted[i].job} on" for i, r in shifts]

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from ireefleet import RequestError
 
 
+@pytest.mark.slow
 def test_a_copied_cookie_ends_with_its_session_and_a_stale_tab_still_signs_out(
     page, server, remote
 ):

@@ -59,6 +59,7 @@ def test_a_pytorch_operation_that_does_not_compile_is_named(explain, exported, r
     assert (found.ops_after, repro(found.folder)) == (1, 1)
 
 
+@pytest.mark.long
 def test_a_fault_planted_in_minilm_is_the_only_one_named(explain, tmp_path):
     model = onnx.load(minilm("model.onnx"))
     graph = model.graph

@@ -114,6 +114,7 @@ def test_a_folder_takes_the_cases_inputs_and_none_of_its_code_runs(run, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_published_models_pass_by_their_names_through_a_server(tmp_path):
     quantized = "hf:Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
     with Server(tmp_path / "home") as server:

@@ -123,6 +123,7 @@ def test_a_failed_import_keeps_the_frameworks_dialect(fleet, run):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_mobilenet_and_an_lstm_pass_with_their_dynamic_batch(run):
     results = run(EXAMPLES / "frontends/keras.toml").results
     assert [result.outcome for result in results] == ["passed"] * 4
