@@ -35,7 +35,8 @@ def test_a_user_signs_in_submits_watches_and_takes_a_failures_reproducer(page, s
     with page.expect_download() as download:
         page.get_by_role("link", name="Download the reproducer").click()
     assert "repro.sh" in zipfile.ZipFile(download.value.path()).namelist()
-    page.get_by_role("button", name="Sign out").click()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Sign out").click()
     page.goto("/devices")
     expect(page).to_have_title(re.compile("Sign in"))
 

@@ -22,7 +22,7 @@ def test_a_copied_cookie_ends_with_its_session_and_a_stale_tab_still_signs_out(
     page.get_by_role("button", name="Sign out").click()
     expect(page).to_have_title("Sign in · ireefleet")
     assert copy.get("/").status_code == 401
-    other_tab.reload()
+    expect(other_tab).to_have_title("Sign in · ireefleet", timeout=60_000)  # It reloads by itself.
     other_tab.get_by_label("Token").fill("x" * 20_000)
     other_tab.get_by_role("button", name="Sign in").click()
     expect(other_tab.get_by_role("alert")).to_contain_text("too long for a token")
