@@ -21,7 +21,6 @@ def upgrade() -> None:
         "series", sa.Column("updated_at", sa.Double(), nullable=False, server_default="0")
     )
     op.execute(sa.text("UPDATE series SET updated_at = :now").bindparams(now=time.time()))
-    op.add_column("jobs", sa.Column("scope", sa.Text(), nullable=False, server_default=""))
     _name_results()
     _create_tables_of_jobs()
     _create_tables_of_webhooks()

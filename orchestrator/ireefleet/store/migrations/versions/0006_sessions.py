@@ -1,4 +1,4 @@
-"""Browsers' sessions, and the time between a job's rounds."""
+"""Browsers' sessions, what a job leaves out, and the time between its rounds."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,7 @@ down_revision = "0005"
 
 
 def upgrade() -> None:
+    op.add_column("jobs", sa.Column("scope", sa.Text(), nullable=False, server_default=""))
     op.add_column(
         "jobs", sa.Column("idle_seconds", sa.Double(), nullable=False, server_default="0")
     )
