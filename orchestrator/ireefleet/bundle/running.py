@@ -26,7 +26,6 @@ from ireefleet.scheduler.leader import Leader
 from ireefleet.store import Store
 from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_jobs.base.errors import FleetError, RequestError, SchedulerError, at
-from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.units import parse_duration
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_workers.base.software import RUNTIME
@@ -145,7 +144,7 @@ if __name__ == "__main__":
     try:
         status = main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
     except FleetError as error:
-        say(f"error: {printable(str(error))}", sys.stderr)
+        say(f"error: {error}", sys.stderr)
         status = 2 if isinstance(error, RequestError) else 3
     except Exception:  # Python would exit with 1, which is a verdict on the job.
         traceback.print_exc()

@@ -1,7 +1,7 @@
 """Where a command's output goes: the terminal, JSON files and folders of modules."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pydantic_core
@@ -20,7 +20,8 @@ from ireefleet.reports.printing import Rendered, print_all
 from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.text import counted, printable
-from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report
+from ireefleet_jobs.results.evidence import Evidence
+from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report, Span
 
 _PLAIN_PROGRESS_EVERY = 10.0
 
@@ -51,8 +52,17 @@ def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
 
 def write_reports(fleet: Fleet, report: Report, to: Destinations) -> None:
     job = JobHandle(fleet, report.job)
+    _write_files(report, job.timeline, job.evidence, to)
+
+
+def _write_files(
+    report: Report,
+    timeline: Callable[[], Sequence[Span]],
+    evidence: Callable[[], Sequence[Evidence]],
+    to: Destinations,
+) -> None:
     for format, path in to.files.items():
-        write(path, FORMATS[format].write(report, job.timeline, job.evidence))
+        write(path, FORMATS[format].write(report, timeline, evidence))
 
 
 def emit_report_file(path: Path, to: Destinations, judge: Callable[[Report], Report]) -> Report:
@@ -62,8 +72,7 @@ def emit_report_file(path: Path, to: Destinations, judge: Callable[[Report], Rep
     report = judge(read_report(path))
     assert isinstance(report, BundleReport)
     prepare_outputs(to)
-    for format, file in to.files.items():
-        write(file, FORMATS[format].write(report, lambda: report.timeline, report.evidence))
+    _write_files(report, lambda: report.timeline, report.evidence, to)
     emit(report.rendered(), report, to.json, is_aside=STANDARD_OUTPUT in to.files.values())
     return report
 

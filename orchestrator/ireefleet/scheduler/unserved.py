@@ -22,14 +22,13 @@ class UnservedWork:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._since: dict[Needs, float] = {}
-        self._drained: set[Needs] = set()
 
     def update(self, waiting: Iterable[Needs], now: float) -> list[Needs]:
         """Those among them that are unserved."""
         unserved = [needs for needs in waiting if not self._capacity.serves(needs)]
-        self._drained = {each for each in unserved if waits_for_a_drain(each, self._capacity.nodes)}
+        drained = {each for each in unserved if waits_for_a_drain(each, self._capacity.nodes)}
         # The time of a drain does not count against `device_timeout`.
-        self._since = {n: now if n in self._drained else self._since.get(n, now) for n in unserved}
+        self._since = {n: now if n in drained else self._since.get(n, now) for n in unserved}
         return unserved
 
     def verdict(self, task: Task, now: float) -> Failure | None:
