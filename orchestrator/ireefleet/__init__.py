@@ -51,14 +51,13 @@ if TYPE_CHECKING:
         Benchmark,
         Call,
         Case,
-        Formula,
         JobSpec,
         Limits,
         Program,
-        Random,
         Reference,
         Target,
     )
+    from ireefleet_jobs.spec.tensors import Formula, Random
     from ireefleet_jobs.tensors.metrics import Metrics
     from ireefleet_jobs.timing.history import Point, Series
 
@@ -82,7 +81,8 @@ __all__ = [  # noqa: RUF022
 
 _HOMES = (
     *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
-    *("iree.toolchains", "spec.job_spec", "results.report", "results.administration"),
+    *("iree.toolchains", "spec.job_spec", "spec.tensors"),
+    *("results.report", "results.administration"),
     *("results.bisection", "results.explanation", "timing.history", "tensors.metrics"),
     *("results.speed", "results.changes", "results.webhooks", "changes.case_history"),
 )

@@ -14,7 +14,8 @@ from ireefleet_jobs.resolve.job import (
 )
 from ireefleet_jobs.resolve.references import resolve_reference
 from ireefleet_jobs.resolve.uploads import Uploads
-from ireefleet_jobs.spec.job_spec import Accept, Call, Case, Formula, Program, Random
+from ireefleet_jobs.spec.job_spec import Accept, Call, Case, Program
+from ireefleet_jobs.spec.tensors import Formula, Random
 from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.sources import (

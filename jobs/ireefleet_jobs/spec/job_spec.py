@@ -1,23 +1,19 @@
 """A job as users write it: in TOML, in JSON and in Python alike. See docs/job-file.md."""
 
 import os
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PlainValidator,
-    SerializeAsAny,
     StrictBool,
     StrictInt,
     model_validator,
 )
 
-from ireefleet_jobs.base.errors import SpecError, at, suggest
+from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.base.outcomes import Step
-from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.units import parse_share
 from ireefleet_jobs.base.value import OMITTED_IF_EMPTY
 from ireefleet_jobs.iree.backends import BACKENDS
@@ -28,7 +24,6 @@ from ireefleet_jobs.spec.fields import (
     Flags,
     Many,
     Name,
-    NestedError,
     Priority,
     Selector,
     Size,
@@ -40,8 +35,7 @@ from ireefleet_jobs.spec.fields import (
 )
 from ireefleet_jobs.spec.frontends import FRONTENDS
 from ireefleet_jobs.spec.labels import Labels
-from ireefleet_jobs.tensors.lazy import np
-from ireefleet_jobs.tensors.types import as_array
+from ireefleet_jobs.spec.tensors import Tensors
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
 _LISTABLE_STEPS = ("import", "reference", "compile", "verify", "benchmark")
@@ -90,73 +84,6 @@ Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(
 
 SETTINGS_OF_A_JOB_OR_PROGRAM = ("priority", "cache", "import_only", "keep_outputs")
 """A job's value holds for each program that does not state its own."""
-
-
-class Random(Spec):
-    """A tensor of seeded uniform values in `[low, high)`."""
-
-    random: str
-    """Its type, such as `8x3xf32`."""
-    low: float | None = None
-    """By default −1 for floats, and 0 for integers."""
-    high: float | None = None
-    """By default 1 for floats, and 2 for integers."""
-    seed: Annotated[StrictInt, Field(ge=0)] | None = None
-    """By default the tensor's position."""
-
-
-class Formula(Spec):
-    """A tensor of `coeff * numpy.random.rand() + offset`, after `numpy.random.seed(seed)`."""
-
-    formula: str
-    """Its type, such as `8x3xf32`."""
-    coeff: float = 1
-    """The factor."""
-    offset: float = 0
-    """What is added."""
-    seed: Annotated[StrictInt, Field(ge=0, lt=1 << 32)] = 0
-    """For numpy's generator."""
-    skip: Annotated[StrictInt, Field(ge=0, le=1 << 28)] = 0
-    """How many numbers to draw and drop first."""
-
-
-def _tensor(value: object) -> object:
-    if isinstance(value, str) and value.endswith("=random"):
-        return Random(random=value.removesuffix("=random"))
-    if isinstance(value, str | Random | Formula):
-        return value
-    if isinstance(value, Mapping):
-        kind = Formula if "formula" in value else Random
-        return kind.of({str(key): each for key, each in value.items()})
-    if isinstance(value, np.ndarray | np.generic):
-        return value
-    if hasattr(value, "__array__"):
-        return as_array(value)
-    if isinstance(value, bool | int | float):
-        return str(value).lower()
-    if isinstance(value, os.PathLike):
-        return f"@{os.fspath(value)}"
-    raise ValueError(f'{shorten(repr(value), 40)} is not a tensor. Write it like "3xf32=1 2 3".')
-
-
-def _tensors(values: Any) -> object:
-    by_name = isinstance(values, Mapping) and "random" not in values
-    if values is None:
-        return None
-    if not by_name and not isinstance(values, list | tuple):
-        values = [values]
-    tensors = {}
-    try:
-        for key, value in values.items() if by_name else enumerate(values):
-            with at(key):
-                tensors[key] = _tensor(value)
-    except SpecError as error:
-        raise NestedError(error) from None
-    return tensors if by_name else tuple(tensors.values())
-
-
-Tensors = Annotated[SerializeAsAny[Any], PlainValidator(_tensors)]
-"""A list by position or a table by name, of spellings, `Random`s, paths or numpy arrays."""
 
 
 class Accept(Spec):

@@ -20,14 +20,13 @@ from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, is_mlir_text, 
 from ireefleet_jobs.spec.job_spec import (
     Call,
     Case,
-    Formula,
     JobSpec,
     Program,
-    Random,
     Reference,
     Target,
 )
 from ireefleet_jobs.spec.jobfile import read_text
+from ireefleet_jobs.spec.tensors import Formula, Random
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes

@@ -12,8 +12,9 @@ from ireefleet.submission.downloads import Download
 from ireefleet_jobs.base.errors import SpecError, at
 from ireefleet_jobs.base.text import decode_text
 from ireefleet_jobs.spec.fields import Many, Name, Spec, Tolerated
-from ireefleet_jobs.spec.job_spec import Benchmark, Case, Formula
+from ireefleet_jobs.spec.job_spec import Benchmark, Case
 from ireefleet_jobs.spec.jobfile import MAX_TEXT
+from ireefleet_jobs.spec.tensors import Formula
 from ireefleet_jobs.tensors.types import TensorType, dtype_named
 
 DESCRIPTION = "run_module_io.json"
