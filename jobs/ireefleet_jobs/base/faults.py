@@ -27,6 +27,7 @@ class Fault(StrEnum):
     REFUSED = "refused"
     WRONG_OUTPUT = "wrong_output"
     DISAGREEMENT = "disagreement"
+    OVER_LIMIT = "over_limit"
     CRASH = "crash"
     TIME_LIMIT = "time_limit"
     MEMORY_LIMIT = "memory_limit"
@@ -85,6 +86,7 @@ POLICIES = {
     Fault.REFUSED: Policy(Owner.PROGRAM, Outcome.ERROR),
     Fault.WRONG_OUTPUT: Policy(Owner.PROGRAM, Outcome.MISMATCH),
     Fault.DISAGREEMENT: Policy(Owner.PROGRAM, Outcome.DISAGREED),
+    Fault.OVER_LIMIT: Policy(Owner.PROGRAM, Outcome.OVER_LIMIT),
     Fault.CRASH: Policy(Owner.PROGRAM, Outcome.CRASH),
     Fault.TIME_LIMIT: Policy(Owner.PROGRAM, Outcome.TIMEOUT),
     Fault.MEMORY_LIMIT: Policy(Owner.PROGRAM, Outcome.OUT_OF_MEMORY),

@@ -42,6 +42,7 @@ class Outcome(StrEnum):
     SKIPPED = "skipped"
     MISMATCH = "mismatch"
     DISAGREED = "disagreed"
+    OVER_LIMIT = "over_limit"
     ERROR = "error"
     CRASH = "crash"
     TIMEOUT = "timeout"

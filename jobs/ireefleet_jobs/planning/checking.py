@@ -14,7 +14,7 @@ from ireefleet_jobs.planning.flow import Flow, Verdict
 from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.references import right_outputs
-from ireefleet_jobs.planning.timing import time_case
+from ireefleet_jobs.planning.timing import timed_verdict
 from ireefleet_jobs.planning.tool_limits import needs_for
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.calls import BoundCall
@@ -22,7 +22,6 @@ from ireefleet_jobs.protocol.steps.compile import Compiled
 from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
 from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import Bundling
-from ireefleet_jobs.results.report import Timing
 from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor
 
 _ITS_OWN_REFERENCE = "This target is the reference, so nothing checked it."
@@ -98,13 +97,12 @@ def check_case(
         return pending.verdict(Step.VERIFY, outcome, message)
     if verified.answer.is_emulated:
         return pending.noting(_NOT_TIMED).verdict(Step.VERIFY, outcome, message)
-
-    timed = yield from time_case(pair, build, pending, execution, needs, verified.device_id or "")
-    pending = pending.after(timed).noting(timing=timed.answer.timing)
-    if failure := timed.answer.failure:
-        return pending.failed(Step.BENCHMARK, failure)
-    pending = pending.noting(*_golden_time_warnings(pair, timed.answer.timing))
-    return pending.verdict(Step.BENCHMARK, outcome, message)
+    device_id = verified.device_id or ""
+    return (
+        yield from timed_verdict(
+            pair, build, pending, execution, needs, device_id, outcome, message
+        )
+    )
 
 
 def _owning_up_to_inputs(failure: Failure, calls: Sequence[BoundCall]) -> Failure:
@@ -116,15 +114,6 @@ def _owning_up_to_inputs(failure: Failure, calls: Sequence[BoundCall]) -> Failur
         f"The inputs were ours: random values of {ours[0]}. Give `inputs` that fit the program."
     )
     return failure.replace(message=f"{failure.message}\n{advice}")
-
-
-def _golden_time_warnings(pair: ProgramOnTarget, timing: Timing | None) -> list[str]:
-    golden = pair.program.golden_times.get(pair.target.name)
-    if not timing or golden is None or timing.ci_low_ms <= golden * 1000:
-        return []
-    return [
-        f"It takes {timing.median_ms:.3g} ms, where its golden time allows {golden * 1000:.3g} ms."
-    ]
 
 
 def _least_memory(module: Compiled, calls: Sequence[BoundCall]) -> int:

@@ -129,6 +129,13 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class ProvisionalVerdict:
+    """What is known of a case that has yet to be timed or ranked. It stands if the job ends now."""
+
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class FallbackNote:
     """A failure that is no verdict yet, since another route may still work."""
 
@@ -141,5 +148,7 @@ class FallbackNote:
 
 T = TypeVar("T")
 Wait = TaskSpec | FindSites | Barrier | Gather | RunJob
-Flow = Generator[Wait | Fork | ForkCases | FallbackNote | Verdict | Conclusion, Any, T]
+Effect = Fork | ForkCases | FallbackNote | ProvisionalVerdict | Verdict | Conclusion
+"""What a flow yields without waiting for an answer."""
+Flow = Generator[Wait | Effect, Any, T]
 """Yielding a `TaskSpec` asks for that task, and is answered with a `FinishedTask`."""

@@ -9,12 +9,14 @@ from ireefleet_jobs.devices.inventory import Node, Site
 from ireefleet_jobs.planning.barriers import Barriers
 from ireefleet_jobs.planning.flow import (
     Barrier,
+    Effect,
     FallbackNote,
     FindSites,
     Flow,
     Fork,
     ForkCases,
     Gather,
+    ProvisionalVerdict,
     RunJob,
     Verdict,
 )
@@ -45,6 +47,7 @@ class PlanProgress:
     tasks: dict[str, TaskSpec] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     verdicts: list[Verdict] = field(default_factory=list)
+    provisional: list[Verdict] = field(default_factory=list)
     notes: list[FallbackNote] = field(default_factory=list)
     conclusion: Conclusion | None = None
     findings: dict[str, list[Site]] = field(default_factory=dict)
@@ -171,17 +174,14 @@ class Plan:
                 self._carry_out(running, effect, progress)
                 self._ready.appendleft((running, None))
 
-    def _carry_out(
-        self,
-        running: _RunningFlow,
-        effect: Verdict | FallbackNote | Conclusion | Fork | ForkCases,
-        progress: PlanProgress,
-    ) -> None:
+    def _carry_out(self, running: _RunningFlow, effect: Effect, progress: PlanProgress) -> None:
         """An effect that its flow does not wait on."""
         group, queue = running.group, running.queue
         match effect:
             case Verdict():
                 progress.verdicts.append(effect)
+            case ProvisionalVerdict(verdict):
+                progress.provisional.append(verdict)
             case FallbackNote():
                 progress.notes.append(effect)
             case Conclusion():

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 
 from ireefleet_jobs.base.faults import Owner
 from ireefleet_jobs.base.outcomes import FINE, Step
-from ireefleet_jobs.planning.flow import Barrier, BarrierStage, Flow, Fork, ForkCases, Verdict
+from ireefleet_jobs.planning.flow import (
+    Barrier,
+    BarrierStage,
+    Flow,
+    Fork,
+    ForkCases,
+    ProvisionalVerdict,
+    Verdict,
+)
 from ireefleet_jobs.resolve.job import JobProgram, JobTarget
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.timing.speeds import compare_times
@@ -36,6 +44,7 @@ def ranked(flow: Flow[None], program: JobProgram, target: JobTarget) -> Flow[Non
 
 
 def _rank(verdict: Verdict, program: JobProgram, target: JobTarget) -> Flow[None]:
+    yield ProvisionalVerdict(verdict)
     ours = _Candidate(verdict, target.variant)
     candidates = yield Barrier(BarrierStage.DECIDED, target.against or target.name, ours)
     candidates = sorted(candidates, key=lambda candidate: candidate.verdict.position)

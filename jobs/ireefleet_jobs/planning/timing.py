@@ -2,10 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.outcomes import Outcome, Step
 from ireefleet_jobs.devices.inventory import Needs
 from ireefleet_jobs.planning.building import ModelBuild
-from ireefleet_jobs.planning.flow import Barrier, BarrierStage, FindSites, Flow
+from ireefleet_jobs.planning.flow import (
+    Barrier,
+    BarrierStage,
+    FindSites,
+    Flow,
+    ProvisionalVerdict,
+    Verdict,
+)
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.calls import Execution
@@ -16,9 +26,14 @@ from ireefleet_jobs.protocol.steps.benchmark import (
     Timed,
 )
 from ireefleet_jobs.protocol.tasks import FinishedTask
+from ireefleet_jobs.results.report import Timing
+from ireefleet_jobs.results.speed import Speed
+from ireefleet_jobs.timing.speeds import is_over, speed_of
+from ireefleet_jobs.timing.statistics import paired_ratio
 
 _LARGEST_GROUP = 16
 """Each entry is a process with its module loaded."""
+_ENDED_FIRST = "It was not timed, since its job ended first."
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +52,44 @@ class _Candidate:
         return self.entry.model_dump_json() if self.pair.target.variant else self.pending.position
 
 
-def time_case(
+def timed_verdict(
+    pair: ProgramOnTarget,
+    build: ModelBuild,
+    pending: PendingResult,
+    execution: Execution,
+    needs: Needs,
+    device_id: str,
+    outcome: Outcome,
+    message: str,
+) -> Flow[Verdict]:
+    """Time a case that verified with this outcome and message, and hold it to its golden time."""
+    yield ProvisionalVerdict(pending.noting(_ENDED_FIRST).verdict(Step.VERIFY, outcome, message))
+    timed = yield from _time_case(pair, build, pending, execution, needs, device_id)
+    timing = timed.answer.timing
+    pending = pending.after(timed).noting(timing=timing)
+    if failure := timed.answer.failure or _over_golden_time(pair, timing):
+        return pending.failed(Step.BENCHMARK, failure)
+    return pending.verdict(Step.BENCHMARK, outcome, message)
+
+
+def _golden_ms(pair: ProgramOnTarget) -> float | None:
+    seconds = pair.program.golden_times.get(pair.target.name)
+    return None if seconds is None else 1000 * seconds
+
+
+def _over_golden_time(pair: ProgramOnTarget, timing: Timing | None) -> Failure | None:
+    limit = _golden_ms(pair)
+    if timing is None or limit is None or not is_over(timing, limit):
+        return None
+    return Failure.of(
+        Fault.OVER_LIMIT,
+        f"It takes {timing.median_ms:.3g} ms ({timing.ci_low_ms:.3g} to {timing.ci_high_ms:.3g}), "
+        f"where its golden time allows {limit:.3g} ms.",
+        "slower than its golden time",
+    )
+
+
+def _time_case(
     pair: ProgramOnTarget,
     build: ModelBuild,
     pending: PendingResult,
@@ -94,7 +146,7 @@ def _groups(candidates: Sequence[_Candidate]) -> list[list[_Candidate]]:
 def _time_together(
     group: Sequence[_Candidate], entries: tuple[BenchmarkCandidate, ...]
 ) -> Flow[FinishedTask[Benchmarked]]:
-    """Every candidate asks for this very task, so it runs once."""
+    """Every candidate asks for these very tasks, so each runs once."""
     first = group[0]
     pair, alone, case = first.pair, first.needs, first.pending.case
     assert case and case.benchmark
@@ -113,4 +165,49 @@ def _time_together(
     )
     label = first.pending.label + (f" and {len(group) - 1} more" if len(group) > 1 else "")
     done: FinishedTask[Benchmarked] = yield pair.task(request, label, both if beside else alone)
-    return done
+    if not _needs_a_second_run(group, done.answer):
+        return done
+    unprofiled = case.benchmark.replace(profile=False, dispatches=False)
+    request = request.replace(
+        position=f"{request.position} again", settings=unprofiled, reference=None
+    )
+    again: FinishedTask[Benchmarked] = yield pair.task(request, f"{label}, again", alone)
+    return replace(done, answer=_with_second_run(done.answer, again.answer))
+
+
+def _needs_a_second_run(group: Sequence[_Candidate], first: Benchmarked) -> bool:
+    """Whether a run was noisy, and yet would decide a comparison or fail a golden time."""
+    timings = [entry.timing for entry in first.entries if entry.timing]
+    if not any(timing.is_noisy for timing in timings):
+        return False
+    by_identity = dict(
+        zip(dict.fromkeys(each.identity for each in group), first.entries, strict=True)
+    )
+    for each in group:
+        limit = _golden_ms(each.pair)
+        timing = by_identity[each.identity].timing
+        if timing and limit is not None and timing.ci_low_ms > limit:
+            return True
+    pair, case = group[0].pair, group[0].pending.case
+    assert case and case.benchmark
+    if len(group) == 1:  # What it is compared with is timed on another device.
+        return pair.job.is_compared(pair.program, pair.target)
+    ratios = (
+        paired_ratio(one.samples_ms, other.samples_ms) for one, other in combinations(timings, 2)
+    )
+    threshold = case.benchmark.threshold
+    return any(speed_of(ratio, threshold) is not Speed.INCONCLUSIVE for ratio in ratios)
+
+
+def _with_second_run(first: Benchmarked, second: Benchmarked) -> Benchmarked:
+    """Add the second run's samples to each timing. What failed in either run has failed."""
+    if second.failure:
+        return second
+    entries = []
+    for earlier, later in zip(first.entries, second.entries, strict=True):
+        if earlier.timing and later.timing:
+            timing = earlier.timing.replace(second_samples_ms=later.timing.samples_ms)
+            entries.append(earlier.replace(timing=timing))
+        else:
+            entries.append(earlier if earlier.failure else later)
+    return first.replace(entries=tuple(entries))

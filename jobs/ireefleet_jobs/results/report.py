@@ -95,6 +95,8 @@ class Timing(Value):
     tool: str = ""
     """The program of IREE's that took the samples, if our own runner did not."""
     is_noisy: bool = False
+    second_samples_ms: list[float] = []
+    """Of a second run, which is taken where a noisy one would decide something."""
     heat: str = ""
     """Timings that share it were taken in turns, and their samples pair up."""
 

@@ -1,9 +1,9 @@
 """Which of two timed results is the faster, if the samples can tell."""
 
 from ireefleet_jobs.results.pairing import pair_results
-from ireefleet_jobs.results.report import Report, Result
+from ireefleet_jobs.results.report import Report, Result, Timing
 from ireefleet_jobs.results.speed import Comparison, Speed
-from ireefleet_jobs.timing.statistics import Estimate, paired_ratio, unpaired_ratio
+from ireefleet_jobs.timing.statistics import Estimate, estimate_median, paired_ratio, unpaired_ratio
 
 _DRIFT = 1.4
 """Two runs of one module on a shared machine can differ by nearly this, with no sign of noise."""
@@ -21,7 +21,45 @@ def speed_of(ratio: Estimate, threshold: float) -> Speed:
     return Speed.SAME if is_close else Speed.INCONCLUSIVE
 
 
+def is_over(timing: Timing, limit_ms: float) -> bool:
+    """Whether a time's whole interval is over the limit. A noisy one must be so in both runs."""
+    if timing.is_noisy and not timing.second_samples_ms:
+        return False
+    second = timing.second_samples_ms
+    return timing.ci_low_ms > limit_ms and (not second or estimate_median(second).low > limit_ms)
+
+
 def compare_times(result: Result, baseline: Result, threshold: float) -> Comparison:
+    """Compare two times of one job. A verdict from a noisy run must hold in a second run.
+
+    Under load, the kernel can favour one process for as long as it lives, so that even samples
+    taken in turns agree on a ratio that is false.
+    """
+    ours, theirs = result.timing, baseline.timing
+    assert ours
+    assert theirs
+    found = _compare_first_runs(result, baseline, threshold)
+    noisy = [timing for timing in (ours, theirs) if timing.is_noisy]
+    if not noisy or found.verdict is Speed.INCONCLUSIVE:
+        return found
+    if not all(timing.second_samples_ms for timing in noisy):
+        return _in_doubt(found, "The machine was noisy.")
+    second = (paired_ratio if found.interleaved else unpaired_ratio)(
+        ours.second_samples_ms or ours.samples_ms, theirs.second_samples_ms or theirs.samples_ms
+    )
+    found = found.replace(
+        ci_low=min(found.ci_low, second.low), ci_high=max(found.ci_high, second.high)
+    )
+    if speed_of(second, threshold) is found.verdict:
+        return found
+    return _in_doubt(found, f"The machine was noisy, and a second run gave {second.median:.2f}×.")
+
+
+def _in_doubt(comparison: Comparison, why: str) -> Comparison:
+    return comparison.replace(verdict=Speed.INCONCLUSIVE, note=f"{comparison.note} {why}".strip())
+
+
+def _compare_first_runs(result: Result, baseline: Result, threshold: float) -> Comparison:
     ours, theirs = result.timing, baseline.timing
     assert ours
     assert theirs
@@ -53,7 +91,7 @@ def compare_separate_runs(result: Result, baseline: Result, threshold: float) ->
     """For times that were taken at different moments, of which less can be said."""
     assert result.timing
     assert baseline.timing
-    found = compare_times(result, baseline, threshold)
+    found = _compare_first_runs(result, baseline, threshold)
     if found.is_unlike:
         return found.replace(verdict=Speed.INCONCLUSIVE)
     if (result.timing.is_noisy or baseline.timing.is_noisy) and 1 / _NOISE < found.ratio < _NOISE:

@@ -147,10 +147,11 @@ class Planner:
             transaction.add_results(
                 job_id, job.round, progress.verdicts, is_last=job.plan.is_finished
             )
-        if progress.tasks or progress.findings or progress.notes:
+        if progress.tasks or progress.findings or progress.notes or progress.provisional:
             with transaction.all_or_nothing():
                 transaction.add_findings(job_id, progress.findings)
                 transaction.add_notes(job_id, progress.notes)
+                transaction.add_provisional(job_id, progress.provisional)
                 self._request(this, job, progress.tasks)
         if progress.jobs or progress.conclusion:
             with transaction.all_or_nothing():

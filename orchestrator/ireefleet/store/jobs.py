@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from ireefleet.store.database import Database, in_batches
 from ireefleet.store.labels import add_labels
 from ireefleet.store.outbox import note_end_of_job
+from ireefleet.store.provisional import drop_provisional, promote_provisional, was_promoted
 from ireefleet.store.results import add_bare_result, add_results
 from ireefleet.store.schema import (
     artifact_holds,
@@ -288,7 +289,7 @@ class Jobs:
         if not any(
             definition.is_compared(program, target) for _, program, target in definition.pairs()
         ):
-            unexpected &= ~results.c.as_expected
+            unexpected &= ~results.c.as_expected | was_promoted(job_id)
         with self._database.writing() as connection:
             if (round := connection.scalar(reopening.returning(jobs.c.round))) is None:
                 raise RequestError(
@@ -306,6 +307,7 @@ class Jobs:
                 failed = sa.update(tasks).where(tasks.c.id.in_(batch), tasks.c.has_failed)
                 connection.execute(failed.values(shared_key=None))
             connection.execute(sa.delete(results).where(unexpected))
+            drop_provisional(connection, job_id)
             connection.execute(sa.delete(job_notes).filter_by(job_id=job_id))
             # Under another key the plan no longer finds them, and the job's log still does.
             has_failed = sa.exists().where(tasks.c.id == job_tasks.c.task_id, tasks.c.has_failed)
@@ -322,7 +324,8 @@ class Jobs:
         return bool(ended.rowcount)
 
     def _give_the_rest(self, connection: sa.Connection, job_id: str, failure: Failure) -> None:
-        """Give the failure to every case that has no result yet."""
+        """Give the failure to every case that has no verdict yet."""
+        promote_provisional(self._database, connection, job_id)
         job, decided = read_definition(connection, job_id), decided_cases(connection, job_id)
         verdicts = closing_verdicts(job, failure, _known_functions(connection, job_id, job))
         noted = _with_notes(verdicts, open_notes(connection, job_id))

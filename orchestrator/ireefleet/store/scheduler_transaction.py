@@ -17,6 +17,7 @@ from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceWriter
 from ireefleet.store.jobs import IS_OPEN, SITES, add_child, read_definition, read_findings
 from ireefleet.store.outbox import note_end_of_job
+from ireefleet.store.provisional import add_provisional, drop_provisional
 from ireefleet.store.results import add_results
 from ireefleet.store.schema import (
     attempts,
@@ -195,6 +196,9 @@ class SchedulerTransaction:
         if rows:
             self._execute(self._store.database.insert_or_replace(job_notes), rows)
 
+    def add_provisional(self, job_id: str, verdicts: Iterable[Verdict]) -> None:
+        add_provisional(self._store.database, self._connection, job_id, verdicts)
+
     def note_waiting(self, job_id: str, why: str) -> None:
         self._execute(sa.update(jobs).filter_by(id=job_id).values(waiting=why))
 
@@ -240,6 +244,7 @@ class SchedulerTransaction:
                 if row.id in self._complete:
                     job = sa.update(jobs).filter_by(id=row.id)
                     self._execute(job.values(state=_FINAL_STATE, finished_at=time.time()))
+                    drop_provisional(self._connection, row.id)
                     note_end_of_job(self._connection, row.id)
                 elif row.state == JobState.QUEUED:
                     self.mark_started(row.id)

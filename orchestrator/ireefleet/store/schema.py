@@ -17,7 +17,7 @@ from sqlalchemy import (
     types,
 )
 
-REVISION = "0006"
+REVISION = "0007"
 
 
 class Text(TypeDecorator[str]):
@@ -323,6 +323,15 @@ job_notes = Table(
     Column("label", Text, nullable=False),
     Column("text", Text, nullable=False),
     Column("task_ids", Text, nullable=False),
+)
+
+# Verdicts that wait for a time or a rank, and become results if their job ends first.
+provisional_results = Table(
+    "provisional_results",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("position", Text, primary_key=True),
+    Column("body", Text, nullable=False),  # A Verdict.
 )
 
 # Artifacts that a user was told are here, or has sent, for a job that is yet to come.

@@ -33,7 +33,7 @@ class _Keys(Spec):
     expected_compile_failures: Many[str] = ()
     expected_run_failures: Many[str] = ()
     golden_times_ms: dict[str, Annotated[float, Field(ge=0)]] = {}
-    tolerance_factor: Annotated[float, Field(gt=0)] = 1
+    tolerance_factor: Annotated[float, Field(gt=0)] = 1.1
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def with_configs(spec: JobSpec, configs: Sequence[SuiteConfig], base: Path) -> J
             for c in configs
             for t in c.golden_times.keys() & tails
         }
-        programs.append(program.replace(golden_times=golden) if golden else program)
+        programs.append(program.replace(golden_times=golden))
     return spec.replace(target=tuple(c.target for c in configs), program=tuple(programs))
 
 
