@@ -334,6 +334,25 @@ provisional_results = Table(
     Column("body", Text, nullable=False),  # A Verdict.
 )
 
+# A command at work. `gc` spares the job that it names, and those that its user has submitted since.
+job_holds = Table(
+    "job_holds",
+    metadata,
+    Column("holder", Text, primary_key=True),
+    Column("submitter", Text, primary_key=True),
+    Column("job_id", Text),
+    Column("since", Double, nullable=False),
+    Column("until", Double, nullable=False),
+)
+
+# How gates have asked for their baselines, so that `gc` can keep what they would find.
+baseline_searches = Table(
+    "baseline_searches",
+    metadata,
+    Column("filter", Text, primary_key=True),  # A BaselineFilter.
+    Column("used_at", Double, nullable=False),
+)
+
 # Artifacts that a user was told are here, or has sent, for a job that is yet to come.
 artifact_holds = Table(
     "artifact_holds",
