@@ -70,9 +70,27 @@ def resolve_calls(uploads: Uploads, case: Case) -> Iterator[JobCall]:
         yield resolved
 
 
-def input_types_of(calls: Iterable[JobCall]) -> tuple[InputTypes, ...]:
-    """Each different set of types that the calls pass."""
-    found: dict[str, InputTypes] = {}
+def stated_input_types(program: Program) -> list[InputTypes]:
+    """Read a program's `input_types`."""
+    found: list[InputTypes] = []
+    for index, types in enumerate(program.input_types):
+        with at("input_types", index):
+            if isinstance(types, dict):
+                found.append({name: _static_type(types[name]) for name in sorted(types)})
+            else:
+                found.append(tuple(map(_static_type, types)))
+    return found
+
+
+def _static_type(written: str) -> TensorType:
+    return TensorType.parse(written).within_limits()
+
+
+def input_types_of(
+    calls: Iterable[JobCall], stated: Iterable[InputTypes] = ()
+) -> tuple[InputTypes, ...]:
+    """Each different set of types that is stated, or that the calls pass."""
+    found = {repr(types): types for types in stated}
     for inputs in (call.inputs for call in calls):
         if isinstance(inputs, dict):
             by_name = {name: _type_of(each) for name, each in sorted(inputs.items())}

@@ -7,7 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from ireefleet_jobs.base.errors import SpecError, at, forgiving
 from ireefleet_jobs.base.text import as_name
 from ireefleet_jobs.iree.spellings import FlagTranslator
-from ireefleet_jobs.resolve.cases import input_types_of, resolve_accept, resolve_case
+from ireefleet_jobs.resolve.cases import (
+    input_types_of,
+    resolve_accept,
+    resolve_case,
+    stated_input_types,
+)
 from ireefleet_jobs.resolve.context import ResolveContext
 from ireefleet_jobs.resolve.job import (
     Files,
@@ -67,10 +72,10 @@ def resolve_program(
             require_targets("xfail", case.xfail, target_names)
             cases.append(resolve_case(context, case, program))
     if model.frontend == "hf" or (model.symbol and FRONTENDS[model.frontend].is_traced):
+        stated = stated_input_types(program)
         with at("case"):
-            model = model.replace(
-                input_types=input_types_of(c for case in cases for c in case.calls)
-            )
+            calls = (call for case in cases for call in case.calls)
+            model = model.replace(input_types=input_types_of(calls, stated))
     require_unique("case", [case.name for case in cases])
     limits = context.submission.spec.limits.model_dump(exclude_none=True)
     limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}

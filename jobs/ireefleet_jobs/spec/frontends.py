@@ -52,6 +52,8 @@ class Frontend:
     """Its graph can be given values to write into a part."""
     is_traced: bool = False
     """A model in code has no signature until it is called, so the cases' inputs give it one."""
+    is_only_data: bool = False
+    """Its files can carry no code of their author's, so they may come from a hub."""
 
 
 _TABLE = (
@@ -82,6 +84,7 @@ _TABLE = (
         distributions=("tosa-converter-for-tflite", "ai-edge-litert"),
         packages=("ai_edge_litert", "tosa_converter_for_tflite", "flatbuffers"),
         fallbacks=(Route.PINNED,),
+        is_only_data=True,
     ),
     Frontend(
         "onnx",
@@ -95,6 +98,7 @@ _TABLE = (
         distributions=("onnx", "onnxruntime|onnxruntime-gpu"),
         packages=("onnx", "onnxruntime", "google"),
         fallbacks=(Route.PINNED,),
+        is_only_data=True,
     ),
     Frontend(
         "torch",

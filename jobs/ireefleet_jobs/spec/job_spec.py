@@ -78,6 +78,14 @@ def version_as_text(value: object) -> object:
     return value.strip() if isinstance(value, str) else value
 
 
+def _types_of_a_call(value: object) -> object:
+    types = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(types, list | tuple) or not all(isinstance(each, str) for each in types):
+        raise ValueError('write each set of types as a list of its own, as in [["8x4xf32"]].')
+    return value
+
+
+TypesOfACall = Annotated[tuple[str, ...] | dict[str, str], BeforeValidator(_types_of_a_call)]
 ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_listable_step)]]
 Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(_listable_step)]]
 
@@ -311,6 +319,9 @@ class Program(Spec):
     input_type: Annotated[Name, BeforeValidator(lowered)] | None = None
     """The compiler's input type, such as `stablehlo`, `tosa` or `torch`. By default it is found
     out."""
+    input_types: Annotated[Many[TypesOfACall], OMITTED_IF_EMPTY] = ()
+    """For a model that takes its shapes from its cases: further sets of input types to serve, each
+    a list or a table by name, as in `[["8x4xf32"]]`. `-k` keeps the module the same in this way."""
     keep_ir: Many[Annotated[Literal["framework", "input", "phases"], BeforeValidator(lowered)]] = ()
     """The intermediate IR to keep: any of `framework`, `input` and `phases`."""
     rtol: Tolerated | None = None

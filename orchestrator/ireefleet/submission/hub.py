@@ -2,16 +2,26 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ireefleet_jobs.base.errors import suggest
-from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, frontend_of, install_command
+from ireefleet_jobs.spec.frontends import (
+    FRONTENDS,
+    HUB_CONFIG,
+    HUB_PREFIX,
+    frontend_of,
+    install_command,
+    split_source,
+)
 
 _SPELLING = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/([^@]+))?(?:@(.+))?")
 _WEIGHTS = (r"model(-\d+-of-\d+)?\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
+_DATA_SUFFIXES = tuple(s for each in FRONTENDS.values() if each.is_only_data for s in each.suffixes)
+_DATA_FORMATS = " or ".join(_DATA_SUFFIXES)
 
 
 def weights_among(names: list[str]) -> list[str]:
@@ -43,6 +53,30 @@ class HubSource:
         model = self.repository.rpartition("/")[2]
         return f"{model}/{self.file.rpartition('.')[0] or self.file}" if self.file else model
 
+    def require_only_data(self, stated_frontend: str | None) -> None:
+        """Refuse a file of a format that can carry code, before it is fetched.
+
+        No loader's safe mode is relied on: a `.pt2` file alone has code in its pickles, its
+        guards and its sizes, and MLIR can hold native objects.
+        """
+        if not self.file:
+            return
+        frontend = frontend_of(split_source(self.file)[0])
+        if not frontend.is_only_data:
+            raise ValueError(
+                f"{self.file} is of a kind that can hold code, and code from a hub is never run. "
+                f"Name the model as hf:{self.repository}, or one of its {_DATA_FORMATS} files. If "
+                f"you trust the author, run `{self._download_command}` and give that copy."
+            )
+        if stated_frontend not in (None, frontend.name):
+            raise ValueError(f"{self.file} from a hub is read as {frontend.name}. Drop `frontend`.")
+
+    @property
+    def _download_command(self) -> str:
+        revision = ["--revision", self.revision] if self.revision else []
+        file = split_source(self.file)[0]
+        return shlex.join(["hf", "download", self.repository, file, *revision, "--local-dir", "."])
+
     def fetch(self) -> tuple[list[Path], str]:
         """Its files, of which the first is the model's file or config, and its full name."""
         try:
@@ -51,8 +85,6 @@ class HubSource:
             raise ValueError(f"this needs an extra. Run: {install_command('hf')}") from None
         with self._in_plain_words():
             first = self.file or HUB_CONFIG
-            if self.file:
-                frontend_of(self.file)
             path = Path(hub.hf_hub_download(self.repository, first, revision=self.revision))
             snapshot = path.parents[first.count("/")]
             commit, paths = snapshot.name, [path]
@@ -100,7 +132,7 @@ class HubSource:
     def _advice(self, names: list[str]) -> str:
         if self.file and names:
             return suggest(self.file, names)
-        models = [name for name in names if name.endswith((".onnx", ".tflite", ".keras", ".pt2"))]
+        models = [name for name in names if name.endswith(_DATA_SUFFIXES)]
         return f"Name one of its files, as in hf:{self.repository}/{next(iter(models), 'PATH')}."
 
     @contextmanager

@@ -7,16 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from ireefleet.submission.companions import companions_of, expand_onnx_test
+from ireefleet.submission.companions import companions_of, with_data_sets
 from ireefleet.submission.downloads import Download, Downloader, DownloadError
 from ireefleet.submission.hub import HubSource, weights_among
 from ireefleet.submission.live_models import save_live_model
 from ireefleet_jobs.base.errors import at, forgiving, suggest
 from ireefleet_jobs.base.value import Digest, digest_of_file
 from ireefleet_jobs.iree.flags import split_flags, with_file
-from ireefleet_jobs.resolve.cases import input_types_of, resolve_calls
+from ireefleet_jobs.resolve.cases import input_types_of, resolve_calls, stated_input_types
+from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.resolve.uploads import Uploads
-from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, is_mlir_text, split_source
+from ireefleet_jobs.spec.frontends import (
+    HUB_CONFIG,
+    HUB_PREFIX,
+    SAVED_MODEL,
+    is_mlir_text,
+    split_source,
+)
 from ireefleet_jobs.spec.job_spec import (
     Call,
     Case,
@@ -33,6 +40,8 @@ from ireefleet_jobs.tensors.types import TensorType, raw_bytes
 
 C = TypeVar("C", bound=Call)
 R = TypeVar("R", Program, Case)
+
+_OF_A_SAVED_MODEL = (SAVED_MODEL, "fingerprint.pb", "variables", "assets")
 
 
 @dataclass
@@ -62,10 +71,27 @@ class FilePacker:
                 programs.append(self._program(program, _runs(program, spec)))
         return spec.replace(target=tuple(targets), program=tuple(programs))
 
+    def input_types(self, program: Program, base: Path) -> tuple[InputTypes, ...]:
+        """What a model that is traced would be traced for. Its cases' files are not taken in."""
+        if not _may_be_traced(program.source, base):
+            return ()
+        reader = FilePacker(self.scratch, _base=base)
+        cases = []
+        for case in program.case:
+            calls = tuple(call.replace(expect=None) for call in case.calls)
+            only_inputs = case.replace(expect=None, reference=None, calls=calls)
+            cases.append(reader._case(only_inputs, keep_going=True, runs=False))
+        return reader._types_passed(program.replace(case=tuple(cases)))
+
+    def _types_passed(self, program: Program) -> tuple[InputTypes, ...]:
+        uploads = Uploads(self.files, self.open)
+        calls = (call for case in program.case for call in resolve_calls(uploads, case))
+        return input_types_of(calls, stated_input_types(program))
+
     def _program(self, program: Program, runs: bool) -> Program:
-        with at("source"):
-            if (folder := self._folder_of_onnx_test(program.source)) is not None:
-                program = expand_onnx_test(program, folder)
+        if isinstance(program.source, str) and not is_mlir_text(program.source):
+            with at("source"):
+                program = with_data_sets(program, Path(locate(program.source, self._base)))
         cases = []
         for index, case in enumerate(program.case):
             with at("case", index):
@@ -86,14 +112,15 @@ class FilePacker:
             path = self._add_source(path)
         with at("files"):
             files = [self.add(each) for each in program.files]
-            files += [self.add(str(each)) for each in companions_of(Path(path))]
+            files += [self.add(str(each)) for each in companions_of(Path(path), symbol)]
         with at("parameters"):
             parameters = {s: tuple(map(self.add, paths)) for s, paths in program.parameters.items()}
         source = f"{path}:{symbol}" if symbol else path
         for reference in (program.reference, *(case.reference for case in program.case)):
             if reference and reference.function:
-                script = Path(locate(split_source(reference.function)[0], self._base))
-                files += [self.add(str(each)) for each in companions_of(script)]
+                script, function = split_source(reference.function)
+                needed = companions_of(Path(locate(script, self._base)), function)
+                files += [self.add(str(each)) for each in needed]
         program = program.replace(source=source, files=tuple(files), parameters=parameters)
         return self._with_reference(program)
 
@@ -108,6 +135,7 @@ class FilePacker:
     def _fetched(self, program: Program) -> Program:
         """With a folder of links to just the files of this model, whatever else the cache has."""
         wanted = HubSource.parse(program.source)
+        wanted.require_only_data(program.frontend)
         paths, origin = wanted.fetch()
         (folder := self._new_folder() / wanted.repository.rpartition("/")[2]).mkdir()
         for path in paths:
@@ -116,20 +144,17 @@ class FilePacker:
         return program.replace(source=str(source), name=program.name or wanted.name, origin=origin)
 
     def _add_source(self, written: str) -> str:
-        """The folder of a Hugging Face model may hold it several times over, in other formats."""
+        """Take in a source. Of a model's folder, only the model's own files are sent.
+
+        The folder may also hold the model in other formats, a repository's history, or notes.
+        """
         folder = locate(written, self._base)
-        if not os.path.isfile(f"{folder}/{HUB_CONFIG}") or not (
-            weights := weights_among(os.listdir(folder))
-        ):
+        members = _files_of_model_in(folder)
+        if not members:
             return self.add(written)
-        for name in (HUB_CONFIG, *weights):
+        for name in members:
             self.add(f"{folder}/{name}")
         return folder
-
-    def _folder_of_onnx_test(self, source: object) -> Path | None:
-        if isinstance(source, str) and os.path.isfile(f"{locate(source, self._base)}/model.onnx"):
-            return Path(locate(source, self._base))
-        return None
 
     def _source_path(self, program: Program) -> str:
         source = program.source
@@ -139,9 +164,7 @@ class FilePacker:
         if isinstance(source, str):
             (folder / "module.mlir").write_text(source, encoding="utf-8")
             return str(folder / "module.mlir")
-        uploads = Uploads(self.files, self.open)
-        calls = (call for case in program.case for call in resolve_calls(uploads, case))
-        return str(save_live_model(source, folder, lambda: input_types_of(calls)))
+        return str(save_live_model(source, folder, lambda: self._types_passed(program)))
 
     def _flags(self, flags: Sequence[str]) -> tuple[str, ...]:
         packed: list[str] = []
@@ -231,6 +254,27 @@ class FilePacker:
     def _new_folder(self) -> Path:
         (folder := self.scratch / uuid.uuid4().hex).mkdir()
         return folder
+
+
+def _files_of_model_in(folder: str) -> list[str]:
+    """The entries that make up a Hugging Face model or a SavedModel, if the folder is one."""
+    if os.path.isfile(f"{folder}/{HUB_CONFIG}") and (weights := weights_among(os.listdir(folder))):
+        return [HUB_CONFIG, *weights]
+    if os.path.isfile(f"{folder}/{SAVED_MODEL}"):
+        return [name for name in _OF_A_SAVED_MODEL if os.path.exists(f"{folder}/{name}")]
+    return []
+
+
+def _may_be_traced(source: object, base: Path) -> bool:
+    """Whether it is a live model, code, or a Hugging Face model, which take shapes from cases."""
+    if not isinstance(source, str):
+        return True
+    if is_mlir_text(source):
+        return False
+    is_from_the_hub = source.startswith(HUB_PREFIX) or os.path.isfile(
+        f"{locate(source, base)}/{HUB_CONFIG}"
+    )
+    return is_from_the_hub or bool(split_source(source)[1])
 
 
 def _runs(program: Program, spec: JobSpec) -> bool:

@@ -10,9 +10,10 @@ from pathlib import Path
 from ireefleet.submission.packing import FilePacker, locate
 from ireefleet.submission.suites.config import locating, read_configs, with_configs
 from ireefleet.submission.suites.discovery import default_name, spec_of_models
-from ireefleet_jobs.base.errors import RequestError, SpecError
+from ireefleet_jobs.base.errors import RequestError, SpecError, at
 from ireefleet_jobs.base.text import as_name, is_unicode, printable
 from ireefleet_jobs.base.value import digest_of
+from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.spec import jobfile
 from ireefleet_jobs.spec.frontends import HUB_PREFIX, is_mlir_text
@@ -146,23 +147,35 @@ class PreparedSubmission:
         with part.locating(), locating(self._configs):
             spec = self.adjust(spec) if self.adjust else spec
             if self.select:
-                spec = _selected(spec, self.select)
+                spec = _selected(spec, self.select, self.packer, part.base)
             origin = part.origin if spec.name == part.spec.name else ""
             return SpecPart(self.packer.pack(spec, part.base), part.file, origin)
 
 
-def _selected(spec: JobSpec, expression: str) -> JobSpec:
+def _selected(spec: JobSpec, expression: str, packer: FilePacker, base: Path) -> JobSpec:
+    """Keep the cases that match. Each program stays the same module as with all of its cases."""
     try:
         selects = parse_selection(expression)
     except ValueError as error:
         raise SpecError(str(error), origin="-k") from None
     programs = []
-    for program in spec.program:
+    for index, program in enumerate(spec.program):
         name = default_name(program)
         cases = tuple(c for c in program.case if selects(f"{name}/{c.name or c.function or ''}"))
+        if cases and len(cases) < len(program.case):
+            with at("program", index):
+                types = packer.input_types(program, base)
+            if types:
+                program = program.replace(input_types=tuple(map(_spelled, types)))
         if cases or (not program.case and selects(name)):
             programs.append(program.replace(case=cases))
     return spec.replace(program=tuple(programs))
+
+
+def _spelled(types: InputTypes) -> tuple[str, ...] | dict[str, str]:
+    if isinstance(types, dict):
+        return {name: str(type) for name, type in types.items()}
+    return tuple(map(str, types))
 
 
 def _merge(specs: Sequence[JobSpec]) -> JobSpec:

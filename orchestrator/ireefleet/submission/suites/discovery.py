@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ireefleet.submission.companions import DATA_SET, ONNX_TEST_MODEL, owner_of_data_sets
 from ireefleet.submission.hub import HubSource, weights_among
 from ireefleet.submission.suites.cases import is_case, is_described, read_case
 from ireefleet_jobs.base.errors import SpecError, at
@@ -23,6 +24,10 @@ from ireefleet_jobs.spec.job_spec import JobSpec, Program
 _MODELS = tuple({s for each in FRONTENDS.values() for s in each.suffixes} - {".py", ".vmfb"})
 _MODELS_IN_A_FOLDER = tuple({*_MODELS} - {".h5"})
 """HDF5 holds data sets and bare weights as often as models."""
+_WHOSE_DATA_SETS = (
+    "Its folder has data sets and several ONNX models, so it is unclear which of them must give "
+    f"those outputs. Call that one {ONNX_TEST_MODEL}, or give each model a folder of its own."
+)
 
 
 def spec_of_models(sources: Sequence[object], *, has_configs: bool = False) -> JobSpec:
@@ -112,16 +117,24 @@ def _beside(path: str) -> list[str]:
 
 
 def _is_one_model(folder: str, entries: Sequence[str]) -> bool:
-    is_onnx_test = "model.onnx" in entries and (
-        any(entry.startswith("test_data_set_") for entry in entries)
-        or not any(
-            entry != "model.onnx"
-            and (entry.lower().endswith(_MODELS) or os.path.isdir(f"{folder}/{entry}"))
-            for entry in entries
-        )
-    )
     is_from_the_hub = HUB_CONFIG in entries and bool(weights_among([*entries]))
-    return SAVED_MODEL in entries or is_onnx_test or is_from_the_hub
+    return SAVED_MODEL in entries or _is_onnx_test(folder, entries) or is_from_the_hub
+
+
+def _is_onnx_test(folder: str, entries: Sequence[str]) -> bool:
+    """Whether it holds `model.onnx`, with data sets or else with nothing that could be a model."""
+    if ONNX_TEST_MODEL not in entries:
+        return False
+    others = [entry for entry in entries if entry != ONNX_TEST_MODEL]
+    if _has_data_sets(entries):
+        return not any(entry.lower().endswith(".onnx") for entry in others)
+    return not any(
+        entry.lower().endswith(_MODELS) or os.path.isdir(f"{folder}/{entry}") for entry in others
+    )
+
+
+def _has_data_sets(entries: Sequence[str]) -> bool:
+    return any(entry.startswith(DATA_SET) for entry in entries)
 
 
 def _programs_below(root: str) -> list[Program]:
@@ -155,10 +168,15 @@ def _walk(root: str) -> Iterator[Program]:
             yield Program(source=folder, name=name_of(folder), keep_going=True)
             continue
         else:
+            is_unclear = _has_data_sets(inner) and not owner_of_data_sets(files)
             for path in (
                 f"{folder}/{name}" for name in files if name.lower().endswith(_MODELS_IN_A_FOLDER)
             ):
-                yield Program(source=path, name=name_of(os.path.splitext(path)[0]), keep_going=True)
+                name = name_of(os.path.splitext(path)[0])
+                program = Program(source=path, name=name, keep_going=True)
+                if is_unclear and path.lower().endswith(".onnx"):
+                    program = program.replace(problem=_WHOSE_DATA_SETS)
+                yield program
         folders += inner
 
 
