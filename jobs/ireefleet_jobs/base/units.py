@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import timedelta
 
 _SECONDS = {
     **dict.fromkeys(("ms",), 1e-3),
@@ -50,6 +51,43 @@ def parse_size(value: object) -> int:
     if not 0 <= size < 2**62:
         raise ValueError(f'{value!r} is not a size. Write it like "512MiB" or "8GiB".')
     return int(size)
+
+
+def parse_age(value: object) -> float:
+    """Seconds, for a duration that decides what is deleted. One with two readings is refused."""
+    if isinstance(value, timedelta):
+        return parse_duration(value.total_seconds())
+    if isinstance(value, str) and re.fullmatch(r"[\d.\s]+(mo|months?)\s*", value.lower()):
+        raise ValueError(f'{value!r} has no fixed length. Write it in days, like "180d".')
+    seconds = parse_duration(value)
+    if not seconds:
+        return seconds
+    parts = re.findall(_AMOUNT, value.lower()) if isinstance(value, str) else [(f"{value}", "")]
+    amounts = {unit: number for number, unit in parts}
+    if number := amounts.get(""):
+        raise ValueError(
+            f"{value!r} has no unit, so it could mean seconds or days. "
+            f'Write it like "{number}d", or "{number}s".'
+        )
+    # Beside hours or seconds, as in 1h30m, nobody means months.
+    if (number := amounts.get("m")) and amounts.keys().isdisjoint(("h", "s")):
+        raise ValueError(
+            f"{value!r} could mean {number} minutes or {number} months. "
+            f'Write minutes like "{number}min", and months in days, like "{30 * float(number):g}d".'
+        )
+    return seconds
+
+
+def parse_kept_size(value: object) -> int:
+    """Bytes, for a size that decides what is deleted. One with no unit is refused."""
+    size = parse_size(value)
+    number = str(value).strip()
+    if not number[-1].isalpha() and float(number):
+        raise ValueError(
+            f"{value!r} has no unit, so it could mean bytes or gigabytes. "
+            f'Write it like "{number}GiB", or "{number}B".'
+        )
+    return size
 
 
 def parse_share(value: object) -> object:

@@ -17,7 +17,7 @@ from ireefleet_jobs.changes.verdicts import (
 )
 from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, DiffSide, TimedCase, Unchecked
 from ireefleet_jobs.results.pairing import Pair, has_no_case_name, pair_results
-from ireefleet_jobs.results.report import CompileCost, Report, Result
+from ireefleet_jobs.results.report import CompileCost, JobState, Report, Result
 from ireefleet_jobs.results.speed import Comparison, Speed
 from ireefleet_jobs.timing.speeds import compare_separate_runs, speed_of
 from ireefleet_jobs.timing.statistics import Estimate
@@ -57,7 +57,7 @@ def diff_reports(
         differences=differences(before.setup, after.setup, both),
         unchecked=sorted(found.unchecked, key=lambda each: not each.may_hide_a_change),
         times=found.times,
-        retimed_by=retimed.job if retimed else None,
+        retimed_by=None if retimed is None else retimed.job,
         notes=[*_notes(before), *_notes(after), *_other_names(both)],
     )
 
@@ -71,7 +71,7 @@ class _Findings:
         self._threshold = threshold
         self._modules: set[tuple[str | None, ...]] = set()
         self._retimed: dict[tuple[str | None, ...], list[Result]] = {}
-        for result in retimed.results if retimed else ():
+        for result in () if retimed is None else retimed.results:
             self._retimed.setdefault(_names(result), []).append(result)
 
     def compare(self, pair: Pair) -> None:
@@ -189,7 +189,12 @@ def _by_urgency(changes: list[Change]) -> list[Change]:
 
 
 def _side(report: Report) -> DiffSide:
-    return DiffSide(name=report.name, labels=report.labels, is_finished=report.state.is_finished)
+    return DiffSide(
+        name=report.name,
+        labels=report.labels,
+        is_finished=report.state.is_finished,
+        is_cancelled=report.state is JobState.CANCELLED,
+    )
 
 
 def _other_names(pairs: Sequence[tuple[Result, Result]]) -> Iterator[str]:

@@ -68,6 +68,8 @@ def _message(diff: Diff, fail_on: Sequence[str], status: int) -> str:
         return "The gate has no verdict yet, since the job is unfinished."
     if status == 3:
         hidden = sum(each.may_hide_a_change for each in diff.unchecked)
+        if not hidden:
+            return "The gate has no verdict, since the job was cancelled."
         return f"The gate has no verdict, since {counted(hidden, 'case')} could not be checked."
     return (
         f"The gate passes: no change is of a kind that fails it ({', '.join(fail_on) or 'none'})."

@@ -11,7 +11,7 @@ from ireefleet_jobs.results.speed import Speed
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_jobs.timing.speeds import compare_separate_runs, is_same_code
 
-_HAS_RUN = (Outcome.PASSED, Outcome.RAN)
+_HAS_RUN = (Outcome.PASSED, Outcome.RAN, Outcome.OVER_LIMIT)
 _BUDGET = 60.0
 
 
@@ -75,6 +75,7 @@ def _with_only(
     settings = program.timed().first_benchmark
     return program.replace(
         targets=tuple(targets),
+        golden_times={},  # Each job has been held to its own.
         benchmark=settings,
         cases=tuple(case.replace(benchmark=case.benchmark or settings) for case in program.cases),
     )

@@ -126,6 +126,8 @@ class Verdict:
     """Of all that was tested. Two verdicts with one fingerprint should not differ."""
     source: tuple[str, str] = ("", "")
     """The path and the digest of its program's source."""
+    fallback: int = 0
+    """Which of its frontend's fallback routes built its module, from 1. The stock route is 0."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,10 @@ from ireefleet_jobs.planning.flow import (
 )
 from ireefleet_jobs.resolve.job import JobProgram, JobTarget
 from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.results.speed import Comparison, Speed
 from ireefleet_jobs.timing.speeds import compare_times
+
+_BY_ANOTHER_ROUTE = "This variant is not ranked, since it needed a route that others did not."
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,31 @@ def _rank(verdict: Verdict, program: JobProgram, target: JobTarget) -> Flow[None
 def _against(ours: Verdict, verdicts: Sequence[Verdict], baseline: tuple[str, str]) -> Result:
     result, benchmark_id = ours.result, ours.result.timing and ours.result.timing.heat
     theirs = [
-        each.result
+        each
         for each in verdicts
         if (each.result.program, each.result.target) == baseline and each.case_key == ours.case_key
     ]
-    if not (timed := [each for each in theirs if each.timing]):
+    if not (timed := [each for each in theirs if each.result.timing]):
         warning = "It was not compared: {} on {} has no time for this case.".format(*baseline)
         return result.replace(warnings=[*result.warnings, warning])
-    nearest = min(timed, key=lambda each: not each.timing or each.timing.heat != benchmark_id)
-    return result.replace(comparison=compare_times(result, nearest, ours.threshold))
+    in_turns = (e for e in timed if e.result.timing and e.result.timing.heat == benchmark_id)
+    nearest = next(in_turns, timed[0])
+    comparison = compare_times(result, nearest.result, ours.threshold)
+    if nearest.fallback != ours.fallback and nearest.source == ours.source:
+        comparison = _across_routes(comparison, is_ours_further=ours.fallback > nearest.fallback)
+    return result.replace(comparison=comparison)
+
+
+def _across_routes(comparison: Comparison, *, is_ours_further: bool) -> Comparison:
+    """A fallback's module may serve fewer shapes, so being faster does not make it the better."""
+    favours_the_fallback = Speed.FASTER if is_ours_further else Speed.SLOWER
+    return comparison.replace(
+        verdict=Speed.INCONCLUSIVE
+        if comparison.verdict is favours_the_fallback
+        else comparison.verdict,
+        is_unlike=True,
+        note=f"The modules were built by different routes. {comparison.note}".strip(),
+    )
 
 
 def _is_excused(candidate: _Candidate) -> bool:
@@ -93,13 +112,18 @@ def _in_sweep(ours: _Candidate, candidates: Sequence[_Candidate]) -> Result:
             if result.outcome in FINE
             else result
         )
-    field = [
-        each.result
+    if not result.timing:
+        return result
+    timed = [
+        each
         for each in staying
         if each.result.timing and (each.case_key, each.site) == (verdict.case_key, verdict.site)
     ]
-    if not result.timing:
-        return result
+    # A module that is pinned to one shape would beat one that serves them all.
+    earliest_route = min(each.fallback for each in timed)
+    if verdict.fallback != earliest_route:
+        return result.replace(warnings=[*result.warnings, _BY_ANOTHER_ROUTE])
+    field = [each.result for each in timed if each.fallback == earliest_route]
     winner, *others = sorted(field, key=lambda each: each.timing.median_ms if each.timing else 0)
     if result is not winner:
         return result.replace(comparison=compare_times(result, winner, verdict.threshold))

@@ -64,7 +64,7 @@ def resolve_program(
         files = {}
     spellings = FlagTranslator()
     input_type = [f"--iree-input-type={program.input_type}"] if program.input_type else []
-    for key in ("xfail", "skip", "targets"):
+    for key in ("xfail", "skip", "golden_times", "targets"):
         require_targets(key, getattr(program, key), target_names)
     cases = []
     for index, case in enumerate(program.case):

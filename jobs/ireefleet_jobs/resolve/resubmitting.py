@@ -1,18 +1,16 @@
 """A stored job as it is to run again: on other targets, or with another toolchain."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from ireefleet_jobs.base.errors import RequestError, at
 from ireefleet_jobs.resolve.context import ResolveContext
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.resolve.target_names import with_only_targets
 from ireefleet_jobs.resolve.targets import resolve_target
 from ireefleet_jobs.spec.job_spec import JobSpec, Target
 from ireefleet_jobs.spec.labels import RESUBMIT_OF
 from ireefleet_jobs.spec.requests import Resubmission
-
-T = TypeVar("T")
 
 
 def resubmitted(job: Job, job_id: str, wanted: Resubmission, context: ResolveContext) -> Job:
@@ -52,18 +50,9 @@ def _on_targets(
 
 
 def _with_targets(program: JobProgram, own: set[str], new: Sequence[str]) -> JobProgram | None:
-    """What it says of the targets that are gone falls away, since a new one may have the name."""
-
-    def of_own(by_target: Mapping[str, T]) -> dict[str, T]:
-        return {name: value for name, value in by_target.items() if name in own}
-
-    targets = (*(name for name in program.targets if name in own), *new)
-    if program.targets and not targets:
-        return None
-    return program.replace(
-        targets=targets if program.targets else (),
-        xfail=of_own(program.xfail),
-        skip=of_own(program.skip),
-        golden_times=of_own(program.golden_times),
-        cases=tuple(case.replace(xfail=of_own(case.xfail)) for case in program.cases),
-    )
+    """None if none of the targets that it names is left, and there is no new one."""
+    narrowed = with_only_targets(program, own)
+    if not program.targets:
+        return narrowed
+    targets = (*narrowed.targets, *new)
+    return narrowed.replace(targets=targets) if targets else None

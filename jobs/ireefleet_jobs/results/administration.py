@@ -3,12 +3,16 @@
 from enum import StrEnum
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from ireefleet_jobs.base.units import parse_age, parse_kept_size
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.spec.fields import Duration, Many, Name, Priority, Size, Spec
 from ireefleet_jobs.spec.labels import REMATCH_OF, label_words, parse_labels
+
+HOLD_LASTS = 300.0
+"""Seconds for which a `JobHold` outlives its last renewal, as when its command is killed."""
 
 
 class Role(StrEnum):
@@ -79,6 +83,32 @@ class Retention(Spec):
     """Remove the jobs that ended this long ago, with their verdicts and their times."""
     dry_run: bool = False
 
+    def with_units(self) -> dict[str, str]:
+        """Its ages and its size by their keys, written so that each has one reading."""
+        amounts = self.model_dump(exclude_none=True, exclude={"dry_run"})
+        return {
+            key: f"{amount}B" if key == "max_size" else f"{amount:f}s"
+            for key, amount in amounts.items()
+        }
+
+
+_Age = Annotated[float, BeforeValidator(parse_age, str)]
+
+
+class StatedRetention(Retention):
+    """A rule as a user states it: each age and size but 0 needs a unit that has one reading."""
+
+    older_than: _Age | None = None
+    max_size: Annotated[int, BeforeValidator(parse_kept_size, str)] | None = None
+    logs_older_than: _Age | None = None
+    results_older_than: _Age | None = None
+
+
+class JobHold(Spec):
+    """Keeps `gc` from one job, and from all that its user submits while the hold lasts."""
+
+    job: Name | None = None
+
 
 class Collected(Value):
     """What `gc` removed, or in a dry run would remove."""
@@ -92,4 +122,4 @@ class Collected(Value):
     jobs: int = 0
     """Those that went with their results and times."""
     kept_jobs: int = 0
-    """Those that nothing is removed from: unfinished, pinned, or the baseline of a branch."""
+    """Those that nothing is removed from: unfinished, waited for, pinned, or baselines."""

@@ -104,6 +104,7 @@ class DiffSide(Value):
     name: str
     labels: dict[str, str] = {}
     is_finished: bool = True
+    is_cancelled: bool = False
 
 
 class DiffContext(Value):
@@ -156,7 +157,8 @@ class Diff(DiffContext):
             return 1
         if not (self.before_job.is_finished and self.after_job.is_finished):
             return 4
-        return 3 if any(each.may_hide_a_change for each in self.unchecked) else 0
+        may_hide = any(each.may_hide_a_change for each in self.unchecked)
+        return 3 if may_hide or self.after_job.is_cancelled else 0
 
 
 class Gate(Value):

@@ -259,6 +259,10 @@ class Report(Value):
             return 0 if self.state is JobState.SUCCEEDED else 1
         return 3 if unexpected <= FLEET_FAULTS else 1
 
+    def __bool__(self) -> bool:
+        """Whether the exit status is 0, so that `assert report` holds only if all went well."""
+        return self.exit_status == 0
+
     def raise_for_status(self) -> "Report":
         """Raise `JobFailedError` unless the exit status is 0. Gives the report itself."""
         __tracebackhide__ = True  # So that pytest shows the caller's line.

@@ -335,7 +335,7 @@ class Program(Spec):
     benchmark: OptionalBenchmark = None
     """For the cases that state none."""
     golden_times: dict[str, Duration] = {}
-    """For each target, the longest that a timed call should take. A slower one gets a warning."""
+    """For each target, the longest that a timed call should take. A slower one is `over_limit`."""
     limits: Limits | None = None
     """In place of the job's."""
     priority: Priority | None = None

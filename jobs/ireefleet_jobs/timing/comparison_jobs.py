@@ -5,22 +5,28 @@ from typing import Any, TypeVar
 
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
-from ireefleet_jobs.spec.job_spec import Benchmark, JobSpec, Target
+from ireefleet_jobs.resolve.target_names import with_targets_renamed
+from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Reference, Target
 
 Named = TypeVar("Named", JobProgram, JobTarget)
+Checked = TypeVar("Checked", Program, Case)
 
 
 def with_versions(spec: JobSpec, versions: Mapping[str, Mapping[str, Any]]) -> JobSpec:
     """Each target once for each version of its keys, timed against the first of them.
 
-    A version's `flags` are added to the target's.
+    A version's `flags` are added to the target's. A target that is a reference stays one, in its
+    first version.
     """
 
     def names(label: str) -> list[str]:
         return [f"{label}@{version}" for version in versions]
 
-    def spread(by_target: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for label, value in by_target.items() for name in names(label)}
+    def with_first_as_reference(part: Checked) -> Checked:
+        name = part.reference and part.reference.target
+        if name not in {target.label for target in spec.target}:
+            return part
+        return part.replace(reference=Reference(target=names(str(name))[0]))
 
     targets = []
     for target in spec.target or (Target(),):
@@ -29,15 +35,10 @@ def with_versions(spec: JobSpec, versions: Mapping[str, Mapping[str, Any]]) -> J
             flags = [*target.flags, *keys.get("flags", ())]
             against = None if name == own[0] else own[0]
             targets.append(Target.of(stated | {"name": name, "flags": flags, "against": against}))
-    programs = (
-        program.replace(
-            xfail=spread(program.xfail),
-            skip=spread(program.skip),
-            targets=tuple(name for label in program.targets for name in names(label)),
-            case=tuple(case.replace(xfail=spread(case.xfail)) for case in program.case),
-        )
-        for program in spec.program
-    )
+    programs = []
+    for program in spec.program:
+        renamed = with_first_as_reference(with_targets_renamed(program, names))
+        programs.append(renamed.replace(case=tuple(map(with_first_as_reference, renamed.case))))
     return spec.replace(target=tuple(targets), program=tuple(programs))
 
 
@@ -53,21 +54,15 @@ def compare_jobs(before: Job, after: Job, tag: str, settings: Mapping[str, Any])
         )
 
     def side(program: JobProgram, own: Sequence[JobTarget], suffix: str, **more: Any) -> JobProgram:
-        def renamed(by_target: Mapping[str, Any]) -> dict[str, Any]:
-            return {name + suffix: value for name, value in by_target.items()}
-
         def changed(benchmark: Benchmark | None) -> Benchmark | None:
             return benchmark and Benchmark.of({**benchmark.model_dump(), **settings})
 
         names = [t.name for t in own if t.name in (program.targets or [t.name])]
-        cases = (
-            c.replace(xfail=renamed(c.xfail), benchmark=changed(c.benchmark)) for c in program.cases
-        )
+        program = with_targets_renamed(program, lambda name: [name + suffix])
+        cases = (case.replace(benchmark=changed(case.benchmark)) for case in program.cases)
         return program.replace(
             name=program.name + suffix,
             targets=tuple(name + suffix for name in names) or ("",),
-            xfail=renamed(program.xfail),
-            skip=renamed(program.skip),
             benchmark=changed(program.benchmark),
             cases=tuple(cases),
             settings={},

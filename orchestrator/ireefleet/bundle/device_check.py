@@ -5,7 +5,7 @@ import zipfile
 from importlib import resources
 from pathlib import Path
 
-from ireefleet.base.saving import replacing
+from ireefleet.base.saving import ARCHIVE_COMMENT, replacing_archive
 from ireefleet.bundle.known_good import compile_suite
 from ireefleet_workers.base.software import installed_toolchain
 
@@ -22,7 +22,11 @@ _MAIN = "from ireefleet_workers.known_good.bare import main\n\nmain()\n"
 def write_device_check(path: Path) -> None:
     """A zip that Python runs: the runner, and the known-good suite compiled for every driver."""
     workers = resources.files("ireefleet_workers")
-    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle:
+    with (
+        replacing_archive(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle,
+    ):
+        bundle.comment = ARCHIVE_COMMENT
         bundle.writestr("__main__.py", _MAIN)
         bundle.writestr("ireefleet_workers/__init__.py", "")
         for package in ("runner", "known_good"):

@@ -10,6 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import IO, Protocol
 
+from ireefleet.base.saving import ARCHIVE_COMMENT
 from ireefleet.base.settings import Settings
 from ireefleet.bundle import launcher, packages
 from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
@@ -190,6 +191,7 @@ def _write_files(folder: Path, members: Iterable[packages.Member]) -> None:
 def _write_archive(file: IO[bytes], folders: dict[str, Path]) -> None:
     index: dict[str, dict[str, str]] = {name: {} for name in folders}
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.comment = ARCHIVE_COMMENT
         archive.writestr("__main__.py", (resources.files(__package__) / "launcher.py").read_bytes())
         written = set()
         for name, folder in folders.items():

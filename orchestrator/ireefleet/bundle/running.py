@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ireefleet.base.saving import STANDARD_OUTPUT, write, writing
+from ireefleet.base.saving import STANDARD_OUTPUT, has_content, not_ours, write, writing
 from ireefleet.base.settings import Settings
 from ireefleet.base.terminal import say
 from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
@@ -22,6 +22,7 @@ from ireefleet.executors.executor import ExecutorSettings
 from ireefleet.executors.local.executor import InProcessExecutor
 from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import print_all
+from ireefleet.reports.saved_reports import begins_as_report, require_separate
 from ireefleet.scheduler.leader import Leader
 from ireefleet.store import Store
 from ireefleet_jobs.base.confinement import ConfinementMode
@@ -45,12 +46,8 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # The launcher passes on any as this.
     manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     job = _only_on(manifest.job, options.target)
-    for path in {options.json, options.html} - {None, STANDARD_OUTPUT}:
-        if path.resolve() == Path(program).resolve():
-            raise RequestError(f"{path} is the bundle itself. Give the report another name.")
-        with writing(path):  # Now, and not after the machine's minutes are spent.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.open("a").close()
+    reports = {"json": options.json, "html": options.html}
+    _prepare_reports({format: path for format, path in reports.items() if path}, Path(program))
 
     prebuilt = PrebuiltSoftware(
         software=manifest.software,
@@ -72,6 +69,21 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
     if options.json != STANDARD_OUTPUT:
         say(f"The report is in {options.json}.", sys.stderr)
     return report.exit_status
+
+
+def _prepare_reports(paths: dict[str, Path], bundle: Path) -> None:
+    """Find out now, and not after the machine's minutes are spent, that one cannot be written."""
+    require_separate(paths)
+    for format, path in paths.items():
+        if path == STANDARD_OUTPUT:
+            continue
+        if path.resolve() == bundle.resolve():
+            raise RequestError(f"{path} is the bundle itself. Give the report another name.")
+        if has_content(path) and not begins_as_report(path, format):
+            raise not_ours(path, f"{format} file")
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.open("a").close()
 
 
 def _parser(program: str) -> argparse.ArgumentParser:

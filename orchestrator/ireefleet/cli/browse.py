@@ -133,12 +133,16 @@ def fetch(
     ] = None,
 ) -> None:
     """Write one artifact to a file, or all of a job's to a zip."""
+    from ireefleet.cli.output import write_artifact
 
     with open_fleet() as fleet:
         job = None if reference.startswith("sha256:") else fleet.job(reference)
         name = f"{job.id}.zip" if job else reference.removeprefix("sha256:")[:16]
         path = out / name if out and out.is_dir() else out or Path(name)
-        job.download(path) if job else fleet.download(reference, path)
+        if job:
+            job.download(path)
+        else:
+            write_artifact(fleet, reference, path)
     say(str(path))
 
 
@@ -184,14 +188,13 @@ def trace(
     ] = None,
 ) -> None:
     """Write a job's timeline on each node, for ui.perfetto.dev."""
-    from ireefleet.base.saving import write
+    from ireefleet.cli import own_files
     from ireefleet.reports.trace import trace_json
 
     with open_fleet() as fleet:
         handle = fleet.job(job)
-        write(
-            path := out or Path(f"{handle.id}.trace.json"), trace_json(handle.timeline()).encode()
-        )
+        path = out or Path(f"{handle.id}.trace.json")
+        own_files.save(path, "trace", trace_json(handle.timeline()).encode())
     if str(path) != "-":
         say(str(path))
 
@@ -201,10 +204,11 @@ def inspect(
     json: Json = None,
 ) -> None:
     """List the functions of a model or an artifact, with their signatures."""
-    from ireefleet.cli.output import emit, emit_report
+    from ireefleet.cli.output import emit, emit_report, prepare_outputs
     from ireefleet.cli.overrides import Overrides
     from ireefleet.reports.listings import render_functions, render_record
 
+    prepare_outputs(Destinations(json))
     with open_fleet() as fleet:
         if source.startswith("sha256:"):
             record = fleet.artifact(source)

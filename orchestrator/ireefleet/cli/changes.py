@@ -10,7 +10,7 @@ from ireefleet.cli.completion import job_names
 from ireefleet.cli.gate_options import Budget, FailOn, Retime, wait_for_retiming
 from ireefleet.cli.options import Json, Labels, fleet_on_demand, labels_of, open_fleet
 from ireefleet.cli.report_options import Destinations
-from ireefleet_jobs.base.errors import NotFoundError, SpecError
+from ireefleet_jobs.base.errors import NotFoundError, RequestError, SpecError
 
 Side = Annotated[
     str, typer.Argument(help="A job, or a report that --json wrote.", autocompletion=job_names)
@@ -33,7 +33,8 @@ def diff(
     ] = None,
 ) -> None:
     """Say what changed from one job to another: what broke first, and why."""
-    from ireefleet.base.saving import STANDARD_OUTPUT, write
+    from ireefleet.base.saving import STANDARD_OUTPUT
+    from ireefleet.cli import own_files
     from ireefleet.cli.output import emit, prepare_outputs
     from ireefleet.client.diffs import Differ, is_saved_report
     from ireefleet.reports.diff_markdown import diff_markdown
@@ -41,6 +42,8 @@ def diff(
     from ireefleet_jobs.results.changes import kinds_to_fail_on
 
     kinds = kinds_to_fail_on(fail_on or "broke")
+    if json and json.resolve() in (Path(before).resolve(), Path(after).resolve()):
+        raise RequestError(f"The diff would overwrite the report {json}. Give --json another name.")
     prepare_outputs(Destinations(json, files={"markdown": markdown} if markdown else {}))
     with fleet_on_demand() as fleet:
         try:
@@ -53,7 +56,7 @@ def diff(
     found = found.replace(notes=[*found.notes, *found.caveats(kinds)])
     has_a_store = retime or not is_saved_report(after)
     if markdown:
-        write(markdown, diff_markdown(found, has_a_store=has_a_store).encode())
+        own_files.save(markdown, "markdown", diff_markdown(found, has_a_store=has_a_store).encode())
     rendered = render_diff(found, has_a_store=has_a_store)
     emit(rendered, found, json, is_aside=markdown == STANDARD_OUTPUT)
     raise typer.Exit(found.exit_status(kinds))

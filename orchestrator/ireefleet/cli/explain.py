@@ -44,11 +44,12 @@ def explain(
     with early_agent():
         from ireefleet.cli.output import prepare_outputs
 
-        with open_fleet() as fleet:
+        with open_fleet() as fleet, fleet.holding():
             prepare_outputs(Destinations(json))
             job = _earlier_explanation(fleet, reference)
             job = job or fleet.submit_explanation(reference, text, budget=budget)
-            status = follow_explanation(fleet, job, out, json)
+            with fleet.holding(job):
+                status = follow_explanation(fleet, job, out, json)
     raise typer.Exit(status)
 
 
@@ -81,7 +82,8 @@ def follow_explanation(
         why = [result.message for result in report.results] or [f"It was {report.state}."]
         lines += ["", f"The search did not finish. {why[0]}"]
     emit([Text(printable(line)) for line in lines], found, json, is_aside=is_aside)
-    return status
+    lacks_a_folder = any(each.tasks and not each.folder for each in found.explanations)
+    return 2 if lacks_a_folder and not status else status
 
 
 def _earlier_explanation(fleet: "Fleet", reference: str) -> "JobHandle | None":

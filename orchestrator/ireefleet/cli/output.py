@@ -2,24 +2,28 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pydantic_core
 from rich.console import Console
 from rich.text import Text
 
-from ireefleet.base.saving import STANDARD_OUTPUT, write, writing
+from ireefleet.base.saving import STANDARD_OUTPUT, has_content, not_ours, writing
 from ireefleet.base.terminal import fitted
 from ireefleet.bundle.report import BundleReport, read_report
+from ireefleet.cli import own_files
 from ireefleet.cli.report_options import Destinations
 from ireefleet.client.fleet import Fleet
 from ireefleet.client.handle import JobHandle
 from ireefleet.reports.files import products
 from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import Rendered, print_all
+from ireefleet.reports.saved_reports import require_separate
 from ireefleet.reports.terminal import render_report
-from ireefleet_jobs.base.errors import RequestError
+from ireefleet_jobs.base.errors import NotFoundError, RequestError
 from ireefleet_jobs.base.text import counted, printable
+from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.report import NO_SCHEDULER, Progress, Report, Span
 
@@ -35,7 +39,7 @@ def emit(
 ) -> None:
     """Print for people, and write `data` as JSON where that is asked for."""
     if json_path:
-        write(json_path, pydantic_core.to_json(data, indent=2) + b"\n")
+        own_files.save(json_path, "json", pydantic_core.to_json(data, indent=2) + b"\n")
     stream = sys.stderr if is_aside or json_path == STANDARD_OUTPUT else sys.stdout
     print_all(renderables, stream)
 
@@ -43,11 +47,47 @@ def emit(
 def emit_report(fleet: Fleet, report: Report, to: Destinations) -> None:
     write_reports(fleet, report, to)
     emit(render_report(report), report, to.json, is_aside=STANDARD_OUTPUT in to.files.values())
-    for name, digest in products(report).items() if to.out else ():
-        assert to.out
-        with writing(path := to.out / name):
+    if to.out:
+        _write_products(fleet, report, to.out)
+
+
+def _write_products(fleet: Fleet, report: Report, folder: Path) -> None:
+    """Write none if any is in the way, so that the folder never mixes two jobs' files."""
+    files = {folder / name: digest for name, digest in products(report).items()}
+    for path, digest in files.items():
+        if not _may_replace(fleet, path, digest):
+            raise RequestError(
+                f"{path} would be overwritten, and ireefleet did not write it as it is. "
+                f"Move it, or choose another folder: ireefleet show {report.job} --out DIR"
+            )
+    for path, digest in files.items():
+        with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            fleet.download(digest, path)
+        _download(fleet, digest, path)
+
+
+def write_artifact(fleet: Fleet, digest: Digest, path: Path) -> None:
+    if not _may_replace(fleet, path, digest):
+        raise not_ours(path, "artifact")
+    _download(fleet, digest, path)
+
+
+def _download(fleet: Fleet, digest: Digest, path: Path) -> None:
+    """A file that has this content already stays whose it was, as a user's own source must."""
+    if has_content(path) and own_files.digest_at(path) == digest:
+        return
+    fleet.download(digest, path)
+    own_files.note_written(path, own_files.ARTIFACT, digest)
+
+
+def _may_replace(fleet: Fleet, path: Path, digest: Digest) -> bool:
+    """Whether nothing is lost: it is this artifact, as we wrote it, or a module of the fleet's."""
+    if not has_content(path) or own_files.is_as_written(path, own_files.ARTIFACT):
+        return True
+    found = own_files.digest_at(path)
+    with suppress(NotFoundError):
+        return found == digest or bool(fleet.artifact(found))
+    return False
 
 
 def write_reports(fleet: Fleet, report: Report, to: Destinations) -> None:
@@ -62,7 +102,7 @@ def _write_files(
     to: Destinations,
 ) -> None:
     for format, path in to.files.items():
-        write(path, FORMATS[format].write(report, timeline, evidence))
+        own_files.save(path, format, FORMATS[format].write(report, timeline, evidence))
 
 
 def emit_report_file(path: Path, to: Destinations, judge: Callable[[Report], Report]) -> Report:
@@ -83,6 +123,8 @@ def prepare_outputs(to: Destinations) -> None:
     for format, path in files.items():
         if path.is_dir():
             raise RequestError(f"{path} is a folder. Give --{format} a file's name.")
+        own_files.require_replaceable(path, format)
+    require_separate(files)
     for folder in filter(None, (*(path.parent for path in files.values()), to.out)):
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from ireefleet.submission.sources import is_job_file
 from ireefleet.submission.suites.discovery import default_name
 from ireefleet_jobs.base.errors import Place, RequestError, SpecError, at
 from ireefleet_jobs.iree.flags import split_flags
+from ireefleet_jobs.resolve.target_names import with_only_targets
 from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Target
 from ireefleet_jobs.timing.comparison_jobs import with_versions
 
@@ -178,23 +179,14 @@ class Overrides:
                 c.replace(benchmark=self._timed(c.benchmark or program.benchmark)) for c in cases
             )
             program = program.replace(benchmark=self._timed(program.benchmark))
+        program = program.replace(case=cases)
         if self.targets:  # What the file says of targets that are no longer there falls away.
             names = {target.label for target in targets}
             if program.targets and names.isdisjoint(program.targets):
                 return None
-            program = program.replace(
-                targets=tuple(name for name in program.targets if name in names),
-                xfail={name: step for name, step in program.xfail.items() if name in names},
-                skip={name: step for name, step in program.skip.items() if name in names},
-            )
-            cases = tuple(
-                case.replace(
-                    xfail={name: step for name, step in case.xfail.items() if name in names}
-                )
-                for case in cases
-            )
+            program = with_only_targets(program, names)
         with at("flags"):
-            return program.replace(case=cases, flags=(*program.flags, *split_flags(self.flags)))
+            return program.replace(flags=(*program.flags, *split_flags(self.flags)))
 
 
 def _by_name(versions: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Mapping[str, Any]]:

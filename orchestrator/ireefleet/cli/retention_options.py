@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ireefleet_jobs.base.errors import RequestError, at
-from ireefleet_jobs.base.units import parse_duration, parse_size
+from ireefleet_jobs.base.units import parse_age, parse_kept_size
 
 if TYPE_CHECKING:
     from ireefleet_jobs.results.administration import Retention
@@ -32,10 +32,10 @@ def retention_from_options(
     """None if nothing is ever to be removed."""
     from ireefleet_jobs.results.administration import Retention
 
-    age = stated_age("--retain-age", retain_age)
-    results_age = stated_age("--retain-results", retain_results)
+    age = _seconds("--retain-age", retain_age)
+    results_age = _seconds("--retain-results", retain_results)
     with at("--retain-size"):
-        size = None if retain_size is None else parse_size(retain_size)
+        size = None if retain_size is None else parse_kept_size(retain_size)
     if age is None and size is None and results_age is None:
         if retain_dry_run:
             raise RequestError("--retain-dry-run needs a rule. Add --retain-age or --retain-size.")
@@ -47,11 +47,13 @@ def retention_from_options(
     return rule.replace(results_older_than=results_age, dry_run=retain_dry_run)
 
 
-def stated_age(option: str, text: str | None) -> float | None:
-    """A bare number is refused: who writes 30 means days, and would lose all after 30 seconds."""
-    if text is None:
-        return None
+def stated_age(option: str, text: str | None) -> str | None:
+    """Check an age after which verdicts or a server's files go. It may not be 0."""
     with at(option):
-        if not (seconds := parse_duration(text)) or not text.strip()[-1].isalpha():
+        if text is not None and not parse_age(text):
             raise ValueError(f'{text!r} is not an age to keep things for. Write it like "30d".')
-    return seconds
+    return text
+
+
+def _seconds(option: str, text: str | None) -> float | None:
+    return None if text is None else parse_age(stated_age(option, text))

@@ -57,7 +57,7 @@ def run(
         from ireefleet.cli.output import prepare_outputs, write_reports
 
         prepare_outputs(to)
-        with open_fleet() as fleet:
+        with open_fleet() as fleet, fleet.holding():
             judge = gate.judge(lambda: fleet, (overrides.benchmark or {}).get("threshold"))
             report = follow(fleet, overrides.submit(fleet, sources), to, judge, owns_job=True)
             if explain and any(is_failure(result.outcome) for result in report.results):
@@ -118,7 +118,7 @@ def resubmit(
     if detach and (gate.baseline or to != Destinations()):
         raise RequestError("--detach gives no report. Give the other options to `ireefleet wait`.")
     prepare_outputs(to)
-    with open_fleet() as fleet:
+    with open_fleet() as fleet, fleet.holding():
         judge = gate.judge(lambda: fleet)
         handle = fleet.resubmit(
             job,
@@ -144,7 +144,8 @@ def wait(
     with open_fleet() as fleet:
         handle = fleet.job(job)
         prepare_outputs(to)
-        report = follow(fleet, handle, to, gate.judge(lambda: fleet), owns_job=False)
+        with fleet.holding(handle):
+            report = follow(fleet, handle, to, gate.judge(lambda: fleet), owns_job=False)
     raise typer.Exit(status_of(report, fail_if_flaky))
 
 

@@ -49,7 +49,7 @@ def compare(
     from ireefleet.cli.output import prepare_outputs
 
     prepare_outputs(to)
-    with open_fleet() as fleet:
+    with open_fleet() as fleet, fleet.holding():
         if len(sources) == 2 and not any(
             ".py:" in each or os.path.lexists(each) for each in sources
         ):
@@ -139,7 +139,7 @@ def bisect(
         raise RequestError("bisect chooses the toolchains. Drop --toolchain.")
     prepare_outputs(Destinations(json))
     row = None if between is None else [each.strip() for each in between.split(",") if each.strip()]
-    with open_fleet() as fleet, overrides.applied_to(sources) as options:
+    with open_fleet() as fleet, fleet.holding(), overrides.applied_to(sources) as options:
         job = fleet.submit_bisection(*sources, good=good, bad=bad, between=row, **options)
         say(f"The bisection is job {job.id}.", sys.stderr)
         found = follow_bisection(job, announce)

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 
 from ireefleet.client.connection import FleetConnection
 from ireefleet_jobs.base.errors import WaitTimeoutError
 from ireefleet_jobs.devices.health import DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
-from ireefleet_jobs.results.administration import Collected, Retention, User
+from ireefleet_jobs.results.administration import Collected, StatedRetention, User
 from ireefleet_jobs.results.webhooks import Webhook, WebhookSpec
 
 
@@ -42,22 +43,22 @@ class FleetAdministration(FleetConnection):
 
     def gc(
         self,
-        older_than: float | str | None = None,
+        older_than: float | str | timedelta | None = None,
         max_size: int | str | None = None,
         *,
-        logs_older_than: float | str | None = None,
-        results_older_than: float | str | None = None,
+        logs_older_than: float | str | timedelta | None = None,
+        results_older_than: float | str | timedelta | None = None,
         dry_run: bool = False,
     ) -> Collected:
         """Remove artifacts, by age or down to a size.
 
         `logs_older_than` removes the tasks and attempts of the jobs that ended that long ago, and
-        `results_older_than` the jobs themselves. Open jobs, pinned jobs and the latest job of each
-        branch stay whole.
+        `results_older_than` the jobs themselves. Each age and size but 0 needs a unit, as in
+        `"30d"` and `"50GiB"`. Open jobs, held jobs, pinned jobs and baselines stay whole.
         """
         stated = {"older_than": older_than, "max_size": max_size, "dry_run": dry_run}
         stated |= {"logs_older_than": logs_older_than, "results_older_than": results_older_than}
-        return self._transport.collect_garbage(Retention.of(stated))
+        return self._transport.collect_garbage(StatedRetention.of(stated))
 
     def create_token(
         self, name: str, role: str = "submit", *, max_priority: int | None = None

@@ -5,11 +5,12 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ireefleet.base.saving import writing
+from ireefleet.base.saving import has_content, replacing
 from ireefleet_jobs.base.errors import InputError, RequestError, suggest
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.results.report import Result
@@ -68,9 +69,18 @@ class CompiledModule:
         """Write the module, and beside it the archive of its weights if it has one."""
         copies = {Path(path): self._folder / "module.vmfb"}
         copies |= {Path(path).with_suffix(".irpa"): each["path"] for each in self._archives}
-        for copy, original in copies.items():
-            with writing(copy):
-                shutil.copyfile(original, copy)
+        weights = Path(path).with_suffix(".irpa")
+        if self._archives and has_content(weights) and not Path(path).exists():
+            raise RequestError(
+                f"The module's weights would overwrite {weights}, which has no module beside it. "
+                "Choose another name, or remove it."
+            )
+        with ExitStack() as stack:  # Neither takes its place before both are written.
+            for copy, original in copies.items():
+                file = stack.enter_context(replacing(copy))
+                with Path(original).open("rb") as content:
+                    shutil.copyfileobj(content, file)
+                file.flush()
         return list(copies)
 
     @cached_property

@@ -15,8 +15,9 @@ def with_folders(transport: Transport, found: Explanations, out: Path) -> Explan
         if not each.tasks:
             return each
         try:
+            zipped = transport.explanation_folder(found.job, each.result)
             path = _new_folder(out, file_name(each.program, each.target))
-            save_archive(transport.explanation_folder(found.job, each.result), path)
+            save_archive(zipped, path)
         except RequestError as error:  # The answer must not be lost over that.
             return each.replace(notes=[*each.notes, f"It has no folder. {error}"])
         return each.replace(folder=str(path))

@@ -3,16 +3,18 @@
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ireefleet.base.saving import replacing, save_archive
+from ireefleet.base.saving import replacing, replacing_archive, save_archive
 from ireefleet.client.administration import FleetAdministration
 from ireefleet.client.bisection import follow_bisection
 from ireefleet.client.compiled import CompiledModule
 from ireefleet.client.compiling import compile_module
 from ireefleet.client.explanations import with_folders
 from ireefleet.client.handle import JobHandle
+from ireefleet.client.holding import holding
 from ireefleet.submission.ci_labels import ci_labels
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import Adjust, PreparedSubmission, Source
@@ -64,6 +66,14 @@ class Fleet(FleetAdministration):
         if not detach:
             self._transport.keep_running(job_id)
         return JobHandle(self, job_id)
+
+    def holding(self, job: JobHandle | None = None) -> AbstractContextManager[None]:
+        """Give a block in which `gc` and retention spare this job, and all that you submit.
+
+        Wait for a job and read its outputs within one, if `gc` may run meanwhile.
+        """
+        self._require_open()
+        return holding(self._transport, job.id if job else None)
 
     def resubmit(
         self,
@@ -131,7 +141,8 @@ class Fleet(FleetAdministration):
         `model` is any source of a `Program`, and `program` has that class's other keys. `inputs`
         are examples, for a model that must be traced. A failure raises `JobFailedError`.
         """
-        return compile_module(self, model, target, inputs, program)
+        with self.holding():
+            return compile_module(self, model, target, inputs, program)
 
     def bundle(
         self,
@@ -154,7 +165,7 @@ class Fleet(FleetAdministration):
         from ireefleet.bundle import making, packages
 
         versions = sorted({*map(packages.python_version, pythons or packages.PYTHONS)})
-        with replacing(Path(path)) as file:
+        with replacing_archive(Path(path)) as file, self.holding():
             job_id = self._submit(sources, configs, select, adjust, for_bundle=True)
             self._transport.keep_running(job_id)
             report = wait(JobHandle(self, job_id))
@@ -218,9 +229,10 @@ class Fleet(FleetAdministration):
 
         `text` picks results by name. With `out`, each gets a folder below it.
         """
-        job = self.submit_explanation(reference, text, budget=budget)
-        job.wait()
-        return self.explanations(job.id, out=out)
+        with self.holding():
+            job = self.submit_explanation(reference, text, budget=budget)
+            job.wait()
+            return self.explanations(job.id, out=out)
 
     def submit_explanation(
         self, reference: str, text: str = "", *, budget: float | str = "5m"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ireefleet.base.saving import replacing
+from ireefleet.base.saving import replacing_archive
 from ireefleet.client.connection import FleetConnection
 from ireefleet.reports.files import job_files, zipped
 from ireefleet_jobs.base.errors import SchedulerError, UnavailableError, WaitTimeoutError
@@ -84,7 +84,7 @@ class JobHandle:
 
     def download(self, path: str | os.PathLike[str]) -> None:
         """Write the report and all of its artifacts as one zip."""
-        with replacing(Path(path)) as file:
+        with replacing_archive(Path(path)) as file:
             file.writelines(zipped(job_files(self.report(), self._transport.chunks)))
 
     def timeline(self) -> list[Span]:

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
+from ireefleet.base.saving import ARCHIVE_COMMENT
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.results.report import Report, Result
 
@@ -25,6 +26,7 @@ def zipped(members: Iterable[Member]) -> Iterator[bytes]:
 
     pipe: Any = SimpleNamespace(write=write, flush=lambda: None)
     with zipfile.ZipFile(pipe, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.comment = ARCHIVE_COMMENT
         for name, chunks in members:
             with archive.open(name, "w", force_zip64=True) as member:
                 for chunk in chunks:

@@ -1,4 +1,7 @@
-"""A report as JUnit XML: a suite for each target. An expected failure is skipped, as in pytest."""
+"""A report as JUnit XML: a suite for each target.
+
+An expected failure is skipped, as in pytest. So is a case that only ran, since nothing checked it.
+"""
 
 import re
 from xml.etree import ElementTree
@@ -9,6 +12,7 @@ from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.results.report import Report, Result
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_UNCHECKED = (Outcome.SKIPPED, Outcome.RAN)
 
 
 def junit_xml(report: Report) -> str:
@@ -24,6 +28,8 @@ def junit_xml(report: Report) -> str:
         name += f" on {result.device_id}" * ((result.column, name) in names)
         names.add((result.column, name))
         _add_case(suites[result.column], name, result)
+    if not report.state.is_finished:
+        suites[""] = _add_unfinished(root, report)
     for element in (root, *suites.values()):
         element.set("tests", str(len(element.findall(".//testcase"))))
         for attribute, tag in _COUNTED.items():
@@ -32,17 +38,27 @@ def junit_xml(report: Report) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
+def _add_unfinished(root: ElementTree.Element, report: Report) -> ElementTree.Element:
+    """Add a suite with one error, or the results so far would read as all there are."""
+    name = _text(report.name)
+    suite = ElementTree.SubElement(root, "testsuite", name=name)
+    case = ElementTree.SubElement(suite, "testcase", classname=name, name="the rest of the job")
+    ElementTree.SubElement(case, "error", type=report.state, message="The job is unfinished.")
+    return suite
+
+
 def _add_case(suite: ElementTree.Element, name: str, result: Result) -> None:
     case = ElementTree.SubElement(
         suite, "testcase", classname=_text(result.column), name=_text(name)
     )
     tag = "error" if result.outcome in NO_VERDICT else "failure"
     if result.as_expected:
-        tag = "skipped" if is_failure(result.outcome) or result.outcome == Outcome.SKIPPED else ""
+        tag = "skipped" if is_failure(result.outcome) or result.outcome in _UNCHECKED else ""
     if tag:
-        headline = f"{verdict_of(result)}: {result.message.partition(chr(10))[0]}".removesuffix(
-            ": "
-        )
+        first_line = result.message.partition("\n")[0]
+        if result.outcome == Outcome.RAN and not first_line:
+            first_line = "Nothing said which outputs are right."
+        headline = f"{verdict_of(result)}: {first_line}".removesuffix(": ")
         detail = ElementTree.SubElement(case, tag, type=result.outcome, message=_text(headline))
         detail.text = _text(result.message)
     facts = (result.outcome, "emulated" * result.emulated, f"result {result.id}", owner_of(result))

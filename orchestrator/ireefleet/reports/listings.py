@@ -62,7 +62,7 @@ def render_collected(collected: Collected) -> Rendered:
         yield Text(f"{verb} {counted(collected.jobs, 'job')}, with their verdicts and times.")
     if collected.kept_jobs:
         kept = counted(collected.kept_jobs, "job")
-        yield Text(f"{kept} stayed whole: those that are open, pinned or the latest of a branch.")
+        yield Text(f"{kept} stayed whole: those that are open, waited for, pinned or baselines.")
 
 
 def render_webhooks(webhooks: Sequence[Webhook]) -> Rendered:

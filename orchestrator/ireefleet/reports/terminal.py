@@ -20,12 +20,13 @@ from ireefleet.reports.wording import (
 )
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.outcomes import FINE, is_failure
-from ireefleet_jobs.base.text import printable, shorten
+from ireefleet_jobs.base.text import counted, printable, shorten
 from ireefleet_jobs.base.units import show_duration
 from ireefleet_jobs.results.report import Report, Result
 from ireefleet_jobs.timing.speeds import comparison_of
 
-_MOST_ROWS = 200
+_MOST_DESCRIBED = 200
+"""Of more results, each has its row, but only the notable ones have their details."""
 _MOST_NOTES = 30
 _MOST_NAMED = 4
 _GROUPED_FROM = 5
@@ -73,17 +74,15 @@ def _results_table(shown: Sequence[Result], of_all: Sequence[Result]) -> TextTab
 
 
 def _in_full(report: Report, has_a_store: bool) -> Rendered:
-    results = shown = report.results
-    if len(results) > _MOST_ROWS:
-        shown = sorted((r for r in results if needs_attention(r) or r.timing), key=urgency)
-    if shown:
-        yield _results_table(shown[:_MOST_ROWS], results)
-    if len(shown) > _MOST_ROWS:
-        yield Text(f"and {len(shown) - _MOST_ROWS:,} more; --csv or --html lists them all", "dim")
-    yield from _notes(shown, has_a_store)
+    results = notable = report.results
+    if len(results) > _MOST_DESCRIBED:
+        notable = sorted((r for r in results if needs_attention(r) or r.timing), key=urgency)
+    if results:
+        yield _results_table(results, results)
+    yield from _notes(notable, has_a_store)
     yield from _warnings(results)
     yield from _timing_notes(results)
-    yield from _routes(shown[:_MOST_ROWS])
+    yield from _routes(notable[:_MOST_DESCRIBED])
     if sum(group.count for group in report.groups) >= _GROUPED_FROM:
         yield Text()
         yield _groups(report)
@@ -124,7 +123,7 @@ def _groups(report: Report) -> TextTable:
             shorten(group.cause, 120),
             shorten(programs[group.results[0]], 40),
         )
-        for group in report.groups[:_MOST_ROWS]
+        for group in report.groups
     )
     return table(("FAILURES", "UNEXPECTED", "STEP", "CAUSE", "SUCH AS"), rows, below=("SUCH AS",))
 
@@ -173,13 +172,24 @@ def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Text]:
             yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
         if has_a_store and not first.as_expected:
             yield from _next_commands(first)
+    yield from _left_out(len(groups), "message")
+
+
+def _left_out(count: int, what: str) -> Iterator[Text]:
+    if count > _MOST_NOTES:
+        yield Text()
+        yield Text(f"And {counted(count - _MOST_NOTES, f'other {what}')}; --csv has all.", "dim")
 
 
 def _next_commands(result: Result) -> Iterator[Text]:
     was_placed = result.code not in (Fault.NO_DEVICE, Fault.NO_NODE)
-    if result.owner and was_placed and result.outcome not in ("mismatch", "disagreed"):
+    if (
+        result.owner
+        and was_placed
+        and result.outcome not in ("mismatch", "disagreed", "over_limit")
+    ):
         yield _indented(f"For the command and its output: ireefleet logs {result.id}", "dim")
-    if is_failure(result.outcome) and result.step != "install":
+    if is_failure(result.outcome) and result.step != "install" and result.code != Fault.OVER_LIMIT:
         yield _indented(f"For a script that repeats it: ireefleet repro {result.id}", "dim")
 
 
@@ -201,6 +211,7 @@ def _warnings(results: Sequence[Result]) -> Iterator[Text]:
         yield Text()
         yield Text(printable(f"Warning for {_names(group)}:"), "yellow")
         yield _indented(warning)
+    yield from _left_out(len(groups), "warning")
 
 
 def _timing_notes(results: Sequence[Result]) -> Iterator[Text]:

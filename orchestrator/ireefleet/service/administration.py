@@ -65,7 +65,7 @@ class AdministrationService(Access):
 
     def collect_garbage(self, retention: Retention) -> Collected:
         self._require(Role.ADMIN)
-        if retention == Retention(dry_run=retention.dry_run):
+        if not retention.with_units():
             raise RequestError(
                 "Say what to remove: --older-than 30d, --max-size 50GiB, --logs-older-than 90d, "
                 "--results-older-than 2y, or several of them."

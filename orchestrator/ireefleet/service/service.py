@@ -23,6 +23,7 @@ from ireefleet_jobs.results.administration import (
     BaselineFilter,
     CaseFilter,
     JobFilter,
+    JobHold,
     Role,
     rematches_of,
 )
@@ -119,7 +120,7 @@ class FleetService(AdministrationService):
 
         old, new = self.report(before), self.report(after)
         again = self.report(retimed) if retimed else self.last_rematch(old.job, new.job)
-        if again and again.labels.get(REMATCH_OF) != f"{old.job} {new.job}":
+        if again is not None and again.labels.get(REMATCH_OF) != f"{old.job} {new.job}":
             raise RequestError(f"Job {again.job} did not time these two jobs. Leave it out.")
         return diff_reports(old, new, threshold, again)
 
@@ -128,6 +129,7 @@ class FleetService(AdministrationService):
         return self.report(found[0].id) if found else None
 
     def baseline(self, job_id: str, wanted: BaselineFilter) -> str | None:
+        self.store.baselines.remember(wanted)
         labels = parse_labels(wanted.label)
         return self.store.baselines.find(self.find(job_id), self.user.name, labels, wanted.name)
 
@@ -138,6 +140,13 @@ class FleetService(AdministrationService):
 
     def pin(self, job_id: str, *, is_pinned: bool) -> None:
         self.store.jobs.pin(self._own_job(job_id).id, is_pinned=is_pinned)
+
+    def hold_jobs(self, holder: str, hold: JobHold) -> None:
+        """Any role may, since any may wait for a job and then fetch its files."""
+        self.store.holds.renew(holder, self.user.name, hold.job)
+
+    def release_jobs(self, holder: str) -> None:
+        self.store.holds.release(holder, self.user.name)
 
     def explain(self, wanted: ExplainSettings, key: str | None) -> str:
         from ireefleet.service import explaining  # Here, to spare every other command its time.

@@ -9,6 +9,7 @@ from ireefleet.store.case_histories import CaseHistories
 from ireefleet.store.database import Database
 from ireefleet.store.devices import Devices
 from ireefleet.store.history import History
+from ireefleet.store.job_holds import JobHolds
 from ireefleet.store.jobs import Jobs
 from ireefleet.store.lease import Leases
 from ireefleet.store.location import open_blob_store
@@ -36,6 +37,7 @@ class Store:
     case_histories: CaseHistories
     webhooks: Webhooks
     sessions: Sessions
+    holds: JobHolds
 
     @staticmethod
     def open(settings: Settings) -> "Store":
@@ -57,6 +59,7 @@ class Store:
             CaseHistories(database),
             Webhooks(database),
             Sessions(database),
+            JobHolds(database),
         )
 
     def local_paths(self) -> list[str]:

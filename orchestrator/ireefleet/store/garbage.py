@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from ireefleet.store import Store, disk_reserve
 from ireefleet.store.artifacts import HOLD_SECONDS, blob_name
 from ireefleet.store.blob_stores import BlobInfo
-from ireefleet.store.kept_jobs import KEPT_JOBS
+from ireefleet.store.kept_jobs import KeptJobs, kept_jobs
 from ireefleet.store.old_jobs import remove_old_jobs
 from ireefleet.store.pruning import prune_logs
 from ireefleet.store.schema import (
@@ -39,21 +39,21 @@ _USES = sa.union_all(
         task_artifacts, job_tasks, job_tasks.c.task_id == task_artifacts.c.task_id
     ),
 ).subquery()
-_IN_USE = sa.select(_USES.c.digest).where(_USES.c.job_id.in_(KEPT_JOBS))
 
 
 def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]]:
     """The tally, and what was removed."""
     if store.database.is_sqlite:
         disk_reserve.adjust(Path(str(store.database.name)))
-    sizes, total = _choose(store, retention)
+    kept = kept_jobs(store.database)
+    sizes, total = _choose(store, retention, kept)
     strays, removed = list(_strays(store)), []
     if not retention.dry_run:
         for stray in strays:
             store.artifacts.blob_store.delete(stray.name)
         largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)  # Those free the disk.
         for start in range(0, len(sizes), _BATCH):
-            removed += _remove(store, largest_first[start : start + _BATCH])
+            removed += _remove(store, largest_first[start : start + _BATCH], kept)
         with store.database.writing() as connection:
             connection.execute(
                 sa.delete(artifact_holds).where(artifact_holds.c.until < time.time())
@@ -61,20 +61,24 @@ def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]
     counted = list(sizes) if retention.dry_run else removed
     freed = sum(sizes[digest] for digest in counted)
     with store.database.reading() as connection:
-        kept = connection.scalar(sa.select(sa.func.count()).select_from(KEPT_JOBS.subquery()))
+        kept_count = connection.scalar(sa.select(sa.func.count()).select_from(kept.subquery()))
     tally = Collected(
         artifacts=len(counted) + len(strays),
         freed=freed + sum(stray.size for stray in strays),
         remaining=total - freed,
         dry_run=retention.dry_run,
-        tasks=prune_logs(store.database, retention),
-        jobs=remove_old_jobs(store.database, retention),
-        kept_jobs=kept or 0,
+        tasks=prune_logs(store.database, retention, kept),
+        jobs=remove_old_jobs(store.database, retention, kept),
+        kept_jobs=kept_count or 0,
     )
     return tally, removed
 
 
-def _remove(store: Store, batch: list[Digest]) -> list[Digest]:
+def _in_use(kept: KeptJobs) -> sa.Select[Any]:
+    return sa.select(_USES.c.digest).where(_USES.c.job_id.in_(kept))
+
+
+def _remove(store: Store, batch: list[Digest], kept: KeptJobs) -> list[Digest]:
     """Gives those that were still unused."""
     blob_store = store.artifacts.blob_store
     with store.database.reading() as connection:
@@ -85,7 +89,7 @@ def _remove(store: Store, batch: list[Digest]) -> list[Digest]:
         # With the scheduler and submissions shut out, look again at what is in use.
         connection.execute(sa.select(lease.c.id).with_for_update())
         store.database.lock_artifacts(connection)
-        spared = set(connection.scalars(_IN_USE.where(_USES.c.digest.in_(batch))))
+        spared = set(connection.scalars(_in_use(kept).where(_USES.c.digest.in_(batch))))
         spared |= set(connection.scalars(_held().where(artifact_holds.c.digest.in_(batch))))
         spared |= _toolchain_files(connection)
         doomed = [digest for digest in batch if digest not in spared]
@@ -107,7 +111,7 @@ def _held() -> sa.Select[Any]:
     return sa.select(artifact_holds.c.digest).where(artifact_holds.c.until > time.time())
 
 
-def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]:
+def _choose(store: Store, retention: Retention, kept: KeptJobs) -> tuple[dict[Digest, int], int]:
     """The sizes of the artifacts to remove, least recently used first, and the size of all."""
     last_use = (
         sa.select(_USES.c.digest, sa.func.max(jobs.c.submitted_at).label("at"))
@@ -123,7 +127,7 @@ def _choose(store: Store, retention: Retention) -> tuple[dict[Digest, int], int]
     with store.database.reading() as connection:
         left = total = int(connection.scalar(sa.select(sa.func.sum(artifacts.c.size))) or 0)
         in_use = {
-            *connection.scalars(_IN_USE),
+            *connection.scalars(_in_use(kept)),
             *connection.scalars(_held()),
             *_toolchain_files(connection),
         }

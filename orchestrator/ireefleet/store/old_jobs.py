@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from ireefleet.store import schema
 from ireefleet.store.database import Database
-from ireefleet.store.kept_jobs import KEPT_JOBS
+from ireefleet.store.kept_jobs import KeptJobs
 from ireefleet.store.schema import device_events, jobs, results, series, timings
 from ireefleet_jobs.results.administration import Retention
 
@@ -17,11 +17,11 @@ _OF_A_JOB = [
 ]
 
 
-def remove_old_jobs(database: Database, retention: Retention) -> int:
+def remove_old_jobs(database: Database, retention: Retention, kept: KeptJobs) -> int:
     """Gives how many went. It also finishes with those whose removal was cut short."""
     age = retention.results_older_than
     cutoff = 0.0 if age is None else time.time() - age
-    is_old = (jobs.c.finished_at <= cutoff) & jobs.c.id.not_in(KEPT_JOBS)
+    is_old = (jobs.c.finished_at <= cutoff) & jobs.c.id.not_in(kept)
     with database.reading() as connection:
         query = sa.select(jobs.c.id).where(is_old | jobs.c.is_removed)
         job_ids = connection.scalars(query.order_by(jobs.c.submitted_at)).all()

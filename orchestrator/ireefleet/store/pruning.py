@@ -5,19 +5,19 @@ import time
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
-from ireefleet.store.kept_jobs import KEPT_JOBS
+from ireefleet.store.kept_jobs import KeptJobs
 from ireefleet.store.schema import attempts, job_tasks, jobs, lease, task_artifacts, tasks
 from ireefleet_jobs.results.administration import Retention
 
 _BATCH = 500
 
 
-def prune_logs(database: Database, retention: Retention) -> int:
+def prune_logs(database: Database, retention: Retention, kept: KeptJobs) -> int:
     """Gives how many tasks went. One that a newer job shares stays, and so stays cached."""
     ages = (retention.logs_older_than, retention.results_older_than)
     if (age := min((each for each in ages if each is not None), default=None)) is None:
         return 0
-    is_recent = (jobs.c.finished_at > time.time() - age) | jobs.c.id.in_(KEPT_JOBS)
+    is_recent = (jobs.c.finished_at > time.time() - age) | jobs.c.id.in_(kept)
     is_wanted = sa.exists().where(
         job_tasks.c.task_id == tasks.c.id, jobs.c.id == job_tasks.c.job_id, is_recent
     )

@@ -178,11 +178,10 @@ def _save(path: Path, text: str, tally: Counter[str]) -> str:
         )
     if not tally["added"] and not tally["removed"]:
         return f"{path} is unchanged.{rest}"
-    old, mode = path.read_bytes(), path.stat().st_mode
+    old = path.read_bytes()
     encoding = encoding_of(old)
     if "\r\n" in old.decode(encoding):
         text = text.replace("\n", "\r\n")
-    with replacing(path.resolve()) as file:
+    with replacing(path) as file:
         file.write(text.encode(encoding))
-    path.chmod(mode)
     return f"Expected failures in {path}: {tally['added']} added, {tally['removed']} removed.{rest}"

@@ -23,6 +23,7 @@ from ireefleet_jobs.results.administration import (
     CaseFilter,
     Collected,
     JobFilter,
+    JobHold,
     Retention,
     User,
 )
@@ -113,6 +114,12 @@ class HttpTransport:
     def pin(self, job_id: str, *, is_pinned: bool) -> None:
         self._call("POST" if is_pinned else "DELETE", f"jobs/{job_id}/pin")
 
+    def hold_jobs(self, holder: str, hold: JobHold) -> None:
+        self._call("PUT", f"holds/{holder}", json=hold.model_dump())
+
+    def release_jobs(self, holder: str) -> None:
+        self._call("DELETE", f"holds/{holder}", once=True)
+
     def cancel(self, job_id: str) -> None:
         self._call("POST", f"jobs/{job_id}/cancel")
 
@@ -187,9 +194,8 @@ class HttpTransport:
         self._call("DELETE", "toolchains", params={"name": name}, once=True)
 
     def collect_garbage(self, retention: Retention) -> Collected:
-        return Collected.model_validate(
-            self._call("POST", "gc", json=retention.model_dump(exclude_none=True), once=True)
-        )
+        stated = {**retention.with_units(), "dry_run": retention.dry_run}
+        return Collected.model_validate(self._call("POST", "gc", json=stated, once=True))
 
     def create_token(self, user: User) -> str:
         return str(

@@ -9,7 +9,7 @@ from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.results.administration import (
     Collected,
-    Retention,
+    StatedRetention,
     User,
 )
 from ireefleet_jobs.results.webhooks import Webhook, WebhookSpec
@@ -68,8 +68,8 @@ def remove_toolchain(name: str, service: Caller) -> None:
 
 
 @router.post("/gc")
-def collect_garbage(retention: Retention, service: Caller) -> Collected:
-    """Remove old artifacts, logs and jobs. Admins only."""
+def collect_garbage(retention: StatedRetention, service: Caller) -> Collected:
+    """Remove old artifacts, logs and jobs. Ages and sizes need units. Admins only."""
     return service.collect_garbage(retention)
 
 

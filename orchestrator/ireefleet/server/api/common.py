@@ -8,13 +8,23 @@ from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.value import DIGEST_PATTERN
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.results.administration import (
-    Retention,
+    JobHold,
+    StatedRetention,
     User,
 )
 from ireefleet_jobs.results.webhooks import WebhookSpec
 from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission
 
-for _body in (Submission, JobComparison, Resubmission, Retention, Toolchain, User, WebhookSpec):
+for _body in (
+    Submission,
+    JobComparison,
+    JobHold,
+    Resubmission,
+    StatedRetention,
+    Toolchain,
+    User,
+    WebhookSpec,
+):
     _body.model_rebuild()  # FastAPI hushes a false warning only while it declares a route.
 BYTES = {
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
@@ -28,4 +38,5 @@ async def _service(request: Request) -> FleetService:
 
 Caller = Annotated[FleetService, Depends(_service)]
 Key = Annotated[str | None, Header(pattern=r"^[!-~]{1,200}$")]
+Holder = Annotated[str, Path(pattern=r"^[0-9A-Za-z_-]{1,64}$")]
 DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]

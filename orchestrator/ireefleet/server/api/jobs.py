@@ -8,11 +8,12 @@ from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from ireefleet.server.api.common import BYTES, Caller, Key
+from ireefleet.server.api.common import BYTES, Caller, Holder, Key
 from ireefleet.server.downloads import attachment
 from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.results.administration import (
     JobFilter,
+    JobHold,
 )
 from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
@@ -150,6 +151,18 @@ def pin(job: str, service: Caller) -> None:
 def unpin(job: str, service: Caller) -> None:
     """Let one of your jobs be removed in its time."""
     service.pin(job, is_pinned=False)
+
+
+@router.put("/holds/{holder}", status_code=204)
+def hold_jobs(holder: Holder, hold: JobHold, service: Caller) -> None:
+    """Keep `gc` from a job, and from those that you submit from now on. Renew it each minute."""
+    service.hold_jobs(holder, hold)
+
+
+@router.delete("/holds/{holder}", status_code=204)
+def release_jobs(holder: Holder, service: Caller) -> None:
+    """End one of your holds."""
+    service.release_jobs(holder)
 
 
 @router.get("/lookup/job")
