@@ -152,15 +152,19 @@ def three_configs(suite, config, listing, chosen, scratch, _runner):
 
 
 def confinement(suite, config, listing, chosen, scratch, _runner):
-    """What confining the children costs, and that it changes no verdict and no module."""
+    """What confining the children costs, and that it changes no verdict and no module.
+
+    A second run with no confinement shows how far two equal runs differ.
+    """
+    modes = {"off": "off", "default": "default", "off again": "off"}
     runs = {
-        mode: TimedCommand(
+        name: TimedCommand(
             [
                 *("env", f"IREEFLEET_CONFINE={mode}", IREEFLEET, "run", suite, *chosen),
-                *("--config", config, "--home", scratch / mode, "--json=-"),
+                *("--config", config, "--home", scratch / f"confine-{index}", "--json=-"),
             ]
         )
-        for mode in ("off", "default", "strict")
+        for index, (name, mode) in enumerate(modes.items())
     }
     in_turns(*runs.values())
     found = {
@@ -173,6 +177,8 @@ def confinement(suite, config, listing, chosen, scratch, _runner):
     for mode, run in runs.items():
         cost, changed = run.seconds / runs["off"].seconds - 1, found["off"] - found[mode]
         print(f"Confinement {mode}: {run.seconds:.1f} s, {cost:+.1%}, {len(changed)} differ")
+    ratio = 2 * runs["default"].seconds / (runs["off"].seconds + runs["off again"].seconds)
+    print(f"Confinement takes {ratio:.3f}× the mean time of the two runs without it")
     return sum(len(found["off"] ^ each) for each in found.values())
 
 

@@ -10,9 +10,9 @@ RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EX
  && useradd --uid 1000 --create-home ireefleet \
  && install --directory --owner ireefleet /var/lib/ireefleet /var/lib/ireefleet-locks
 ENV IREEFLEET_HOME=/var/lib/ireefleet
-# Submitted code gets no network, and writes only to its scratch folder. See docs/trust.md.
-ENV IREEFLEET_CONFINE=strict
-CMD ["ireefleet", "serve", "--host", "0.0.0.0"]
+# Mount a certificate chain and its key there, in one file. Behind a proxy that ends TLS, give
+# --behind-tls-proxy instead. Jobs are confined, so the host's kernel needs Landlock: see docs/trust.md.
+CMD ["ireefleet", "serve", "--host", "0.0.0.0", "--tls-cert", "/etc/ireefleet/server.pem"]
 
 # With software Vulkan.
 FROM base AS cpu

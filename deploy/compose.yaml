@@ -40,7 +40,8 @@ services:
 
   server:
     <<: *fleet
-    command: [ireefleet, serve, --host, 0.0.0.0, --ray, head]
+    # Its port is published on the host's loopback only. Other machines need a proxy that ends TLS.
+    command: [ireefleet, serve, --host, 0.0.0.0, --behind-tls-proxy, --ray, head]
     networks: [ray, store]
     ports: ["127.0.0.1:8340:8340"]
     stop_grace_period: 40s

@@ -87,7 +87,8 @@ spec:
       containers:
         - name: server
           image: ireefleet:cpu
-          command: [ireefleet, serve, --host, 0.0.0.0, --ray, ireefleet-head-svc]
+          # The Service is for the cluster alone. Publish it through an Ingress that ends TLS.
+          command: [ireefleet, serve, --host, 0.0.0.0, --behind-tls-proxy, --ray, ireefleet-head-svc]
           ports: [{ containerPort: 8340 }]
           readinessProbe:
             httpGet: { path: /healthz, port: 8340 }

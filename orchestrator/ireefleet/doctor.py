@@ -19,7 +19,7 @@ from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
 from ireefleet_jobs.spec.job_spec import Case, JobSpec, Program
 from ireefleet_workers.attached import emulators
 from ireefleet_workers.base.software import installed_frontends, installed_toolchain
-from ireefleet_workers.children.confinement import shortfall
+from ireefleet_workers.children.confinement import why_impossible
 from ireefleet_workers.machine.probe import probe_this_machine
 
 _DRIVER_ADVICE = {
@@ -49,8 +49,9 @@ def examine(settings: Settings) -> Iterator[Diagnosis]:
     yield (toolchain := _check("toolchain", lambda: f"IREE {installed_toolchain().version}"))
     if toolchain.status == "broken":
         return
-    if lack := shortfall():
-        yield Diagnosis(subject="confinement", status="missing", detail=lack)
+    if lack := why_impossible():
+        detail = f"{lack} `serve` and `node` start only with --confine off."
+        yield Diagnosis(subject="confinement", status="missing", detail=detail)
     else:
         detail = "Landlock can confine the code that `serve` and `node` run"
         yield Diagnosis(subject="confinement", status="ok", detail=detail)

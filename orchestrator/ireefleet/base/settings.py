@@ -7,7 +7,7 @@ from pathlib import Path
 import platformdirs
 
 from ireefleet_jobs.base import confinement
-from ireefleet_jobs.base.confinement import ConfinementMode
+from ireefleet_jobs.base.confinement import ConfinementMode, Grants
 from ireefleet_jobs.base.errors import RequestError, suggest
 from ireefleet_workers.node.settings import ATTACH_VARIABLE
 
@@ -31,6 +31,8 @@ class Settings:
     """None means `ray` for a server, and `local` for an embedded fleet."""
     attach: Path | None = None
     """The file of the boards and emulators that this machine's node has."""
+    grants: Grants = field(default_factory=Grants)
+    """What confined children may do besides the default."""
 
     @staticmethod
     def resolve(
@@ -56,6 +58,7 @@ class Settings:
             confine,
             executor,
             _checked_attach_file(Path(attach).expanduser()) if attach else None,
+            Grants.parse(os.environ.get(confinement.GRANTS_VARIABLE, "")),
         )
 
     @property

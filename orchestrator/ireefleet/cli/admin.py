@@ -9,6 +9,7 @@ import typer
 
 from ireefleet.base.terminal import say
 from ireefleet.cli.options import (
+    Allow,
     ConfineMode,
     Json,
     RayPorts,
@@ -39,6 +40,12 @@ def serve(
     tls_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The certificate's private key.")
     ] = None,
+    behind_tls_proxy: Annotated[
+        bool,
+        typer.Option(
+            "--behind-tls-proxy", help="Serve plain HTTP beyond loopback, since a proxy ends TLS."
+        ),
+    ] = False,
     max_upload: Annotated[
         str, typer.Option(metavar="SIZE", help="The largest file to take.")
     ] = "64GiB",
@@ -51,6 +58,7 @@ def serve(
     ports: RayPorts = None,
     ray_token_file: RayTokenFile = None,
     confine: ConfineMode = None,
+    allow: Allow = None,
 ) -> None:
     """Run the queue and its API until stopped."""
     move_secrets_off_the_command_line()
@@ -71,9 +79,9 @@ def serve(
         public_url = public_url and checked_address(public_url).rstrip("/")
     with at("--max-upload"):
         listening = serving.ListenSettings(
-            host, port, tls_cert, tls_key, parse_size(max_upload), public_url
+            host, port, tls_cert, tls_key, parse_size(max_upload), public_url, behind_tls_proxy
         )
-    settings, address = settings_with(confine), ray and head_address(ray)
+    settings, address = settings_with(confine, allow), ray and head_address(ray)
     if address and settings.executor == "local":
         raise RequestError("--ray needs the executor `ray`. Drop --executor or IREEFLEET_EXECUTOR.")
     if address:

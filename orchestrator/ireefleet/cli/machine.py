@@ -7,6 +7,7 @@ import typer
 from ireefleet.base.terminal import say
 from ireefleet.cli.bundling import bundle
 from ireefleet.cli.options import (
+    Allow,
     ConfineMode,
     Json,
     RayPorts,
@@ -103,6 +104,7 @@ def node(
     ports: RayPorts = None,
     ray_token_file: RayTokenFile = None,
     confine: ConfineMode = None,
+    allow: Allow = None,
 ) -> None:
     """Keep this machine in a cluster until stopped. It rejoins after a fault."""
     move_secrets_off_the_command_line()
@@ -112,7 +114,7 @@ def node(
     if head == bool(join) or (join and port):
         raise RequestError("Give either --head, with --port if you like, or --join HOST:PORT.")
     keep_node(
-        settings_with(confine),
+        settings_with(confine, allow),
         join=join,
         host=host,
         port=port,

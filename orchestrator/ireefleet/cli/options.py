@@ -55,17 +55,27 @@ ConfineMode = Annotated[
     str | None,
     typer.Option(
         metavar="default|strict|off",
-        help="How far to confine the code that jobs bring [IREEFLEET_CONFINE].",
+        help="Whether to confine the code that jobs bring; strict is the default's other name "
+        "[IREEFLEET_CONFINE].",
+    ),
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="read:PATH|write:PATH|network",
+        help="Let confined code do this too. Repeatable [IREEFLEET_ALLOW].",
     ),
 ]
 
 
-def settings_with(confine: str | None) -> "Settings":
+def settings_with(confine: str | None, allow: list[str] | None) -> "Settings":
     from ireefleet.base.settings import Settings
     from ireefleet_jobs.base import confinement
 
     if confine:
         os.environ[confinement.VARIABLE] = confine
+    if allow:
+        os.environ[confinement.GRANTS_VARIABLE] = ",".join(allow)
     return Settings.resolve()
 
 

@@ -58,7 +58,9 @@ def _executor_settings(
     folder = f"fleets/{store.records.fleet_id()}" if given["ray"] else str(settings.node_folder)
     private = (str(settings.home), *store.local_paths(), *given["keys"])
     ports = range(*given["ports"]) if given["ports"] else None
-    agent = AgentSettings(folder, given["confine"], private, attach=given["attach"])
+    agent = AgentSettings(
+        folder, given["confine"], private, attach=given["attach"], grants=given["grants"]
+    )
     return ExecutorSettings(agent, session.folder, given["ray"], ports)
 
 

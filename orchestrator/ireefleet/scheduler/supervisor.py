@@ -14,6 +14,7 @@ from ireefleet.base.settings import Settings
 from ireefleet.store import Store
 from ireefleet_jobs.base.confinement import ConfinementMode
 from ireefleet_jobs.base.errors import SchedulerError, UnavailableError
+from ireefleet_workers.base.privacy import make_private_file
 
 AGAIN = 75
 """The exit status of a scheduler that lost its lease, and may simply be started again."""
@@ -44,6 +45,7 @@ class SchedulerSupervisor:
             "ports": ray_ports and (ray_ports.start, ray_ports.stop),
             "confine": settings.confine
             or (ConfinementMode.DEFAULT if for_server else ConfinementMode.OFF),
+            "grants": str(settings.grants),
             "keys": keys,
             "attach": str(settings.attach or ""),
         }
@@ -84,6 +86,8 @@ class SchedulerSupervisor:
         self._early_agent = agent = take_early_agent()
         handover, fds = (agent.handover(), agent.fds) if agent else ({}, [])
         try:
+            if not self._for_server:
+                make_private_file(self._log)
             with nullcontext() if self._for_server else self._log.open("ab") as log:
                 return SupervisedProcess(
                     "ireefleet.scheduler", given, log, handover, may_fork=may_fork, passed_fds=fds

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import uvicorn
 
+from ireefleet.base.confining import require_confinement
 from ireefleet.base.logs import configure_logs
+from ireefleet.base.own_servers import is_loopback, recorded_as_own
 from ireefleet.base.process_sessions import locks_setting
 from ireefleet.base.settings import Settings, write_secret
 from ireefleet.scheduler.supervisor import SchedulerSupervisor
@@ -40,6 +42,7 @@ class ListenSettings:
     max_upload: int
     public_url: str | None = None
     """Where users' browsers find the server, for the links in messages."""
+    is_behind_tls_proxy: bool = False
 
 
 def serve(
@@ -51,8 +54,11 @@ def serve(
 ) -> None:
     """Until SIGTERM or Ctrl-C, which drain the scheduler."""
     configure_logs(verbose=True)
+    _require_tls_beyond_loopback(listening)
     settings = replace(settings, db=pinned_url(settings))
     locks_setting()  # Refused now, and not again and again by the scheduler.
+    if not ray:  # A cluster's nodes each answer for their own machine.
+        require_confinement(settings)
     store = Store.open(settings)
     require_usable(store.database, store.artifacts.blob_store)
     app = create_app(store, settings, os.environ.get("IREEFLEET_ADMIN_TOKEN"), listening.max_upload)
@@ -86,16 +92,24 @@ def serve(
     scheme = "https" if listening.tls_cert else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("serving", extra={"url": url, "store": store.database.name})
-    if not listening.tls_cert and not host.startswith(("127.", "::1")):
-        log.warning("tokens cross the network in the clear: give --tls-cert and --tls-key")
     try:
-        with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped.
+        # uvicorn raises the signal again once it has stopped.
+        with suppress(KeyboardInterrupt), recorded_as_own(settings.home, listener):
             uvicorn.Server(config).run([listener])
     finally:
         stopping.set()
         supervising.join()
         supervisor.stop()
         log.info("stopped")
+
+
+def _require_tls_beyond_loopback(listening: ListenSettings) -> None:
+    if not (listening.tls_cert or listening.is_behind_tls_proxy or is_loopback(listening.host)):
+        raise RequestError(
+            f"With --host {listening.host!r} and no TLS, tokens and models would cross the network "
+            "in the clear. Give --tls-cert and --tls-key, or if a proxy in front of this server "
+            "ends TLS, --behind-tls-proxy."
+        )
 
 
 def _listen(listening: ListenSettings) -> socket.socket:

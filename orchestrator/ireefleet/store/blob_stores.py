@@ -51,7 +51,7 @@ class BlobStore:
     @contextmanager
     def staged_file(self) -> Iterator[Path]:
         with self._translating_errors():
-            self.staging.mkdir(parents=True, exist_ok=True)
+            self.staging.mkdir(mode=0o700, parents=True, exist_ok=True)
             fd, name = tempfile.mkstemp(dir=self.staging, suffix=".part")
             os.close(fd)
             try:
@@ -93,7 +93,7 @@ class FolderBlobStore(BlobStore):
         destination = self.staging / name
         with self._translating_errors():
             _sync(path)
-            destination.parent.mkdir(exist_ok=True)
+            destination.parent.mkdir(mode=0o700, exist_ok=True)
             path.replace(destination)
             for folder in {destination.parent, self.staging}:
                 _sync(folder)

@@ -17,6 +17,7 @@ from ireefleet.store import disk_reserve
 from ireefleet.store.network_disks import keep_to_this_machine
 from ireefleet.store.schema import REVISION
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
+from ireefleet_workers.base.privacy import close_to_others, make_home, make_private_file
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql
@@ -64,9 +65,10 @@ class Database:
     def open(settings: Settings) -> "Database":
         url = database_url(settings)
         try:
-            settings.home.mkdir(parents=True, exist_ok=True)
+            make_home(settings.home)
             database = Database(url)
             if database.is_sqlite:
+                _make_private(Path(str(url.database)))
                 keep_to_this_machine(Path(str(url.database)))
                 disk_reserve.adjust(Path(str(url.database)))
             if database._revision() != REVISION:
@@ -258,6 +260,13 @@ def _is_about_the_data(error: sa.exc.DBAPIError) -> bool:
     # PostgreSQL's classes for a value past one of its limits, and for a trigger's own exception.
     is_refused = (getattr(error.orig, "sqlstate", None) or "").startswith(("54", "P0"))
     return is_refused or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError)
+
+
+def _make_private(database: Path) -> None:
+    """SQLite gives new side files the mode of the database, but leaves that of older ones."""
+    make_private_file(database)
+    for suffix in ("-wal", "-shm", "-journal"):
+        close_to_others(Path(f"{database}{suffix}"))
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:

@@ -11,6 +11,7 @@ from ireefleet.base.saving import replacing
 from ireefleet_jobs.base.errors import FleetError
 from ireefleet_jobs.tensors.files import read_type
 from ireefleet_jobs.tensors.types import MAX_TENSOR_BYTES
+from ireefleet_workers.base.privacy import make_private_folder
 
 _TIMEOUT = 20
 
@@ -49,7 +50,7 @@ class Downloader:
 
         if said := self._unreachable.get(host := urlsplit(url).netloc):
             raise OSError(said)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         try:
             with httpx.stream("GET", url, follow_redirects=True, timeout=_TIMEOUT) as response:
                 if not response.is_success:

@@ -156,6 +156,8 @@ class Board:
         entering = (
             f"root={shlex.quote(self.attachment.folder)}; "
             '[ -d "$root/work" ] && [ -d "$root/cache" ] || mkdir -p "$root/work" "$root/cache"; '
+            # They hold jobs' modules, weights and inputs. Some file systems have no modes.
+            'chmod go= "$root/work" "$root/cache" 2>/dev/null; '
             'cd "$root" || exit 1; root=$PWD'
         )
         command = f"exec sh -c {shlex.quote(f'{entering}; {script}')}"

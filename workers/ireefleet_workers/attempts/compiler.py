@@ -2,6 +2,7 @@
 
 import os
 import re
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from ireefleet_workers.base.diagnostics import (
     runtime_problem,
 )
 from ireefleet_workers.base.module_info import code_in_module, functions_in
-from ireefleet_workers.base.software import installed_toolchain, known_flags
+from ireefleet_workers.base.software import LIST_FLAGS, flags_in, installed_toolchain
 from ireefleet_workers.children.process import ToolExit
 from ireefleet_workers.children.watchdog import TaskFailedError, death_of, failed
 
@@ -37,6 +38,8 @@ MODULE_FILE = "module.vmfb"
 
 LONGEST_LISTING = 64 << 20
 
+_FLAGS_OF_COMPILERS: dict[Path, frozenset[str]] = {}
+
 
 def compiler_arguments(
     request: CompilerRequest, attempt: Attempt, folder: Path, *more: str
@@ -45,8 +48,25 @@ def compiler_arguments(
         more = (*more, "--mlir-disable-threading")
     flags = request.flags
     if request.toolchain:
-        flags = tuple(respelled(flag, known_flags(attempt.toolchain)) for flag in flags)
+        known = _known_flags(attempt, folder)
+        flags = tuple(respelled(flag, known) for flag in flags)
     return [request.source_argument, *flags, *more]
+
+
+def _known_flags(attempt: Attempt, folder: Path) -> frozenset[str]:
+    """Ask another toolchain's compiler for its flags, once. It may be a submitter's program."""
+    toolchain = attempt.toolchain
+    if toolchain.compiler in _FLAGS_OF_COMPILERS:
+        return _FLAGS_OF_COMPILERS[toolchain.compiler]
+    listing = attempt.scratch / uuid.uuid4().hex
+    command, log = attempt.command, attempt.log
+    ended = run_compiler([LIST_FLAGS], attempt, folder, stdout=listing)
+    attempt.command, attempt.log = command, log
+    with attempt.open_made(listing) as file:
+        known = flags_in(file.read(LONGEST_LISTING).decode(errors="replace"))
+    if not ended.status:
+        _FLAGS_OF_COMPILERS[toolchain.compiler] = known
+    return known
 
 
 def run_compiler_quickly(
@@ -75,6 +95,8 @@ def run_compiler(
     attempt: Attempt,
     folder: Path,
     environment: Mapping[str, str] | None = None,
+    *,
+    stdout: Path | None = None,
 ) -> ToolExit:
     command = [str(attempt.toolchain.compiler), *arguments]
     if not attempt.toolchain.is_own and not attempt.toolchain.compiler.exists():
@@ -85,6 +107,7 @@ def run_compiler(
             "The compiler",
             command,
             folder,
+            stdout=stdout,
             readable=[attempt.toolchain.root],
             environment={**attempt.toolchain.environment, **(environment or {})},
         )

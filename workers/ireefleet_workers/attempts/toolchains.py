@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -35,6 +36,7 @@ from ireefleet_workers.children.watchdog import TaskFailedError, failed
 from ireefleet_workers.machine.locks import locking
 
 _PIP = (sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input")
+_ONLY_THESE_WHEELS = ("--quiet", "--no-deps", "--only-binary=:all:")
 _UNREACHABLE = re.compile(r"Retrying|NewConnectionError")
 _DOES_NOT_LOAD = re.compile(
     r".*(error while loading shared|symbol lookup error|not found \(required).*"
@@ -49,6 +51,7 @@ _SPARED_FOR = 86400.0
 class InstallingAttempt(Protocol):
     """What an installation uses of the attempt that needs it."""
 
+    scratch: Path
     aborted: threading.Event
     command: str
     log: str
@@ -126,11 +129,11 @@ def _unfinished(root: Path, attempt: InstallingAttempt) -> Iterator[Path]:
 
 
 def _install_wheels(toolchain: Toolchain, attempt: InstallingAttempt, root: Path) -> None:
-    wanted = [f"{name}=={toolchain.name}" for name in DISTRIBUTIONS]
     if toolchain.wheels:
-        wheels = attempt.lay_out(toolchain.wheels, "wheels")
-        wanted = ["--no-index", *(str(wheels / name) for name in toolchain.wheels)]
-    ended = _pip_install(wanted, root, attempt)
+        ended = _unpack(attempt.lay_out(toolchain.wheels, uuid.uuid4().hex), [], root, attempt)
+    else:
+        wanted = [f"{name}=={toolchain.name}" for name in DISTRIBUTIONS]
+        ended = _fetch_and_unpack(wanted, [], root, attempt)
     if ended.status or not all((root / part).exists() for part in (COMPILER, RUNTIME)):
         advice = (
             "Register wheels for this platform"
@@ -145,7 +148,7 @@ def _install_wheels(toolchain: Toolchain, attempt: InstallingAttempt, root: Path
 
 def _install_runtime(version: str, machine: str, attempt: InstallingAttempt, root: Path) -> None:
     platforms = [f"--platform={each}_{machine}" for each in _PLATFORMS]
-    ended = _pip_install([*platforms, f"iree-base-runtime=={version}"], root, attempt)
+    ended = _fetch_and_unpack([f"iree-base-runtime=={version}"], platforms, root, attempt)
     if ended.status or not (root / RUNTIME / RUN_TOOL).exists():
         raise failed(
             Fault.DEVICE_ERROR if _UNREACHABLE.search(ended.output) else Fault.UNSUPPORTED,
@@ -154,20 +157,50 @@ def _install_runtime(version: str, machine: str, attempt: InstallingAttempt, roo
         )
 
 
-def _pip_install(wanted: Sequence[str], root: Path, attempt: InstallingAttempt) -> ToolExit:
-    options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:", f"--target={root}"]
-    # pip alone gets these, which may hold an index's password. It runs nothing from a wheel.
+def _fetch_and_unpack(
+    wanted: Sequence[str], options: Sequence[str], root: Path, attempt: InstallingAttempt
+) -> ToolExit:
+    """Install releases from the node's package index.
+
+    The download is not confined, since it needs the network and pip's settings. Of a job it gets
+    only a version number, and it runs nothing from a wheel.
+    """
+    wheels = attempt.scratch / uuid.uuid4().hex
+    # pip alone gets these, which may hold an index's password.
     access = {
         k: v for k, v in os.environ.items() if re.match(r"PIP_|(?i:\w+_proxy$)|REQUESTS_CA", k)
     }
-    return attempt.run_tool(
+    ended = attempt.run_tool(
         "The installer",
-        [*_PIP, "install", *options, *wanted],
+        [*_PIP, "download", *_ONLY_THESE_WHEELS, f"--dest={wheels}", *options, *wanted],
         root.parent,
         seconds=_PATIENCE,
         environment=access,
         is_confined=False,
     )
+    return ended if ended.status else _unpack(wheels, options, root, attempt)
+
+
+def _unpack(
+    wheels: Path, options: Sequence[str], root: Path, attempt: InstallingAttempt
+) -> ToolExit:
+    """Install a folder's wheels, with pip confined like any tool. They may be a submitter's."""
+    target = attempt.scratch / uuid.uuid4().hex
+    offline = ["--no-index", "--no-cache-dir", "--no-compile", f"--target={target}"]
+    files = [str(path) for path in sorted(wheels.iterdir())]
+    ended = attempt.run_tool(
+        "The installer",
+        [*_PIP, "install", *_ONLY_THESE_WHEELS, *offline, *options, *files],
+        wheels,
+        seconds=_PATIENCE,
+        environment={"PIP_CONFIG_FILE": os.devnull},
+    )
+    if target.is_dir():
+        for path in target.rglob("*"):  # A confined pip cannot mark its programs as such.
+            if not path.suffix:
+                path.chmod(0o755)
+        target.rename(root)
+    return ended
 
 
 def _install_build(toolchain: Toolchain, attempt: InstallingAttempt, root: Path) -> None:

@@ -17,6 +17,7 @@ from ireefleet_jobs.iree.toolchains import COMPILE_TOOL
 from ireefleet_jobs.spec.frontends import FRONTENDS
 
 COMPILER, RUNTIME = "iree/compiler/_mlir_libs/iree-compile", "iree/_runtime_libs"
+LIST_FLAGS = "--help-hidden"
 _JOBS, _WORKERS = (Path(each.__path__[0]) for each in (ireefleet_jobs, ireefleet_workers))
 
 
@@ -92,16 +93,14 @@ def installed_toolchain() -> InstalledToolchain:
 
 
 @cache
-def known_flags(toolchain: InstalledToolchain | None = None) -> frozenset[str]:
-    """The names of the flags that a compiler takes: by default, the installed one."""
-    toolchain = toolchain or installed_toolchain()
-    listing = subprocess.run(
-        [str(toolchain.compiler), "--help-hidden"],
-        env=os.environ | toolchain.environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    ).stdout
+def known_flags() -> frozenset[str]:
+    """The names of the flags that the installed compiler takes."""
+    command = [str(installed_toolchain().compiler), LIST_FLAGS]
+    return flags_in(subprocess.run(command, capture_output=True, text=True, check=False).stdout)
+
+
+def flags_in(listing: str) -> frozenset[str]:
+    """The names in what a compiler prints for `LIST_FLAGS`."""
     return frozenset(f"--{name}" for name in re.findall(r"^ +--?([\w.+-]+)", listing, re.MULTILINE))
 
 

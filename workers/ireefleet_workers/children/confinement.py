@@ -1,25 +1,22 @@
-"""Confine the calling thread, and all that it starts: Landlock, no capabilities, and seccomp.
+"""Confine the calling thread, and all that it starts, to what is allowed by name."""
 
-Landlock can only allow. So a path is kept out by allowing all that lies around it: the other
-entries of each folder above it. Those folders themselves cannot be listed or added to.
-"""
-
-import ctypes
-import errno
-import glob
 import os
-import struct
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import landlockpy
 from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
+from ireefleet_workers.children import system_calls
 
-_READ = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
-_WRITE = (
+# Plain numbers, since arithmetic on flags would take much of the time that a ruleset takes.
+_LIST = int(AccessFS.READ_DIR)
+_READ = int(AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE)
+_CONNECT = int(AccessFS.RESOLVE_UNIX)
+# Not symbolic links: the node lays out files in a child's folders, and one could lead it astray.
+_WRITE = int(
     AccessFS.WRITE_FILE
     | AccessFS.TRUNCATE
     | AccessFS.REFER
@@ -29,144 +26,70 @@ _WRITE = (
     | AccessFS.MAKE_REG
     | AccessFS.MAKE_SOCK
     | AccessFS.MAKE_FIFO
-    | AccessFS.MAKE_SYM
 )
-_CONNECT = AccessFS.RESOLVE_UNIX
-_HANDLED = _READ | _WRITE | _CONNECT | AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK
-_OF_A_FILE = (
-    AccessFS.READ_FILE | AccessFS.EXECUTE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | _CONNECT
+_NEVER = int(AccessFS.MAKE_SYM | AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK)
+_OF_A_FILE = _CONNECT | int(
+    AccessFS.READ_FILE | AccessFS.EXECUTE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE
 )
-_USE = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.WRITE_FILE | AccessFS.TRUNCATE
+USE = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.WRITE_FILE | AccessFS.TRUNCATE
+"""What a child may do with a device file, and in its own folder of /proc."""
 
 # By name, since root needs no capability to read a whole disk through its device file.
-DEVICE_FILES = (
-    *("null", "zero", "full", "random", "urandom"),
-    *("nvidia*", "nvmap", "nvhost*", "nvgpu", "dri", "kfd", "dxg", "accel"),
-    *("mali*", "kgsl*", "udmabuf", "dma_heap"),
+_DEVICE_FILES = re.compile(
+    r"null|zero|full|u?random|nvidia.*|nvmap|nvhost.*|nvgpu|dri|kfd|dxg|accel"
+    r"|mali.*|kgsl.*|udmabuf|dma_heap"
 )
-_SOCKETS = ("/run/nscd", "/run/systemd/resolve", "/run/nvidia-persistenced", "/tmp/nvidia-mps")
-
-_NEEDED_ABI = {
-    3: "keep children from truncating files",
-    6: "keep children from signalling the fleet's processes",
-    9: "keep children from the fleet's Unix sockets",
-}
-
-# For each machine: its name to seccomp, and its numbers for the calls seccomp and socket.
-_SYSTEM_CALLS = {"x86_64": (0xC000003E, 317, 41), "aarch64": (0xC00000B7, 277, 198)}
+_DRIVERS_SOCKETS = ("/run/nvidia-persistenced", "/run/nvidia-fabricmanager", "/tmp/nvidia-mps")
 
 
 @dataclass(frozen=True)
 class Confinement:
-    """What one child may touch. All paths are absolute, and have no symbolic links."""
+    """What one child may touch. All paths are absolute."""
 
-    is_strict: bool
-    hidden: Sequence[str]
-    read_only: Sequence[str]
-    readable: Sequence[str] = ()
-    own: Sequence[str] = ()
-    """These, and the readable ones, may lie inside hidden ones."""
+    readable: Sequence[str]
+    writable: Sequence[str]
     listable: Sequence[str] = ()
-    """Folders that hold both Python's packages and something hidden."""
+    has_network: bool = False
 
     def enforce(self, *, with_own_proc: bool = False) -> None:
         """For good. NVIDIA's driver names its threads through `/proc/self`, hence that option."""
-        if landlockpy.supported():
-            self._restrict_files(with_own_proc)
-        _drop_capabilities()
-        if self.is_strict and os.uname().machine in _SYSTEM_CALLS:
-            _refuse_network_sockets()
-
-    def _restrict_files(self, with_own_proc: bool) -> None:
-        with Ruleset(
-            handled_fs=_HANDLED,
-            handled_net=None if self.is_strict else AccessNet.NONE,
-            scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET,
-        ) as ruleset:
-            for path, access in self._rules():
-                with suppress(FileNotFoundError, PermissionError):  # Gone, or not ours to allow.
-                    ruleset.allow_path(path, access if os.path.isdir(path) else access & _OF_A_FILE)
+        with self.ruleset() as ruleset:
             if with_own_proc:
-                os.open("/proc/self", os.O_PATH)  # The rule lasts only while this is in use.
-                ruleset.allow_path("/proc/self", _USE)
+                os.open("/proc/self", os.O_PATH)  # The rule lasts only while this is open.
+                ruleset.allow_path("/proc/self", USE)
+            system_calls.restrict(landlock_abi=ruleset.abi_version, has_network=self.has_network)
             ruleset.restrict()
 
-    def _rules(self) -> Iterator[tuple[str, AccessFS]]:
-        hidden = {*self.hidden, "/dev"}
-        yield from ((path, _READ) for path in (*_around(hidden), *self.readable))
-        yield from ((path, AccessFS.READ_DIR) for path in self.listable)
-        if not self.is_strict:
-            yield from ((path, _WRITE) for path in _around(hidden | set(self.read_only)))
-            yield "/dev/shm", _READ | _WRITE
-        yield from ((path, _READ | _WRITE | _CONNECT) for path in self.own)
-        yield from ((path, _CONNECT) for path in _SOCKETS)
-        for pattern in DEVICE_FILES:
-            yield from ((path, _USE) for path in glob.glob(f"/dev/{pattern}"))
+    def ruleset(self) -> Ruleset:
+        """Landlock's rules, not yet enforced. The caller closes them."""
+        ruleset = Ruleset(
+            handled_fs=AccessFS(_READ | _WRITE | _CONNECT | _NEVER),
+            handled_net=AccessNet.NONE if self.has_network else None,
+            scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET,
+        )
+        for path, access in self._rules():
+            with suppress(FileNotFoundError, PermissionError):  # Gone, or not ours to allow.
+                fitting = access if os.path.isdir(path) else access & _OF_A_FILE
+                ruleset.allow_path(path, AccessFS(fitting))
+        return ruleset
+
+    def _rules(self) -> Iterator[tuple[str, int]]:
+        yield from ((path, _READ) for path in self.readable)
+        yield from ((path, _LIST) for path in self.listable)
+        yield from ((path, _READ | _WRITE | _CONNECT) for path in self.writable)
+        yield from ((path, _CONNECT) for path in _DRIVERS_SOCKETS)
+        # Listed for each child, since drivers make their device files when they are first used.
+        for name in filter(_DEVICE_FILES.fullmatch, os.listdir("/dev")):
+            yield f"/dev/{name}", int(USE)
 
 
-def shortfall() -> str:
-    """What this kernel cannot enforce; empty if it can enforce all."""
+def why_impossible() -> str:
+    """Why this machine cannot confine children; empty if it can."""
     if not landlockpy.supported():
         return (
-            "This kernel has no Landlock, so children can read and write all that the node's user "
-            "can. It needs Linux 5.13 or newer, with `landlock` in the boot option lsm=."
+            "This kernel has no Landlock. That needs Linux 5.13 or newer with `landlock` in the "
+            "boot option lsm=, and in a container, a seccomp profile that allows its calls."
         )
-    version = landlockpy.abi_version()
-    lacking = [what for needed, what in _NEEDED_ABI.items() if version < needed]
-    if not lacking:
-        return ""
-    return f"This kernel's Landlock (ABI {version}) cannot {', or '.join(lacking)}."
-
-
-def _around(excluded: Collection[str]) -> Iterator[str]:
-    """The fewest paths that together cover everything but these."""
-    above = {folder for path in excluded for folder in _folders_above(path)}
-    for folder in above:
-        if any(each in excluded for each in (folder, *_folders_above(folder))):
-            continue
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if not (entry.path in above or entry.path in excluded or entry.is_symlink()):
-                    yield entry.path
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    while path != "/":
-        yield (path := os.path.dirname(path))
-
-
-def _drop_capabilities() -> None:
-    """With no new privileges, not even root gets them back by starting a program."""
-    no_new_privileges, version_3 = 38, 0x20080522
-    _require(_LIBC.prctl(no_new_privileges, 1, 0, 0, 0))
-    _require(_LIBC.capset(struct.pack("Ii", version_3, 0), bytes(24)))
-
-
-def _refuse_network_sockets() -> None:
-    """Landlock knows plain TCP and UDP only, and a multipath socket can reach any TCP port."""
-    machine, seccomp, socket = _SYSTEM_CALLS[os.uname().machine]
-    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
-    x32_calls, io_uring_setup, unix, netlink = 0x40000000, 425, 1, 16
-    # Each is an operation, how many steps to skip if it holds and if not, and its operand.
-    steps = [
-        (load, 0, 0, 4),  # The machine.
-        (if_equal, 0, 7, machine),
-        (load, 0, 0, 0),  # The call.
-        (if_at_least, 5, 0, x32_calls),
-        (if_equal, 4, 0, io_uring_setup),  # It can open sockets too.
-        (if_equal, 0, 4, socket),
-        (load, 0, 0, 16),  # The first argument: the socket's family.
-        (if_equal, 2, 0, unix),
-        (if_equal, 1, 0, netlink),
-        (answer, 0, 0, 0x00050000 | errno.EACCES),
-        (answer, 0, 0, 0x7FFF0000),  # Allowed.
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    set_filter, keep_speculation = 1, 4  # Without that, older kernels slow the process down.
-    _require(_LIBC.syscall(seccomp, set_filter, keep_speculation, program))
-
-
-def _require(status: int) -> None:
-    if status:
-        raise OSError(number := ctypes.get_errno(), f"cannot confine: {os.strerror(number)}")
+    if os.uname().machine not in system_calls.MACHINES:
+        return f"ireefleet has no filter for the system calls of {os.uname().machine}."
+    return ""

@@ -54,6 +54,8 @@ class ChildKind(NamedTuple):
     """The GPU behind that device, if it is one."""
     runs_source: bool = False
     """The source is itself code, which can change anything in the process. It serves one task."""
+    wakes_a_driver: bool = False
+    """It only has a driver list its devices, and may use the driver's setuid helper to do so."""
 
     @property
     def is_cpu_runner(self) -> bool:
@@ -183,8 +185,13 @@ class ChildPool:
             cache.mkdir(parents=True, exist_ok=True)
             own.append(cache)
             environment |= dict.fromkeys(_CACHE_VARIABLES, str(cache))
-        # That one runs only our own code, on files in the node's cache.
-        confinement = None if kind.name == TENSORS else self.protection.for_child(own, readable)
+        is_frontend = kind.name not in _MODULES
+        if is_frontend and self.protection.is_on and not self.protection.opens_the_users_home:
+            # Libraries expect to read their settings there, and to keep their caches there.
+            environment |= dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(folder / "tmp"))
+        confinement = None
+        if kind.name != TENSORS and not kind.wakes_a_driver:  # Those run only our own code.
+            confinement = self.protection.for_child(own, readable, is_frontend=is_frontend)
         return {"environment": environment, "confinement": confinement and asdict(confinement)}
 
     def _server_for(self, kind: ChildKind) -> ForkServer:

@@ -7,34 +7,44 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import landlockpy
 import psutil
 
 from ireefleet_jobs.base.text import printable
-from ireefleet_workers.children import linux
-from ireefleet_workers.children.confinement import Confinement
+from ireefleet_jobs.iree.toolchains import MODULE_READER
+from ireefleet_workers.base.software import installed_toolchain
+from ireefleet_workers.children import launcher, linux, system_calls
+from ireefleet_workers.children.confinement import USE, Confinement
 
 # A list of what may pass, since no list of secrets could be complete.
 _INHERITED_NAMES = (
     *("PATH", "HOME", "USER", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH"),
-    *("IREE_HIP_DYLIB_PATH", "ROCM_PATH", "GPU_DEVICE_ORDINAL"),
+    *("IREE_HIP_DYLIB_PATH", "IREE_HAL_VULKAN_LIBVULKAN_PATH", "ROCM_PATH", "GPU_DEVICE_ORDINAL"),
 )
 _INHERITED_PREFIXES = (
     *("LC_", "PYTHON", "XDG_", "OPENBLAS_", "SSL_CERT_"),
     *("VK_", "MESA_", "LP_", "RADV_", "CUDA_", "NVIDIA_", "__EGL_", "HIP_", "ROCR_", "HSA_"),
     "TF_ENABLE_",
 )
+_NAMES_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
+"""Vendors' services use their drivers' prefixes too, as in NVIDIA_API_KEY."""
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
 )
+_LAUNCH = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
+    f"from {launcher.__name__} import main; main()"
+)
+"""For a Python that is started without its site packages, which takes a third of the time."""
 _KEPT_PER_END = 32 << 10
 _MOST_KEPT_ERRORS, _LONGEST_ERROR, _SCANNED_AT_ONCE = 50, 200, 1 << 20
 _ERROR = re.compile(rb"error: [^\n]{0,%d}" % _LONGEST_ERROR)
@@ -97,7 +107,8 @@ def child_environment() -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name in _INHERITED_NAMES or name.startswith(_INHERITED_PREFIXES)
+        if name in _INHERITED_NAMES
+        or (name.startswith(_INHERITED_PREFIXES) and not _NAMES_A_SECRET.search(name))
     }
     return inherited | {"PYTHONUNBUFFERED": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
@@ -111,24 +122,64 @@ def start(
     environment: Mapping[str, str] | None = None,
     confinement: Confinement | None = None,
 ) -> subprocess.Popen[bytes]:
-    def spawn() -> subprocess.Popen[bytes]:
-        if confinement:
-            confinement.enforce()
+    def spawn(
+        words: Sequence[str], variables: Mapping[str, str], more_fds: Sequence[int]
+    ) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            command,
+            words,
             cwd=cwd or "/",
-            env=child_environment() | dict(environment or {}),
+            env=child_environment() | dict(variables),
             stdin=subprocess.DEVNULL,
             stdout=stdout or log.fd,
             stderr=log.fd,
-            pass_fds=fds,
+            pass_fds=[*fds, *more_fds],
         )
 
     if not confinement:
-        return spawn()
+        return spawn(command, environment or {}, ())
+    if _needs_the_launcher(command[0]):
+        return _launch(spawn, command, environment or {}, confinement)
     # A child inherits its thread's confinement. That spares a helper program and a full fork.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(spawn).result()
+        thread.submit(confinement.enforce).result()
+        return thread.submit(spawn, command, environment or {}, ()).result()
+
+
+def _needs_the_launcher(program: str) -> bool:
+    """Whether a program must confine itself, in place of inheriting that from a thread of ours.
+
+    The installed compiler and module reader, which every compile starts, need not. They use nothing
+    in /proc, and can be trusted for the moment in which they share their confinement with that
+    thread. But a filter for signals must be made in the process, since it names the process's id.
+    """
+    installed = installed_toolchain()
+    is_trusted = Path(program) in (installed.compiler, installed.tool(MODULE_READER))
+    return not is_trusted or landlockpy.abi_version() < system_calls.SIGNALS_ABI
+
+
+def _launch(
+    spawn: Callable[[Sequence[str], Mapping[str, str], Sequence[int]], subprocess.Popen[bytes]],
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    confinement: Confinement,
+) -> subprocess.Popen[bytes]:
+    """Start a program through the launcher. Like `Popen`, raise if it cannot be started."""
+    variables = {
+        launcher.VARIABLE_PREFIX + name: value
+        for name, value in (child_environment() | dict(environment)).items()
+    }
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as errors:
+        with os.fdopen(writing, "wb"), confinement.ruleset() as ruleset:
+            fds = [writing, ruleset.fileno()]
+            numbers = [*fds, int(USE & ruleset.handled_fs), ruleset.abi_version]
+            python = [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH]
+            process = spawn([*python, *map(str, numbers), *command], variables, fds)
+        said = errors.read()
+    if said:
+        process.wait()
+        raise OSError(int(said), os.strerror(int(said)), command[0])
+    return process
 
 
 def start_python(

@@ -72,9 +72,26 @@ def _installed_software() -> dict[str, str]:
 
 
 def _list(kind: str, pool: ChildPool, watchdog: Watchdog) -> list[Header] | str:
-    """A driver's devices, or why it has none."""
+    """A driver's devices as a job's children see them, or why it has none.
+
+    An unconfined child asks first. At its first use after a boot, NVIDIA's driver loads a kernel
+    module and makes device files through a setuid program, which a confined child cannot run.
+    """
+    listed = _ask_driver(kind, ChildKind(RUNNER, wakes_a_driver=True), pool, watchdog)
+    if isinstance(listed, str) or not pool.protection.is_on:
+        return listed
+    listed = _ask_driver(kind, ChildKind(RUNNER), pool, watchdog)
+    if isinstance(listed, str):
+        advice = "Give the folder of its files to --allow read:FOLDER"
+        return f"the driver works only unconfined ({listed}). {advice}"
+    return listed
+
+
+def _ask_driver(
+    kind: str, child_kind: ChildKind, pool: ChildPool, watchdog: Watchdog
+) -> list[Header] | str:
     child_limits = ChildLimits("The driver", _DRIVER_PATIENCE, "", 8 << 30, threading.Event())
-    child = pool.take(ChildKind(RUNNER))
+    child = pool.take(child_kind)
     try:
         reply, _ = child.ask(
             {"op": "devices", "driver": _DRIVERS[kind]}, (), child_limits, watchdog

@@ -13,8 +13,9 @@ import platformdirs
 import psutil
 
 from ireefleet_jobs.base import confinement
-from ireefleet_jobs.base.confinement import ConfinementMode
+from ireefleet_jobs.base.confinement import ConfinementMode, Grants
 from ireefleet_jobs.spec.attachments import read_attachments
+from ireefleet_workers.base.privacy import make_home, make_private_folder
 from ireefleet_workers.base.resources import collect_garbage_rarely
 from ireefleet_workers.children.process import kill_tree
 from ireefleet_workers.children.protection import ConfinementPolicy
@@ -29,7 +30,10 @@ _ORPHANED_AFTER = 60.0
 class Agent(Endpoint):
     def __init__(self, settings: AgentSettings, warm_up: WarmUp | None = None) -> None:
         home = os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
-        (root := Path(home).expanduser() / settings.folder).mkdir(parents=True, exist_ok=True)
+        root = Path(home).expanduser() / settings.folder
+        if not Path(settings.folder).is_absolute():
+            make_home(Path(home).expanduser())
+        make_private_folder(root)
         self._heard_at = time.monotonic()
         (mark := root / "agent").write_text(name := uuid.uuid4().hex)
         threading.Thread(target=self._exit_when_unwanted, args=(mark, name), daemon=True).start()
@@ -40,7 +44,8 @@ class Agent(Endpoint):
         attach = settings.attach or os.environ.get(ATTACH_VARIABLE)
         attachments = read_attachments(Path(attach)) if attach else []
         configs = [each.ssh_config for each in attachments]
-        protection = ConfinementPolicy(mode, [*settings.private, home, str(root), *configs])
+        grants = Grants.parse(os.environ.get(confinement.GRANTS_VARIABLE) or settings.grants)
+        protection = ConfinementPolicy(mode, [*settings.private, home, str(root), *configs], grants)
         worker = Worker(
             root, protection, name=settings.name, most_slots=settings.most_slots, warm_up=warm_up
         )

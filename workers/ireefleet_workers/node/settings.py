@@ -17,3 +17,5 @@ class AgentSettings:
     most_slots: int | None = None
     attach: str = ""
     """The file of attached devices, for a node that the scheduler has started itself."""
+    grants: str = ""
+    """What the scheduler allows children besides the default. The node's own list replaces it."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.local_paths import without_local_paths
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Device
@@ -29,6 +30,7 @@ from ireefleet_workers.machine.locks import holding_for
 from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
 from ireefleet_workers.machine.probe import probe_node
 from ireefleet_workers.node import attribution
+from ireefleet_workers.node.local_names import names_for_folders
 from ireefleet_workers.node.warm_up import WarmUp
 from ireefleet_workers.steps import run_step
 
@@ -54,6 +56,7 @@ class Worker:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are routine here.
         self._folder = folder = folder.resolve()
         self._scratch = folder / "scratch"
+        self._names_for_folders = names_for_folders(folder)
         shutil.rmtree(self._scratch, ignore_errors=True)
         self.blobs = BlobCache(folder / "blobs", CACHE_CAPACITY)
         self.pool = warm_up.pool if warm_up else ChildPool()
@@ -153,7 +156,8 @@ class Worker:
         if failure or isinstance(request, DeviceCheckRequest):
             failure = self.disk_trouble() or failure
         if failure and failure.is_programs:
-            answer = answer.replace(failure=failure.replace(message=printable(failure.message)))
+            message, cause = map(self._for_others, (failure.message, failure.cause))
+            answer = answer.replace(failure=failure.replace(message=message, cause=cause))
         elif failure:
             answer, attempt.made = request.answer_type(failure=failure), {}
         if isinstance(answer, DeviceChecked) and answer.found:
@@ -163,11 +167,15 @@ class Worker:
             answer = answer.replace(is_emulated=True)
         return Reply(
             answer=answer,
-            command=printable(attempt.command),
-            log=attempt.log,
+            command=self._for_others(attempt.command),
+            log=without_local_paths(attempt.log, self._names_for_folders),
             artifacts=attempt.made,
             span=(start, time.monotonic()),
         )
+
+    def _for_others(self, text: str) -> str:
+        """Users paste what a node says into reports and public issues."""
+        return printable(without_local_paths(text, self._names_for_folders))
 
     def _answer(self, attempt: Attempt) -> Answer:
         request = attempt.order.request

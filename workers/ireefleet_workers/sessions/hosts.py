@@ -85,6 +85,7 @@ class LocalHost(ToolHost):
                 raise failed(Fault.DEVICE_ERROR, lack)
             self._emulator = emulators.command_of(attempt.attached.attachment)
             self._readable.append(emulators.sysroot_of(attempt.attached.attachment))
+            self._readable.append(Path(self._emulator[0]))
 
     def place(self, name: str, digest: Digest) -> str:
         """By a link, since weights are large. A confined tool may read the file, not change it."""
@@ -125,7 +126,8 @@ class LocalHost(ToolHost):
         """Never through a link, which an earlier tool may have left under that name."""
         (path := self.folder / name).unlink(missing_ok=True)
         if isinstance(payload, Path):
-            path.hardlink_to(payload)
+            path.symlink_to(payload)  # A hard link would let the tool change the node's cache.
+            self._readable.append(payload)
         else:
             with path.open("xb") as file:
                 file.write(payload)

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from ireefleet.base.own_servers import is_loopback, own_server_at
 from ireefleet.base.settings import Settings
 from ireefleet_jobs.base.errors import (
     ERRORS_BY_KIND,
@@ -28,28 +29,32 @@ def trusted_authorities(url: httpx.URL) -> ssl.SSLContext | bool:
     return ssl.create_default_context() if url.scheme == "https" else False
 
 
+def _with_scheme(url: str) -> httpx.URL:
+    """An address that names no scheme gets TLS, unless it is on this machine."""
+    if "://" in url:
+        return httpx.URL(url)
+    plain = httpx.URL(f"http://{url}")
+    return plain if is_loopback(plain.host) else httpx.URL(f"https://{url}")
+
+
 class HttpConnection:
     def __init__(self, url: str, token: str | None, settings: Settings) -> None:
         try:
-            self._url = httpx.URL(url if "://" in url else f"http://{url}").copy_with(userinfo=b"")
+            self._url = _with_scheme(url).copy_with(userinfo=b"")
         except httpx.InvalidURL:
             self._url = httpx.URL()
         if self._url.scheme not in ("http", "https") or not self._url.host:
             raise RequestError("The server's address must look like https://fleet.example:8340.")
-        if not token and self._url.host in LOOPBACK:  # That token is never sent off this machine.
-            with suppress(OSError):
-                token = settings.admin_token_file.read_text()
+        self._settings = settings
         self._token = (token or "").strip()
         if not (self._token.isascii() and self._token.isprintable()):
             raise RequestError("The token has characters that no token has. Copy it again.")
         self._has_answered = False
+        self._was_own_server = False
 
     @cached_property
     def _client(self) -> httpx.Client:
-
         return httpx.Client(
-            base_url=f"{str(self._url).rstrip('/')}/api/v1",
-            headers={"Authorization": f"Bearer {self._token}"} if self._token else {},
             timeout=httpx.Timeout(300, connect=10),
             verify=trusted_authorities(self._url),
             trust_env=self._url.host not in LOOPBACK,
@@ -79,8 +84,15 @@ class HttpConnection:
 
     @contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        url, token = (self._url, self._token) if self._token else self._as_this_homes_admin()
+        if token:
+            options["headers"] = {
+                **(options.get("headers") or {}),
+                "Authorization": f"Bearer {token}",
+            }
+        address = f"{str(url).rstrip('/')}/api/v1/{path.lstrip('/')}"
         try:
-            with self._client.stream(method, path, **options) as response:
+            with self._client.stream(method, address, **options) as response:
                 if not response.is_success:
                     raise self._error_in(response)
                 self._has_answered = True
@@ -99,6 +111,27 @@ class HttpConnection:
         """A later call connects again, so that a report's outputs can still be read."""
         if client := self.__dict__.pop("_client", None):
             client.close()
+
+    def _as_this_homes_admin(self) -> tuple[httpx.URL, str]:
+        """Where to send a request, with the admin's token if that is this home's own server.
+
+        Each request asks anew, since a stranger may take the port while the server restarts.
+        """
+        is_tls = self._url.scheme == "https"
+        port = self._url.port or (443 if is_tls else 80)
+        address = own_server_at(self._settings.home, self._url.host, port)
+        if not address:
+            if self._was_own_server:
+                raise UnavailableError(
+                    f"Cannot reach {self._url}: it has stopped. Is `ireefleet serve` running there?"
+                )
+            return self._url, ""
+        self._was_own_server = True
+        token = ""
+        with suppress(OSError):
+            token = self._settings.admin_token_file.read_text().strip()
+        # A certificate is for a name, and already tells the server from a stranger.
+        return self._url if is_tls else self._url.copy_with(host=address), token
 
     def _error_in(self, response: httpx.Response) -> FleetError:
         response.read()

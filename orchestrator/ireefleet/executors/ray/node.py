@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ireefleet.base.confining import require_confinement
 from ireefleet.base.logs import configure_logs
 from ireefleet.base.process_sessions import SupervisedProcess, locks_setting
 from ireefleet.base.settings import Settings, write_secret
@@ -20,6 +21,7 @@ from ireefleet.executors.ray.ports import port_range
 from ireefleet_jobs.base import confinement
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
 from ireefleet_jobs.planning.matching import PROBED_FACTS
+from ireefleet_workers.base.privacy import make_home
 from ireefleet_workers.base.resources import usable_cores
 from ireefleet_workers.node.settings import ATTACH_VARIABLE
 
@@ -46,12 +48,14 @@ def keep_node(
     if name and not re.fullmatch(_WORD, name, re.ASCII):
         raise RequestError("--name takes up to 63 letters, digits, dots, dashes and underscores.")
     cpus = _slots(slots or ("100%" if join else "0"))
+    if cpus:
+        require_confinement(settings)
     given: dict[str, Any] = {"host": host, "labels": _labels(labels), "num_cpus": cpus}
     fixed = port_range(ports, None if join else port or HEAD_PORT) if ports else None
     given["ports"] = fixed and (fixed.start, fixed.stop)
     given["join"] = join and head_address(join)
     try:
-        settings.home.mkdir(parents=True, exist_ok=True)
+        make_home(settings.home)
         if not join and not settings.ray_token_file.exists():
             write_secret(settings.ray_token_file, secrets.token_hex(32))
         socket.create_server((host or "", 0 if join else port or HEAD_PORT)).close()
@@ -65,6 +69,7 @@ def keep_node(
         "IREEFLEET_HOME": str(settings.home),
         "IREEFLEET_NODE_NAME": name or os.environ.get("IREEFLEET_NODE_NAME", ""),
         confinement.VARIABLE: settings.confine or "",
+        confinement.GRANTS_VARIABLE: str(settings.grants),
         ATTACH_VARIABLE: str(settings.attach or ""),
         **locks_setting(),
     }
