@@ -25,6 +25,7 @@ class Fault(StrEnum):
 
     DIAGNOSTIC = "diagnostic"
     REFUSED = "refused"
+    BAD_SOURCE = "bad_source"
     WRONG_OUTPUT = "wrong_output"
     DISAGREEMENT = "disagreement"
     OVER_LIMIT = "over_limit"
@@ -84,6 +85,7 @@ class Policy:
 POLICIES = {
     Fault.DIAGNOSTIC: Policy(Owner.PROGRAM, Outcome.ERROR, is_cached=True),
     Fault.REFUSED: Policy(Owner.PROGRAM, Outcome.ERROR),
+    Fault.BAD_SOURCE: Policy(Owner.PROGRAM, Outcome.ERROR),
     Fault.WRONG_OUTPUT: Policy(Owner.PROGRAM, Outcome.MISMATCH),
     Fault.DISAGREEMENT: Policy(Owner.PROGRAM, Outcome.DISAGREED),
     Fault.OVER_LIMIT: Policy(Owner.PROGRAM, Outcome.OVER_LIMIT),

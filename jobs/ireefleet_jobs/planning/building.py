@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
-from ireefleet_jobs.base.faults import Failure
+from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Outcome, Step
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.devices.inventory import Device
@@ -26,6 +26,8 @@ from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_jobs.tensors.signatures import Function
+
+A = TypeVar("A", Imported, Compiled)
 
 _MOST_DECOMPOSED = 8
 _COMPILER_BYTES = 384 << 20
@@ -92,9 +94,21 @@ class ModelBuild:
 def import_stock(pair: ProgramOnTarget, pending: PendingResult) -> Flow[ModelBuild]:
     start = ModelBuild(pending, pair.program.model, (), Imported())
     build = yield from _import(pair, start, Route.STOCK)
+    imported = build.imported
+    # A framework reads a model and finds its functions before anything of IREE's sees it.
+    is_unread = pair.frontend.name == "mlir" or not (imported.functions or imported.digest)
+    if is_unread:
+        imported = _blaming_the_source(imported)
     return replace(
-        build, model=build.imported.saved or start.model, functions=build.imported.functions
+        build, imported=imported, model=imported.saved or start.model, functions=imported.functions
     )
+
+
+def _blaming_the_source(answer: A) -> A:
+    """Make a tool's refusal the file's fault. A crash or a limit stays what it is."""
+    if answer.failure and answer.failure.code in (Fault.DIAGNOSTIC, Fault.REFUSED):
+        return answer.replace(failure=answer.failure.replace(code=Fault.BAD_SOURCE))
+    return answer
 
 
 def compile_for(
@@ -130,6 +144,9 @@ def compile_for(
     )
     done: FinishedTask[Compiled] = yield task_for(request, build.pending.label)
     pending = architecture.pending.after(done).noting(compile=done.answer.cost)
+    # A build folder may know more than the installed release, which has read its source for it.
+    if imported.failure and imported.failure.code is Fault.BAD_SOURCE and not pair.target.build:
+        done = replace(done, answer=_blaming_the_source(done.answer))
     if done.answer.failure and done.answer.failure.outcome is Outcome.CRASH:
         again = yield task_for(ReproduceRequest(**call, flags=flags), build.pending.label)
         pending = pending.keeping(again.answer.files)

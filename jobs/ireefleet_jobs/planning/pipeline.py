@@ -26,6 +26,10 @@ from ireefleet_jobs.resolve.job import Bundling
 
 _MOST_MOVES = 3
 _STRANDED = (Fault.NO_DEVICE, Fault.DEVICE_GONE)
+_LIT_CHECKS = (
+    "Its `// RUN:` and `// CHECK:` lines are not evaluated, so a wrong result would go unseen. "
+    "State a case, as with --function, --input and --expect, or pass --compile-only."
+)
 
 
 class Pipeline:
@@ -155,6 +159,9 @@ class Pipeline:
 
     def _run_case(self, build: ModelBuild, needs: Needs, pending: PendingResult) -> Flow[None]:
         """A case whose module fits no device any more is built again for those that are left."""
+        if self._would_skip_lit_checks(build, pending):
+            yield pending.failed(Step.VERIFY, Failure.of(Fault.REFUSED, _LIT_CHECKS))
+            return
         may_move = self._imported and self.target.spread == "any" and pending.moves < _MOST_MOVES
         instead = self._any_device if may_move else None
         verdict = yield from check_case(self.pair, build, pending, needs, instead)
@@ -166,6 +173,13 @@ class Pipeline:
                 yield from self._compile_for_the_devices(replace(self._imported, pending=anew))
                 return
         yield verdict
+
+    def _would_skip_lit_checks(self, build: ModelBuild, pending: PendingResult) -> bool:
+        """Whether only the source's comments, which we do not evaluate, say what is right."""
+        if not self.pair.program.has_lit_checks or not pending.case or pending.case.reference:
+            return False
+        called = {call.function for call in pending.case.calls}
+        return not any(each.assertions for each in build.functions if each.name in called)
 
     def _spread(self, build: ModelBuild, found: FoundSites) -> list[tuple[ModelBuild, Device]]:
         chosen: dict[str, Device] = {}

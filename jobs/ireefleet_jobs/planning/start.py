@@ -27,7 +27,7 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
         for each in pending.per_result(job, ()):
             yield each.verdict(Step.COMPILE, Outcome.SKIPPED)
     elif program.problem:
-        yield from _end(job, pending, Step.IMPORT, Failure.of(Fault.REFUSED, program.problem))
+        yield from _end(job, pending, Step.IMPORT, Failure.of(Fault.BAD_SOURCE, program.problem))
     elif isinstance(pair := (yield from choose_software(job, program, pending.target)), tuple):
         yield from _end(job, pending, *pair)
     else:
@@ -37,6 +37,8 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
             if done.answer.failure:
                 yield from _end(job, pending.after(done), Step.INSTALL, done.answer.failure)
                 return
+        if pair.frontend.extra:
+            pending = pending.based_on(pair.framework[pair.frontend.name])
         if pair.target.build and pair.frontend.extra:
             installed = ", ".join(pair.toolchain).replace("iree", "IREE")
             pending = pending.noting(

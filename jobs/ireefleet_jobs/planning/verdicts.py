@@ -74,6 +74,10 @@ class PendingResult:
     def noting(self, *warnings: str, **fields: Any) -> "PendingResult":
         return self.but(fields={**self.fields, **fields}, warnings=self.warnings + warnings)
 
+    def based_on(self, more: str) -> "PendingResult":
+        """Add to what is tested, so that a verdict which changes with it is not called flaky."""
+        return self.but(basis=digest_of(f"{self.basis}\n{more}".encode()))
+
     def keeping(self, files: Files) -> "PendingResult":
         return self.noting(files={**self.fields.get("files", {}), **files}) if files else self
 
@@ -81,6 +85,8 @@ class PendingResult:
         noted = self.noting(*done.answer.warnings, node=done.node, device_id=done.device_id)
         if done.answer.is_flaky:
             noted = noted.noting(is_flaky=True)
+        if done.answer.read_outside:  # What the code gave stands for what it read.
+            noted = noted.based_on(done.answer.model_dump_json())
         if done.answer.is_emulated:
             noted = noted.noting(emulated=True)
         return noted.keeping(done.answer.files).but(task_ids=(*self.task_ids, done.task_id))

@@ -16,3 +16,5 @@ class Answer(Value):
     """It failed in a process that had run other work, and then passed in a fresh one."""
     is_emulated: bool = False
     """Its device was an emulator."""
+    read_outside: bool = False
+    """A user's code read something that is not in the request, so the answer is never cached."""

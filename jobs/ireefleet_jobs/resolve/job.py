@@ -155,6 +155,8 @@ class JobProgram(Value):
     """Those of the job that it replaces for itself, such as `import_only`."""
     path: str = ""
     """Of its source, on the submitter's machine. It tells programs of one name apart."""
+    has_lit_checks: Annotated[bool, OMITTED_IF_EMPTY] = False
+    """It states no case, and its source's `// RUN:` lines say what must come out."""
 
     @property
     def first_benchmark(self) -> Benchmark | None:

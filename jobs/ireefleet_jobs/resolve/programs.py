@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ireefleet_jobs.base.errors import SpecError, at, forgiving
-from ireefleet_jobs.base.text import as_name
+from ireefleet_jobs.base.text import as_name, encoding_of
 from ireefleet_jobs.iree.spellings import FlagTranslator
 from ireefleet_jobs.resolve.cases import (
     input_types_of,
@@ -37,6 +37,9 @@ from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM, Program
 from ireefleet_jobs.tensors.comparison import Tolerance
 
 _PARAMETER_FORMATS = ("irpa", "safetensors", "gguf")
+_LIT_HEAD = 64 << 10
+_LIT_RUN = re.compile(r"^[ \t\ufeff]*//[ \t]*RUN:", re.MULTILINE)
+_LIT_CHECK = re.compile(r"FileCheck|--expected_output|//[ \t]*CHECK")
 
 
 def resolve_program(
@@ -101,6 +104,7 @@ def resolve_program(
         reference=reference,
         golden_times=program.golden_times,
         origin=program.origin,
+        has_lit_checks=not cases and _has_lit_checks(context, model),
         keep_ir=program.keep_ir,
         driver=spellings.driver,
         warnings=tuple(spellings.warnings),
@@ -133,6 +137,16 @@ def _model(
     if name.endswith(".py") and not symbol:
         raise ValueError(f"say which module of {name} to use, as in {name}:MyModule.")
     return Model(frontend=frontend, name=name, files=files, symbol=symbol)
+
+
+def _has_lit_checks(context: ResolveContext, model: Model) -> bool:
+    """Whether it is a test for LLVM's lit that states results. Those say so at their start."""
+    if model.frontend != "mlir" or not model.main_digest:
+        return False
+    with context.open(model.main_digest) as file:
+        head = file.read(_LIT_HEAD)
+    text = head.decode(encoding_of(head), errors="replace")
+    return bool(_LIT_RUN.search(text) and _LIT_CHECK.search(text))
 
 
 def _scripts(context: ResolveContext, first: str, files: Files) -> Iterable[bytes]:

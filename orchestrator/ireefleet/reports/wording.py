@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ireefleet_jobs.base.faults import Fault, Owner
-from ireefleet_jobs.base.outcomes import FINE, is_failure
+from ireefleet_jobs.base.outcomes import FINE, Step, is_failure
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.units import show_duration, show_size
 from ireefleet_jobs.results.report import CompileCost, Result, Timing, Trend
@@ -35,7 +35,22 @@ def owner_of(result: Result) -> str:
     """Such as `the node's fault: killed`. Empty for what is no failure."""
     if result.code == Fault.UNSUPPORTED:
         return f"not checked: {result.code}"
+    if result.code == Fault.BAD_SOURCE:
+        return f"the file's fault: {result.code}"
     return f"{_WHOSE[result.owner]} fault: {result.code}" if result.owner else ""
+
+
+def part_of_iree(result: Result) -> str:
+    """A sentence on whether a failure of the program may be IREE's doing. Else empty."""
+    if result.owner is not Owner.PROGRAM:
+        return ""
+    if result.code == Fault.BAD_SOURCE:
+        return "The source could not be read, which is no bug in IREE."
+    if result.step == Step.REFERENCE:
+        return "The reference gave no answer, which says nothing about IREE."
+    if result.code == Fault.REFUSED:
+        return "A tool or a check refused it, and the message says why."
+    return "That means the model as IREE compiles and runs it, so it may well be a bug in IREE."
 
 
 def time_of(timing: Timing) -> str:

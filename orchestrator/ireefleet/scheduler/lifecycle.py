@@ -53,6 +53,8 @@ class Task:
     suspected_with: list[set[int]] = field(default_factory=list)
     """For each loss on a node where it ran: the tasks from there that have yet to run through."""
     was_refused_memory: bool = False
+    was_joined_midway: bool = False
+    """A job claimed it after its latest attempt had started."""
     first_failure: Failure | None = None
     """Seen in a used child, and now to be tried in a fresh one on the same device."""
     narrowed: Needs | None = None

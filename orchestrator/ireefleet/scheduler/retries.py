@@ -59,9 +59,14 @@ class RecentLosses:
         return now - self._disturbed_at > _CALM_AFTER
 
 
-def after_attempt(task: Task, failure: Failure | None) -> NextAction:
+def after_attempt(task: Task, answer: Answer) -> NextAction:
     """The whole retry policy. The attempt is already among the task's outcomes and losses."""
-    if failure is None or len(task.outcomes) >= _MOST_ATTEMPTS:
+    if len(task.outcomes) >= _MOST_ATTEMPTS:
+        return NextAction.FINISH
+    if answer.read_outside and task.was_joined_midway:
+        return NextAction.RETRY  # What it read may have been edited before that job came.
+    failure = answer.failure
+    if failure is None:
         return NextAction.FINISH
     match failure.policy.retry:
         case Retry.FREE:

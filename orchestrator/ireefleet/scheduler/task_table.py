@@ -79,6 +79,8 @@ class TaskTable:
             task = self.tasks[id]
             if task.limits != spec.limits:
                 task.limits = task.limits.widest(spec.limits)
+            if task.state is TaskState.RUNNING and claim.job_id not in task.claims:
+                task.was_joined_midway = True
             is_usual = spec.priority == claim.priority
             task.claims[claim.job_id] = (
                 claim if is_usual else replace(claim, priority=spec.priority)
@@ -122,6 +124,7 @@ class TaskTable:
         orders = []
         for task, booking in place(self.backlog, self._capacity, must_pause):
             task.move(TaskState.RUNNING)
+            task.was_joined_midway = False
             task.booking, task.granted, site = booking, task.limits, booking.site
             task.started_at, claim = time.time(), next(iter(task.claims.values()))
             order = Order(
@@ -173,7 +176,7 @@ class TaskTable:
 
         if failure and failure.code is Fault.DEVICE_ERROR and task.device_id:
             self._health.suspect(task.device_id)
-        match after_attempt(task, failure):
+        match after_attempt(task, event.reply.answer):
             case NextAction.FINISH:
                 self._finish(transaction, task, final_answer(task, event.reply.answer), event.made)
             case NextAction.CHECK_DEVICE:
@@ -376,7 +379,8 @@ class TaskTable:
         done = FinishedTask(
             task.id, answer, task.node, task.device_id or task.needs.device_id or None
         )
-        is_cached = request.cacheable and (failure is None or failure.policy.is_cached)
+        is_final = failure is None or failure.policy.is_cached
+        is_cached = request.cacheable and is_final and not answer.read_outside
         transaction.attempts.finish_task(done, made, cache=is_cached)
         if request.cacheable and task.spec.ignores_cache:
             key = key_of(request, self._build)

@@ -6,13 +6,15 @@ Reading MLIR is on the way of every small job, so that must not load pydantic.
 import importlib
 import os
 import socket
+import sys
 import traceback
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.spec.frontends import FRONTENDS, NUMPY, Route
-from ireefleet_workers.frontends import Conversion, Frontend, Source, mlir
+from ireefleet_workers.frontends import Conversion, Frontend, Source, mlir, watching
+from ireefleet_workers.frontends.installation import require_sound_packages
 from ireefleet_workers.runner import wire
 from ireefleet_workers.runner.wire import Response
 
@@ -22,6 +24,8 @@ _FRAMEWORKS = {package for each in FRONTENDS.values() for package in each.packag
 class FrontendServer:
     def __init__(self, name: str) -> None:
         self._name = name
+        packages = FRONTENDS[name].packages if name in FRONTENDS else ()
+        self._imports = watching.ForeignImports(keyed=("numpy", *packages))
 
     @cached_property
     def frontend(self) -> Frontend:
@@ -29,9 +33,30 @@ class FrontendServer:
         try:
             frontend: Frontend = importlib.import_module(f"{__package__}.{self._name}").FRONTEND
             frontend.preload()
-        except (ImportError, OSError) as error:
+        except Exception as error:  # Nothing of a job's has been read yet.
             raise wire.BrokenInstallationError(f"{self._name} does not load: {error}") from None
         return frontend
+
+    def answer(self, request: wire.Header, data: list[bytearray]) -> Response:
+        """Do what a request asks, and add any import of its source that no key covers."""
+        self._imports.folder = Path(request["folder"]) if "folder" in request else None
+        try:
+            reply, buffers = getattr(self, request["op"])(request, data)
+        except wire.BrokenInstallationError:
+            raise
+        except Exception as error:
+            require_sound_packages(error)
+            raise
+        return reply | {"foreign_import": self._imports.first}, buffers
+
+    def software(self, request: wire.Header, _: list[bytearray]) -> Response:
+        self.frontend  # noqa: B018
+        return {"folders": watching.software_folders(), "search_path": sys.path}, []
+
+    def watch(self, channel: socket.socket, request: wire.Header, _: list[bytearray]) -> Response:
+        self._imports.install()
+        watching.start_watch(channel)
+        return {}, []
 
     def save(self, request: wire.Header, _: list[bytearray]) -> Response:
         return {"saved": self.frontend.save(_source(request), Path(request["out"]))}, []
@@ -97,4 +122,6 @@ def preload(name: str) -> None:
 def serve(channel: socket.socket, name: str) -> None:
     host = FrontendServer(name)
     operations = ("save", "signatures", "convert", "describe", "run", "time", "outline", "cut")
-    wire.serve(channel, {op: getattr(host, op) for op in operations}, _is_refusal)
+    handlers: dict[str, wire.Handler] = dict.fromkeys(operations, host.answer)
+    handlers |= {"software": host.software, "watch": partial(host.watch, channel)}
+    wire.serve(channel, handlers, _is_refusal)

@@ -42,6 +42,8 @@ def user_code(source: Source, advice: str = "Correct that code.") -> Iterator[No
     folder = str(source.folder)
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
+    # Python trusts bytecode by its source's size and second, so ours could hide a quick edit.
+    sys.dont_write_bytecode = True
     try:
         yield
     except RefusedError:

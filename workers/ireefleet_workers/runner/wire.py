@@ -116,7 +116,7 @@ def _answer_for(error: BaseException, is_refusal: Callable[[BaseException], bool
     kind: ErrorKind = "refusal" if isinstance(error, RefusedError) or is_refusal(error) else "bug"
     if isinstance(error, ImportError):  # One in a user's own code comes as a refusal.
         kind = "system"
-    for each in _with_causes(error):
+    for each in with_causes(error):
         if isinstance(each, MemoryError):
             kind, error = "memory", each
         elif isinstance(each, BrokenInstallationError) or _is_system_error(each):
@@ -134,7 +134,7 @@ def _is_system_error(error: BaseException) -> bool:
     return error.errno in SYSTEM_ERRORS or bool(scratch and not Path(scratch).is_dir())
 
 
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+def with_causes(error: BaseException | None) -> Iterator[BaseException]:
     """A frontend may have put a machine's trouble in the words of a refusal."""
     while error is not None:
         yield error

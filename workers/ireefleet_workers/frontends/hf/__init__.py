@@ -10,7 +10,7 @@ from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.sources import Tensor
 from ireefleet_workers.frontends import Conversion, Converted, Reference, Source
 from ireefleet_workers.frontends.hf.examples import example_inputs
-from ireefleet_workers.frontends.hf.loading import TensorsOnly, load_model
+from ireefleet_workers.frontends.hf.loading import TensorsOnly, load_model, require_stored_weights
 from ireefleet_workers.frontends.torch import Torch, TorchReference
 from ireefleet_workers.frontends.torch.exporting import export
 from ireefleet_workers.runner.wire import RefusedError
@@ -26,8 +26,11 @@ class HuggingFace(Torch):
 
     def preload(self) -> None:
         super().preload()
+        import huggingface_hub.constants
         import transformers.modeling_utils
 
+        # A config can name other repositories, such as for kernels. None is ever fetched.
+        huggingface_hub.constants.HF_HUB_OFFLINE = True
         transformers.logging.disable_progress_bar()
 
     def program(self, source: Source) -> Any:
@@ -76,7 +79,7 @@ class HuggingFace(Torch):
             calls = [_by_name(each, module, source) for each in source.model.input_types]
             calls = calls or [_types_of(example_inputs(module.model, source.path))]
             try:
-                self._latest = source.path, module, export(module, calls, as_one_dict=True)
+                program = export(module, calls, as_one_dict=True)
             except RefusedError:
                 raise
             except Exception as error:
@@ -85,6 +88,8 @@ class HuggingFace(Torch):
                     f"PyTorch cannot export {type(module.model).__name__} with {whose}, so IREE "
                     f"never saw it.\n{type(error).__name__}: {error}"
                 ) from None
+            require_stored_weights(module, program)
+            self._latest = source.path, module, program
         return self._latest[1:]
 
 

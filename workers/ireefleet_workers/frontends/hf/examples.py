@@ -71,13 +71,16 @@ def _image(config: Any, folder: Path) -> Tensor:
     path = folder / _PREPROCESSOR
     stated = json.loads(path.read_bytes()) if path.exists() else {}
     crop = stated.get("crop_size") if stated.get("do_center_crop", True) else None
-    size = crop or getattr(vision, "image_size", None) or stated.get("size") or _USUAL_SIDE
+    of_timm = getattr(config, "pretrained_cfg", {}).get("input_size")  # Channels come first.
+    size = of_timm or crop or getattr(vision, "image_size", None) or stated.get("size")
+    size = size or _USUAL_SIDE
     if isinstance(size, dict):
         shortest = size.get("shortest_edge") or _USUAL_SIDE
         size = size.get("height") or shortest, size.get("width") or shortest
     height, width = (size, size) if isinstance(size, int) else size[-2:]
     frames = (vision.num_frames,) if hasattr(vision, "num_frames") else ()
-    shape = (1, *frames, getattr(vision, "num_channels", 3), height, width)
+    channels = of_timm[0] if of_timm else getattr(vision, "num_channels", 3)
+    shape = (1, *frames, channels, height, width)
     return drawn(TensorType(shape, DTYPES["f32"]), seed=0)
 
 
