@@ -13,6 +13,7 @@ from ireefleet_jobs.planning.cases import bind_case
 from ireefleet_jobs.planning.flow import Flow, Verdict
 from ireefleet_jobs.planning.peers import blame, cross_check
 from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.redrawing import has_random_inputs
 from ireefleet_jobs.planning.references import right_outputs
 from ireefleet_jobs.planning.timing import timed_verdict
 from ireefleet_jobs.planning.tool_limits import needs_for
@@ -22,7 +23,8 @@ from ireefleet_jobs.protocol.steps.compile import Compiled
 from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
 from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import Bundling
-from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor
+from ireefleet_jobs.tensors.sources import IgnoredOutput
+from ireefleet_jobs.tensors.traits import Doubt
 
 _ITS_OWN_REFERENCE = "This target is the reference, so nothing checked it."
 _NOT_TIMED = "It was not timed, since an emulator's times say nothing of a real device."
@@ -55,16 +57,14 @@ def check_case(
         pending = answers.pending
         if answers.failure:
             return pending.failed(Step.REFERENCE, answers.failure)
-        calls = tuple(
-            call.replace(expect=outputs) if call.expect is None else call
-            for call, outputs in zip(calls, answers.outputs, strict=True)
-        )
+        calls = tuple(answers.calls)
 
     if pair.job.bundling is Bundling.PREPARING:
         return pending.verdict(Step.COMPILE, Outcome.COMPILED)
 
     execution = build.execution_of(pair, calls)
-    is_random = any(isinstance(tensor, RandomTensor) for call in calls for tensor in call.inputs)
+    doubt = answers.doubt if answers else None
+    proves_nothing = bool(doubt and doubt.is_fatal)
     request = VerifyRequest(
         software=pair.runtime,
         position=pending.position + "+" * pending.moves,
@@ -73,8 +73,7 @@ def check_case(
             pair.target.thresholds, is_old_tool=has_old_comparison(pair.target.toolchain)
         ),
         conversions=dict(build.conversions),
-        keep_outputs=pair.job.keep_outputs,
-        random_reference=bool(answers) and is_random,
+        keep_outputs=pair.job.keep_outputs or proves_nothing,
     )
     task = pair.task(request, pending.label, needs, instead)
     task = replace(task, device_memory=_least_memory(build.compiled, calls))
@@ -86,7 +85,11 @@ def check_case(
         failure = failure if answers else _owning_up_to_inputs(failure, calls)
         return (yield from blame(task, verified, pending, failure))
     outcome, message = Outcome.PASSED, ""
-    if not verified.answer.compared:
+    if doubt and proves_nothing:
+        outcome, message = Outcome.RAN, _unproven(doubt, calls)
+    elif doubt:
+        pending = pending.noting(f"A part of this check says little: {doubt.reason}.")
+    elif not verified.answer.compared:
         pending, found = yield from cross_check(pair, build, pending, verified)
         if isinstance(found, Failure):
             return pending.failed(Step.VERIFY, found)
@@ -103,6 +106,13 @@ def check_case(
             pair, build, pending, execution, needs, device_id, outcome, message
         )
     )
+
+
+def _unproven(doubt: Doubt, calls: Sequence[BoundCall]) -> str:
+    message = f"A wrong answer might have passed: {doubt.reason}."
+    if has_random_inputs(calls):
+        message += " No random inputs that we tried do better. Give `inputs` that suit the model."
+    return message
 
 
 def _owning_up_to_inputs(failure: Failure, calls: Sequence[BoundCall]) -> Failure:

@@ -50,3 +50,4 @@ def stored_in(calls: tuple[BoundCall, ...]) -> Iterator[Digest]:
         yield from (
             t.digest for t in (*call.inputs, *(call.expect or ())) if isinstance(t, StoredTensor)
         )
+        yield from (o.selection.scores.digest for o in call.function.outputs if o.selection)

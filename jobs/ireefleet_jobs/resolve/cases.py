@@ -55,6 +55,7 @@ def resolve_case(context: ResolveContext, case: Case, program: Program) -> JobCa
             atol=program.atol if case.atol is None else case.atol,
             thresholds=thresholds,
             accept=resolve_accept(case.accept or program.accept),
+            nan_fails=not case.equal_nan,
         ),
         reference=reference,
         reference_problem=case.reference_problem,

@@ -98,20 +98,25 @@ class Accept(Spec):
     """What must hold of each output as a whole, in place of the tolerances. See docs/checks.md."""
 
     cosine: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The least cosine similarity."""
+    """The least cosine similarity of any row."""
     top_k: Annotated[int, Field(ge=1)] | None = None
     """How many of the largest elements must be at the same places."""
     psnr: Annotated[float, Field(gt=0, le=300)] | None = None
-    """The least peak signal-to-noise ratio, in dB."""
+    """The least peak signal-to-noise ratio of any row, in dB."""
     outliers: (
         Annotated[float, Field(ge=0, lt=1), BeforeValidator(parse_share, float | str)] | None
     ) = None
     """The largest share of elements that may be beyond the tolerances."""
+    scale: (
+        Annotated[float, Field(gt=0, le=1e6), BeforeValidator(parse_share, float | str)] | None
+    ) = None
+    """The share by which the whole output may be too large or too small. By default 5%."""
 
     @model_validator(mode="after")
     def _require_one(self) -> "Accept":
-        if all(limit is None for _, limit in self):
-            raise ValueError(f"state at least one of {', '.join(Accept.model_fields)}.")
+        metrics = [name for name in Accept.model_fields if name != "scale"]
+        if all(getattr(self, name) is None for name in metrics):
+            raise ValueError(f"state at least one of {', '.join(metrics)}.")
         return self
 
 
@@ -257,6 +262,8 @@ class Case(Call):
     """The relative tolerance. See docs/checks.md."""
     atol: Tolerated | None = None
     """The absolute tolerance."""
+    equal_nan: StrictBool = True
+    """With `false`, a NaN is wrong even where one is expected."""
     accept: Accept | None = None
     """Limits on each output as a whole, in place of the tolerances."""
     reference: OptionalReference = None

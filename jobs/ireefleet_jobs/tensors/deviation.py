@@ -8,12 +8,11 @@ from ireefleet_jobs.tensors.comparison import (
     Tolerance,
     bounds_for,
     excess_of,
-    in_chunks,
     precision_of,
-    root_mean_square,
 )
 from ireefleet_jobs.tensors.judging import OutputChecker
 from ireefleet_jobs.tensors.lazy import np
+from ireefleet_jobs.tensors.numerics import in_chunks, scale_of
 from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.types import Array, dtype_of
 
@@ -28,7 +27,7 @@ class Deviation(Value):
     """For floats, the least `rtol` with which it would pass; for integers, the least `atol`."""
     is_exact: bool
     scale: float
-    """The root mean square of the right values."""
+    """The size of the ordinary right values."""
     rtol: float
     atol: float
 
@@ -39,7 +38,7 @@ def deviation_of(
     checker, dtype = OutputChecker(tolerance, conversions), dtype_of(want.dtype)
     checker.check("", [""], [got], [want], [Argument()])
     bounds = bounds_for(want, tolerance, precision_of(dtype, conversions))
-    scale = root_mean_square(want) or 1.0
+    scale = scale_of(want)
     error = UNBOUNDED
     if got.shape == want.shape:
         error = min(error, _largest_error(got.astype(want.dtype, copy=False), want, scale))

@@ -11,25 +11,22 @@ from ireefleet_jobs.tensors.comparison import (
     Tolerance,
     bounds_for,
     compare_values,
-    differs_only_in_nans,
-    is_one_constant,
-    mostly_unchecked,
     precision_of,
-    root_mean_square,
     zeros_would_pass,
 )
 from ireefleet_jobs.tensors.lazy import np
-from ireefleet_jobs.tensors.looser_rules import LooserRule
-from ireefleet_jobs.tensors.metrics import Metrics, measure, worst_of
-from ireefleet_jobs.tensors.signatures import Argument
+from ireefleet_jobs.tensors.looser_rules import looser_rules
+from ireefleet_jobs.tensors.metrics import USUAL_TOP_KS, Metrics, worst_of
+from ireefleet_jobs.tensors.numerics import metrics_of, select_alike, unmet_limits
+from ireefleet_jobs.tensors.signatures import Argument, Selection
+from ireefleet_jobs.tensors.sources import Opener
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
 
 _MOST_PROBLEMS = 5
 _WRONG_VALUES = "wrong values"
-_HIDDEN_BELOW = 1e-3
-"""Of the root mean square: no usual limit of a metric sees a value as small as that."""
 _NO_METRIC = (
-    "`accept` does not apply: it has a NaN or a stray infinity, is all zeros, or is too small."
+    "`accept` does not apply: it has a NaN or a stray infinity, lacks a mask, is all zeros, or is "
+    "too small."
 )
 
 
@@ -38,7 +35,8 @@ class OutputChecker:
     tolerance: Tolerance
     conversions: Mapping[str, str] = field(default_factory=dict)
     """The element types that the compiler replaced."""
-    random_reference: bool = False
+    open: Opener | None = None
+    """Reads the scores from which an output of indices selects."""
 
     problems: list[str] = field(default_factory=list)
     cause: str = ""
@@ -114,10 +112,6 @@ class OutputChecker:
         ]
         return (*self._weaknesses[:_MOST_PROBLEMS], *(unchecked if self.compared else ()))
 
-    @property
-    def _atol_follows_the_values(self) -> bool:
-        return self.tolerance.atol is None and self.tolerance.thresholds is None
-
     def _add(self, cause: str, problem: str) -> None:
         self._is_beyond_metrics |= cause != _WRONG_VALUES
         self.cause = self.cause or cause
@@ -136,67 +130,48 @@ class OutputChecker:
 
         bounds = bounds_for(want, self.tolerance, precision_of(want_type.dtype, self.conversions))
         difference = compare_values(got, want, bounds)
-        accept = self.tolerance.accept
-        outliers, top_k = difference.count if difference else 0, accept.top_k if accept else None
-        metrics = measure(got, want, outliers, top_k)
-        self._measured += [metrics] if metrics else []
-        if accept and metrics and metrics.can_judge(accept):
-            self._judge_by_metrics(name, got, want, bounds, metrics.unmet(accept))
-        elif difference:
-            self._judge_difference(name, got, want, declared, difference)
-            self._is_beyond_metrics |= not metrics
-        else:
-            self._doubt_agreement(name, want, bounds)
-
-    def _judge_by_metrics(
-        self, name: str, got: Array, want: Array, bounds: Bounds, unmet: Sequence[str]
-    ) -> None:
+        limits = (
+            self.tolerance.accept.model_dump(exclude_none=True) if self.tolerance.accept else {}
+        )
+        top_ks = (limits["top_k"],) if "top_k" in limits else USUAL_TOP_KS
+        measured = metrics_of(got, want, bounds.rtol, bounds.atol, top_ks)
+        self._measured += [Metrics(**measured)] if measured else []
+        unmet = unmet_limits(measured, limits) if measured else None
         if unmet:
             self._add(_WRONG_VALUES, f"{name}: {'; '.join(unmet)}")
-        elif not 0.5 < (ratio := root_mean_square(got) / root_mean_square(want)) < 2:
-            self._weaknesses.append(
-                f"This check says little: {name} is {ratio:.3g} times as large as expected, which "
-                "`accept` does not see. Add `psnr` to it."
-            )
-        elif mostly_unchecked(want, Bounds(0, root_mean_square(want) * _HIDDEN_BELOW)):
-            self._weaknesses.append(
-                f"This check says little: in {name}, a few large values outweigh most of the "
-                "others in every metric but `top_k`."
-            )
-        elif is_one_constant(want, bounds):
-            self._weaknesses.append(f"This check says little: {name} should be one constant.")
+        elif unmet is None and difference:
+            self._judge_difference(name, got, want, declared, difference)
+            self._is_beyond_metrics |= not measured
+        elif unmet is None:
+            self._doubt_agreement(name, want, bounds)
 
     def _judge_difference(
         self, name: str, got: Array, want: Array, declared: Argument, difference: Difference
     ) -> None:
-        looser = LooserRule.of(declared, self.tolerance)
-        if self.tolerance.is_old_tool and differs_only_in_nans(got, want, difference.bounds):
-            self._weaknesses.append(
-                f"{name} is wrong: it has {difference.got} for {difference.want}. It passes only "
-                "because iree-run-module before 3.12 takes a NaN for any value. State `atol` to "
-                "have it fail."
-            )
-        elif looser and looser.allows(got, want, difference.count):
+        rules = looser_rules(declared, self.tolerance)
+        looser = next((each for each in rules if each.allows(got, want, difference.count)), None)
+        if looser:
             self._weaknesses.append(f"{name} agrees {looser.reason}. State `rtol` to be stricter.")
+        elif declared.selection and self._selects_alike(got, want, declared.selection):
+            self._weaknesses.append(
+                f"{name} has other indices than the reference, which select the same values."
+            )
         else:
             why = f"\n{_NO_METRIC}" if self.tolerance.accept else ""
             self._add(_WRONG_VALUES, f"{name}: {difference}{why}")
 
+    def _selects_alike(self, got: Array, want: Array, selection: Selection) -> bool:
+        assert self.open
+        scores = selection.scores
+        return select_alike(
+            got, want, scores.load(self.open), selection.axis, scores.type.dtype.rtol
+        )
+
     def _doubt_agreement(self, name: str, want: Array, bounds: Bounds) -> None:
         if zeros_would_pass(want, bounds):
             self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")
-        elif self._atol_follows_the_values and mostly_unchecked(want, bounds):
-            self._weaknesses.append(
-                f"This check says little: in {name}, a few large values set atol to "
-                f"{bounds.atol:.3g}, which is more than most of the others. State `atol`."
-            )
         elif want.size and want.flat[0] != want.flat[0] and np.isnan(want).all():
             self._weaknesses.append(f"This check says little: {name} is NaN on both sides.")
-        elif self.random_reference and is_one_constant(want, bounds):
-            self._weaknesses.append(
-                f"This check says little: for {name}, the framework's answer to random inputs is "
-                "one constant. Give realistic inputs or trained weights."
-            )
 
 
 def disagreement(

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import field_serializer
 
-from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.tensors.sources import Tensor
+from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, Value
+from ireefleet_jobs.tensors.sources import StoredTensor, Tensor
 from ireefleet_jobs.tensors.types import DTYPES, TensorType, dtype_named
 
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
@@ -19,6 +19,21 @@ class AllowedSizes(Value):
     first: int = 2
     step: int = 1
     most: int | None = None
+
+
+class Leeway(Value):
+    """How far a reference's own answer moves when the last bits of its inputs change."""
+
+    atol: float
+    most_inexact: float
+    """The share of elements that may need this tolerance."""
+
+
+class Selection(Value):
+    """The values that an output of indices selects from, such as the scores of a top-k."""
+
+    scores: StoredTensor
+    axis: int
 
 
 class Argument(Value):
@@ -40,9 +55,12 @@ class Argument(Value):
     computed_in: str = ""
     """Of an output: a narrower type of float that the model uses on the way to it."""
     step: float = 0
-    """Of an output that the model has quantized and made real again: the size of one step."""
+    """Of an output that the model has quantized: the size of one step, which is 1 for integers."""
     is_deep: bool = False
     """Of an output: it comes from a whole network, over whose layers rounding builds up."""
+    leeway: Annotated[Leeway | None, OMITTED_IF_EMPTY] = None
+    selection: Annotated[Selection | None, OMITTED_IF_EMPTY] = None
+    """These two are of an output in one call, as its reference found them."""
 
     @field_serializer("example")
     def _whole_example(self, example: Tensor | None) -> dict[str, Any] | None:
@@ -62,6 +80,8 @@ class Function(Value):
     """Why it must not be called, with the next step."""
     assertions: int = 0
     """How many `check.expect_*` its source has, with those of the functions that it calls."""
+    has_loop: Annotated[bool, OMITTED_IF_EMPTY] = False
+    """Its MLIR has a loop, whose count an input may give."""
 
     @property
     def is_dynamic(self) -> bool:

@@ -24,6 +24,7 @@ from ireefleet_jobs.tensors.judging import OutputChecker, disagreement
 from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, Tensor
+from ireefleet_jobs.tensors.traits import traits_of
 from ireefleet_jobs.tensors.types import (
     BY_HAL_CODE,
     DTYPES,
@@ -54,7 +55,7 @@ def judge(
 ) -> tuple[Verified, list[Buffer]]:
     """The verdict on what a runner gave for each call, and the bytes of the outputs to keep."""
     calls, data = request.execution.calls, iter(buffers)
-    judge = OutputChecker(request.tolerance, request.conversions, request.random_reference)
+    judge = OutputChecker(request.tolerance, request.conversions, open)
     actual: list[tuple[str, Array]] = []
     prefixes = [
         f"call {index + 1} ({call.function.name}), " if len(calls) > 1 else ""
@@ -92,6 +93,7 @@ def judge(
         compared=judge.compared,
         metrics=judge.metrics,
         outputs=tuple(_output(name, array) for name, array in kept),
+        traits=tuple(traits_of(array) for _, array in kept if request.is_reference),
     )
     return verified, [raw_bytes(array) for _, array in kept]
 

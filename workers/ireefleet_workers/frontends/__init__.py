@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # These load pydantic, which the frontend of MLIR does withou
 
 DIALECT_FOLDER = "framework"
 PARAMETER_SCOPE = "model"
+HIDDEN_NAN = "a NaN that these inputs make inside the model"
+ORDER_OF_TIES = "the order of values that are tied, which the framework leaves open"
 SEVERAL_SHAPES = "it can pin one set of shapes to a case. Give each call a case of its own."
 
 
@@ -97,19 +99,42 @@ def thread_count() -> int:
     return int(os.environ.get("OMP_NUM_THREADS", "1"))
 
 
+class CannotLoadError(RefusedError):
+    """A model that imports is beyond its reference, whatever the inputs."""
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What a call gave with each choice that the framework leaves open made the other way."""
+
+    outputs: Sequence[Array]
+    open_choice: str
+    """One such choice that came up, in words. Empty if none did."""
+    selections: Mapping[int, tuple[Array, int]]
+    """For each output that holds indices: the scores that they select from, and the axis."""
+
+
 class Reference:
     """A model loaded in its own framework, with fresh state."""
 
     engine: str
     """The framework, its version and the device that it uses."""
+    warnings: Sequence[str] = ()
+    can_look_inside = False
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         """A call that is ready to be made, so that timing it leaves out converting its inputs."""
         raise NotImplementedError
 
-    def caveats(self, function: Function) -> list[str]:
-        """Known reasons why a correct module may not give this framework's answer."""
+    def random_ops(self, function: Function) -> list[str]:
+        """The operations of a function that draw random numbers, where the framework can tell."""
         return []
+
+    def look_inside(
+        self, function: Function, inputs: Sequence[Array], replaces_nans: bool
+    ) -> Inside | None:
+        """Make a call while watching its operations. None if there is nothing to be learned."""
+        raise NotImplementedError
 
 
 class Frontend:
@@ -131,3 +156,7 @@ class Frontend:
 
     def load(self, source: Source) -> Reference:
         raise NotImplementedError
+
+    def load_to_check(self, source: Source) -> Reference:
+        """Load the model for its outputs, where being right matters and being quick does not."""
+        return self.load(source)

@@ -15,6 +15,7 @@ from ireefleet_workers.runner.wire import Header, RefusedError
 
 _SMALL = 64 << 10
 """Making a context takes longer than reading such a file, but a context never frees anything."""
+_LOOPS = ("scf.for", "scf.while", "stablehlo.while", "tosa.while_loop", "torch.prim.Loop")
 
 
 class Mlir(Frontend):
@@ -73,6 +74,7 @@ def describe(path: Path) -> tuple[list[Header], set[str]]:
         functions = [
             _signature(op)
             | {"assertions": count_assertions(op, by_name) if asserts else 0}
+            | {"has_loop": not names.isdisjoint(_LOOPS)}
             | {"computed_in": narrow_floats(op) if found & {"f16", "bf16"} else []}
             for op in filter(is_public_function, ops)
         ]

@@ -1,6 +1,5 @@
 """ONNX, through IREE's importer, with onnxruntime as the reference."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from ireefleet_jobs.tensors.files import ONNX_DTYPES
 from ireefleet_jobs.tensors.signatures import Argument, Function, not_a_tensor
-from ireefleet_jobs.tensors.types import Array, TensorType
+from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.frontends import (
     PARAMETER_SCOPE,
     Conversion,
@@ -18,8 +17,8 @@ from ireefleet_workers.frontends import (
     Frontend,
     Reference,
     Source,
-    thread_count,
 )
+from ireefleet_workers.frontends.onnx_reference import REARRANGING, OnnxEvaluator, OnnxReference
 from ireefleet_workers.runner.wire import RefusedError
 
 _OLDEST_OPSET = 17
@@ -34,7 +33,8 @@ _NOT_TENSORS = {
     "map_type": "a map",
     "sparse_tensor_type": "a sparse tensor",
 }
-_REARRANGING = ("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
+_KEEPING_VALUES = (*REARRANGING, "Transpose")
+_QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear")
 PROTOBUF_LIMIT = (2 << 30) - (64 << 20)
 
 
@@ -80,26 +80,18 @@ class Onnx(Frontend):
         return Converted(path, [*steps, "weights moved to a parameter archive"], archive)
 
     def load(self, source: Source) -> Reference:
-        return OnnxReference(source)
+        return OnnxReference(source.path, read_model(source))
 
-
-class OnnxReference(Reference):
-    def __init__(self, source: Source) -> None:
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = thread_count()
-        # Spinning threads would take cores from the work that follows on this node.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(source.path, options, ["CPUExecutionProvider"])
-        self.engine = f"onnxruntime {onnxruntime.__version__} on CPU"
-
-    def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
-        feed = {
-            argument.name: array for argument, array in zip(function.inputs, inputs, strict=True)
-        }
-        return lambda: self._session.run(None, feed)
+    def load_to_check(self, source: Source) -> Reference:
+        model = read_model(source)
+        for value in (*inputs_of(model.graph), *model.graph.output):
+            dtype = ONNX_DTYPES.get(value.type.tensor_type.elem_type)
+            if dtype and not dtype.is_native:
+                return OnnxEvaluator(source.path, model, f"it exchanges no {dtype} with numpy.")
+        try:
+            return OnnxReference(source.path, model)
+        except Exception as error:  # Its errors share no base class of their own.
+            return OnnxEvaluator(source.path, model, str(error).strip())
 
 
 def read_model(source: Source) -> Any:
@@ -159,21 +151,30 @@ def _defect_of(graph: Any) -> str:
 
 
 def _quantization_steps(graph: Any) -> dict[str, float]:
-    """Of each output that the model computes, rounds to a step, and then only rearranges."""
+    """The step of each output that the model computes, quantizes, and then only rearranges."""
     makers = {name: node for node in graph.node for name in node.output}
     scales = {each.name: each for each in graph.initializer if not each.external_data}
 
-    def maker(name: str, op: str) -> Any:
-        while name in makers and makers[name].op_type in _REARRANGING:
+    def maker(name: str) -> Any:
+        while name in makers and makers[name].op_type in _KEEPING_VALUES:
             name = makers[name].input[0]
-        return makers[name] if name in makers and op in ("", makers[name].op_type) else None
+        return makers[name] if name in makers and name == makers[name].output[0] else None
+
+    def is_rounded(node: Any) -> bool:
+        """A model that only quantizes its input has nothing before it that rounds."""
+        if node and node.op_type in _QUANTIZING:
+            return maker(node.input[0]) is not None
+        return bool(node) and node.op_type.startswith("QLinear")
 
     steps = {}
     for output in graph.output:
-        real = maker(output.name, "DequantizeLinear")
-        rounded = real and maker(real.input[0], "QuantizeLinear")
-        if rounded and maker(rounded.input[0], "") and real.input[1] in scales:
-            steps[output.name] = float(abs(onnx.numpy_helper.to_array(scales[real.input[1]])).max())
+        node = maker(output.name)
+        dtype = ONNX_DTYPES.get(output.type.tensor_type.elem_type)
+        if is_rounded(node) and dtype and dtype.is_exact:
+            steps[output.name] = 1.0
+        elif node and node.op_type == "DequantizeLinear" and is_rounded(maker(node.input[0])):
+            scale = scales.get(node.input[1])
+            steps[output.name] = float(abs(onnx.numpy_helper.to_array(scale)).max()) if scale else 0
     return steps
 
 

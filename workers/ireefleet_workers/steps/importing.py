@@ -99,6 +99,7 @@ def _functions(described: Header) -> tuple[Function, ...]:
             inputs=parse_arguments(each["inputs"]),
             outputs=parse_arguments(each["outputs"]),
             assertions=each["assertions"],
+            has_loop=each["has_loop"],
         )
         for each in described["functions"]
         if not is_internal(each["name"])

@@ -7,7 +7,9 @@ from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.steps.reference import Referenced, ReferenceRequest
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.spec.frontends import NUMPY
-from ireefleet_jobs.tensors.sources import StoredTensor
+from ireefleet_jobs.tensors.signatures import Selection
+from ireefleet_jobs.tensors.sources import RandomTensor, StoredTensor
+from ireefleet_jobs.tensors.traits import Traits
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.base.diagnostics import framework_problem
@@ -24,11 +26,20 @@ def run(request: ReferenceRequest, attempt: Attempt) -> Referenced:
         {"op": "run"}, request.model, request.calls, attempt, child_limits
     )
     digests = map(attempt.keep_bytes, outputs)
+
+    def stored(described: Header) -> StoredTensor:
+        return StoredTensor(type=TensorType.parse(described["type"]), digest=next(digests))
+
+    def read(described: Header) -> tuple[StoredTensor, Traits]:
+        output, traits = stored(described), Traits.model_validate(described["traits"])
+        if scores := described.get("selection"):
+            traits = traits.replace(selection=Selection(scores=stored(scores), axis=scores["axis"]))
+        return output, traits
+
+    calls = [list(map(read, described)) for described in reply["outputs"]]
     return Referenced(
-        outputs=tuple(
-            tuple(StoredTensor(type=TensorType.parse(type), digest=next(digests)) for type in types)
-            for types in reply["outputs"]
-        ),
+        outputs=tuple(tuple(output for output, _ in call) for call in calls),
+        traits=tuple(tuple(traits for _, traits in call) for call in calls),
         warnings=tuple(reply["warnings"]),
     )
 
@@ -48,11 +59,20 @@ def ask_framework(
             dtype = (argument.type or tensor.type).dtype
             types.append(str(tensor.type.with_dtype(dtype)))
             wanted.append((tensor, dtype))
-        described.append({"function": call.function.model_dump(), "inputs": types})
+        is_random = [isinstance(tensor, RandomTensor) for tensor in call.inputs]
+        described.append(
+            {"function": call.function.model_dump(), "inputs": types, "is_random": is_random}
+        )
     inputs, child = bytes_of(wanted, attempt), attempt.frontend(model, threads)
     folder = attempt.lay_out(model.files, attempt.folder_of(child) / "source")
     request = request | {"model": model.model_dump(), "folder": str(folder), "calls": described}
     reply, data = attempt.ask(child, child_limits, request, inputs)
+    if "cannot_load" in reply:
+        problem = (
+            f"No reference can load {model.name}, which says nothing about IREE or the inputs. "
+            f"Give the case `expect` or a `reference`.\n{framework_problem(reply['cannot_load'])}"
+        )
+        raise failed(Fault.REFUSED, problem)
     if "error" in reply:
         raise failed(
             Fault.REFUSED, f"{_refusal(model, calls)}\n{framework_problem(reply['error'])}"

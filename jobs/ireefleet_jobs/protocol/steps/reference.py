@@ -7,11 +7,13 @@ from ireefleet_jobs.protocol.calls import BoundCall, stored_in
 from ireefleet_jobs.protocol.requests import Request
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.tensors.sources import StoredTensor
+from ireefleet_jobs.tensors.traits import Traits
 
 
 class Referenced(Answer):
     outputs: tuple[tuple[StoredTensor, ...], ...] = ()
-    """For each call."""
+    traits: tuple[tuple[Traits, ...], ...] = ()
+    """Both for each call."""
 
 
 class ReferenceRequest(Request):

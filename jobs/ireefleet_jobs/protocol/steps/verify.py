@@ -8,12 +8,15 @@ from ireefleet_jobs.protocol.requests import Request
 from ireefleet_jobs.results.report import Output
 from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.metrics import Metrics
+from ireefleet_jobs.tensors.traits import Traits
 
 
 class Verified(Answer):
     compared: bool = False
     outputs: tuple[Output, ...] = ()
     metrics: Metrics | None = None
+    traits: tuple[Traits, ...] = ()
+    """Of each output, if the run is a reference."""
 
 
 class VerifyRequest(Request):
@@ -32,8 +35,8 @@ class VerifyRequest(Request):
     conversions: dict[str, str]
     """The element types that the compiler replaced, which set the default tolerances."""
     keep_outputs: bool
-    random_reference: bool
-    """The expected outputs are a framework's answer to random inputs."""
+    is_reference: bool = False
+    """Its outputs are to be expected of another target."""
 
     def own_inputs(self) -> set[Digest]:
         return self.execution.inputs()

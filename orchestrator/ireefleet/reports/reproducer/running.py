@@ -1,5 +1,6 @@
 """The part of a reproducer that runs the module and judges it, by the rules that the result had."""
 
+import inspect
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -13,14 +14,23 @@ from ireefleet_jobs.iree.run_flags import spell_thresholds
 from ireefleet_jobs.protocol.steps.verify import VerifyRequest
 from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
 from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.tensors import numerics
 from ireefleet_jobs.tensors.comparison import Tolerance, precision_of, stated_bounds
-from ireefleet_jobs.tensors.looser_rules import LooserRule
+from ireefleet_jobs.tensors.looser_rules import looser_rules
+from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor, is_buffer
 from ireefleet_jobs.tensors.types import BY_HAL_CODE, DTYPES, DType, TensorType, raw_bytes
 
 
 def script_named(name: str) -> Member:
     return name, [(resources.files(__package__) / f"{name}.txt").read_bytes()]
+
+
+def _numerics() -> Member:
+    """The very arithmetic that gave the verdict, made to stand alone."""
+    source = inspect.getsource(numerics)
+    lazy_import = "from ireefleet_jobs.tensors.lazy import np"
+    return "numerics.py", [source.replace(lazy_import, "import numpy as np").encode()]
 
 
 @dataclass
@@ -65,11 +75,16 @@ class RunScript:
             for index, expected in enumerate(call.call.expect or ()):
                 if not isinstance(expected, IgnoredOutput):
                     yield expected_file(call, index), self._bytes_of(expected, expected.type.dtype)
+            for index, output in enumerate(call.call.function.outputs):
+                if output.selection:
+                    scores = output.selection.scores
+                    yield _scores_file(call, index), self._bytes_of(scores, scores.type.dtype)
         for run in self._other_runs():
             yield from ((name, self._bytes_of(each, each.type.dtype)) for name, each in run.items())
         scripts = {command[1] for command in self.commands() if command[0] == "python3"}
         if scripts:
             yield from map(script_named, sorted({"check.py", *scripts}))
+            yield _numerics()
             yield "calls.json", [json.dumps(self._plan(), indent=1).encode()]
 
     @property
@@ -100,6 +115,8 @@ class RunScript:
         tolerance, call = self.tolerance, self.calls[0]
         if tolerance.thresholds is None or not tolerance.replace(thresholds=None).is_default:
             return False
+        if tolerance.is_old_tool or tolerance.nan_fails:  # It would pass a NaN that we do not.
+            return False
         expected, outputs = call.call.expect or (), call.built.outputs
         return (
             not self.other_runs
@@ -117,10 +134,7 @@ class RunScript:
             if not isinstance(expected, IgnoredOutput):
                 spelled = f"{str(expected.type).replace('ui', 'i')}=@{expected_file(call, index)}"
             flags.append(f"--expected_output={spelled}")
-        thresholds = dict(self.tolerance.thresholds or {})
-        for unknown_to_it in ("rtol", "bf16") if self.tolerance.is_old_tool else ():
-            thresholds.pop(unknown_to_it, None)
-        return flags + spell_thresholds(thresholds)
+        return flags + spell_thresholds(self.tolerance.thresholds or {})
 
     def _plan(self) -> dict[str, Any]:
         execution = self.verify.execution
@@ -133,7 +147,7 @@ class RunScript:
                 [_described(name, each.type) for name, each in run.items()]
                 for run in self._other_runs()
             ],
-            "nan_passes": self.tolerance.is_old_tool,
+            "equal_nan": not self.tolerance.nan_fails,
             "accept": self.tolerance.accept and self.tolerance.accept.model_dump(exclude_none=True),
             "rules": {dtype.numpy_name: self._rule_for(dtype) for dtype in DTYPES.values()},
             "elements": {code: dtype.numpy_name for code, dtype in BY_HAL_CODE.items()},
@@ -167,13 +181,24 @@ class RunScript:
             "function": call.built.name,
             "inputs": inputs,
             "declared": declared,
-            "looser": [
-                (rule := LooserRule.of(each, self.tolerance)) and asdict(rule)
-                for each in call.call.function.outputs
+            "allowances": [
+                self._allowances(each, _scores_file(call, index))
+                for index, each in enumerate(call.call.function.outputs)
             ],
             "assertions": call.call.function.assertions,
             "expected": expected,
         }
+
+    def _allowances(self, output: Argument, scores_file: str) -> dict[str, Any]:
+        """What may pass an output that breaks the elementwise rule."""
+        allowances: dict[str, Any] = {
+            "looser": [asdict(rule) for rule in looser_rules(output, self.tolerance)]
+        }
+        if output.selection:
+            type = output.selection.scores.type
+            ranking = {"axis": output.selection.axis, "rtol": type.dtype.rtol}
+            allowances["scores"] = _described(scores_file, type) | ranking
+        return allowances
 
     def _rule_for(self, dtype: DType) -> dict[str, Any]:
         computed_in = self.conversions.get(dtype.name, dtype.name)
@@ -204,6 +229,10 @@ def _is_plain(dtype: DType) -> bool:
 
 def expected_file(call: StockCall, index: int) -> str:
     return f"{call.prefix}expected_{index}.bin"
+
+
+def _scores_file(call: StockCall, index: int) -> str:
+    return f"{call.prefix}scores_{index}.bin"
 
 
 def _described(file: str, type: TensorType) -> dict[str, Any]:

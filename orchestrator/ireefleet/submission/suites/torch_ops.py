@@ -70,6 +70,7 @@ def read_description(folder: str) -> Case:
         inputs=inputs,
         rtol=described.rtol,
         atol=described.atol,
+        equal_nan=described.equal_nan,
         run_flags=(),
         benchmark=Benchmark() if described.mode == "benchmark" else None,
     )

@@ -112,17 +112,8 @@ class SavedModel(Reference):
         call = tf.function(export.__call__, autograph=False).get_concrete_function(*tensors)
         return lambda: [np.asarray(output) for output in call(*tensors)]
 
-    def caveats(self, function: Function) -> list[str]:
-        """Read from the graph: with a seed, as Keras's dropout has, every fresh run is the same."""
-        draws = sorted(
-            filter(_DRAWS.fullmatch, operations_in(self.exports[function.name].concrete))
-        )
-        caveat = (
-            f"{function.name} draws random numbers ({', '.join(draws)}): its answer changes from "
-            "run to run or with the generator, and IREE's generator is not TensorFlow's. Export "
-            "it with training=False, or pass its random numbers as inputs."
-        )
-        return [caveat] if draws else []
+    def random_ops(self, function: Function) -> list[str]:
+        return list(filter(_DRAWS.fullmatch, operations_in(self.exports[function.name].concrete)))
 
 
 def operations_in(concrete: Any) -> set[str]:

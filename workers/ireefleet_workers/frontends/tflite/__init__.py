@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,11 @@ from ireefleet_workers.frontends.tflite import flatbuffer, saturation
 from ireefleet_workers.runner.wire import RefusedError
 
 _UNCONVERTED = re.compile(r'= "?(tfl\.(?!pseudo_|no_value)\w+)')
-_DYNAMIC_RANGE = (
-    "The model has dynamic-range quantization: LiteRT rounds activations to 8 bits as it goes, "
-    "while IREE keeps them as floats, so the two differ by about 1%. State a tolerance such as "
-    "rtol = 0.03, or convert the model to float or to full int8."
-)
 
 
 class TfLite(Frontend):
     def signatures(self, source: Source) -> list[Function]:
-        return TfLiteReference(source).functions()
+        return TfLiteReference(source.path).functions()
 
     def convert(self, conversion: Conversion) -> Converted:
         import tosa_converter_for_tflite as converter
@@ -67,31 +63,38 @@ class TfLite(Frontend):
             return Converted(conversion.write(str(module)), steps)
 
     def load(self, source: Source) -> Reference:
-        return TfLiteReference(source)
+        return TfLiteReference(source.path)
+
+    def load_to_check(self, source: Source) -> Reference:
+        """With dynamic-range quantization, LiteRT would round activations that IREE keeps."""
+        widened = source.folder / f"{source.stem}.widened.tflite"
+        is_widened = flatbuffer.write_with_float_weights(source.path, widened)
+        return TfLiteReference(widened if is_widened else source.path)
 
 
 class TfLiteReference(Reference):
-    def __init__(self, source: Source) -> None:
-        name, self._path = source.model.name, source.path
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self.engine = f"LiteRT {version('ai-edge-litert')} on CPU"
         try:
-            self._interpreter = litert.Interpreter(
-                model_path=str(source.path), num_threads=thread_count()
-            )
+            self._interpreter = litert.Interpreter(model_path=str(path), num_threads=thread_count())
         except ValueError as error:
             raise RefusedError(
-                f"{name} is truncated or damaged: LiteRT cannot load it. "
+                f"{path.name} is truncated or damaged: LiteRT cannot load it. "
                 f"Export or download it again.\n{error}"
             ) from None
-        self._entries = {each.function: each for each in flatbuffer.entries_in(source.path)}
+        self._entries = {each.function: each for each in flatbuffer.entries_in(path)}
 
     def functions(self) -> list[Function]:
-        return [
-            Function(name=name, inputs=_arguments(inputs), outputs=_arguments(outputs))
-            for name, (inputs, outputs) in zip(
-                self._entries, map(self._tensors, self._entries), strict=True
+        steps, functions = flatbuffer.quantization_steps(self._path), []
+        for name, entry in self._entries.items():
+            takes, gives = self._tensors(name)
+            outputs = (
+                output.replace(step=steps.get((entry.subgraph, tensor), 0))
+                for output, tensor in zip(_arguments(gives), entry.outputs, strict=True)
             )
-        ]
+            functions.append(Function(name=name, inputs=_arguments(takes), outputs=tuple(outputs)))
+        return functions
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         interpreter, (takes, gives) = self._interpreter, self._tensors(function.name)
@@ -128,9 +131,6 @@ class TfLiteReference(Reference):
             for side in (runner.get_input_details(), runner.get_output_details())
         )
         return [takes[i] for i in entry.inputs], [gives[i] for i in entry.outputs]
-
-    def caveats(self, function: Function) -> list[str]:
-        return [_DYNAMIC_RANGE] if flatbuffer.has_dynamic_range(self._path) else []
 
 
 def _arguments(tensors: Sequence[Any]) -> tuple[Argument, ...]:

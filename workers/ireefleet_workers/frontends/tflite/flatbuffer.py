@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 from ireefleet_jobs.tensors.types import TensorType
 
 _FLOAT = schema.TensorType.FLOAT32
+_OPS = schema.BuiltinOperator
+_KEEPING_VALUES = (_OPS.RESHAPE, _OPS.TRANSPOSE, _OPS.SQUEEZE, _OPS.EXPAND_DIMS)
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,56 @@ def quantizers_in(path: Path) -> list[Quantizer]:
     ]
 
 
-def has_dynamic_range(path: Path) -> bool:
-    """Whether an operation applies quantized weights to floats."""
-    return any(
-        any(map(_is_quantized, takes)) and any(tensor.type == _FLOAT for tensor in takes)
-        for _, takes, _ in _operations(path)
-    )
+def quantization_steps(path: Path) -> dict[tuple[int, int], float]:
+    """The size of one step of each output that is computed in integers, by subgraph and tensor."""
+    model, steps = flatbuffer_utils.read_model(path), {}
+    for number, graph in enumerate(model.subgraphs):
+        makers = {tensor: op for op in graph.operators or () for tensor in op.outputs}
+        for output in () if graph.outputs is None else graph.outputs:
+            tensor = output
+            while tensor in makers and _code(model, makers[tensor]) in _KEEPING_VALUES:
+                tensor = makers[tensor].inputs[0]
+            step = 1.0
+            if tensor in makers and _code(model, makers[tensor]) == _OPS.DEQUANTIZE:
+                tensor = makers[tensor].inputs[0]
+                if _is_quantized(graph.tensors[tensor]):
+                    step = float(graph.tensors[tensor].quantization.scale.max())
+            if tensor in makers and _is_quantized(graph.tensors[tensor]):
+                steps[number, int(output)] = step
+    return steps
+
+
+def write_with_float_weights(source: Path, destination: Path) -> bool:
+    """Write the model with floats for the int8 weights that it applies to floats, if it has any."""
+    model, has_any = flatbuffer_utils.read_model(source), False
+    for graph in model.subgraphs:
+        for op in graph.operators or ():
+            takes = _tensors(graph, op.inputs)
+            if not any(each.type == _FLOAT for each in takes):
+                continue
+            for tensor in takes:
+                data = model.buffers[tensor.buffer].data
+                is_weight = data is not None and len(data) and tensor.sparsity is None
+                if is_weight and tensor.type == schema.TensorType.INT8 and _is_quantized(tensor):
+                    model.buffers.append(_dequantized(tensor, data))
+                    tensor.buffer = len(model.buffers) - 1
+                    tensor.type = _FLOAT
+                    tensor.quantization = None
+                    has_any = True
+    if has_any:
+        flatbuffer_utils.write_model(model, destination)
+    return has_any
+
+
+def _dequantized(tensor: Any, data: Any) -> Any:
+    quantization = tensor.quantization
+    shape = [1] * len(tensor.shape)
+    shape[quantization.quantizedDimension] = -1
+    integers = np.frombuffer(data, np.int8).reshape(tensor.shape)
+    floats = (integers - quantization.zeroPoint.reshape(shape)) * quantization.scale.reshape(shape)
+    buffer = schema.BufferT()
+    buffer.data = floats.astype(np.float32).reshape(-1).view(np.uint8)
+    return buffer
 
 
 def _operations(path: Path) -> Iterator[tuple[int, list[Any], list[Any]]]:
@@ -85,12 +132,18 @@ def _operations(path: Path) -> Iterator[tuple[int, list[Any], list[Any]]]:
     model = flatbuffer_utils.read_model(path)
     for graph in model.subgraphs:
         for op in graph.operators or ():
-            code = model.operatorCodes[op.opcodeIndex]
-            takes, gives = (
-                [graph.tensors[index] for index in (() if side is None else side) if index >= 0]
-                for side in (op.inputs, op.outputs)
-            )
-            yield flatbuffer_utils.get_builtin_code_from_operator_code(code), takes, gives
+            yield _code(model, op), _tensors(graph, op.inputs), _tensors(graph, op.outputs)
+
+
+def _code(model: Any, op: Any) -> int:
+    code: int = flatbuffer_utils.get_builtin_code_from_operator_code(
+        model.operatorCodes[op.opcodeIndex]
+    )
+    return code
+
+
+def _tensors(graph: Any, indices: Any) -> list[Any]:
+    return [graph.tensors[index] for index in (() if indices is None else indices) if index >= 0]
 
 
 def _is_quantized(tensor: Any) -> bool:

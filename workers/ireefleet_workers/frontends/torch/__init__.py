@@ -10,8 +10,9 @@ from torch.utils import _pytree as pytree
 
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.types import Array, as_array, dtype_of, raw_bytes
-from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
+from ireefleet_workers.frontends import Conversion, Converted, Frontend, Inside, Reference, Source
 from ireefleet_workers.frontends.torch.exporting import save_module, save_program
+from ireefleet_workers.frontends.torch.inside import OtherChoices
 from ireefleet_workers.frontends.torch.loading import read_program
 from ireefleet_workers.frontends.torch.lowering import lower
 from ireefleet_workers.frontends.torch.signatures import function_of, is_constant, user_inputs
@@ -75,18 +76,35 @@ class Torch(Frontend):
 
 
 class TorchReference(Reference):
+    can_look_inside = True
+
     def __init__(self, call: Callable[[Function, Sequence[Any]], Any]) -> None:
         self._call, self.engine = call, f"torch {torch.__version__} on CPU"
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         tensors = [_to_tensor(each) for each in inputs]
+        return lambda: list(map(as_array, self._outputs(function, tensors)))
 
-        def call() -> list[Array]:
-            with torch.no_grad():
-                results = pytree.tree_leaves(self._call(function, tensors))
-            return [as_array(each) for each in results if isinstance(each, torch.Tensor)]
+    def look_inside(
+        self, function: Function, inputs: Sequence[Array], replaces_nans: bool
+    ) -> Inside | None:
+        tensors = [_to_tensor(each) for each in inputs]
+        try:
+            with OtherChoices(tensors, replaces_nans) as choices:
+                outputs = self._outputs(function, tensors)
+        except Exception:  # The model may assert what another choice makes untrue.
+            return None
+        selections = {index: choices.selection_of(each) for index, each in enumerate(outputs)}
+        return Inside(
+            outputs=list(map(as_array, outputs)),
+            open_choice=choices.open_choice,
+            selections={index: each for index, each in selections.items() if each},
+        )
 
-        return call
+    def _outputs(self, function: Function, tensors: Sequence[Any]) -> list[Any]:
+        with torch.no_grad():
+            results = pytree.tree_leaves(self._call(function, tensors))
+        return [each for each in results if isinstance(each, torch.Tensor)]
 
 
 def _to_tensor(array: Array) -> Any:

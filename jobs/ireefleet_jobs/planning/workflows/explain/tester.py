@@ -208,7 +208,6 @@ class Tester:
             tolerance=Tolerance(),
             conversions={old: new for old, new in conversions if old in imported.element_types},
             keep_outputs=True,
-            random_reference=False,
         )
 
     def _needs(self, compiled: Compiled, setup: Setup) -> Needs:
