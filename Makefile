@@ -2,10 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Many tests wait for a process or a timeout, so one worker more than the cores keeps those busy.
-PYTEST := $(BIN)/pytest --numprocesses=$$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses=4 --dist=loadfile
+CORES := $(shell getconf _NPROCESSORS_ONLN)
+# Each worker would rewrite every test file, unless pytest may keep what it made of them.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest
+IN_PARALLEL := $(PYTEST) --maxprocesses=4 --dist=loadfile
 
-.PHONY: bytecode demo bundle reference site test test-ray test-slow test-long test-cluster test-images chaos lint
+.PHONY: bytecode demo bundle reference site chaos lint
+.PHONY: test test-slow test-acceptance test-ray test-long test-cluster test-images
 
 demo: .venv/has-demo
 	$(BIN)/ireefleet run jobs/examples/quickstart.toml
@@ -27,32 +30,36 @@ site: .venv/has-dev
 	$(BIN)/mkdocs build --site-dir dist/site
 
 test: .venv/has-dev bytecode
-	$(PYTEST)
+	$(IN_PARALLEL) --numprocesses=$(CORES) tests/unit tests/integration -m "not slow"
 
-# The end-to-end tests again, on the other executor.
+# The integration tests that `make test` has no time for.
+test-slow: .venv/has-dev bytecode
+	$(IN_PARALLEL) --numprocesses=$(CORES) tests/unit tests/integration -m slow
+
+# PyTorch is several GB unless pip finds a CPU build. Many of these tests wait for a process or a
+# timeout, so one worker more than the cores keeps those busy.
+test-acceptance: .venv/has-torch bytecode
+	$(IN_PARALLEL) --numprocesses=$$(($(CORES) + 1)) tests/acceptance
+
+# The tests that can tell one executor from another, on Ray.
 test-ray: .venv/has-dev bytecode
-	$(PYTEST) -m "end_to_end and not slow" --executor=ray
-
-# Large models, other releases of IREE, outages, the manual's commands, and PyTorch, which is
-# several GB unless pip finds a CPU build.
-test-slow: .venv/has-torch bytecode
-	$(PYTEST) -m "slow and not long"
+	$(PYTEST) --ignore=tests/acceptance/frontends -m end_to_end --executor=ray
 
 # What takes minutes by itself, and so does not fit in CI's time.
 test-long: .venv/has-dev bytecode
-	$(BIN)/pytest -m long
+	$(PYTEST) -m long
 
 # Real Ray nodes, each in namespaces of its own.
 test-cluster: .venv/has-dev .venv/aarch64
-	unshare --map-root-user --net $(BIN)/pytest -m cluster
+	unshare --map-root-user --net $(PYTEST) tests/acceptance/cluster -m cluster
 
 # The Dockerfile's steps, with no container engine. Needs root and debootstrap.
 test-images: .venv/has-dev
-	$(BIN)/pytest -m images
+	$(PYTEST) tests/acceptance/project -m images
 
 FAULTS ?= 100
 chaos: .venv/has-dev bytecode
-	PYTHONPATH=tests unshare --map-root-user --net $(BIN)/python benchmarks/chaos.py --faults $(FAULTS)
+	PYTHONPATH=tests/helpers unshare --map-root-user --net $(BIN)/python benchmarks/chaos.py --faults $(FAULTS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

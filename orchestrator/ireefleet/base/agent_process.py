@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Pipe
 
-from ireefleet.base.module_process import ModuleCommand, ModuleProcess
+from ireefleet.base.module_process import ModuleCommand, ModuleProcess, is_our_program
 from ireefleet.base.process_sessions import inherited_environment, kill_session
 from ireefleet.base.settings import Settings
 from ireefleet_jobs.base.errors import FleetError
@@ -73,7 +73,8 @@ def early_agent() -> Iterator[None]:
     global _early
     with suppress(OSError, FleetError):  # Opening the fleet will say what is wrong.
         settings = Settings.resolve()
-        if not os.environ.get("IREEFLEET_SERVER") and settings.executor in (None, "local"):
+        is_local = not os.environ.get("IREEFLEET_SERVER") and settings.executor in (None, "local")
+        if is_local and is_our_program():  # Another program has loaded our code already.
             _early = _start_early(settings)
     started = _early
     try:

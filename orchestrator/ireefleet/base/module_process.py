@@ -27,6 +27,11 @@ def allow_forking() -> None:
     _is_our_program = True
 
 
+def is_our_program() -> bool:
+    """Whether this process is one of our own programs, and not another that imports us."""
+    return _is_our_program
+
+
 @dataclass(frozen=True)
 class ModuleCommand:
     """As `python -m MODULE ARGUMENT…`. The child leads a process group of its own."""

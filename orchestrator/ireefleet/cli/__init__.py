@@ -107,11 +107,20 @@ def main() -> None:
         app.registered_commands, app.registered_groups = wanted, []
     atexit.register(gc.freeze)  # Spares the interpreter a last search as it ends.
     try:
-        if word := next(filterfalse(is_unicode, sys.argv[1:]), None):
-            raise RequestError(f"{word!a} is not UTF-8. Change it, or set PYTHONUTF8=1.")
-        app(prog_name="ireefleet")
-    except FleetError as error:
-        say(f"error: {error}", sys.stderr)
-        sys.exit(2 if isinstance(error, RequestError) else 3)
+        sys.exit(call(sys.argv[1:]))
     except BrokenPipeError:
         os._exit(1)
+
+
+def call(arguments: list[str]) -> int:
+    """Carry out one command in this process, and give its exit status."""
+    try:
+        if word := next(filterfalse(is_unicode, arguments), None):
+            raise RequestError(f"{word!a} is not UTF-8. Change it, or set PYTHONUTF8=1.")
+        app(arguments, prog_name="ireefleet")
+    except FleetError as error:
+        say(f"error: {error}", sys.stderr)
+        return 2 if isinstance(error, RequestError) else 3
+    except SystemExit as end:  # Typer ends every command so.
+        return int(end.code or 0)
+    return 0

@@ -1,0 +1,98 @@
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from standin import MANY
+from support import CASES, adds
+
+from ireefleet.base.terminal import fitted
+
+
+def test_a_model_runs_and_can_be_looked_at_afterwards(cli, tmp_path):
+    (tmp_path / "[red]net.mlir").write_text(adds(1.0))
+    case = ("--input", "2xf32=1 2", "--expect", "2xf32=2 4")
+    ran = cli("run", "[red]net.mlir", *case, "--json", "out/r.json", "--out", "out")
+    assert ran.returncode == 1
+    assert re.search(r"\[red\]net +main +cpu +mismatch", ran.stdout)
+    assert "the worst is at [1]: got 3, expected 4" in ran.stdout
+    assert "\x1b" not in ran.stdout + ran.stderr
+    assert (tmp_path / "out/[red]net.cpu.vmfb").is_file()
+
+    report = json.loads((tmp_path / "out/r.json").read_text())
+    (result,) = report["results"]
+    assert (report["format"], report["state"], result["as_expected"]) == (1, "failed", False)
+    assert cli.json("show", report["job"]) == report
+    assert [job["id"] for job in cli.json("jobs")] == [report["job"]]
+    assert "$ iree-compile '[red]net.mlir'" in cli("logs", result["id"]).stdout
+    assert "main(2xf32) -> (2xf32)" in cli("inspect", result["artifact"]).stdout
+
+
+def test_compile_only_gives_one_result_and_one_file_for_each_target(fleet_cli, tmp_path):
+    targets = ("--target", "cuda:sm_80", "--target", "cpu:aarch64")
+    report = fleet_cli.json(
+        "run", CASES / "ledger.mlir", *targets, "--compile-only", "--out", "out"
+    )
+    assert [(r["case"], r["outcome"]) for r in report["results"]] == [(None, "compiled")] * 2
+    names = sorted(path.name for path in (tmp_path / "out").iterdir())
+    assert names == ["ledger.cpu-aarch64.vmfb", "ledger.cuda-sm_80.vmfb"]
+
+
+def test_inspect_lists_a_models_functions(fleet_cli):
+    listed = fleet_cli("inspect", CASES / "ledger.mlir")
+    assert listed.stdout.splitlines() == ["deposit(i32) -> (i32)", "read() -> (i32)"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "job.toml"], "job.toml:2: program[0].sorce: unknown key 'sorce'. Did you mean"),
+        (["run", "nothing.mlir"], "'nothing.mlir' does not exist"),
+        (["run", CASES / "spin.mlir", "--target", "cdua"], "--target: unknown device 'cdua'"),
+        (["run", CASES / "spin.mlir", "--input", "i32=x"], "--input: 'x' is not an integer"),
+        (["run", "latin"], r"\udce4.mlir' is not UTF-8. Rename it"),
+        (["run", CASES / "spin.mlir", "--name", "\udce4"], "is not UTF-8"),
+        (["show", "abc"], "'abc' is not a job"),
+        (["jobs", "--db", "nonsense"], "The database URL must look like"),
+    ],
+)
+def test_a_wrong_request_gets_one_message_and_submits_nothing(cli, tmp_path, arguments, message):
+    (tmp_path / "job.toml").write_text('[[program]]\nsorce = "a.mlir"\n')
+    (tmp_path / "latin").mkdir()
+    (tmp_path / "latin/\udce4.mlir").write_text(adds(1.0))
+    refused = cli(*arguments)
+    assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (2, "", 1)
+    assert message in refused.stderr
+    assert cli.json("jobs") == []
+
+
+LONG = "bert_encoder_layer_11_attention_self_query_MatMul_output_0_QuantizeLinear_模型_fused_v2"
+
+
+def test_a_command_that_is_wrapped_still_works_in_a_shell():
+    words = ["fetch", f"sha256:{'0' * 64}", "--out", LONG * 2]
+    shown = fitted(f"  For the module: ireefleet {' '.join(words)}", 60).partition("\n")[2]
+    echoed = subprocess.check_output(
+        ["sh", "-c", f"ireefleet() {{ echo $@; }}\n{shown}"], text=True
+    )
+    assert echoed.split() == words
+
+
+def test_a_source_in_the_bundles_place_is_not_overwritten(cli, tmp_path):
+    shutil.copy(MANY, tmp_path)
+    refused = cli("devices", "bundle", "many.toml")
+    assert (refused.returncode, "Name the bundle first" in refused.stderr) == (2, True)
+    assert (tmp_path / "many.toml").read_text() == MANY.read_text()
+
+
+@pytest.mark.parametrize("content", [b"", b'{"job": "a"', b"[]", "{}".encode("utf-16")])
+def test_show_names_a_file_that_is_no_report(cli, tmp_path, content):
+    (tmp_path / "report.json").write_bytes(content)
+    refused = cli("show", "report.json")
+    assert (refused.returncode, "not a whole report" in refused.stderr) == (2, True)
+
+
+def test_an_unknown_executor_is_refused(cli):
+    refused = cli("run", CASES / "double.mlir", "--executor=locl")
+    assert (refused.returncode, "Did you mean 'local'?" in refused.stderr) == (2, True)
