@@ -27,6 +27,7 @@ from ireefleet_jobs.resolve.job import Files, Model
 from ireefleet_jobs.spec.frontends import is_code
 from ireefleet_workers.attached.devices import AttachedDevice
 from ireefleet_workers.attempts.blobs import BlobCache
+from ireefleet_workers.attempts.outside_reads import OutsideReads
 from ireefleet_workers.attempts.toolchains import provide
 from ireefleet_workers.base.diagnostics import framework_problem
 from ireefleet_workers.base.resources import default_threads
@@ -61,6 +62,8 @@ class Attempt:
     held: list[Digest] = field(default_factory=list)
     """Pinned in the node's cache until the attempt is released."""
     _children: dict[ChildKind, WarmChild] = field(default_factory=dict)
+    _outside_reads: dict[WarmChild, OutsideReads] = field(default_factory=dict)
+    """For each child that runs a user's code."""
     _folders: list[Path] = field(default_factory=list)
     """Its own, inside those of its children."""
     _laid_out: list[Path] = field(default_factory=list)
@@ -220,7 +223,16 @@ class Attempt:
             threads=threads or default_threads(),
             runs_source=model.name in model.files and is_code(model.name),
         )
-        return self.child(kind)
+        child = self.child(kind)
+        if kind.runs_source and self.order.request.cacheable and child not in self._outside_reads:
+            software, _ = self.ask(child, self.child_limits("The framework"), {"op": "software"})
+            self._outside_reads[child] = OutsideReads(child, software)
+        return child
+
+    @property
+    def first_outside_read(self) -> str:
+        """What a user's code first read that the request does not hold. Empty if nothing."""
+        return next((each.first for each in self._outside_reads.values() if each.first), "")
 
     def child(self, kind: ChildKind) -> WarmChild:
         """The attempt has it until it is released."""
@@ -252,6 +264,8 @@ class Attempt:
             raise
         finally:
             self.log += child.log.take()
+        if reply.get("foreign_import"):
+            self._outside_reads[child].note(f"the package {reply['foreign_import']}")
         if "error" in reply and reply["kind"] != "refusal":
             child.end()
             raise TaskFailedError(_failure_of(reply, child_limits.who))
