@@ -43,6 +43,11 @@ class Device(Value):
         return self.facts.get("via") == "qemu"
 
     @property
+    def is_software(self) -> bool:
+        """Whether it runs a GPU's API on the CPU, as lavapipe does."""
+        return "software" in self.facts
+
+    @property
     def card(self) -> str:
         """The GPU behind it, by whichever API, or the board. Empty if the node's CPU does it."""
         return "" if self.physical == "cpu" else self.physical

@@ -223,7 +223,7 @@ def try_fallbacks(
         first,
         pending.task_ids,
     )
-    for route in pair.frontend.fallbacks:
+    for number, route in enumerate(pair.frontend.fallbacks, start=1):
         if route is Route.PINNED and not is_dynamic:
             continue
         if route is Route.DECOMPOSED:
@@ -233,6 +233,7 @@ def try_fallbacks(
             build = yield from _import(pair, start, route)
             if compile_target and not build.failure:
                 build = yield from compile_for(pair, build, compile_target, device)
+        build = replace(build, pending=build.pending.but(fallback=number))
         if not build.failure and route is Route.DECOMPOSED:
             return build
         if not build.failure:

@@ -83,6 +83,8 @@ def check_case(
     )
     if failure := verified.answer.failure:
         failure = failure if answers else _owning_up_to_inputs(failure, calls)
+        if verified.answer.is_flaky:  # A pass on a peer would prove nothing about this device.
+            return pending.failed(Step.VERIFY, failure)
         return (yield from blame(task, verified, pending, failure))
     outcome, message = Outcome.PASSED, ""
     if doubt and proves_nothing:

@@ -16,7 +16,21 @@ PROBED_FACTS = frozenset({
 """The keys of a selector that are not labels."""
 
 
-def sites_for(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
+def sites_for(needs: Needs, nodes: Collection[Node]) -> list[Site]:
+    """The sites in service that fit. Software never stands in for a GPU that is out of service."""
+    sites = _sites_in_service(needs, nodes)
+    is_all_software = bool(sites) and all(each.device and each.device.is_software for each in sites)
+    return [] if is_all_software and _has_fitting_gpu(needs, nodes) else sites
+
+
+def _has_fitting_gpu(needs: Needs, nodes: Collection[Node]) -> bool:
+    """Whether real hardware would fit, if it were in service and its node were not avoided."""
+    restored = (node.replace(out_of_service={}) for node in nodes)
+    sites = _sites_in_service(needs.replace(avoided_node=""), restored)
+    return any(each.device and not each.device.is_software for each in sites)
+
+
+def _sites_in_service(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
     equipped = [
         node
         for node in nodes
@@ -41,7 +55,7 @@ def waits_for_a_drain(needs: Needs, nodes: Iterable[Node]) -> bool:
         return node.replace(out_of_service=rest)
 
     drained = (node for node in nodes if Health.DRAINED in node.out_of_service.values())
-    return bool(sites_for(needs, map(restored, drained)))
+    return bool(sites_for(needs, [restored(node) for node in drained]))
 
 
 def why_work_waits(needs: Needs, nodes: Collection[Node]) -> str:
@@ -76,12 +90,20 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
             return f"Its one device, {needs.device_id}, is gone. Bring it back, and retry the job."
     if not needs.may_emulate:
         candidates = [(n, d) for n, d in candidates if not d.is_emulated]
+    could_use_software = bool(_sites_in_service(needs, nodes))
+    if could_use_software:
+        candidates = [(n, d) for n, d in candidates if not d.is_software]
     objections = [
         f"{device.id} {_objection(needs, node, device) or 'is on a node without the software'}"
         for node, device in candidates
     ]
     have_only = describe_devices(device for node in nodes for device in node.devices)
     lack = "; ".join(objections[:3]) or f"the fleet has only {have_only}"
+    if could_use_software:
+        return (
+            f"It needs {needs.code}, but {lack}. See `ireefleet devices`, or to run it in "
+            'software, give the target `on = { software = "true" }`.'
+        )
     if any(d.id in node.out_of_service or "unreached" in d.facts for node, d in candidates):
         return f"It needs {needs.code}, but {lack}. See `ireefleet devices`."
     said = f"It needs {needs.code}, but {lack}. Add such a device, or pass --compile-only."

@@ -131,7 +131,11 @@ class Pipeline:
             )
             yield pending.verdict(Step.IMPORT, Outcome.IMPORTED)
         elif not self.target.run:
-            yield build.pending.verdict(Step.COMPILE, Outcome.COMPILED)
+            defects = (each.defect for each in build.compiled.functions if each.defect)
+            if defect := next(defects, None):
+                yield build.pending.failed(Step.COMPILE, Failure.of(Fault.REFUSED, defect))
+            else:
+                yield build.pending.verdict(Step.COMPILE, Outcome.COMPILED)
         elif self.job.bundling is Bundling.PREPARING:
             yield self._fork_cases(build, self._any_device)
         else:

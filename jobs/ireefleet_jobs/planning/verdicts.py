@@ -39,6 +39,8 @@ class PendingResult:
     """Tells apart the results of one case when a target is spread over devices."""
     moves: int = 0
     """How often the case was built anew, because the devices that it was built for had gone."""
+    fallback: int = 0
+    """Which of its frontend's fallback routes built its module, from 1. The stock route is 0."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     task_ids: tuple[int, ...] = ()
@@ -168,6 +170,7 @@ class PendingResult:
             threshold,
             self._fingerprint(result),
             (self.program.path, self.program.model.main_digest),
+            self.fallback,
         )
 
     def _fingerprint(self, result: Result) -> str:

@@ -256,8 +256,8 @@ def _by_rows(got: Array, want: Array, rtol: float, atol: float) -> dict[str, flo
             np.square(np.abs(each)).sum(axis=1) for each in (right, right + error, error)
         )
         # A row that is nearly zero, such as padding, is held to the size of the other rows.
-        least = _FAINT_ROW if want_rows.shape[1] >= _SHORT_ROW else 1.0
-        least = np.maximum(least, rtol * np.abs(median[:, 0]) / unit)
+        faintest = _FAINT_ROW if want_rows.shape[1] >= _SHORT_ROW else 1.0
+        least = np.maximum(faintest, rtol * np.abs(median[:, 0]) / unit)
         lacking = np.maximum(0, count * np.square(least) - want_squares)
         # This is the cosine where two rows are equally long, and less where they are not.
         cosines = 1 - error_squares / (got_squares + want_squares + 2 * lacking)

@@ -162,11 +162,6 @@ class Capacity:
         """Whether some site would fit, in service or not."""
         return bool(self.fit(needs).sites or self._sites_in_any_state(needs))
 
-    def gpus_passed_over(self, needs: Needs) -> list[str]:
-        """Those that would fit if they were in service."""
-        sites = self._sites_in_any_state(needs) if self._has_sites_out_of_service else ()
-        return [site.device.id for site in sites if site.device and site.device.card]
-
     def trouble_with(self, needs: Needs) -> Failure | None:
         """What is wrong with the first site that fits and is out of service."""
         sites = (site for each in self.fit(needs).sites.values() for site in each)
@@ -182,7 +177,9 @@ class Capacity:
     def fit(self, needs: Needs) -> FittingSites:
         if (fit := self._fits.get(needs)) is None:
             sites: dict[str, list[Site]] = {}
-            for site in self._without_software(sites_for(needs, self.nodes), needs):
+            fitting = sites_for(needs, self.nodes)
+            # Work waits for a GPU that fits, however busy that is.
+            for site in [each for each in fitting if not _is_software(each)] or fitting:
                 sites.setdefault(site.node.name, []).append(site)
             most = max((self.usage_by_node[name].memory for name in sites), default=0)
             fit = self._fits[needs] = FittingSites(sites, most)
@@ -201,27 +198,8 @@ class Capacity:
             self._turns
         )
 
-    def _without_software(self, sites: list[Site], needs: Needs) -> list[Site]:
-        """Work waits for a GPU that fits and is in service, however busy, or wherever it is."""
-        hardware = [site for site in sites if not _is_software(site)]
-        if len(hardware) == len(sites):
-            return sites
-        anywhere = sites_for(needs.replace(avoided_node=""), self.nodes)
-        gpus = (site for site in anywhere if not _is_software(site))
-        return (
-            hardware
-            if any(not self.usage_by_node[site.node.name].trouble for site in gpus)
-            else sites
-        )
-
-    @property
-    def _has_sites_out_of_service(self) -> bool:
-        return bool(self._out_of_service) or any(
-            node_usage.trouble for node_usage in self.usage_by_node.values()
-        )
-
     def _sites_in_any_state(self, needs: Needs) -> list[Site]:
-        nodes = (node.replace(out_of_service={}) for node in self.nodes)
+        nodes = [node.replace(out_of_service={}) for node in self.nodes]
         return sites_for(needs.replace(avoided_node=""), nodes)
 
     def _enter(self, booking: SlotBooking, sign: int) -> None:
@@ -255,4 +233,4 @@ class Capacity:
 
 
 def _is_software(site: Site) -> bool:
-    return site.device is not None and "software" in site.device.facts
+    return site.device is not None and site.device.is_software

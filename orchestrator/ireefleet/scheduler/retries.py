@@ -17,6 +17,10 @@ _ALONE_AFTER = 2
 _MOST_ATTEMPTS = 100
 """So that nothing goes round for ever, whoever's fault it seems to be."""
 _CALM_AFTER = 60.0
+_WRONG_ONCE = (
+    "Flaky: it was then right in a fresh process. The module may have a race or read memory that "
+    "it never wrote, or an earlier module of this job may have damaged the process."
+)
 
 
 class NextAction(StrEnum):
@@ -106,6 +110,10 @@ def final_answer(task: Task, answer: Answer) -> Answer:
     """The answer, with what its earlier attempts add to it."""
     answer = answer.replace(warnings=(*answer.warnings, *task.warnings))
     if task.first_failure and not answer.failure:
+        if task.first_failure.code is Fault.WRONG_OUTPUT:
+            message = f"{task.first_failure.message}\n{_WRONG_ONCE}"
+            failure = task.first_failure.replace(message=message)
+            return type(answer)(failure=failure, warnings=answer.warnings, is_flaky=True)
         warning = (
             f"Flaky: it gave {task.first_failure.outcome} in a process that had run other work, "
             "then passed in a fresh one. `ireefleet logs` shows both attempts."

@@ -355,17 +355,6 @@ class TaskTable:
         transaction.attempts.move_task(task.id, task.state.value)
         self.backlog.add(task)
 
-    def _warning_of_software(self, task: Task) -> str:
-        device = task.booking and task.booking.site.device
-        if not device or "software" not in device.facts:
-            return ""
-        gpus = self._capacity.gpus_passed_over(task.needs)
-        return (
-            f"It ran in software, on {device.id}, since {gpus[0]} is out of service."
-            if gpus
-            else ""
-        )
-
     def _finish(
         self,
         transaction: SchedulerTransaction,
@@ -374,8 +363,6 @@ class TaskTable:
         made: Iterable[StagedArtifact],
     ) -> None:
         request, failure = task.spec.request, answer.failure
-        if warning := self._warning_of_software(task):
-            answer = answer.replace(warnings=(*answer.warnings, warning))
         done = FinishedTask(
             task.id, answer, task.node, task.device_id or task.needs.device_id or None
         )

@@ -68,8 +68,8 @@ class Database:
             make_home(settings.home)
             database = Database(url)
             if database.is_sqlite:
-                _make_private(Path(str(url.database)))
                 keep_to_this_machine(Path(str(url.database)))
+                _make_private(Path(str(url.database)))
                 disk_reserve.adjust(Path(str(url.database)))
             if database._revision() != REVISION:
                 database._migrate()

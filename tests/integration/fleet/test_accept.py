@@ -46,10 +46,10 @@ def test_a_wrong_shape_never_passes_by_a_metric(run):
 def test_a_mismatch_says_which_accept_would_hold_and_that_one_does(run):
     case = {"inputs": NOISY, "expect": WANT}
     result = only(run(job_of(SAME, case)))
-    assert "accept = { cosine = 0.99999, top_k = 5, psnr = 54 } would hold" in result.message
-    error = np.sqrt(np.mean((NOISY - WANT) ** 2))
+    assert "accept = { cosine = 0.99998, top_k = 5, psnr = 53 } would hold" in result.message
+    error = np.sqrt(np.mean((NOISY - WANT) ** 2, axis=1)).max()
     assert result.metrics.psnr == pytest.approx(20 * np.log10(59 / error))
-    accept = {"cosine": 0.99999, "top_k": 5, "psnr": 54}
+    accept = {"cosine": 0.99998, "top_k": 5, "psnr": 53}
     again = only(run(job_of(SAME, case | {"accept": accept})))
     assert (again.outcome, again.metrics) == ("passed", result.metrics)
 
@@ -58,11 +58,22 @@ MASKED = changed((0, 0), -1e9)
 
 
 @pytest.mark.parametrize(
+    ("got", "want", "accept"),
+    [
+        (WANT * 8, WANT, {"cosine": 0.99}),
+        (np.where(MASKED < -1e8, MASKED, -WANT), MASKED, {"cosine": 0.99}),
+        (WANT, WANT * 0 + 30, {"top_k": 1}),
+    ],
+    ids=["a wrong scale", "a wrong sign beside a mask", "a constant, whose top is anywhere"],
+)
+def test_no_accept_passes_what_its_metric_cannot_see(run, got, want, accept):
+    result = only(run(job_of(SAME, {"inputs": got, "expect": want, "accept": accept})))
+    assert result.outcome == "mismatch"
+
+
+@pytest.mark.parametrize(
     ("got", "want", "accept", "said"),
     [
-        (WANT * 8, WANT, {"cosine": 0.99}, "8 times as large"),
-        (np.where(MASKED < -1e8, MASKED, -WANT), MASKED, {"cosine": 0.99}, "a few large values"),
-        (WANT, WANT * 0 + 30, {"top_k": 1}, "one constant"),
         (WANT * np.nan, WANT * np.nan, {"cosine": 0.99}, "NaN on both sides"),
         (WANT, None, {"cosine": 0.99}, "nothing to compare with"),
     ],

@@ -11,7 +11,7 @@ SAME = identity(["tensor<2xf32>"])
 READERS = {
     "a module on PYTHONPATH": "import mylib; factor = mylib.FACTOR",
     "a module by a computed name": "factor = importlib.import_module('my' + 'lib').FACTOR",
-    "a module on a path of its own": "sys.path.append(OUT + '/b'); from far import FACTOR as factor",
+    "a module on its own path": "sys.path.append(OUT + '/b'); from far import FACTOR as factor",
     "a file": "factor = float(open(OUT + '/factor').read())",
     "a relative path": "os.chdir(OUT); factor = float(open('factor').read())",
     "native code": (
@@ -70,7 +70,7 @@ def test_an_edit_of_anything_that_a_reference_read_is_seen(run_with_path, outsid
 
 
 def references_cached(report):
-    return report.tasks["reference"].cached
+    return report.steps["reference"].cached
 
 
 def test_code_that_reads_only_its_own_files_is_still_cached(run_with_path, tmp_path):

@@ -258,7 +258,15 @@ def test_the_command_line_runs_a_suite_and_writes_every_report(fleet_cli, suite,
     edit(suite / "cpu.json", '"wrong_answer"', "")
     files = [f"--{name}=out/r.{name}" for name in ("junit", "markdown", "csv", "html")]
     ran = fleet_cli(
-        "run", suite, "--config", suite / "cpu.json", "-k", "not div", "--update-expected", *files
+        "run",
+        suite,
+        "--config",
+        suite / "cpu.json",
+        "-k",
+        "not div",
+        "--update-expected",
+        "--no-cache",
+        *files,
     )
     assert (ran.returncode, "1 added, 0 removed" in ran.stderr) == (1, True)
     assert all("wrong_answer" in path.read_text() for path in (tmp_path / "out").iterdir())

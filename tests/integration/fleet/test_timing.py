@@ -56,7 +56,7 @@ def test_rivals_on_one_device_take_turns_and_others_say_that_the_hardware_differ
     assert twin.timing.samples_ms != base.timing.samples_ms
     assert not other.comparison.interleaved
     assert "The hardware differs" in other.comparison.note
-    assert report.steps["benchmark"].ran == 2
+    assert base.timing.heat == twin.timing.heat != other.timing.heat
 
 
 def test_a_rival_whose_baseline_fails_says_that_it_was_not_compared(run):

@@ -80,11 +80,11 @@ def test_no_case_passes_unchecked_and_each_output_is_fetched_once(fleet, server,
         **dict.fromkeys(("unstated", "misspelt"), ("error", "verify")),
         "skipped": ("skipped", "compile"),
         "unrun": ("compiled", "compile"),
-        "timed": ("ran", "benchmark"),
+        "timed": ("over_limit", "benchmark"),
     }
     assert "404" in results["missing"].message and not results["missing"].as_expected
     assert "Did you mean 'seed'" in results["misspelt"].message
-    assert any("golden time" in each for each in results["timed"].warnings)
+    assert "golden time allows" in results["timed"].message
     assert sorted(asked) == [
         f"/{n}.npy" for n in ("login", "login", "missing", "missing", "right", "wrong")
     ]

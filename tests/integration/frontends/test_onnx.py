@@ -106,6 +106,6 @@ def test_f64_runs_where_it_is_kept_and_is_refused_where_iree_would_misread_it(ru
     onnx.save(model, path := tmp_path / "f64.onnx")
     targets = [{"device": "cpu"}, {"device": "vmvx"}, {"device": "vulkan", "run": False}]
     kept, demoted, unrun = run(job_of(path, target=targets)).results
-    assert (kept.outcome, demoted.outcome, unrun.outcome) == ("passed", "error", "compiled")
+    assert (kept.outcome, demoted.outcome, unrun.outcome) == ("passed", "error", "error")
     assert "Export the model with f32" in demoted.message
-    assert demoted.message in unrun.warnings
+    assert (unrun.step, unrun.message) == ("compile", demoted.message)

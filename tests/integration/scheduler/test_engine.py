@@ -113,6 +113,19 @@ def test_a_shared_task_that_times_out_is_tried_with_the_wider_limit(stage, submi
     assert again.limits.compile_timeout == 99
 
 
+def test_a_wrong_answer_is_a_mismatch_even_if_a_fresh_runner_gives_the_right_one(
+    stage, store, submit
+):
+    job = submit(job_of(adds(1.0), target=VMVX))
+    (used,) = stage.answer(stage.up_to_compile(), COMPILED)
+    (fresh,) = stage.answer(used, Verified(failure=failure(Fault.WRONG_OUTPUT, in_used_child=True)))
+    stage.answer(fresh, Verified(compared=True))
+    report = store.views.report(job)
+    result = only(report)
+    assert (result.outcome, result.is_flaky, report.exit_status) == ("mismatch", True, 1)
+    assert "right in a fresh process" in result.message
+
+
 def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(
     stage, store, submit, cli, database_url
 ):

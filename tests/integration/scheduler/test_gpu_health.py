@@ -42,15 +42,15 @@ def test_a_card_that_fails_through_one_api_is_checked_through_the_other(store, s
     assert health(store) == {"a": "quarantined", "twin": "quarantined", "other": "unchecked"}
 
 
-def test_a_result_says_that_it_ran_in_software_because_the_gpu_is_in_quarantine(store, submit):
+def test_software_never_passes_a_case_for_a_gpu_that_is_in_quarantine(store, submit):
     stage = staged(store, gpu("soft", physical="cpu", software="true"), gpu("a"))
     stage.faulty.add("a")
-    job = submit(job_of(adds(1.0), target=VULKAN))
-    (order,) = stage.answer(stage.up_to_compile(), COMPILED)
-    stage.answer(order, PASSED)
-    assert only(store.views.report(job)).warnings == [
-        "It ran in software, on soft, since a is out of service."
-    ]
+    job = submit(job_of(adds(1.0), target=VULKAN, limits={"device_timeout": 0}))
+    assert not stage.answer(stage.up_to_compile(), COMPILED)
+    stage.wait(120)
+    result = only(store.views.report(job))
+    assert (result.outcome, "but a is quarantined" in result.message) == ("unplaceable", True)
+    assert 'on = { software = "true" }' in result.message
 
 
 def test_gpus_enter_service_together_but_do_not_wait_long_for_one_that_hangs(store, submit):

@@ -169,15 +169,3 @@ def test_a_failure_that_waits_for_its_rival_to_be_timed_survives_a_cancel(stage,
     until_timing(stage, fails_the_new_version)
     store.jobs.cancel(job)
     assert [each.outcome for each in store.views.report(job).results] == ["passed", "mismatch"]
-
-
-@pytest.mark.parametrize(
-    ("later", "outcome"), [([True] * 8, "passed"), ([True, False], "mismatch")]
-)
-def test_one_pass_in_a_fresh_process_does_not_excuse_a_wrong_output(stage, submit, later, outcome):
-    wrong = Failure.of(Fault.WRONG_OUTPUT, "Wrong.")
-    answers = [Verified(failure=wrong.replace(in_used_child=True))]
-    answers += [Verified(compared=True, failure=None if passes else wrong) for passes in later]
-    job = submit(job_of(adds(1.0), target=VMVX))
-    report = stage.finish(job, lambda order: order.request.step == "verify" and answers.pop(0))
-    assert (only(report).outcome, answers) == (outcome, [])

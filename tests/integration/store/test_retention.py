@@ -48,7 +48,7 @@ def test_files_and_logs_go_first_verdicts_later_and_kept_jobs_never(store, submi
 def test_under_a_rule_no_table_grows_with_the_nights(store, finish):
     counts = []
     for night in range(16):
-        finish(f"program of night {night}", branch="main", commit=str(night))
+        finish(branch="main", commit=str(night))
         age(store, 1)
         garbage.collect(store, RULE)
         counts.append(row_counts(store))

@@ -179,12 +179,11 @@ def test_a_missing_tmpdir_makes_the_node_unsound_until_it_is_back(worker):
 
     shutil.rmtree(tempfile.tempdir)
     try:
-        failures = [compiling(worker, adds(1.0)).failure, checking()]
+        assert compiling(worker, adds(1.0)).failure is None  # A tool has a TMPDIR of its own.
+        failure = checking()
     finally:
         os.mkdir(tempfile.tempdir)  # noqa: PTH102
-    assert {(each.code, tempfile.tempdir in each.message) for each in failures} == {
-        ("node_unsound", True)
-    }
+    assert (failure.code, tempfile.tempdir in failure.message) == ("node_unsound", True)
     assert checking() is None
 
 

@@ -11,9 +11,9 @@ from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_jobs.timing.statistics import estimate_median
 
 
-def judge(got, want, dtype="f4", random_reference=False, **tolerance):
+def judge(got, want, dtype="f4", **tolerance):
     got, want = (a if isinstance(a, np.ndarray) else np.array(a, dtype) for a in (got, want))
-    verdict = OutputChecker(Tolerance(**tolerance), random_reference=random_reference)
+    verdict = OutputChecker(Tolerance(**tolerance))
     verdict.check("", ["out"], [got], [want], [Argument(type=TensorType.of(got))])
     return verdict
 
@@ -62,10 +62,12 @@ def test_a_mismatch_names_the_count_and_the_worst_element():
 
 def test_a_check_that_says_little_is_called_so():
     assert "zeros would have passed" in judge([1e-6], [1e-6], atol=1e-4).warnings()[0]
-    assert "one constant" in judge([0.1] * 9, [0.1] * 9, random_reference=True).warnings()[0]
-    assert "a few large values" in judge([-1e9, 7, 7], [-1e9, 1, 2]).warnings()[0]
     assert not judge([0.1] * 9, [0.1] * 9).warnings()
-    assert not judge([1e-6, 2e-6], [1e-6, 2e-6], random_reference=True).warnings()
+    assert not judge([1e-6, 2e-6], [1e-6, 2e-6]).warnings()
+
+
+def test_a_few_large_values_do_not_excuse_the_rest():
+    assert judge([-1e9, 7, 7], [-1e9, 1, 2]).problems
 
 
 @pytest.mark.parametrize(("count", "low", "high"), [(6, 1, 6), (10, 2, 9), (100, 40, 61)])

@@ -158,8 +158,15 @@ def test_a_quantized_output_may_be_one_step_off_in_a_few_places(size, off, by, i
 
 @pytest.mark.parametrize(
     ("got", "is_right"),
-    [([1, 0, 2], True), ([1, 4, 0], True), ([0, 1, 2], False), ([1, 2, 2], False)]
-    + [([1, 2, 3], False), ([1, 2, 5], False), ([1, 2, -1], False)],
+    [
+        ([1, 0, 2], True),
+        ([1, 4, 0], True),
+        ([0, 1, 2], False),
+        ([1, 2, 2], False),
+        ([1, 2, 3], False),
+        ([1, 2, 5], False),
+        ([1, 2, -1], False),
+    ],
 )
 def test_indices_are_right_if_they_select_the_same_values(got, is_right):
     scores = np.array([[0, 7, 0, -1, 0]], "f4")

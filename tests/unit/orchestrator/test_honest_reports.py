@@ -58,7 +58,7 @@ def test_a_cancelled_job_passes_no_gate_even_if_all_its_cases_verified():
 def test_a_pipe_gets_a_row_for_each_of_201_results(outcome):
     pipe = io.StringIO()
     print_all(render_report(report_of(*[outcome] * 201)), pipe)
-    rows = [line.split() for line in pipe.getvalue().splitlines()[1:202]]
+    rows = [line.split()[:4] for line in pipe.getvalue().splitlines()[1:202]]
     assert rows == [[f"p{number}", "main", "cpu", outcome] for number in range(201)]
 
 

@@ -162,16 +162,13 @@ def test_vulkan_work_waits_for_a_gpu_that_is_in_service_however_busy():
     assert not capacity.serves(ON_VULKAN.replace(avoided_node="gpu"))
 
 
-def test_software_serves_when_it_is_asked_for_or_no_gpu_is_in_service():
+def test_software_serves_when_it_is_asked_for_and_never_for_a_gpu_that_is_out_of_service():
     asked = ON_VULKAN.replace(on=(("software", "true"),))
     assert devices_used(*vulkan_fleet(asked)) == ["0/soft"]
-    backlog, capacity = vulkan_fleet(ON_VULKAN)
+    backlog, capacity = vulkan_fleet(ON_VULKAN, asked)
     capacity.set_out_of_service({"gpu/hard": "quarantined"})
     assert devices_used(backlog, capacity) == ["0/soft"]
-    assert (capacity.gpus_passed_over(ON_VULKAN), capacity.gpus_passed_over(asked)) == (
-        ["gpu/hard"],
-        [],
-    )
+    assert not capacity.serves(ON_VULKAN)
 
 
 def test_a_move_that_the_lifecycle_does_not_list_raises_with_the_history():

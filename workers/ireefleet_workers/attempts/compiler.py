@@ -170,5 +170,4 @@ def describe_module(
     convert = Function.converted_inside if "$async(" in dump else Function.converted
     functions = functions_in(dump, [convert(function, conversions) for function in declared])
     code = code_in_module(attempt.blobs.path(digest))
-    defects = tuple(f.defect for f in functions if f.defect)
-    return Compiled(digest=digest, functions=functions, code=code, warnings=(*defects, *notes))
+    return Compiled(digest=digest, functions=functions, code=code, warnings=tuple(notes))
