@@ -1,6 +1,6 @@
 """A server with a long queue: its cost for each task, its memory, and its restart after SIGKILL.
 
-PYTHONPATH=tests python benchmarks/backlog.py [--only cost|memory]
+PYTHONPATH=tests/helpers python benchmarks/backlog.py [--only cost|memory]
 
 A case counts as waiting whether its task exists or it is still beyond its job's window.
 """

@@ -1,6 +1,6 @@
 """On real Ray nodes: how soon lost work is finished elsewhere, and what a 1 GB file costs.
 
-unshare --map-root-user --net env PYTHONPATH=tests python benchmarks/cluster.py
+unshare --map-root-user --net env PYTHONPATH=tests/helpers python benchmarks/cluster.py
 """
 
 import json

@@ -1,9 +1,9 @@
 """Whether a diff can be trusted, and how its time grows.
 
-PYTHONPATH=tests python benchmarks/diffs.py repeats [THREADS]
-PYTHONPATH=tests python benchmarks/diffs.py retiming [THREADS]
-PYTHONPATH=tests python benchmarks/diffs.py growth
-PYTHONPATH=tests python benchmarks/diffs.py releases SUITE CONFIG OLD NEW
+PYTHONPATH=tests/helpers python benchmarks/diffs.py repeats [THREADS]
+PYTHONPATH=tests/helpers python benchmarks/diffs.py retiming [THREADS]
+PYTHONPATH=tests/helpers python benchmarks/diffs.py growth
+PYTHONPATH=tests/helpers python benchmarks/diffs.py releases SUITE CONFIG OLD NEW
 """
 
 import json

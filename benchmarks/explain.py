@@ -1,7 +1,7 @@
 """How often `explain` names the right node, and what it costs.
 
-PYTHONPATH=tests python benchmarks/explain.py operators CONFIG [--every N] [--seed N] [--out DIR]
-PYTHONPATH=tests python benchmarks/explain.py model FILE
+PYTHONPATH=tests/helpers python benchmarks/explain.py operators CONFIG [--every N] [--seed N] [--out DIR]
+PYTHONPATH=tests/helpers python benchmarks/explain.py model FILE
 
 `operators` buries each case that a config of IREE's ONNX operator suite expects to fail. It exits
 with 1 if an innocent node is named, or a `repro.sh` does not show its fault. `model` times the

@@ -1,6 +1,6 @@
 """An ONNX model of over 2 GiB with its weights outside the graph: time, and peak memory.
 
-PYTHONPATH=tests python benchmarks/large_model.py
+PYTHONPATH=tests/helpers python benchmarks/large_model.py
 
 The memory is that of all the command's processes together, with each shared page counted once.
 It includes the mapped pages of files, which the system could take back.

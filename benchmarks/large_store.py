@@ -1,6 +1,6 @@
 """Commands and pages on a store with many results, and on one with ten times as many.
 
-PYTHONPATH=tests python benchmarks/large_store.py [RESULTS]
+PYTHONPATH=tests/helpers python benchmarks/large_store.py [RESULTS]
 
 One real job of 1,000 cases is copied, with its tasks and attempts, as a nightly job would pile up.
 """

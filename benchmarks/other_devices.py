@@ -1,7 +1,7 @@
 """Build folders, qemu and boards, each beside the plain way. Builds and boards are stand-ins.
 
-PYTHONPATH=tests python benchmarks/other_devices.py suite SUITE CONFIG
-PYTHONPATH=tests python benchmarks/other_devices.py board
+PYTHONPATH=tests/helpers python benchmarks/other_devices.py suite SUITE CONFIG
+PYTHONPATH=tests/helpers python benchmarks/other_devices.py board
 
 `suite` runs an IREE test suite with a build folder, beside the bare native tools, and exits with 1
 if a verdict or a module differs. It then breaks the build's runtime, and last runs the suite for

@@ -1,6 +1,6 @@
 """How soon a server answers: to a small job behind a huge one, to a cancel, to a lost leader.
 
-PYTHONPATH=tests python benchmarks/responsiveness.py
+PYTHONPATH=tests/helpers python benchmarks/responsiveness.py
 """
 
 import tempfile

@@ -1,6 +1,6 @@
 """A year of nightlies under a retention rule: whether the store's size levels off.
 
-PYTHONPATH=tests python benchmarks/retention.py [NIGHTS]
+PYTHONPATH=tests/helpers python benchmarks/retention.py [NIGHTS]
 
 The jobs are real, and each has a new module. The days are not: after each job, the store's times
 are moved back by one.

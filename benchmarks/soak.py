@@ -1,6 +1,6 @@
 """Jobs of every kind for a long while: do memory, descriptors, processes or scratch files grow?
 
-PYTHONPATH=tests python benchmarks/soak.py [MINUTES] [PAUSE_SECONDS]
+PYTHONPATH=tests/helpers python benchmarks/soak.py [MINUTES] [PAUSE_SECONDS]
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """Real verify tasks on a cached module, from submission to committed result, beside bare Ray.
 
-PYTHONPATH=tests python benchmarks/throughput.py [CASES...]
+PYTHONPATH=tests/helpers python benchmarks/throughput.py [CASES...]
 """
 
 import os

@@ -1,6 +1,6 @@
 """Whether comparisons can be trusted, and whether times agree with `iree-benchmark-module`.
 
-PYTHONPATH=tests python benchmarks/verdicts.py [THREADS]
+PYTHONPATH=tests/helpers python benchmarks/verdicts.py [THREADS]
 """
 
 import json

@@ -113,6 +113,27 @@ def test_a_folder_takes_the_cases_inputs_and_none_of_its_code_runs(run, tmp_path
     assert "Did you mean 'input_ids'" in misspelt.message
 
 
+def test_no_weight_is_dropped_or_made_up_in_silence(run, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+
+    def saved(name, kind, architectures):
+        kind(config).save_pretrained(tmp_path / name)
+        path = tmp_path / name / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"architectures": architectures}))
+        return tmp_path / name
+
+    dropped, made_up = run(
+        saved("dropped", transformers.BertForSequenceClassification, []),
+        saved("made_up", transformers.BertForMaskedLM, ["BertForTokenClassification"]),
+    ).results
+    assert (dropped.outcome, made_up.outcome) == ("error", "error")
+    assert "classifier.weight) unused" in dropped.message
+    assert "The files lack 2 weights (classifier.bias" in made_up.message
+
+
 @pytest.mark.long
 def test_published_models_pass_by_their_names_through_a_server(tmp_path):
     quantized = "hf:Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"

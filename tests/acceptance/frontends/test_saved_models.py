@@ -130,15 +130,15 @@ def test_mobilenet_and_an_lstm_pass_with_their_dynamic_batch(run):
 
 
 @pytest.mark.parametrize("seed", [None, 3])
-def test_a_mismatch_from_random_numbers_says_so(run, seed):
+def test_an_answer_from_random_numbers_is_no_verdict(run, seed):
     class Noisy(tf.Module):
         @tf.function(input_signature=[tf.TensorSpec([8])])
         def jitter(self, x):
             return x + tf.random.uniform([8], seed=seed)
 
     result = only(run(job_of(Noisy())))
-    assert result.outcome == "mismatch"
-    assert "jitter draws random numbers (RandomUniform)" in result.warnings[0]
+    assert result.outcome == "ran"
+    assert "draws random numbers (RandomUniform)" in result.message
 
 
 def test_a_function_with_several_traces_is_not_left_out_in_silence(run):

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import NEEDS_TFLITE, job_of, only
+from support import CASES, NEEDS_TFLITE, job_of, only
 
 pytestmark = NEEDS_TFLITE
 
@@ -58,11 +58,15 @@ def test_a_models_own_narrowing_cast_still_wraps(run, tmp_path):
     assert only(run(job_of(path, {"inputs": ["2xf32=1 -1"]}))).outcome == "passed"
 
 
-def test_dynamic_range_quantization_mismatches_with_advice_that_works(run, tmp_path):
+def test_dynamic_range_quantization_is_held_to_the_same_weights_as_floats(run, tmp_path):
     path = quantized(tmp_path / "m.tflite", (1, 64), keras.layers.Dense(32), calibrated=False)
-    strict, advised = run(job_of(path, {}, {"rtol": 0.03})).results
-    assert (strict.outcome, advised.outcome) == ("mismatch", "passed")
-    assert "dynamic-range quantization" in strict.warnings[0]
+    assert only(run(path)).outcome == "passed"
+
+
+def test_one_step_of_rounding_passes_unless_a_tolerance_is_stated(run):
+    sound, strict = run(job_of(CASES / "inputs/upsample8.tflite", {}, {"atol": 0})).results
+    assert (sound.outcome, strict.outcome) == ("passed", "mismatch")
+    assert "step" in sound.warnings[0]
 
 
 @pytest.mark.parametrize("ends", [tf.int8, tf.uint8], ids=["int8", "uint8"])

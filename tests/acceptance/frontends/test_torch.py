@@ -1,5 +1,7 @@
+import json
+
 import pytest
-from support import job_of, only
+from support import CASES, job_of, only, repeat
 
 
 @pytest.fixture
@@ -63,10 +65,10 @@ def test_a_program_that_changes_its_input_is_refused(run, torch, saved):
     assert "changes its input x in place" in result.message
 
 
-def test_a_mismatch_from_dropout_says_that_torchs_own_answer_changes(run, torch, saved):
+def test_dropout_is_no_verdict_since_torchs_own_answer_changes(run, torch, saved):
     result = only(run(saved(lambda self, x: torch.dropout(x, 0.5, True), torch.ones(64))))
-    assert result.outcome == "mismatch"
-    assert "changes from run to run" in result.warnings[0]
+    assert result.outcome == "ran"
+    assert "from run to run" in result.message
 
 
 def test_f64_weights_that_iree_cannot_demote_give_the_next_step(run, torch, tmp_path):
@@ -91,3 +93,30 @@ def test_default_sizes_keep_to_each_dim(run, torch, saved):
     results = run(job_of(path, keep_outputs=True)).results
     assert [(r.outcome, r.message) for r in results] == [("passed", "")] * 2
     assert [r.outputs[0].type for r in results] == ["8x2x16xf32", "11x4x22xf32"]
+
+
+def test_indices_that_select_the_same_tied_values_pass_here_and_in_the_reproducer(fleet, run):
+    result = only(run(job_of(f"{CASES}/inputs/router.py:Router", {"inputs": "4x8xf32=random"})))
+    assert (result.outcome, repeat(fleet, result).returncode) == ("passed", 0)
+    assert "select the same values" in result.warnings[0]
+
+
+def test_an_edit_of_a_module_on_the_path_is_seen_and_a_plain_source_is_cached(cli, tmp_path):
+    (tmp_path / "libs").mkdir()
+    (tmp_path / "plain.py").write_text("import torch\ndef net(x): return torch.relu(x)\n")
+    (tmp_path / "net.py").write_text("import mylib, torch\ndef net(x): return x * mylib.FACTOR\n")
+    case = ("--input", "2xf32=1 2", "--expect", "2xf32=1 2", "--json", "-")
+
+    def run_with(factor):
+        (tmp_path / "libs/mylib.py").write_text(f"FACTOR = {factor}")
+        environment = {"PYTHONPATH": str(tmp_path / "libs")}
+        done = cli("run", "plain.py:net", "net.py:net", *case, env=environment)
+        return json.loads(done.stdout)
+
+    assert [each["outcome"] for each in run_with(1)["results"]] == ["passed", "passed"]
+    after = run_with(2)
+    assert [each["outcome"] for each in after["results"]] == ["passed", "mismatch"]
+    assert (after["steps"]["import"], after["results"][1]["trend"]) == (
+        {"ran": 1, "cached": 1},
+        "new",
+    )
