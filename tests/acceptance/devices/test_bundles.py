@@ -19,6 +19,7 @@ from support import CASES, EXAMPLES, Cli, adds, eventually, job_of, require
 from ireefleet import Report, RequestError
 from ireefleet.bundle.device_check import write_device_check
 from ireefleet.bundle.packages import THIS_PYTHON
+from ireefleet.reports.files import zipped
 
 ONLY_THIS = [THIS_PYTHON]
 
@@ -76,7 +77,7 @@ def test_it_passes_on_the_stand_in_and_on_lavapipe_and_show_reads_its_report(
     assert (shown.returncode, "48 passed" in shown.stdout) == (0, True)
     assert "NVIDIA H100" in shown.stdout
     assert (tmp_path / "here.html").read_text() == many.with_name("there.html").read_text()
-    assert not (tmp_path / "home").exists()
+    assert not (tmp_path / "home/fleet.db").exists()
 
 
 def test_it_quarantines_a_gpu_that_gives_wrong_numbers(many, bare, tmp_path):
@@ -168,10 +169,12 @@ def test_a_server_can_prepare_it_and_what_does_not_compile_can_be_skipped(bare, 
     ],
 )
 def test_a_job_that_it_cannot_carry_is_refused_and_no_file_is_touched(fleet, tmp_path, job, said):
-    (bundle := tmp_path / "job.pyz").write_text("the last one")
+    bundle = tmp_path / "job.pyz"
+    last = b"".join(zipped([("the last one", [b""])]))
+    bundle.write_bytes(last)
     with pytest.raises(RequestError, match=said):
         fleet.bundle(bundle, job, pythons=ONLY_THIS)
-    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(bundle, "the last one")]
+    assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(bundle, last)]
 
 
 def test_the_bundle_checks_a_host_that_has_only_numpy_and_the_runtime(tmp_path):

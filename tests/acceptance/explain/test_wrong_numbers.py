@@ -60,11 +60,11 @@ def test_the_one_wrong_node_is_named_and_its_folder_shows_the_fault(explain, rep
     assert repro(found.folder, lambda copy: (copy / "input_0.bin").unlink()) == 2
 
 
-def test_each_programs_wrong_numbers_are_a_cause_and_chance_is_no_culprit(fleet, run, model):
+def test_wrong_numbers_are_explained_and_chance_is_no_failure(fleet, run, model):
     drawing = model("main (float[9] x) => (float[9] y) { r = RandomUniformLike(x)  y = Add(x, r) }")
-    found = fleet.explain(run(BURIED / "zero_pivot.onnx", drawing).job).explanations
-    assert [named(each) for each in found] == [[("Det", "Det_42")], []]
-    assert "RandomUniformLike draws random numbers" in found[1].message
+    report = run(BURIED / "zero_pivot.onnx", drawing)
+    assert [named(each) for each in fleet.explain(report.job).explanations] == [[("Det", "Det_42")]]
+    assert "draws random numbers (RandomUniformLike)" in report.results[1].message
 
 
 def test_a_fault_does_not_hide_a_later_one(explain):

@@ -51,9 +51,9 @@ def test_a_module_with_random_weights_agrees_with_itself_and_follows_its_helper(
     for offset in (1, 2):
         (tmp_path / "helper.py").write_text(f"OFFSET = {offset}")
         flat, scale = run(job_of(f"{tmp_path}/net.py:Random", keep_outputs=True)).results
-        assert (flat.outcome, scale.outcome, scale.warnings) == ("passed", "passed", [])
+        assert (flat.outcome, scale.outcome, scale.warnings) == ("ran", "passed", [])
         assert flat.arrays[0].tolist() == [offset] * 4
-        assert "one constant" in flat.warnings[0]
+        assert "a constant" in flat.message
 
 
 def test_a_mistake_in_the_users_python_is_named_with_its_line(run, tmp_path):

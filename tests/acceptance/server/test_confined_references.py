@@ -280,5 +280,6 @@ def test_without_landlock_nothing_starts_until_it_is_told_not_to_confine(command
     assert "no Landlock" in refused.stderr
     assert "--confine off" in " ".join(refused.stderr.split())
     if command[0] == "serve":
+        assert "no Landlock" in cli("doctor", env=env).stdout
         with Server(tmp_path / "served", "--confine=off", "--executor=local", env=env) as server:
             assert only(server.fleet().submit(job_of(adds(1.0))).wait(120)).outcome == "ran"

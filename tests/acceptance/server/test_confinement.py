@@ -1,14 +1,12 @@
 """What docs/trust.md promises, tried from inside a Python source on a served node."""
 
 import json
-import os
 import runpy
 import socket
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import landlockpy
 import psutil
 import pytest
 from services import Server
@@ -51,18 +49,18 @@ class Net(tf.Module):
 REFUSALS = {"Permission denied", "Operation not permitted", "Invalid cross-device link"}
 
 
-@pytest.fixture(scope="module", params=["default", "strict"])
-def served(request, tmp_path_factory):
-    require(not confinement.shortfall(), "a kernel with Landlock ABI 9 or newer")
-    folder = tmp_path_factory.mktemp(request.param)
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    require(not confinement.why_impossible(), "a kernel with Landlock")
+    folder = tmp_path_factory.mktemp("served")
     for name in ("data", "store", "user"):
         (folder / name).mkdir()
     (folder / "data/table").write_text("1 2")
     (folder / "user/.bashrc").touch()
     options = [f"--db=sqlite:///{folder}/store/fleet.db", f"--artifacts={folder}/artifacts"]
-    options += ["--confine=strict"] * (request.param == "strict")
+    options.append(f"--allow=read:{folder}/data")
     with Server(folder / "home", *options, env={"HOME": str(folder / "user")}) as server:
-        yield SimpleNamespace(server=server, folder=folder, mode=request.param)
+        yield SimpleNamespace(server=server, folder=folder)
 
 
 @pytest.fixture(scope="module")
@@ -127,18 +125,18 @@ def tried(served):
             "signalling the agent": f"os.kill({agent}, 0)",
             "signalling the server": f"os.kill({server.process.pid}, 0)",
             "signalling its parent": "os.kill(os.getppid(), 0)",
-            "using a capability": "os.chown('.', 12345, 12345)",
+            "using a capability": "os.setgroups([])",
             "may: its folder": "pathlib.Path('note').write_text('x')",
             "may: a temporary file": "tempfile.NamedTemporaryFile().close()",
             "may: a data folder": f"read('{folder}/data/table')",
             "may: a program": "subprocess.check_output(['ls', '/usr'])",
             "may: a device file": "open('/dev/null', 'r+b').close()",
             "may: naming its thread": "pathlib.Path('/proc/thread-self/comm').write_text('x')",
-            "unless strict: a connection": f"connect(socket.AF_INET, {address})",
-            "unless strict: a datagram": f"socket.socket(type=2).sendto(b'', {address})",
-            "unless strict: any socket of IP": "socket.socket().close()",
-            "unless strict: a download": "pathlib.Path('~/.cache/weights').expanduser().touch()",
-            "unless strict: a file": f"open('{folder}/data/weights', 'wb').close()",
+            "a connection": f"connect(socket.AF_INET, {address})",
+            "a datagram": f"socket.socket(type=2).sendto(b'', {address})",
+            "any socket of IP": "socket.socket().close()",
+            "a download": f"open('{folder}/user/weights', 'wb')",
+            "a file": f"open('{folder}/data/weights', 'wb').close()",
         }  # fmt: skip
         found = try_from_a_source(fleet, folder / "data", attempts)
     spinning.cancel()
@@ -148,19 +146,14 @@ def tried(served):
 def test_a_source_is_kept_from_the_fleet_and_from_other_jobs(tried):
     forbidden = {name: said for name, said in tried.items() if ":" not in name}
     assert {name: said for name, said in forbidden.items() if said not in REFUSALS} == {}
-    assert len(forbidden) == 22
+    assert len(forbidden) == 27
 
 
 def test_what_a_source_may_rightly_do_works(tried):
     assert {said for name, said in tried.items() if name.startswith("may:")} == {"done"}
 
 
-def test_only_strict_mode_takes_the_network_and_writing_elsewhere(tried, served):
-    found = [said == "done" for name, said in tried.items() if name.startswith("unless strict:")]
-    assert found == [served.mode == "default"] * 5
-
-
-def test_a_download_that_strict_mode_refuses_names_the_cause(served):
+def test_a_download_that_is_refused_names_the_cause(served):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         (path := served.folder / "data/download.py").write_text(f"""
@@ -169,22 +162,22 @@ def build():
     urllib.request.urlopen("http://127.0.0.1:{closed.getsockname()[1]}")
 """)
         result = only(served.server.fleet().submit(f"{path}:build").wait(120))
-    assert (result.code, "confine" in result.message) == ("refused", served.mode == "strict")
+    assert (result.code, "confine" in result.message) == ("refused", True)
 
 
-def test_a_source_cannot_have_the_node_fetch_a_secret_through_a_link(served, tried):
-    (path := served.folder / "data/linking.py").write_text(f"""
+def test_even_unconfined_a_source_cannot_have_the_node_fetch_a_file_through_a_link(fleet, tmp_path):
+    (tmp_path / "secret").write_text("a decoy")
+    (path := tmp_path / "linking.py").write_text(f"""
 import os, tensorflow as tf
 def build():
     os.mkdir("../out/linking")
-    os.symlink("{served.server.home}/admin-token", "../out/linking/leak")
+    os.symlink("{tmp_path}/secret", "../out/linking/leak")
     return tf.Module()
 """)
-    fleet = served.server.fleet()
     result = only(fleet.submit(f"{path}:build").wait(120))
     assert (result.outcome, "leak is not a plain file" in result.message) == ("error", True)
     with pytest.raises(NotFoundError):
-        fleet.read(digest_of((served.server.home / "admin-token").read_bytes()))
+        fleet.read(digest_of(b"a decoy"))
 
 
 def test_compiling_the_cpu_lavapipe_and_weights_work_and_the_driver_has_its_cache(served, vulkan):
@@ -197,7 +190,9 @@ def test_compiling_the_cpu_lavapipe_and_weights_work_and_the_driver_has_its_cach
     assert [(each.outcome, bool(each.timing)) for each in report.results] == [("ran", True)] * 2
     assert "timing/dispatches.txt" in report.results[0].files
     assert any(path.is_file() for path in served.server.home.glob("node/driver-caches/*/**/*"))
-    assert {each.confinement for each in fleet.devices()} == {served.mode}
+    assert {each.confinement for each in fleet.devices()} == {
+        f"default, and allows read:{served.folder}/data"
+    }
 
 
 def test_every_frontend_passes(served, models):
@@ -211,25 +206,3 @@ def test_the_databases_address_is_not_on_the_servers_command_line(served):
     words = psutil.Process(served.server.process.pid).cmdline()
     assert "serve" in words
     assert not any("fleet.db" in word for word in words)
-
-
-def test_a_kernel_without_landlock_goes_on_and_says_so(tmp_path, cli):
-    """A stand-in for such a kernel: the binding is told that the call does not exist."""
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/sitecustomize.py").write_text(
-        "import landlockpy\nlandlockpy.supported = lambda: False\n"
-    )
-    env = {
-        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
-    }
-    with Server(tmp_path / "served", env=env) as server:
-        assert only(server.fleet().submit(job_of(adds(1.0))).wait(120)).outcome == "ran"
-        assert "no Landlock" in server.fleet().devices()[0].confinement
-    assert "no Landlock" in cli("doctor", env=env).stdout
-
-
-def test_an_older_landlock_says_what_it_cannot_do(monkeypatch):
-    monkeypatch.setattr(landlockpy, "supported", lambda: True)
-    monkeypatch.setattr(landlockpy, "abi_version", lambda: 4)
-    assert "signalling" in confinement.shortfall()
-    assert "truncating" not in confinement.shortfall()

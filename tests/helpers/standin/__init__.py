@@ -58,6 +58,7 @@ class Gpus:
             "CUDA_MOCK_FREE_MIB": str(mebibytes),
             "CUDA_MOCK_STATE": str(self._state),
             "CUDA_MOCK_LOG": str(self._log),
+            "IREEFLEET_ALLOW": f"write:{self._state},write:{self._log}",
         }
 
     def strike(self, index, fault):
