@@ -1,6 +1,6 @@
 """How often `explain` names the right node, and what it costs.
 
-PYTHONPATH=tests/helpers python benchmarks/explain.py operators CONFIG [--every N] [--seed N] [--out DIR]
+PYTHONPATH=tests/helpers python benchmarks/explain.py operators CONFIG [OPTIONS]
 PYTHONPATH=tests/helpers python benchmarks/explain.py model FILE
 
 `operators` buries each case that a config of IREE's ONNX operator suite expects to fail. It exits

@@ -1,6 +1,6 @@
 """An IREE test suite through ireefleet, beside its own way of running and the bare native tools.
 
-PYTHONPATH=tests/helpers python benchmarks/suite.py SUITE CONFIG [--runner FILE] [--every N] [--only PART]
+PYTHONPATH=tests/helpers python benchmarks/suite.py SUITE CONFIG [OPTIONS]
 
 Each way has as many slots as this machine has cores. It also checks that each case gets the stock
 tools' verdict, module and compile error, and exits with 1 if not.

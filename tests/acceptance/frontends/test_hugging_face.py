@@ -89,6 +89,7 @@ def test_one_file_of_a_repository_is_fetched_once_and_its_commit_is_recorded(cli
         ("hf:org/small/onnx/modle.onnx", "Did you mean 'onnx/model.onnx'"),
         ("hf:org/weightless", "as in hf:org/weightless/model.onnx"),
         ("hf:gpt2", "as hf:ORG/NAME"),
+        ("hf:org/custom", "which is never run"),
         ("hf:org/small/model.pt2", "code from a hub is never run"),
     ],
 )

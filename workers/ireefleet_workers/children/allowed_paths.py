@@ -18,7 +18,8 @@ _SYSTEM = {
     "/": "usr bin sbin lib lib32 lib64 nix/store gnu/store",
     "/etc": (
         "ld.so.cache ld.so.preload localtime passwd group nsswitch.conf mime.types "
-        "*-release *_version locale.alias fonts python3* ssl/openssl.cnf pki/tls/openssl.cnf crypto-policies"
+        "*-release *_version locale.alias fonts python3* "
+        "ssl/openssl.cnf pki/tls/openssl.cnf crypto-policies"
     ),
     "/proc": (
         "cpuinfo meminfo stat loadavg uptime version filesystems devices modules misc driver "
