@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     )
     from ireefleet_jobs.base.faults import Fault, Owner
     from ireefleet_jobs.base.outcomes import Outcome, Step
-    from ireefleet_jobs.changes.case_history import CaseHistory, CaseRun
+    from ireefleet_jobs.changes.history import CaseHistory, CaseRun, Point, Series
     from ireefleet_jobs.devices.health import DeviceStatus, Health
     from ireefleet_jobs.devices.inventory import Device, Node
     from ireefleet_jobs.iree.toolchains import RegisteredToolchain
     from ireefleet_jobs.results.administration import Collected, Role, User
     from ireefleet_jobs.results.bisection import Bisection, Trial
-    from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, Difference, Gate
+    from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, Difference, Gate, Onset
     from ireefleet_jobs.results.explanation import Culprit, Drift, Explanation, Explanations
     from ireefleet_jobs.results.report import (
         ArtifactRecord,
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         Progress,
         Report,
         Result,
+        RunCost,
         Span,
         Timing,
         Trend,
@@ -59,7 +60,6 @@ if TYPE_CHECKING:
     )
     from ireefleet_jobs.spec.tensors import Formula, Random
     from ireefleet_jobs.tensors.metrics import Metrics
-    from ireefleet_jobs.timing.history import Point, Series
 
 __all__ = [  # noqa: RUF022
     "Fleet", "JobHandle", "CompiledModule",
@@ -68,10 +68,10 @@ __all__ = [  # noqa: RUF022
     "Accept", "Reference",
     # What comes back.
     "Report", "Result", "Output", "Outcome", "Step", "Trend", "FailureGroup", "CompileCost",
-    "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
+    "RunCost", "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
     "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord", "Fault", "Owner",
     "Explanations", "Explanation", "Culprit", "Drift", "Metrics",
-    "Diff", "Change", "ChangeKind", "Difference", "Gate", "CaseHistory", "CaseRun",
+    "Diff", "Change", "ChangeKind", "Difference", "Gate", "CaseHistory", "CaseRun", "Onset",
     # The fleet itself.
     "Webhook",
     "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",
@@ -83,8 +83,7 @@ _HOMES = (
     *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
     *("iree.toolchains", "spec.job_spec", "spec.tensors"),
     *("results.report", "results.administration"),
-    *("results.bisection", "results.explanation", "timing.history", "tensors.metrics"),
-    *("results.speed", "results.changes", "results.webhooks", "changes.case_history"),
+    *("results.speed", "results.changes", "results.webhooks", "changes.history"),
 )
 
 

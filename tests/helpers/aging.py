@@ -13,7 +13,6 @@ def age(store, days):
         schema.jobs: ("submitted_at", "finished_at"),
         schema.artifacts: ("created_at",),
         schema.artifact_holds: ("until",),
-        schema.series: ("updated_at",),
         schema.device_events: ("at",),
     }
     with store.database.writing() as connection:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ireefleet_jobs.base.errors import RequestError
-from ireefleet_jobs.base.outcomes import NO_VERDICT, is_failure
-from ireefleet_jobs.base.units import show_duration, show_size
+from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
+from ireefleet_jobs.base.units import show_duration
+from ireefleet_jobs.changes.costs import CostComparison
 from ireefleet_jobs.changes.differences import differences
 from ireefleet_jobs.changes.verdicts import (
     CannotTell,
@@ -15,15 +16,23 @@ from ireefleet_jobs.changes.verdicts import (
     is_unexpected_failure,
     verdict_words,
 )
-from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, DiffSide, TimedCase, Unchecked
-from ireefleet_jobs.results.pairing import Pair, has_no_case_name, pair_results
-from ireefleet_jobs.results.report import CompileCost, JobState, Report, Result
+from ireefleet_jobs.results.changes import (
+    Change,
+    ChangeKind,
+    Diff,
+    DiffSide,
+    KnownFailure,
+    Onset,
+    TimedCase,
+    Unchecked,
+)
+from ireefleet_jobs.results.pairing import Pair, has_no_case_name, pair_reports
+from ireefleet_jobs.results.report import JobState, Report, Result
 from ireefleet_jobs.results.speed import Comparison, Speed
-from ireefleet_jobs.timing.speeds import compare_separate_runs, speed_of
+from ireefleet_jobs.timing.speeds import compare_separate_runs, is_same_code, speed_of
 from ireefleet_jobs.timing.statistics import Estimate
 
 THRESHOLD = 0.05
-_SIZE_THRESHOLD = 0.05
 _RANKS = {kind: rank for rank, kind in enumerate(ChangeKind)}
 
 
@@ -37,7 +46,8 @@ def diff_reports(
                 f"Job {report.job} ({report.name}) has a conclusion, and no results to compare. "
                 "Give a job that ran programs."
             )
-    pairs, found = pair_results(before.results, after.results), _Findings(threshold, retimed)
+    pairs = pair_reports(before, after)
+    found = _Findings(before.job, threshold, retimed)
     for pair in pairs:
         if not (pair.before or before.state.is_finished):
             found.add(pair, CannotTell("The earlier job has not come to it yet.", False))
@@ -46,13 +56,18 @@ def diff_reports(
         else:
             found.compare(pair)
     both = [(old, new) for old, new, _ in pairs if old and new]
+    earlier_cases = sum(bool(old and old.outcome != Outcome.SKIPPED) for old, _, _ in pairs)
+    removed = sum(change.kind is ChangeKind.REMOVED for change in found.changes)
     return Diff(
         before=before.job,
         after=after.job,
         before_job=_side(before),
         after_job=_side(after),
         compared=len(both),
-        still_failing=found.still_failing,
+        still_failing=len(found.known),
+        known=sorted(found.known, key=lambda each: each.since.jobs),
+        is_mostly_removed=removed > earlier_cases / 2,
+        measured=sorted(found.costs.measured),
         changes=_by_urgency(found.changes),
         differences=differences(before.setup, after.setup, both),
         unchecked=sorted(found.unchecked, key=lambda each: not each.may_hide_a_change),
@@ -63,11 +78,13 @@ def diff_reports(
 
 
 class _Findings:
-    def __init__(self, threshold: float, retimed: Report | None) -> None:
+    def __init__(self, earlier_job: str, threshold: float, retimed: Report | None) -> None:
         self.changes: list[Change] = []
         self.unchecked: list[Unchecked] = []
         self.times: list[TimedCase] = []
-        self.still_failing = 0
+        self.known: list[KnownFailure] = []
+        self.costs = CostComparison()
+        self._earlier_job = earlier_job
         self._threshold = threshold
         self._modules: set[tuple[str | None, ...]] = set()
         self._retimed: dict[tuple[str | None, ...], list[Result]] = {}
@@ -78,10 +95,18 @@ class _Findings:
         old, new, _ = pair
         if finding := compare_verdicts(old, new):
             self.add(pair, finding)
-        elif new and is_failure(new.outcome):
-            self.still_failing += 1
+        elif old and new and is_failure(new.outcome):
+            since = old.failing_since or Onset(job=self._earlier_job)
+            since = max(
+                new.failing_since or since,
+                since.replace(jobs=since.jobs + 1),
+                key=lambda each: each.jobs,
+            )
+            self.known.append(
+                KnownFailure(**_place(pair), now=verdict_words(new), cause=new.cause, since=since)
+            )
         if old and new:
-            self._compare_modules(pair, old, new)
+            self._compare_costs(pair, old, new)
             self._compare_times(pair, old, new)
 
     def add(self, pair: Pair, finding: Changed | CannotTell) -> None:
@@ -99,13 +124,17 @@ class _Findings:
         )
         self.changes.append(change)
 
-    def _compare_modules(self, pair: Pair, old: Result, new: Result) -> None:
-        """Once for a module, however many cases run it."""
+    def _compare_costs(self, pair: Pair, old: Result, new: Result) -> None:
+        """Those of a module count once, however many cases run it. A failed compile has none."""
+        findings: list[Changed] = []
         modules = (new.program, new.stated_column, old.artifact, new.artifact)
-        if old.compile and new.compile and modules not in self._modules:
+        if old.compile and new.compile and all(modules) and modules not in self._modules:
             self._modules.add(modules)
-            for finding in _between_modules(old.compile, new.compile):
-                self.add(pair, finding)
+            findings += self.costs.of_compiles(old.compile, new.compile)
+        if old.run and new.run:
+            findings += self.costs.of_runs(old.run, new.run)
+        for finding in findings:
+            self.add(pair, finding)
 
     def _compare_times(self, pair: Pair, old: Result, new: Result) -> None:
         again = self._retimed.get(_names(new), [])
@@ -129,8 +158,16 @@ class _Findings:
         comparison = comparison.replace(against=old.label)
         # Of turns, only the ratio is comparable, so the earlier time is taken from it.
         was, now = timing.median_ms / comparison.ratio, timing.median_ms
+        is_ruled_out = comparison.interleaved and comparison.ci_high < 1 + self._threshold
+        is_open = comparison.verdict is Speed.INCONCLUSIVE and not is_ruled_out
         self.times.append(
-            TimedCase(**_place(pair), before_ms=was, after_ms=now, comparison=comparison)
+            TimedCase(
+                **_place(pair),
+                before_ms=was,
+                after_ms=now,
+                comparison=comparison,
+                may_be_slower=is_open and not is_same_code(old, new),
+            )
         )
         if comparison.verdict in (Speed.SLOWER, Speed.FASTER):
             times = f"was {show_duration(was / 1e3)}, now {show_duration(now / 1e3)}"
@@ -142,20 +179,6 @@ def ratio_words(comparison: Comparison) -> str:
     how = "timed in turns" if comparison.interleaved else "from separate runs"
     interval = f"{comparison.ci_low:.2f} to {comparison.ci_high:.2f}"
     return f"{comparison.ratio:.2f}× the time ({interval}, {how})"
-
-
-def _between_modules(old: CompileCost, new: CompileCost) -> Iterator[Changed]:
-    if (
-        old.size
-        and new.size
-        and max(old.size / new.size, new.size / old.size) >= 1 + _SIZE_THRESHOLD
-    ):
-        kind = ChangeKind.LARGER if new.size > old.size else ChangeKind.SMALLER
-        sizes = f"was {show_size(old.size)}, now {show_size(new.size)}"
-        yield Changed(kind, f"the module {sizes} ({new.size / old.size:.2f}×)")
-    if None not in (old.dispatches, new.dispatches) and old.dispatches != new.dispatches:
-        detail = f"the number of dispatches was {old.dispatches}, now {new.dispatches}"
-        yield Changed(ChangeKind.DISPATCHES, detail)
 
 
 def _names(result: Result) -> tuple[str | None, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ireefleet_jobs.base.errors import SpecError
 from ireefleet_jobs.base.outcomes import Outcome
 from ireefleet_jobs.resolve.job import Job, JobProgram
-from ireefleet_jobs.results.pairing import pair_results
+from ireefleet_jobs.results.pairing import pair_reports
 from ireefleet_jobs.results.report import Report, Result
 from ireefleet_jobs.results.speed import Speed
 from ireefleet_jobs.spec.job_spec import Benchmark
@@ -34,7 +34,7 @@ def doubtful_pairs(before: Report, after: Report, threshold: float) -> list[tupl
     """
     ran = [
         (old, new)
-        for old, new, _ in pair_results(before.results, after.results)
+        for old, new, _ in pair_reports(before, after)
         if old and new and old.outcome in _HAS_RUN and new.outcome in _HAS_RUN
         if all(each.stated_column == each.target and not each.emulated for each in (old, new))
     ]

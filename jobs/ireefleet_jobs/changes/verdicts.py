@@ -9,11 +9,21 @@ from ireefleet_jobs.results.changes import ChangeKind
 from ireefleet_jobs.results.report import Output, Result
 
 _SHALLOW = (Outcome.IMPORTED, Outcome.COMPILED)
+_STEPS_AS_RUN = (
+    Step.INSTALL,
+    Step.IMPORT,
+    Step.COMPILE,
+    Step.REFERENCE,
+    Step.VERIFY,
+    Step.BENCHMARK,
+)
+_VIOLENT = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.OUT_OF_MEMORY)
 
 
 class Changed(NamedTuple):
     kind: ChangeKind
     detail: str
+    ratio: float | None = None
 
 
 class CannotTell(NamedTuple):
@@ -30,6 +40,11 @@ def is_unexpected_failure(result: Result) -> bool:
     return is_failure(result.outcome) and not result.as_expected
 
 
+def says_nothing(result: Result, about: Result) -> bool:
+    """Whether it gives no verdict, or stopped short of the step at which the other one ended."""
+    return result.outcome in NO_VERDICT or _stopped_short(result, of=about)
+
+
 def compare_verdicts(old: Result | None, new: Result | None) -> Changed | CannotTell | None:
     """None if nothing changed."""
     if new and new.outcome in NO_VERDICT:
@@ -40,23 +55,31 @@ def compare_verdicts(old: Result | None, new: Result | None) -> Changed | Cannot
     if not new or not is_there:
         skipped = ", and is skipped now" if new else ""
         return Changed(ChangeKind.REMOVED, f"was {verdict_words(old)}{skipped}")
-    if old.outcome in NO_VERDICT or _stopped_short(old, of=new):
+    if says_nothing(old, about=new):
         if new.outcome in FINE:
             return None
         detail = f"It was {_how_far(old)}, and is {verdict_words(new)} now."
         return CannotTell(detail, is_unexpected_failure(new))
-    if _stopped_short(new, of=old):
-        return CannotTell(f"It was {verdict_words(old)}, and is {_how_far(new)} now.", False)
+    if old.program != new.program and is_failure(old.outcome) and is_failure(new.outcome):
+        return Changed(ChangeKind.ADDED, _now(new))  # Another program's failure excuses nothing.
     return _between_verdicts(old, new)
 
 
 def _between_verdicts(old: Result, new: Result) -> Changed | None:
     was = f"was {verdict_words(old)}"
+    was_compared = old.outcome in (Outcome.PASSED, Outcome.MISMATCH)
+    if _stopped_short(new, of=old) or (was_compared and new.outcome == Outcome.RAN):
+        return Changed(ChangeKind.NO_LONGER_CHECKED, f"{was}, now only {new.outcome}")
     if is_failure(old.outcome) != is_failure(new.outcome):
         kind = ChangeKind.BROKE if is_failure(new.outcome) else ChangeKind.FIXED
         return Changed(kind, f"{was}, now {_now(new)}")
+    if not is_failure(new.outcome) and old.is_pinned != new.is_pinned:
+        if new.is_pinned:
+            return Changed(ChangeKind.BROKE, "it now compiles only with its shapes fixed")
+        return Changed(ChangeKind.FIXED, "it no longer needs its shapes fixed")
     if verdict_words(old) != verdict_words(new):
-        return Changed(ChangeKind.DIFFERENT, f"{was}, now {_now(new)}")
+        kind = ChangeKind.FAILING_WORSE if _fails_worse(old, new) else ChangeKind.DIFFERENT
+        return Changed(kind, f"{was}, now {_now(new)}")
     if old.cause != new.cause:
         return Changed(ChangeKind.DIFFERENT, f"{was}: {old.cause}; now: {new.cause}")
     if old.outputs and new.outputs and (other := _other_outputs(old.outputs, new.outputs)):
@@ -64,9 +87,20 @@ def _between_verdicts(old: Result, new: Result) -> Changed | None:
     return None
 
 
+def _fails_worse(old: Result, new: Result) -> bool:
+    """Whether it now crashes or hangs, fails at an earlier step, or no longer gives any answer."""
+    if new.outcome in _VIOLENT and new.outcome != old.outcome:
+        return True
+    if old.step == new.step:
+        return new.outcome == Outcome.ERROR and old.outcome not in _VIOLENT
+    depths = {step.value: depth for depth, step in enumerate(_STEPS_AS_RUN)}
+    return depths.get(new.step, 0) < depths.get(old.step, 0)
+
+
 def _stopped_short(result: Result, of: Result) -> bool:
     """It was only imported or compiled, where the other one went further."""
-    return result.outcome in _SHALLOW and not Step(result.step).reaches(Step(of.step))
+    went_further = of.step == Step.REFERENCE or not Step(result.step).reaches(Step(of.step))
+    return result.outcome in _SHALLOW and went_further
 
 
 def _how_far(result: Result) -> str:

@@ -79,7 +79,9 @@ def check_case(
     task = replace(task, device_memory=_least_memory(build.compiled, calls))
     verified: FinishedTask[Verified] = yield task
     pending = pending.after(verified).noting(
-        outputs=list(verified.answer.outputs), metrics=verified.answer.metrics
+        outputs=list(verified.answer.outputs),
+        metrics=verified.answer.metrics,
+        run=verified.answer.cost,
     )
     if failure := verified.answer.failure:
         failure = failure if answers else _owning_up_to_inputs(failure, calls)
@@ -112,7 +114,7 @@ def check_case(
 
 def _unproven(doubt: Doubt, calls: Sequence[BoundCall]) -> str:
     message = f"A wrong answer might have passed: {doubt.reason}."
-    if has_random_inputs(calls):
+    if has_random_inputs(calls) and doubt.is_of_the_inputs:
         message += " No random inputs that we tried do better. Give `inputs` that suit the model."
     return message
 

@@ -122,10 +122,8 @@ class Verdict:
     case_key: str = ""
     """What it has in common with the case that it is compared with."""
     threshold: float = 0
-    fingerprint: str = ""
-    """Of all that was tested. Two verdicts with one fingerprint should not differ."""
-    source: tuple[str, str] = ("", "")
-    """The path and the digest of its program's source."""
+    source: str = ""
+    """The digest of its program's source."""
     fallback: int = 0
     """Which of its frontend's fallback routes built its module, from 1. The stock route is 0."""
 

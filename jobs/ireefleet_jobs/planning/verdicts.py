@@ -163,13 +163,12 @@ class PendingResult:
         threshold = self.case.benchmark.threshold if self.case and self.case.benchmark else 0
         return Verdict(
             self.position,
-            result,
+            result.replace(fingerprint=self._fingerprint(result)),
             self.task_ids,
             self.site,
             self.case_key,
             threshold,
-            self._fingerprint(result),
-            (self.program.path, self.program.model.main_digest),
+            self.program.model.main_digest,
             self.fallback,
         )
 

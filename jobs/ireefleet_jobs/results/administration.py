@@ -33,7 +33,12 @@ class User(Spec):
     role: Role = Role.SUBMIT
     max_priority: Priority | None = None
     """The highest priority that its jobs may have. None sets no cap."""
+    speaks_for: Many[Name] = ()
+    """The branches on which its jobs are everybody's baselines. `*` stands for all."""
 
+
+ADMIN = User(name="admin", role=Role.ADMIN)
+"""Whoever has the token that a server makes for itself."""
 
 LabelWords = Annotated[
     Many[str], AfterValidator(lambda words: tuple(label_words(parse_labels(words))))

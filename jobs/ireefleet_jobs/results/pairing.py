@@ -1,4 +1,4 @@
-"""Which result of one job stands for the same case as which result of another."""
+"""The identity of a case: which results of different jobs stand for the same one."""
 
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -6,13 +6,21 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ireefleet_jobs.base.outcomes import FINE, Step
-from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.results.report import Report, Result
 
 UNNAMED = "case"
 """For a case that has no name of its own, while its function is not known."""
 
+_ONLY_CASES = ("case",)
 _Results = Sequence[Result]
 _Cases = dict[str | None, list[Result]]
+
+
+class CaseId(NamedTuple):
+    program: str
+    target: str
+    """With its variant in a sweep."""
+    case: str | None
 
 
 class Pair(NamedTuple):
@@ -22,24 +30,47 @@ class Pair(NamedTuple):
     """Its case has results on several devices."""
 
 
-def pair_results(before: _Results, after: _Results) -> list[Pair]:
-    """In the later job's order. A result that stands for several cases is in a pair with each."""
-    # Where each job has but one program, or one target, the names need not agree.
-    by_program, by_column = (
-        any(len(set(map(attrgetter(name), side))) > 1 for side in (before, after))
-        for name in ("program", "stated_column")
-    )
-    groups: dict[tuple[str, str], tuple[_Cases, _Cases]] = {}
-    for side, results in ((1, after), (0, before)):
+def align(
+    jobs: Sequence[_Results], renamed: Sequence[str] = _ONLY_CASES
+) -> dict[CaseId, list[_Results]]:
+    """For each case, its results in each job: one for each device, or none if the job lacks it.
+
+    `renamed` says which names need not agree: `program`, `stated_column`, or `case` for the only
+    case of a program, which is named after its function.
+    """
+    groups: dict[tuple[str, str], list[_Cases]] = {}
+    for index, results in enumerate(jobs):
         for result in results:
-            key = (result.program if by_program else "", result.stated_column if by_column else "")
-            groups.setdefault(key, ({}, {}))[side].setdefault(result.case, []).append(result)
-    return [
-        pair
-        for old, new in groups.values()
-        for earlier, later in _pair_cases(old, new)
-        for pair in _pair_devices(earlier, later)
+            program = "" if "program" in renamed else result.program
+            target = "" if "stated_column" in renamed else result.stated_column
+            if (program, target) not in groups:
+                groups[program, target] = [{} for _ in jobs]
+            groups[program, target][index].setdefault(result.case, []).append(result)
+    aligned = {}
+    for (program, target), sides in groups.items():
+        for case, row in _align_cases(sides, "case" in renamed):
+            aligned[CaseId(program, target, case)] = row
+    return aligned
+
+
+def pair_results(
+    before: _Results, after: _Results, renamed: Sequence[str] = _ONLY_CASES
+) -> list[Pair]:
+    """In the later job's order. A result that stands for several cases is in a pair with each."""
+    rows = align([after, before], renamed).values()
+    return [pair for later, earlier in rows for pair in _pair_devices(earlier, later)]
+
+
+def pair_reports(before: Report, after: Report) -> list[Pair]:
+    """Where two finished jobs each have but one program, or one target, its name may differ."""
+    if not (before.state.is_finished and after.state.is_finished):
+        return pair_results(before.results, after.results, ())
+    lone = [
+        name
+        for name in ("program", "stated_column")
+        if all(len(set(map(attrgetter(name), job.results))) == 1 for job in (before, after))
     ]
+    return pair_results(before.results, after.results, [*lone, *_ONLY_CASES])
 
 
 def has_no_case_name(result: Result) -> bool:
@@ -51,31 +82,29 @@ def has_no_case_name(result: Result) -> bool:
     return bool(is_made_up) and not has_run and result.outcome not in FINE
 
 
-def _pair_cases(old: _Cases, new: _Cases) -> Iterator[tuple[_Results, _Results]]:
-    yield from ((old[name], results) for name, results in new.items() if name in old)
-    earlier = [results for name, results in old.items() if name not in new]
-    later = [results for name, results in new.items() if name not in old]
-    if not earlier and not later:
+def _align_cases(
+    sides: Sequence[_Cases], may_be_renamed: bool
+) -> Iterator[tuple[str | None, list[_Results]]]:
+    """Of one program on one target. A result with no name stands for the cases that it hides."""
+    named = [
+        {name: results for name, results in side.items() if not has_no_case_name(results[0])}
+        for side in sides
+    ]
+    names = list(dict.fromkeys(name for side in named for name in side))
+    if may_be_renamed and all(len(side) <= 1 for side in sides):
+        yield next(iter(names), None), [next(iter(side.values()), ()) for side in sides]
         return
-    # A case is named after its program or its function, and so is renamed along with those.
-    is_alone = len(old) == len(new) == 1
-    stopped = (all(_never_ran(each[0]) for each in side.values()) for side in (old, new) if side)
-    is_renamed = is_alone or (len(earlier) == len(old) and any(stopped))
-    if is_renamed or any(_lack_names(side) for side in (earlier, later)):
-        shared = min(len(earlier), len(later))
-        yield from zip(earlier, later, strict=False)
-        earlier, later = earlier[shared:], later[shared:]
-    # A result with no case at all stands for every case of its program.
-    yield from ((results, new.get(None, ())) for results in earlier)
-    yield from ((old.get(None, ()), results) for results in later)
-
-
-def _never_ran(result: Result) -> bool:
-    return result.outcome not in FINE and not Step(result.step).reaches(Step.VERIFY)
-
-
-def _lack_names(cases: Sequence[_Results]) -> bool:
-    return bool(cases) and all(has_no_case_name(results[0]) for results in cases)
+    rows: dict[str | None, list[_Results]] = {
+        name: [side.get(name, ()) for side in named] for name in names
+    }
+    for index, side in enumerate(sides):
+        unnamed = [name for name in side if name not in named[index]]
+        hidden = [name for name in names if name not in named[index]] if unnamed else []
+        for place, name in enumerate(hidden):
+            rows[name][index] = side[unnamed[min(place, len(unnamed) - 1)]]
+        for name in unnamed[len(hidden) :]:
+            rows.setdefault(name, [() for _ in sides])[index] = side[name]
+    yield from rows.items()
 
 
 def _pair_devices(before: _Results, after: _Results) -> Iterator[Pair]:

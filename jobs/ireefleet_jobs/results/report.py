@@ -11,8 +11,9 @@ from pydantic import PrivateAttr
 from ireefleet_jobs.base.errors import JobFailedError, NotFoundError
 from ireefleet_jobs.base.faults import Owner
 from ireefleet_jobs.base.outcomes import FLEET_FAULTS
+from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.value import Digest, Value
-from ireefleet_jobs.results.changes import Change, Diff, Gate
+from ireefleet_jobs.results.changes import Change, Diff, Gate, Onset
 from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.results.speed import Comparison
 from ireefleet_jobs.tensors.lazy import np
@@ -41,7 +42,7 @@ class JobState(StrEnum):
 
 
 class Trend(StrEnum):
-    """How a result stands against the earlier runs of its job's name."""
+    """How a result stands against the job before it in its line of history."""
 
     NEW = "new"
     DIFFERENT = "different"
@@ -100,14 +101,33 @@ class Timing(Value):
     heat: str = ""
     """Timings that share it were taken in turns, and their samples pair up."""
 
+    @property
+    def method(self) -> str:
+        """Its hardware, its mode and its threads."""
+        threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
+        return f"{self.hardware}, {self.mode}{threads}"
+
 
 class CompileCost(Value):
     """What a compile took, and what it made."""
 
     seconds: float
+    """Of the CPU, which other work on the machine hardly changes."""
     peak_memory: int
     size: int | None = None
     dispatches: int | None = None
+    hardware: str = ""
+    """The CPU that did it. Empty in earlier releases, whose `seconds` are the clock's."""
+
+
+class RunCost(Value):
+    """What loading a module and making a case's calls took, without the runtime around it."""
+
+    peak_memory: int
+    load_ms: float
+    """Of the CPU."""
+    hardware: str = ""
+    """The CPU that it ran on. Empty for another device, whose driver may have a cache."""
 
 
 class Result(Value):
@@ -136,8 +156,11 @@ class Result(Value):
     owner: Owner | None = None
     """Of a failure: its kind, and whose fault it is."""
     is_flaky: bool = False
-    """It failed in a process that had run other work, and then passed in a fresh one."""
+    """It both passed and failed with nothing changed, within this job or in recent ones."""
     trend: Trend | None = None
+    failing_since: Onset | None = None
+    fingerprint: str = ""
+    """Of all that was tested. Two verdicts with one fingerprint should not differ."""
     warnings: list[str] = []
     node: str | None = None
     device_id: str | None = None
@@ -150,6 +173,7 @@ class Result(Value):
     is_winner: bool = False
     """The fastest variant of a sweep that verified. Its comparison is with the runner-up."""
     compile: CompileCost | None = None
+    run: RunCost | None = None
     blame: str | None = None
     """`everywhere` or `only-here`, where a peer of the device tried a module that failed."""
     route: str | None = None
@@ -181,6 +205,11 @@ class Result(Value):
         """As its job states it: without any shapes, which depend on the route that was taken."""
         swept = self.variant and _SHAPES.sub("", self.variant)
         return f"{self.target} [{swept}]" if swept else self.target
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its module serves only the shapes that it was made for."""
+        return self.column != self.stated_column
 
     @property
     def arrays(self) -> list[Array]:
@@ -234,6 +263,10 @@ class Report(Value):
     labels: dict[str, str] = {}
     setup: Setup | None = None
     """Of a finished job."""
+    previous: str | None = None
+    """The job before it in its line of history, which its results' trends are against."""
+    previous_toolchain: str | None = None
+    """That job's toolchain, if it was another."""
     changes: list[Change] | None = None
     """Against its baseline, if it was held against one."""
     gate: Gate | None = None
@@ -304,6 +337,13 @@ class JobSummary(Value):
         if not self.finished_at:
             return None
         return max(0, (self.finished_at - self.submitted_at).total_seconds() - self.idle_seconds)
+
+
+class FoundBaseline(JobSummary):
+    """The job that a search for a baseline gave."""
+
+    doubt: str = ""
+    """Why it excuses no failure, if that is so."""
 
 
 class Progress(Value):

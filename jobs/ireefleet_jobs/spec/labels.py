@@ -9,6 +9,10 @@ from pydantic import AfterValidator, BeforeValidator
 from ireefleet_jobs.base.text import is_one_line, shorten
 
 COMMIT, BRANCH, RUN = "commit", "branch", "run"
+BASE = "base"
+"""The branch that a pull request is to be merged into."""
+MERGE_QUEUE = "gh-readonly-queue/"
+"""GitHub tries each merge on a branch of its own, whose name starts so."""
 PULL_REQUEST, RESUBMIT_OF, REMATCH_OF = "pull_request", "resubmit_of", "rematch_of"
 EXPERIMENTS = (PULL_REQUEST, RESUBMIT_OF, REMATCH_OF)
 """A job with one of these does not show the state of a branch, whatever `branch` it has."""
@@ -76,7 +80,7 @@ def show_labels(labels: Mapping[str, str]) -> str:
     return " ".join(label_words(brief))
 
 
-def is_in_line(labels: Mapping[str, str], of: Mapping[str, str]) -> bool:
-    """Whether a job is of the other's branch, and of no experiment but the other's own."""
-    is_alike = all(labels.get(key) in (None, of.get(key)) for key in EXPERIMENTS)
-    return is_alike and labels.get(BRANCH) == of.get(BRANCH)
+def is_experiment(labels: Mapping[str, str]) -> bool:
+    """Whether a job with these labels only tries something, and so is in no line of history."""
+    is_queued_merge = labels.get(BRANCH, "").startswith(MERGE_QUEUE)
+    return is_queued_merge or not labels.keys().isdisjoint(EXPERIMENTS)

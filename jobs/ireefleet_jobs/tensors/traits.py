@@ -33,6 +33,7 @@ class Doubt:
     reason: str
     is_fatal: bool
     """A wrong answer could pass, so the case may not be called passed."""
+    is_of_the_inputs: bool = True
 
 
 def traits_of(output: Array) -> Traits:
@@ -59,7 +60,7 @@ def doubt_about(
     """
     for name, each in outputs.items():
         if each.undetermined:
-            return Doubt(f"{name} {each.undetermined}", is_fatal=True)
+            return Doubt(f"{name} {each.undetermined}", is_fatal=True, is_of_the_inputs=False)
         if each.peak is None and (each.has_nan or are_inputs_ours):
             return Doubt(f"the reference gives no finite value for {name}", is_fatal=True)
     if not are_inputs_ours:

@@ -1,6 +1,6 @@
 """Which of two timed results is the faster, if the samples can tell."""
 
-from ireefleet_jobs.results.pairing import pair_results
+from ireefleet_jobs.results.pairing import pair_reports
 from ireefleet_jobs.results.report import Report, Result, Timing
 from ireefleet_jobs.results.speed import Comparison, Speed
 from ireefleet_jobs.timing.statistics import Estimate, estimate_median, paired_ratio, unpaired_ratio
@@ -114,7 +114,7 @@ def compare_recorded(after: Report, before: Report, threshold: float) -> Report:
     """The later report, with what was timed in both compared."""
     comparisons = {
         id(new): compare_separate_runs(new, old, threshold).replace(against=f"job {before.job}")
-        for old, new, _ in pair_results(before.results, after.results)
+        for old, new, _ in pair_reports(before, after)
         if old and new and old.timing and new.timing
     }
     results = (r.replace(is_winner=False, comparison=comparisons.get(id(r))) for r in after.results)

@@ -3,11 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import median, quantiles
-
-SHORTEST_LEVEL = 3
-"""Fewer points than this at another level may be a disturbance."""
 
 
 @dataclass(frozen=True)
@@ -54,38 +50,3 @@ def spread(samples: Sequence[float]) -> float:
     """The distance between the quartiles, as a share of the median."""
     low, middle, high = quantiles(samples)
     return (high - low) / middle
-
-
-def find_shifts(series: Sequence[float], threshold: float) -> list[tuple[int, float]]:
-    """Where a series moves to another level and stays: the first index there, and the ratio."""
-    if len(logs := [math.log(value) for value in series]) < 2 * SHORTEST_LEVEL:
-        return []
-    # From neighbours' differences, which a shift hardly touches. The factor makes it a deviation.
-    noise = 1.05 * median(abs(after - before) for before, after in pairwise(logs))
-
-    def step(start: int, at: int, end: int) -> float:
-        return median(logs[at:end]) - median(logs[start:at])
-
-    def scatter(values: Sequence[float]) -> float:
-        middle = median(values)
-        return sum(abs(value - middle) for value in values)
-
-    def split(start: int, end: int) -> list[int]:
-        places = range(start + SHORTEST_LEVEL, end - SHORTEST_LEVEL + 1)
-        at = min(places, key=lambda at: scatter(logs[start:at]) + scatter(logs[at:end]), default=0)
-        margin = at and 5 * noise * math.sqrt(1 / (at - start) + 1 / (end - at))
-        if at and abs(step(start, at, end)) > max(margin, math.log1p(threshold)):
-            return [*split(start, at), at, *split(at, end)]
-        return []
-
-    # Also in short stretches, or a level that came and went would hide in the long one around it.
-    window = 4 * SHORTEST_LEVEL
-    found = set(split(0, len(logs)))
-    for start in range(0, len(logs) - window // 2, SHORTEST_LEVEL):
-        end = min(start + window, len(logs))
-        found |= {
-            at for at in split(start, end) if all(abs(at - f) >= SHORTEST_LEVEL for f in found)
-        }
-    edges = [0, *sorted(found), len(logs)]
-    steps = [(at, step(a, at, b)) for a, at, b in zip(edges, edges[1:], edges[2:], strict=False)]
-    return [(at, math.exp(size)) for at, size in steps if abs(size) > math.log1p(threshold)]

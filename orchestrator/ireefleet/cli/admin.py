@@ -137,10 +137,20 @@ def create_token(
     max_priority: Annotated[
         int | None, typer.Option(help="The highest priority that its jobs may have.")
     ] = None,
+    speaks_for: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="BRANCH", help="Make its jobs on this branch everybody's baselines. Repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
     with open_fleet() as fleet:
-        print(fleet.create_token(name, role.lower(), max_priority=max_priority))
+        print(
+            fleet.create_token(
+                name, role.lower(), max_priority=max_priority, speaks_for=speaks_for or ()
+            )
+        )
 
 
 @tokens.command("list")
@@ -153,10 +163,15 @@ def list_tokens(json: Json = None) -> None:
     with open_fleet() as fleet:
         users = fleet.tokens()
     rows = (
-        (user.name, user.role.value, "" if user.max_priority is None else str(user.max_priority))
+        (
+            user.name,
+            user.role.value,
+            "" if user.max_priority is None else str(user.max_priority),
+            ", ".join(user.speaks_for),
+        )
         for user in users
     )
-    emit([table(("NAME", "ROLE", "MAX PRIORITY"), rows)], users, json)
+    emit([table(("NAME", "ROLE", "MAX PRIORITY", "SPEAKS FOR"), rows)], users, json)
 
 
 @tokens.command("revoke")

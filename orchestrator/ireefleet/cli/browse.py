@@ -44,7 +44,7 @@ def show(
     from ireefleet.cli.output import emit_report, emit_report_file, prepare_outputs
 
     with fleet_on_demand() as fleet:
-        judge = gate.judge(fleet)
+        judge = gate.judge(fleet, to)
         if job.lower().endswith(".json") and os.path.lexists(job):
             report = emit_report_file(Path(job), to, judge)
         else:

@@ -39,9 +39,10 @@ def diff(
     from ireefleet.client.diffs import Differ, is_saved_report
     from ireefleet.reports.diff_markdown import diff_markdown
     from ireefleet.reports.diff_terminal import render_diff
+    from ireefleet_jobs.changes.gating import verdict_on
     from ireefleet_jobs.results.changes import kinds_to_fail_on
 
-    kinds = kinds_to_fail_on(fail_on or "broke")
+    kinds = kinds_to_fail_on(fail_on or "worse")
     if json and json.resolve() in (Path(before).resolve(), Path(after).resolve()):
         raise RequestError(f"The diff would overwrite the report {json}. Give --json another name.")
     prepare_outputs(Destinations(json, files={"markdown": markdown} if markdown else {}))
@@ -53,7 +54,8 @@ def diff(
         except SpecError as error:
             raise SpecError(error.problem, origin=f"--{error.place[0]}") from None
         found = differ.diff(before, after)
-    found = found.replace(notes=[*found.notes, *found.caveats(kinds)])
+    if found.exit_status(kinds):
+        found = found.replace(notes=[*found.notes, verdict_on(found, kinds)])
     has_a_store = retime or not is_saved_report(after)
     if markdown:
         own_files.save(markdown, "markdown", diff_markdown(found, has_a_store=has_a_store).encode())
@@ -80,15 +82,10 @@ def history(
     from ireefleet.reports.listings import render_case_histories, render_history
 
     with open_fleet() as fleet:
+        histories = fleet.case_history(name, target, labels=labels_of(label))
         series = []
         with suppress(NotFoundError):
-            series = [] if verdicts else fleet.history(name, target)
-        try:
-            histories = fleet.case_history(name, target, labels=labels_of(label))
-        except NotFoundError:
-            if label or not series:  # The trials of a bisection have times alone.
-                raise
-            histories = []
+            series = [] if verdicts else fleet.history(name, target, labels=labels_of(label))
     if json and not verdicts and not series:
         raise NotFoundError(f"{name!r} was never timed. For its verdicts as JSON, add --verdicts.")
     rendered = (*render_case_histories(histories, limit), *render_history(series))

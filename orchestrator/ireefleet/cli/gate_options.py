@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ireefleet.base.terminal import say
 from ireefleet.cli.completion import job_names
+from ireefleet.cli.report_options import Destinations
 from ireefleet_jobs.base.errors import RequestError
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 Judge = Callable[["Report"], "Report"]
 FailOn = Annotated[
     list[str] | None,
-    typer.Option(metavar="KINDS", help="The changes that fail, such as broke,slower [broke]."),
+    typer.Option(metavar="KINDS", help="The changes that fail, such as worse,slower [worse]."),
 ]
 Retime = Annotated[
     bool, typer.Option("--retime", help="Time doubtful cases again, both modules in turns.")
@@ -38,14 +40,21 @@ class GateOptions:
     retime: bool
     budget: str | None
 
-    def judge(self, fleet: Callable[[], "Fleet"], threshold: str | None = None) -> Judge:
+    def judge(
+        self, fleet: Callable[[], "Fleet"], to: Destinations, threshold: str | None = None
+    ) -> Judge:
         """What gives a report its changes. A wrong option is refused now, before the job runs."""
         if not self.baseline:
             return lambda report: report
         from ireefleet.client.diffs import Differ
         from ireefleet_jobs.results.changes import kinds_to_fail_on
 
-        kinds = kinds_to_fail_on(self.fail_on or "broke")
+        if to.json and any(to.json.resolve() == Path(each).resolve() for each in self.baseline):
+            raise RequestError(
+                f"{to.json} is the baseline, so this job's failures would excuse the next one's. "
+                "Give --json another name, and move that file into place once you accept it."
+            )
+        kinds = kinds_to_fail_on(self.fail_on or "worse")
         differ = Differ(
             fleet,
             retime=self.retime,
@@ -62,7 +71,7 @@ def gate_from_options(
         list[str] | None,
         typer.Option(
             metavar="JOB|FILE|KEY=VALUE",
-            help="Fail only on what is new since this job. Labels are repeatable.",
+            help="Fail only on what is worse than in this job. Labels are repeatable.",
             autocompletion=job_names,
         ),
     ] = None,

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 File = Path | None
 FailIfFlaky = Annotated[
     bool,
-    typer.Option("--fail-if-flaky", help="Exit with 1 if a case passed only at its second try."),
+    typer.Option(
+        "--fail-if-flaky", help="Exit with 1 if a case both passed and failed with nothing changed."
+    ),
 ]
 
 

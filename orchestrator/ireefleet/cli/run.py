@@ -58,7 +58,7 @@ def run(
 
         prepare_outputs(to)
         with open_fleet() as fleet, fleet.holding():
-            judge = gate.judge(lambda: fleet, (overrides.benchmark or {}).get("threshold"))
+            judge = gate.judge(lambda: fleet, to, (overrides.benchmark or {}).get("threshold"))
             report = follow(fleet, overrides.submit(fleet, sources), to, judge, owns_job=True)
             if explain and any(is_failure(result.outcome) for result in report.results):
                 is_aside = Path("-") in (to.json, *to.files.values())
@@ -119,7 +119,7 @@ def resubmit(
         raise RequestError("--detach gives no report. Give the other options to `ireefleet wait`.")
     prepare_outputs(to)
     with open_fleet() as fleet, fleet.holding():
-        judge = gate.judge(lambda: fleet)
+        judge = gate.judge(lambda: fleet, to)
         handle = fleet.resubmit(
             job,
             toolchain=toolchain,
@@ -145,7 +145,7 @@ def wait(
         handle = fleet.job(job)
         prepare_outputs(to)
         with fleet.holding(handle):
-            report = follow(fleet, handle, to, gate.judge(lambda: fleet), owns_job=False)
+            report = follow(fleet, handle, to, gate.judge(lambda: fleet, to), owns_job=False)
     raise typer.Exit(status_of(report, fail_if_flaky))
 
 
@@ -213,5 +213,10 @@ def follow(
         else:
             say(f"Detached. To follow it again: ireefleet wait {job.id}", sys.stderr)
         raise typer.Exit(130) from None
-    emit_report(fleet, report := judge(report) if judge else report, to)
+    report = judge(report) if judge else report
+    if report.gate:
+        from ireefleet.client.diffs import record_gate
+
+        record_gate(fleet, report)
+    emit_report(fleet, report, to)
     return report

@@ -61,12 +61,19 @@ class FleetAdministration(FleetConnection):
         return self._transport.collect_garbage(StatedRetention.of(stated))
 
     def create_token(
-        self, name: str, role: str = "submit", *, max_priority: int | None = None
+        self,
+        name: str,
+        role: str = "submit",
+        *,
+        max_priority: int | None = None,
+        speaks_for: str | Sequence[str] = (),
     ) -> str:
-        """A new token. Only its hash is kept, so this is the one time that it can be seen."""
-        return self._transport.create_token(
-            User.of({"name": name, "role": role, "max_priority": max_priority})
-        )
+        """A new token. Only its hash is kept, so this is the one time that it can be seen.
+
+        On the branches of `speaks_for`, its jobs are everybody's baselines.
+        """
+        stated = {"name": name, "role": role, "max_priority": max_priority}
+        return self._transport.create_token(User.of(stated | {"speaks_for": speaks_for}))
 
     def revoke_token(self, name: str) -> None:
         """Stop accepting a token, and end its sessions."""

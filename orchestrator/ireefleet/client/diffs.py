@@ -3,18 +3,19 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ireefleet.bundle.report import read_report
 from ireefleet.client.connection import FleetConnection
 from ireefleet.client.handle import JobHandle
-from ireefleet_jobs.base.errors import NotFoundError, RequestError, at
+from ireefleet_jobs.base.errors import ForbiddenError, NotFoundError, RequestError, at
 from ireefleet_jobs.changes.diffing import diff_reports
-from ireefleet_jobs.changes.gating import gated, judged_by_itself, share_a_name
+from ireefleet_jobs.changes.gating import gated, judged_by_itself
 from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
 from ireefleet_jobs.results.administration import BaselineFilter, rematches_of
-from ireefleet_jobs.results.changes import Diff, FailOn, kinds_to_fail_on
+from ireefleet_jobs.results.changes import Diff, FailOn, GateRecord, kinds_to_fail_on
 from ireefleet_jobs.results.report import JobState, Report
 from ireefleet_jobs.spec.labels import label_words
 from ireefleet_jobs.spec.requests import JobComparison
@@ -109,23 +110,27 @@ class Differ:
         self, report: Report, baseline: Report | BaselineFilter | MissingBaseline, fail_on: FailOn
     ) -> Report:
         kinds = kinds_to_fail_on(fail_on or "none")
-        was_searched_for = isinstance(baseline, BaselineFilter)
+        doubt = ""
         if isinstance(baseline, BaselineFilter):
-            baseline = self._search(report, baseline)
+            baseline, doubt = self._search(report, baseline)
         if isinstance(baseline, MissingBaseline):
             return judged_by_itself(report, f"There is no baseline: {baseline.why}.", kinds)
         try:
             diff, obstacle = self.diff(baseline, report), ""
         except CannotRetimeError as error:  # The job's verdicts must not be lost over that.
             diff, obstacle = diff_reports(baseline, report, self._settings.threshold), str(error)
-        is_a_guess = was_searched_for and not share_a_name(baseline, report)
-        return gated(report, diff, kinds, obstacle, is_a_guess=is_a_guess)
+        return gated(report, diff, kinds, obstacle, doubt)
 
-    def _search(self, report: Report, wanted: BaselineFilter) -> Report | MissingBaseline:
+    def _search(
+        self, report: Report, wanted: BaselineFilter
+    ) -> tuple[Report | MissingBaseline, str]:
+        """Find a baseline, and why it excuses no failure, if so."""
         if found := self._fleet()._transport.baseline(report.job, wanted):
-            return self.report_of(found)
-        what = f"is called {wanted.name}" if wanted.name else f"has {' '.join(wanted.label)}"
-        return MissingBaseline(f"no earlier finished job {what}")
+            return self.report_of(found.id), found.doubt
+        if wanted.name:
+            return MissingBaseline(f"no earlier finished job is called {wanted.name}"), ""
+        labels = " ".join(wanted.label)
+        return MissingBaseline(f"no earlier finished job of this suite has {labels}"), ""
 
     def _last_rematch(self, before: Report, after: Report) -> Report | None:
         wanted = rematches_of(before.job, after.job).replace(state=JobState.SUCCEEDED)
@@ -161,6 +166,14 @@ class Differ:
         except KeyboardInterrupt:
             job.cancel()
             raise
+
+
+def record_gate(fleet: FleetConnection, report: Report) -> None:
+    """Have the job's page show its gate. That of another user's job, or of a file, is not kept."""
+    if report.gate and report.state.is_finished:
+        with suppress(ForbiddenError, NotFoundError):
+            record = GateRecord(gate=report.gate, changes=report.changes)
+            fleet._transport.record_gate(report.job, record)
 
 
 class CannotRetimeError(RequestError):

@@ -19,7 +19,7 @@ from ireefleet.submission.ci_labels import ci_labels
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import Adjust, PreparedSubmission, Source
 from ireefleet_jobs.base.errors import MissingFilesError, RequestError, at
-from ireefleet_jobs.changes.case_history import CaseHistory
+from ireefleet_jobs.changes.history import CaseHistory, Series
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.results.administration import CaseFilter, JobFilter
 from ireefleet_jobs.results.bisection import Bisection, Trial
@@ -29,7 +29,6 @@ from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary
 from ireefleet_jobs.spec.job_spec import Benchmark, Target
 from ireefleet_jobs.spec.labels import label_words
 from ireefleet_jobs.spec.requests import JobComparison, Resubmission, WorkflowRequest
-from ireefleet_jobs.timing.history import Series
 
 if TYPE_CHECKING:
     from ireefleet.client.diffs import Baseline, Side
@@ -120,7 +119,7 @@ class Fleet(FleetAdministration):
         job: "Side",
         baseline: "Baseline",
         *,
-        fail_on: FailOn = "broke",
+        fail_on: FailOn = "worse",
         retime: bool = False,
         threshold: float | str | None = None,
     ) -> Report:
@@ -128,10 +127,12 @@ class Fleet(FleetAdministration):
 
         `baseline` is what `diff` takes, or labels, such as `"branch=main"` or a dictionary.
         """
-        from ireefleet.client.diffs import Differ
+        from ireefleet.client.diffs import Differ, record_gate
 
         differ = Differ(lambda: self, retime=retime, threshold=threshold)
-        return differ.gate(differ.report_of(job), differ.look_up(baseline), fail_on)
+        report = differ.gate(differ.report_of(job), differ.look_up(baseline), fail_on)
+        record_gate(self, report)
+        return report
 
     def compile(
         self, model: Any, target: Target | str = "cpu", *, inputs: Any = None, **program: Any
@@ -248,9 +249,12 @@ class Fleet(FleetAdministration):
         found = self._transport.explanations(self.job(job).id)
         return found if out is None else with_folders(self._transport, found, Path(out))
 
-    def history(self, name: str, target: str | None = None) -> list[Series]:
-        """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""
-        return self._transport.history(name, target)
+    def history(
+        self, name: str, target: str | None = None, *, labels: Mapping[str, str] | None = None
+    ) -> list[Series]:
+        """The times of a program, or of PROGRAM/CASE, in each line and on each device."""
+        stated = {"name": name, "target": target, "label": label_words(labels or {})}
+        return self._transport.history(CaseFilter.of(stated))
 
     def case_history(
         self, name: str, target: str | None = None, *, labels: Mapping[str, str] | None = None

@@ -24,15 +24,10 @@ def diff_blocks(diff: Diff, *, has_a_store: bool = True) -> Iterator[str]:
     )
     yield from map(plain, diff.notes)
     yield from _broken(diff, has_a_store)
-    for kind, changes in words.other_kinds(diff.changes):
-        most = _MOST_REMOVED if kind is ChangeKind.REMOVED else MOST_ROWS
-        rows = [(change.label, change.detail) for change in changes]
-        yield from table(words.TITLES[kind], ("Case", "Change"), rows, most)
-    unchecked = [(each.label, each.detail) for each in diff.unchecked]
-    yield from table("Could not be compared", ("Case", "Why"), unchecked)
-    doubts = [(each.label, words.doubt_words(each)) for each in diff.doubtful]
-    yield from table("Times in doubt", ("Case", "Time"), doubts)
-    if doubts and has_a_store:
+    for section, rows in words.sections(diff):
+        most = _MOST_REMOVED if section == ChangeKind.REMOVED else MOST_ROWS
+        yield from table(words.title_of(section), ("Case", "Detail"), rows, most)
+    if diff.doubtful and has_a_store:
         yield plain(words.advice_on_doubts(diff))
     if differences := list(words.difference_lines(diff.differences)):
         yield "### Between the jobs"

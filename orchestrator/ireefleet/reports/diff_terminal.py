@@ -10,13 +10,8 @@ from ireefleet_jobs.results.changes import ChangeKind, Diff
 from ireefleet_jobs.results.report import Report
 
 _MOST_LINES, _MOST_OF_A_CAUSE = 30, 8
-_STYLES = {
-    "broke": "red",
-    "slower": "red",
-    "removed": "yellow",
-    "fixed": "green",
-    "faster": "green",
-}
+_GOOD = (ChangeKind.FIXED, ChangeKind.FASTER)
+_BAD = (ChangeKind.FAILING_WORSE, ChangeKind.NO_LONGER_CHECKED, ChangeKind.SLOWER)
 
 
 def render_diff(diff: Diff, *, has_a_store: bool = True) -> Iterator[Text]:
@@ -24,15 +19,14 @@ def render_diff(diff: Diff, *, has_a_store: bool = True) -> Iterator[Text]:
     yield _line(f"Before: {words.side_words(diff.before, diff.before_job)}")
     yield _line(f"After:  {words.side_words(diff.after, diff.after_job)}")
     yield from _broken(diff, has_a_store)
-    for kind, changes in words.other_kinds(diff.changes):
-        lines = [f"{change.label}: {change.detail}" for change in changes]
-        most = len(lines) if kind is ChangeKind.REMOVED else _MOST_LINES
-        yield from _section(words.TITLES[kind], lines, _STYLES.get(kind, ""), most)
-    unchecked = [f"{each.label}: {each.detail}" for each in diff.unchecked]
-    yield from _section("Could not be compared", unchecked, "yellow")
-    doubts = [f"{each.label}: {words.doubt_words(each)}" for each in diff.doubtful]
-    yield from _section("Times in doubt", doubts, "yellow")
-    if doubts and has_a_store:
+    for section, rows in words.sections(diff):
+        if rows:
+            colour = "red" if section in _BAD else "green" if section in _GOOD else "yellow"
+            yield Text()
+            yield Text(f"{words.title_of(section)}: {len(rows):,}", f"bold {colour}")
+            most = len(rows) if section == ChangeKind.REMOVED else _MOST_LINES
+            yield from _listed([f"{label}: {detail}" for label, detail in rows], most)
+    if diff.doubtful and has_a_store:
         yield _line(f"  {words.advice_on_doubts(diff)}", "dim")
     if differences := list(words.difference_lines(diff.differences)):
         yield from (Text(), Text("Between the jobs", "bold"), *_listed(differences, _MOST_LINES))
@@ -62,15 +56,6 @@ def _broken(diff: Diff, has_a_store: bool) -> Iterator[Text]:
             yield _line(f"    To find the operation at fault: {group.explain_command}", "dim")
     if len(groups) > _MOST_LINES:
         yield Text(f"  and {counted(len(groups) - _MOST_LINES, 'more cause')}; see --json", "dim")
-
-
-def _section(
-    title: str, lines: Sequence[str], style: str, most: int = _MOST_LINES
-) -> Iterator[Text]:
-    if lines:
-        yield Text()
-        yield Text(f"{title}: {len(lines):,}", f"bold {style}".strip())
-        yield from _listed(lines, most)
 
 
 def _listed(lines: Sequence[str], most: int, indent: int = 2) -> Iterator[Text]:

@@ -7,21 +7,26 @@ from itertools import groupby
 
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.changes.diffing import ratio_words
-from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, Difference, DiffSide, TimedCase
+from ireefleet_jobs.results.changes import (
+    Change,
+    ChangeKind,
+    Diff,
+    Difference,
+    DiffSide,
+    KnownFailure,
+    TimedCase,
+    Unchecked,
+)
 from ireefleet_jobs.results.speed import Speed
 from ireefleet_jobs.spec.labels import show_labels
 
-TITLES = {
-    ChangeKind.BROKE: "Broke",
-    ChangeKind.SLOWER: "Slower",
-    ChangeKind.REMOVED: "Removed",
-    ChangeKind.ADDED: "Added",
-    ChangeKind.DIFFERENT: "Different",
-    ChangeKind.FIXED: "Fixed",
-    ChangeKind.FASTER: "Faster",
+_TITLES = {
     ChangeKind.LARGER: "Larger modules",
     ChangeKind.SMALLER: "Smaller modules",
     ChangeKind.DISPATCHES: "Another number of dispatches",
+    "unchecked": "Could not be compared",
+    "doubtful": "Times in doubt",
+    "known": "Known failures",
 }
 _MOST_NAMED = 5
 
@@ -51,6 +56,26 @@ def other_kinds(changes: Sequence[Change]) -> list[tuple[ChangeKind, list[Change
     return [(kind, list(group)) for kind, group in by_kind if kind is not ChangeKind.BROKE]
 
 
+def title_of(section: str) -> str:
+    return _TITLES.get(section, section.replace("-", " ").capitalize())
+
+
+def sections(diff: Diff) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """Yield each part of a diff but what broke, with a label and a detail for each case."""
+    for kind, changes in other_kinds(diff.changes):
+        yield kind, [(change.label, change.detail) for change in changes]
+    yield "unchecked", [(each.label, detail_of(each)) for each in diff.unchecked]
+    yield "known", [(each.label, detail_of(each)) for each in diff.known]
+    yield "doubtful", [(each.label, doubt_words(each)) for each in diff.doubtful]
+
+
+def detail_of(case: Unchecked | KnownFailure) -> str:
+    if isinstance(case, Unchecked):
+        return case.detail
+    day = f" of {case.since.at:%Y-%m-%d}" if case.since.at else ""
+    return f"{case.now}, in {counted(case.since.jobs, 'job')} since job {case.since.job}{day}"
+
+
 def side_words(job_id: str, side: DiffSide) -> str:
     return f"job {job_id} ({side.name}) {show_labels(side.labels)}".rstrip()
 
@@ -62,7 +87,7 @@ def tally_of_changes(diff: Diff) -> str:
     names[ChangeKind.DISPATCHES] = "with other dispatches"
     kinds = Counter(change.kind for change in diff.changes)
     parts = [f"{count:,} {names.get(kind, kind)}" for kind, count in kinds.items()]
-    is_whole = not diff.unchecked and not diff.doubtful
+    is_whole = diff.is_finished and not diff.unchecked and not diff.doubtful
     sentences = [", ".join(parts) or ("Nothing changed" if is_whole else "No change was found")]
     sentences.append(f"The jobs share {counted(diff.compared, 'case')}")
     if diff.still_failing:

@@ -9,7 +9,7 @@ from ireefleet.reports.tables import table
 from ireefleet.reports.wording import cost_of
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
-from ireefleet_jobs.changes.case_history import CaseHistory
+from ireefleet_jobs.changes.history import CaseHistory, Series
 from ireefleet_jobs.devices.health import DeviceStatus, Health
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain
@@ -18,7 +18,6 @@ from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary
 from ireefleet_jobs.results.webhooks import Webhook
 from ireefleet_jobs.spec.labels import label_words, show_labels
 from ireefleet_jobs.tensors.signatures import Function
-from ireefleet_jobs.timing.history import Series
 
 _HEALTH_STYLES = {Health.HEALTHY: "green", Health.QUARANTINED: "red", Health.UNUSABLE: "red"}
 
@@ -146,12 +145,8 @@ def render_devices(
 
 def render_history(found: Sequence[Series]) -> Rendered:
     for series in found:
-        yield Text(
-            printable(f"{series.program}/{series.case} on {series.target}, {series.device_id}"),
-            "bold",
-        )
-        yield Text(printable(series.method), "dim")
-        yield Text(printable(f"by {series.submitter} {series.source}".strip()), "dim")
+        yield Text(printable(f"{series.name} on {series.target}, {series.device_id}"), "bold")
+        yield Text(printable(f"{series.line}; {series.method}"), "dim")
         rows = (
             (
                 f"{point.at.astimezone():%Y-%m-%d %H:%M:%S}",
@@ -174,7 +169,7 @@ def render_history(found: Sequence[Series]) -> Rendered:
 
 def render_case_histories(found: Sequence[CaseHistory], most_runs: int) -> Rendered:
     for history in found:
-        yield Text(printable(f"{history.label}, by {history.submitter}"), "bold")
+        yield Text(printable(f"{history.label}: {history.line}"), "bold")
         if (hidden := len(history.runs) - most_runs) > 0:
             yield Text(f"{counted(hidden, 'earlier run')} left out; raise --limit for more", "dim")
         rows = (

@@ -53,7 +53,7 @@ def markdown(report: Report) -> str:
 def _summary(report: Report) -> list[str]:
     if report.conclusion:
         return [f"Job `{report.job}`.", *map(plain, report.conclusion.text.splitlines())]
-    return [f"Job `{report.job}`: {tally_of(report.results)}. {trends_of(report.results)}".strip()]
+    return [f"Job `{report.job}`: {tally_of(report.results)}. {trends_of(report)}".strip()]
 
 
 def _gate(report: Report) -> Iterator[str]:

@@ -222,8 +222,14 @@ def _timing_notes(results: Sequence[Result]) -> Iterator[Text]:
         Text(printable(f"Timed on {method}. The harness adds {show_duration(ms / 1e3)}."), "dim")
         for method, ms in overheads.items()
     ]
-    notes = dict.fromkeys(result.comparison.note for result in results if result.comparison)
-    lines += [Text(printable(note), "yellow") for note in notes if note]
+    by_note: dict[str, list[Result]] = {}
+    for result in results:
+        if result.comparison:
+            by_note.setdefault(result.comparison.note, []).append(result)
+    for note, group in by_note.items():
+        if note:
+            whose = f"{_names(group)}: " if len(by_note) > 1 else ""
+            lines.append(Text(printable(whose + note), "yellow"))
     for result in (result for result in results if result.is_winner):
         lines.append(
             Text(printable(f"The winner is {result.label}: {comparison_of(result)}"), "bold")
@@ -240,7 +246,7 @@ def _routes(results: Sequence[Result]) -> Iterator[Text]:
 
 
 def _summary(report: Report) -> Text:
-    trends = trends_of(report.results)
+    trends = trends_of(report)
     work = ", ".join(f"{step} {n.ran} ran / {n.cached} cached" for step, n in report.steps.items())
     return Text.assemble(
         (f"Tasks: {work}\n" if work else "", "dim"),

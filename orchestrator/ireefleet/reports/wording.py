@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from ireefleet_jobs.base.faults import Fault, Owner
 from ireefleet_jobs.base.outcomes import FINE, Step, is_failure
-from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.units import show_duration, show_size
-from ireefleet_jobs.results.report import CompileCost, Result, Timing, Trend
+from ireefleet_jobs.results.report import CompileCost, Report, Result, RunCost, Timing, Trend
 
 _WHOSE = {
     Owner.PROGRAM: "the program's",
@@ -60,18 +59,21 @@ def time_of(timing: Timing) -> str:
 
 
 def method_of(timing: Timing) -> str:
-    threads = f", {counted(timing.threads, 'thread')}" if timing.threads else ""
     framework = f"; beside {timing.reference}" if timing.reference else ""
-    return f"{timing.hardware}, {timing.mode}{threads}{framework}"
+    return timing.method + framework
 
 
 def cost_of(cost: CompileCost) -> str:
-    parts = [show_duration(cost.seconds), f"{show_size(cost.peak_memory)} of memory"]
+    parts = [f"{show_duration(cost.seconds)} of CPU", f"{show_size(cost.peak_memory)} of memory"]
     if cost.size:
         parts.append(f"a module of {show_size(cost.size)}")
     if cost.dispatches is not None:
         parts.append(f"dispatches: {cost.dispatches}")
     return ", ".join(parts)
+
+
+def run_cost_of(cost: RunCost) -> str:
+    return f"{show_size(cost.peak_memory)} of memory, loaded in {show_duration(cost.load_ms / 1e3)}"
 
 
 def tally_of(results: Sequence[Result]) -> str:
@@ -90,10 +92,18 @@ def tally_of(results: Sequence[Result]) -> str:
     return "; ".join(parts)
 
 
-def trends_of(results: Sequence[Result]) -> str:
-    counts = Counter(result.trend for result in results)
+def trends_of(report: Report) -> str:
+    counts = Counter(result.trend for result in report.results)
     listed = ", ".join(f"{counts[trend]:,} {trend}" for trend in Trend if counts[trend])
-    return listed and f"Against earlier runs: {listed}"
+    toolchain = f" (with IREE {report.previous_toolchain})" if report.previous_toolchain else ""
+    return listed and f"Against earlier runs{toolchain}: {listed}"
+
+
+def standing_of(report: Report) -> str:
+    """Give a job's state, or where it was held against a baseline, the gate's verdict."""
+    if not report.gate or not report.state.is_finished:
+        return report.state.value
+    return {0: "gate passed", 1: "gate failed"}.get(report.gate.exit_status, "gate undecided")
 
 
 def urgency(result: Result) -> tuple[bool, int]:

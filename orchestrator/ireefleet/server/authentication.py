@@ -15,11 +15,10 @@ from ireefleet.store.sessions import Sessions
 from ireefleet.store.tokens import Tokens, hash_of
 from ireefleet_jobs.base.errors import FleetError, ForbiddenError, TooLargeError, UnauthorizedError
 from ireefleet_jobs.base.units import show_size
-from ireefleet_jobs.results.administration import Role, User
+from ireefleet_jobs.results.administration import ADMIN, Role, User
 
 log = logging.getLogger(__name__)
 
-ADMIN = User(name="admin", role=Role.ADMIN)
 MAX_REQUEST = 64 << 20
 _MAX_SIGN_IN = 8 << 10
 _SUBMIT = "/submit"

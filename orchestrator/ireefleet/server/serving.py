@@ -20,7 +20,6 @@ from ireefleet.base.settings import Settings, write_secret
 from ireefleet.scheduler.supervisor import SchedulerSupervisor
 from ireefleet.server import chores
 from ireefleet.server.app import create_app
-from ireefleet.server.authentication import ADMIN
 from ireefleet.server.webhooks.sending import WebhookSender
 from ireefleet.service.service import FleetService
 from ireefleet.store import Store
@@ -28,7 +27,7 @@ from ireefleet.store.database import pinned_url
 from ireefleet.store.location import require_usable
 from ireefleet.store.tokens import new_secret
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
-from ireefleet_jobs.results.administration import Retention
+from ireefleet_jobs.results.administration import ADMIN, Retention
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,14 @@ from ireefleet.reports.diff_wording import difference_lines
 from ireefleet.store import Store
 from ireefleet_jobs.base.errors import NotFoundError, RequestError, suggest
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.changes.case_history import CaseHistory
 from ireefleet_jobs.changes.differences import differences
+from ireefleet_jobs.changes.history import CaseHistory, Point, Series
 from ireefleet_jobs.changes.retiming import doubtful_pairs, narrowed_to
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.administration import CaseFilter
 from ireefleet_jobs.spec.labels import REMATCH_OF
 from ireefleet_jobs.spec.requests import JobComparison
 from ireefleet_jobs.timing.comparison_jobs import compare_jobs
-from ireefleet_jobs.timing.history import Point, Series
 
 
 def rematch(store: Store, wanted: JobComparison, user: str) -> tuple[Job, list[Digest]]:
@@ -33,17 +32,26 @@ def rematch(store: Store, wanted: JobComparison, user: str) -> tuple[Job, list[D
 
 
 def case_history(store: Store, wanted: CaseFilter, user: str) -> list[CaseHistory]:
-    histories = store.case_histories
-    if found := histories.find(wanted, user):
+    if found := store.history.verdicts(wanted, user):
         return found
-    if histories.find(CaseFilter(name=wanted.name), user):
+    if store.history.verdicts(CaseFilter(name=wanted.name), user):
         raise NotFoundError(f"No result of {wanted.name!r} fits. Leave out the target or a label.")
-    programs = histories.programs()
+    programs = store.history.programs()
     advice = suggest(wanted.name, programs) if programs else "Run it first."
     raise NotFoundError(f"No job has a program or a case called {wanted.name!r}. {advice}")
 
 
-def with_shifts_explained(store: Store, series: Series) -> Series:
+def time_history(store: Store, wanted: CaseFilter, user: str) -> list[Series]:
+    if found := store.history.times(wanted, user):
+        return [_with_shifts_explained(store, series) for series in found]
+    programs = store.history.programs(are_timed=True)
+    advice = suggest(wanted.name, programs) if programs and wanted.name not in programs else ""
+    raise NotFoundError(
+        f"Nothing like {wanted.name!r} was timed. {advice or 'Run it with --benchmark.'}"
+    )
+
+
+def _with_shifts_explained(store: Store, series: Series) -> Series:
     """Each shift gets what differs between its job and the one before it."""
 
     def explained(before: Point, after: Point) -> Point:

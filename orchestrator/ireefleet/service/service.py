@@ -10,10 +10,9 @@ from ireefleet_jobs.base.errors import (
     MissingFilesError,
     NotFoundError,
     RequestError,
-    suggest,
 )
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.changes.case_history import CaseHistory
+from ireefleet_jobs.changes.history import CaseHistory, Series
 from ireefleet_jobs.planning.workflows import job_of, workflow_job
 from ireefleet_jobs.protocol.records import JobRecord
 from ireefleet_jobs.resolve.job import Job
@@ -27,13 +26,14 @@ from ireefleet_jobs.results.administration import (
     Role,
     rematches_of,
 )
-from ireefleet_jobs.results.changes import Diff
+from ireefleet_jobs.results.changes import Diff, GateRecord
 from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     NO_SCHEDULER,
     ArtifactRecord,
     AttemptLog,
+    FoundBaseline,
     JobState,
     JobSummary,
     Progress,
@@ -42,9 +42,8 @@ from ireefleet_jobs.results.report import (
 )
 from ireefleet_jobs.spec.frontends import is_mlir_text
 from ireefleet_jobs.spec.job_spec import JobSpec
-from ireefleet_jobs.spec.labels import REMATCH_OF, parse_labels
+from ireefleet_jobs.spec.labels import REMATCH_OF
 from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission
-from ireefleet_jobs.timing.history import Series
 from ireefleet_workers.attempts.blobs import lack_of_room
 from ireefleet_workers.base.software import installed_toolchain, known_flags, own_build
 
@@ -128,10 +127,19 @@ class FleetService(AdministrationService):
         found = self.jobs(rematches_of(before, after).replace(state=JobState.SUCCEEDED))
         return self.report(found[0].id) if found else None
 
-    def baseline(self, job_id: str, wanted: BaselineFilter) -> str | None:
-        self.store.baselines.remember(wanted)
-        labels = parse_labels(wanted.label)
-        return self.store.baselines.find(self.find(job_id), self.user.name, labels, wanted.name)
+    def baseline(self, job_id: str, wanted: BaselineFilter) -> FoundBaseline | None:
+        self.store.lines.remember(wanted)
+        if found := self.store.lines.baseline(self.find(job_id), wanted):
+            return FoundBaseline(**dict(self.summary(found[0])), doubt=found[1])
+        return None
+
+    def record_gate(self, job_id: str, record: GateRecord) -> None:
+        self.store.jobs.record_gate(self._own_job(job_id).id, record)
+
+    def gated_report(self, job_id: str) -> Report:
+        """Give its report with the latest gate that its owner held it to, as its page shows it."""
+        report = self.report(job_id)
+        return report.replace(**dict(self.store.jobs.gate_of(report.job) or {}))
 
     def case_history(self, wanted: CaseFilter) -> list[CaseHistory]:
         from ireefleet.service import changes
@@ -236,16 +244,10 @@ class FleetService(AdministrationService):
         if gone := self.store.artifacts.missing(digests):
             raise NotFoundError(f"`gc` has removed {min(gone)}, which it needs. Run its job again.")
 
-    def history(self, name: str, target: str | None) -> list[Series]:
+    def history(self, wanted: CaseFilter) -> list[Series]:
         from ireefleet.service import changes
 
-        if found := self.store.history.series(name, target, self.user.name):
-            return [changes.with_shifts_explained(self.store, series) for series in found]
-        programs = self.store.history.programs()
-        advice = suggest(name, programs) if programs and name not in programs else ""
-        raise NotFoundError(
-            f"Nothing like {name!r} was timed. {advice or 'Run it with --benchmark.'}"
-        )
+        return changes.time_history(self.store, wanted, self.user.name)
 
     def _own_job(self, reference: str) -> JobSummary:
         self._require(Role.SUBMIT)

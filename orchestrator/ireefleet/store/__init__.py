@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 from ireefleet.base.settings import Settings
 from ireefleet.store.artifacts import Artifacts
-from ireefleet.store.baselines import Baselines
-from ireefleet.store.case_histories import CaseHistories
 from ireefleet.store.database import Database
 from ireefleet.store.devices import Devices
 from ireefleet.store.history import History
 from ireefleet.store.job_holds import JobHolds
 from ireefleet.store.jobs import Jobs
 from ireefleet.store.lease import Leases
+from ireefleet.store.lines import Lines
 from ireefleet.store.location import open_blob_store
 from ireefleet.store.outbox import Webhooks
 from ireefleet.store.records import TaskRecords
@@ -33,8 +32,7 @@ class Store:
     devices: Devices
     history: History
     toolchains: Toolchains
-    baselines: Baselines
-    case_histories: CaseHistories
+    lines: Lines
     webhooks: Webhooks
     sessions: Sessions
     holds: JobHolds
@@ -55,8 +53,7 @@ class Store:
             Devices(database),
             History(database),
             Toolchains(database),
-            Baselines(database),
-            CaseHistories(database),
+            Lines(database),
             Webhooks(database),
             Sessions(database),
             JobHolds(database),

@@ -1,136 +1,193 @@
-"""The times of cases across jobs."""
+"""Read results along their lines of history: for a job's trends, and for a case over many jobs."""
 
-from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database, Row, in_batches
-from ireefleet.store.labels import read_labels
-from ireefleet.store.schema import jobs, timings
-from ireefleet_jobs.base.text import counted, printable
-from ireefleet_jobs.planning.flow import Verdict
+from ireefleet.store.database import Database, in_batches
+from ireefleet.store.labels import has_labels
+from ireefleet.store.lines import IS_IN_A_SUITE, Condition, earlier_in_line, line_jobs
+from ireefleet.store.schema import jobs, replaced_results, results
+from ireefleet_jobs.base.errors import UnavailableError
+from ireefleet_jobs.base.outcomes import Outcome, is_failure
+from ireefleet_jobs.changes.history import CaseHistory, Series, case_histories, time_series
+from ireefleet_jobs.changes.lines import JobResults, LineJob
+from ireefleet_jobs.changes.trends import REMEMBERED_RUNS, with_trends
+from ireefleet_jobs.results.administration import CaseFilter
+from ireefleet_jobs.results.pairing import UNNAMED
 from ireefleet_jobs.results.report import Result
-from ireefleet_jobs.timing.history import Point, Series
+from ireefleet_jobs.spec.labels import is_experiment, parse_labels
 
-_MOST_READ = 20_000
-_MOST_POINTS = 200
+MOST_RUNS = 200
+_MOST_JOBS, _MOST_READ = 1000, 20_000
+_HAS_FAILED = results.c.outcome.in_([each.value for each in Outcome if is_failure(each)])
+_REWRITE = sa.update(results).where(results.c.id == sa.bindparam("result"))
 
 
-def record_timings(
-    database: Database,
-    connection: sa.Connection,
-    results: Iterable[tuple[Row, Verdict, Result]],
-) -> None:
-    """Each with its job's row. A rematch times old builds, which are no news of a program."""
-    rows, now = [], datetime.now(UTC)
-    for job, verdict, result in results:
-        if (timing := result.timing) and not job.is_rematch:
-            threads = f", {counted(timing.threads, 'thread')}" if timing.threads else ""
-            series = Series(
-                program=result.program,
-                case=result.case or "",
-                target=result.column,
-                device_id=result.device_id or "",
-                method=f"{timing.hardware}, {timing.mode}{threads}",
-            )
-            figures = timing.model_dump(
-                include={"median_ms", "ci_low_ms", "ci_high_ms", "is_noisy"}
-            )
-            point = Point(
-                at=now, job=job.id, result=result.id, toolchain=result.toolchain or "", **figures
-            )
-            row = {"result_id": result.id, "program": result.program, "at": now.timestamp()}
-            row |= {"submitter": job.submitter, "job_name": "" if job.origin else job.name}
-            row |= {"source_path": verdict.source[0], "source_digest": verdict.source[1]}
-            rows.append(
-                row
-                | {
-                    "series": series.model_dump_json(),
-                    "point": point.model_dump_json(exclude_defaults=True),
-                }
-            )
-    if rows:
-        connection.execute(database.insert_or_replace(timings), rows)
+def outdate_later_trends(connection: sa.Connection, job_id: str) -> None:
+    """A job has ended or is reopened, which changes what the later jobs of its suite go by."""
+    job = connection.execute(sa.select(*jobs.c["suite", "number"]).filter_by(id=job_id)).one()
+    later = sa.select(jobs.c.id).filter_by(suite=job.suite).where(jobs.c.number >= job.number)
+    # Waiting for their locks could deadlock. One that is locked is being retried or removed.
+    traced = later.where(jobs.c.previous.is_not(None)).with_for_update(skip_locked=True)
+    if job.suite and (ids := connection.scalars(traced).all()):
+        connection.execute(sa.update(jobs).where(jobs.c.id.in_(ids)).values(previous=None))
 
 
 class History:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def programs(self, limit: int = 1000) -> list[str]:
-        """Those that were timed. It hops through the index, and so never reads their timings."""
+    def trace(self, job_id: str) -> tuple[str | None, dict[str, Result]]:
+        """Work out a job's trends, unless they are stored. A finished job's are then stored.
+
+        Gives the job before it, and the results whose stored form was out of date. Readers do this,
+        and not the scheduler, since it may take long for a large job.
+        """
+        with self._database.reading() as connection:
+            state = connection.execute(sa.select(jobs).filter_by(id=job_id)).one()
+            untraced = line_jobs(connection, jobs.c.id == job_id) if state.previous is None else []
+            if not untraced:
+                return state.previous or None, {}
+            previous, changed = _trace(connection, untraced[0])
+        if state.finished_at is not None:
+            with suppress(UnavailableError):  # A full disk must not keep anybody from reading.
+                self._store_trends(job_id, state.round, previous or "", changed)
+        return previous, {result.id: result for result in changed}
+
+    def _store_trends(self, job_id: str, round: int, previous: str, changed: list[Result]) -> None:
+        unchanged = sa.update(jobs).filter_by(id=job_id, round=round)
+        for batch in in_batches(changed):
+            bodies = [
+                {"result": each.id, "body": each.model_dump_json(exclude_defaults=True)}
+                for each in batch
+            ]
+            with self._database.writing() as connection:
+                if connection.execute(unchanged.values(previous=None)).rowcount:
+                    connection.execute(_REWRITE, bodies)
+        with self._database.writing() as connection:
+            connection.execute(unchanged.values(previous=previous))
+
+    def verdicts(self, wanted: CaseFilter, user: str, near: str | None = None) -> list[CaseHistory]:
+        """Give a history for each case and line. `near` keeps to the suite and branch of a job."""
+        return [
+            history
+            for case, line, is_cut_short in self._lines(wanted, user, sa.true(), near)
+            for history in case_histories(line, is_cut_short=is_cut_short)
+            if _is_wanted(history, case, wanted.target)
+        ]
+
+    def times(self, wanted: CaseFilter, user: str) -> list[Series]:
+        return [
+            series
+            for case, line, _ in self._lines(wanted, user, results.c.is_timed == sa.true())
+            for series in time_series(line)
+            if _is_wanted(series, case, wanted.target)
+        ]
+
+    def programs(self, *, are_timed: bool = False, limit: int = 1000) -> list[str]:
+        """List their names. It hops through an index, and so never reads all their results."""
+        following = sa.select(results.c.program).where(
+            results.c.program > sa.bindparam("last"),
+            sa.exists().where(jobs.c.id == results.c.job_id, IS_IN_A_SUITE),
+            results.c.is_timed == sa.true() if are_timed else sa.true(),
+        )
+        following = following.order_by(results.c.program).limit(1)
         names: list[str] = []
         with self._database.reading() as connection:
-            while len(names) < limit:
-                later = timings.c.program > (names[-1] if names else "")
-                if (
-                    name := connection.scalar(
-                        sa.select(sa.func.min(timings.c.program)).where(later)
-                    )
-                ) is None:
-                    break
+            while len(names) < limit and (
+                name := connection.scalar(following, {"last": names[-1] if names else ""})
+            ):
                 names.append(name)
         return names
 
-    def series(self, name: str, target: str | None, user: str = "") -> list[Series]:
-        """`name` is a program's, or PROGRAM/CASE. The user's own, or else everyone's, apart."""
-        case, rows = "", self._latest(name, user)
-        if not rows:
-            program, _, case = name.rpartition("/")
-            rows = self._latest(program, user)
-        groups: dict[tuple[str, str, int], list[Row]] = {}
-        for row, program_number in zip(rows, _tell_programs_apart(rows), strict=True):
-            groups.setdefault((row.submitter, row.series, program_number), []).append(row)
-        found = []
-        for (submitter, described, _), group in sorted(groups.items()):
-            series = Series.model_validate_json(described)
-            targets = (None, series.target, series.target.partition(" [")[0])
-            if case in ("", series.case) and target in targets:
-                points = [Point.model_validate_json(row.point) for row in group[:_MOST_POINTS]]
-                whose = series.replace(submitter=submitter, source=group[0].source_path)
-                found.append(whose.with_points(points[::-1]))
-        return self._with_their_jobs(found)
-
-    def _with_their_jobs(self, found: list[Series]) -> list[Series]:
-        about: dict[str, dict[str, object]] = {}
+    def _lines(
+        self, wanted: CaseFilter, user: str, kind: Condition, near: str | None = None
+    ) -> Iterator[tuple[str | None, list[JobResults], bool]]:
+        """Yield the case that is meant, each line's results, and whether the line goes further."""
+        labels = parse_labels(wanted.label)
+        conditions = [has_labels(labels)]
+        if wanted.submitter:
+            conditions.append(jobs.c.submitter == wanted.submitter)
         with self._database.reading() as connection:
-            labels = read_labels(connection, (p.job for series in found for p in series.points))
-            for batch in in_batches(labels):
-                rows = connection.execute(
-                    sa.select(*jobs.c["id", "name"]).where(jobs.c.id.in_(batch))
-                )
-                about |= {id: {"job_name": name, "labels": labels[id]} for id, name in rows}
-        return [
-            series.replace(points=[p.replace(**about.get(p.job, {})) for p in series.points])
-            for series in found
-        ]
+            for job in line_jobs(connection, jobs.c.id == near) if near else ():
+                conditions += [jobs.c.suite == job.suite, jobs.c.branch == job.branch]
+                conditions.append(~jobs.c.is_experiment | (jobs.c.id == near))
+            for program, case in _readings_of(wanted.name):
+                fits = kind & (results.c.program == program)
+                if case:
+                    fits &= results.c.case_name.in_([case, "", UNNAMED])
+                has_one = sa.exists().where(results.c.job_id == jobs.c.id, fits)
+                limit = _MOST_JOBS // 20 if near else _MOST_JOBS
+                if found := line_jobs(connection, has_one, *conditions, limit=limit):
+                    break
+            else:
+                return
+            if not is_experiment(labels):
+                found = [job for job in found if not job.is_experiment] or found
+            lines = defaultdict[tuple[str, ...], list[LineJob]](list)
+            for job in sorted(found, key=lambda job: (job.place, job.number), reverse=True):
+                lines[job.line].append(job)
+            for line in sorted(lines.values(), key=lambda line: _prominence(line, user)):
+                latest = _read_results(connection, [line[0].id], fits)[line[0].id]
+                shown = line[: min(MOST_RUNS, 1 + _MOST_READ // len(lines) // max(1, len(latest)))]
+                by_job = _read_results(connection, [job.id for job in shown], fits)
+                is_cut_short = len(shown) < len(line) or len(found) == limit
+                yield case, [(job, by_job[job.id]) for job in shown], is_cut_short
 
-    def _latest(self, program: str, user: str) -> Sequence[Row]:
-        """Newest first."""
-        query = sa.select(timings).filter_by(program=printable(program))
-        query = query.order_by(timings.c.at.desc()).limit(_MOST_READ)
-        with self._database.reading() as connection:
-            own = connection.execute(query.where(timings.c.submitter == user)).all()
-            return own or connection.execute(query).all()
+
+def _trace(connection: sa.Connection, job: LineJob) -> tuple[str | None, list[Result]]:
+    """Only a program that fails now, did of late, or has a trend already needs a look."""
+    earlier = earlier_in_line(connection, job)
+    is_own = (jobs.c.suite == job.suite) & (jobs.c.submitter == job.submitter)
+    own = line_jobs(connection, is_own, jobs.c.number < job.number, limit=REMEMBERED_RUNS)
+    recent_ids = {each.id for each in (*earlier[:REMEMBERED_RUNS], *own)}
+    bodies = connection.scalars(sa.select(replaced_results.c.body).filter_by(job_id=job.id))
+    replaced = [Result.model_validate_json(body) for body in bodies]
+    has_trend = (results.c.job_id == job.id) & results.c.body.contains('"trend":')
+    troubled = sa.select(results.c.program).distinct()
+    troubled = troubled.where(results.c.job_id.in_([job.id, *recent_ids]), _HAS_FAILED | has_trend)
+    programs = {*connection.scalars(troubled), *(each.program for each in replaced)}
+
+    @cache
+    def results_of(id: str) -> list[Result]:
+        fitting = (results.c.program.in_(batch) for batch in in_batches(programs))
+        return [each for fits in fitting for each in _read_results(connection, [id], fits)[id]]
+
+    stored = results_of(job.id)
+    recent = [*replaced, *(result for id in recent_ids for result in results_of(id))]
+    traced = with_trends(job, stored, ((each, results_of(each.id)) for each in earlier), recent)
+    changed = [new for old, new in zip(stored, traced, strict=True) if new != old]
+    return earlier[0].id if earlier else None, changed
 
 
-def _tell_programs_apart(rows: Sequence[Row]) -> list[int]:
-    """A number for each row. Rows are of one program if a chain of shared marks joins them: the
-    job's stated name, the source's path, or its content. So it may move, or be edited, over time.
-    """
-    joined = list(range(len(rows)))
+def _read_results(
+    connection: sa.Connection, job_ids: Sequence[str], fits: Condition
+) -> dict[str, list[Result]]:
+    query = sa.select(*results.c["job_id", "position", "body"])
+    rows = connection.execute(query.where(results.c.job_id.in_(job_ids), fits))
+    found: dict[str, list[Result]] = {id: [] for id in job_ids}
+    for row in sorted(rows, key=lambda row: row.position):
+        found[row.job_id].append(Result.model_validate_json(row.body))
+    return found
 
-    def root_of(index: int) -> int:
-        while joined[index] != index:
-            joined[index] = joined[joined[index]]
-            index = joined[index]
-        return index
 
-    first_with: dict[tuple[str, int, str], int] = {}
-    for index, row in enumerate(rows):
-        for kind, mark in enumerate((row.job_name, row.source_path, row.source_digest)):
-            if mark:
-                first = first_with.setdefault((row.submitter, kind, mark), index)
-                joined[root_of(index)] = root_of(first)
-    return [root_of(index) for index in range(len(rows))]
+def _readings_of(name: str) -> Iterator[tuple[str, str | None]]:
+    """As a program, or as PROGRAM/CASE. Both may have slashes in their names."""
+    yield name, None
+    for index in reversed(range(len(name))):
+        if name[index] == "/":
+            yield name[:index], name[index + 1 :]
+
+
+def _is_wanted(found: CaseHistory | Series, case: str | None, target: str | None) -> bool:
+    targets = (None, found.target, found.target.partition(" [")[0])
+    return case in (None, found.case) and target in targets
+
+
+def _prominence(line: Sequence[LineJob], user: str) -> tuple[bool, bool, int]:
+    """Put first the lines of a branch's speakers, then the user's own, then the longest."""
+    return not line[0].is_speaker, line[0].submitter != user, -len(line)

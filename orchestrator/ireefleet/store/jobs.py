@@ -11,7 +11,9 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from ireefleet.store.database import Database, in_batches
+from ireefleet.store.history import outdate_later_trends
 from ireefleet.store.labels import add_labels
+from ireefleet.store.lines import NEXT_NUMBER, place_in_line
 from ireefleet.store.outbox import note_end_of_job
 from ireefleet.store.provisional import drop_provisional, promote_provisional, was_promoted
 from ireefleet.store.results import add_bare_result, add_results
@@ -22,6 +24,7 @@ from ireefleet.store.schema import (
     job_artifacts,
     job_definitions,
     job_findings,
+    job_gates,
     job_notes,
     job_setups,
     job_tasks,
@@ -30,6 +33,7 @@ from ireefleet.store.schema import (
     results,
     tasks,
 )
+from ireefleet.store.setups import read_definition
 from ireefleet_jobs.base.errors import ConflictError, MissingFilesError, NotFoundError, RequestError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Step
@@ -40,24 +44,13 @@ from ireefleet_jobs.planning.flow import FallbackNote, Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts, closing_verdicts_elsewhere
 from ireefleet_jobs.protocol.steps.importing import Imported
 from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.results.changes import GateRecord
 from ireefleet_jobs.results.report import JobState, Result
 from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.tensors.signatures import Function
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
 SITES = TypeAdapter(list[Site])
-
-
-def read_definition(connection: sa.Connection, job_id: str) -> Job:
-    query = sa.select(job_definitions.c.body).filter_by(job_id=job_id)
-    return Job.model_validate_json(connection.execute(query).scalar_one())
-
-
-def read_setup(connection: sa.Connection, job_id: str) -> Setup:
-    """A workflow's jobs, and those of format 1, have none stored."""
-    if body := connection.scalar(sa.select(job_setups.c.body).filter_by(job_id=job_id)):
-        return Setup.model_validate_json(body)
-    return Setup.of(read_definition(connection, job_id))
 
 
 def read_findings(connection: sa.Connection, job_id: str) -> dict[str, list[Site]]:
@@ -153,7 +146,7 @@ def add_child(connection: sa.Connection, parent_id: str, key: str, job: Job) -> 
     if found := connection.scalar(earlier):
         return str(found)
     job = job.replace(priority=min(job.priority, parent.priority))  # Its token's cap holds.
-    row = _new_row(job, parent.submitter, key)
+    row = _new_row(job, parent.submitter, key) | {"number": connection.scalar(NEXT_NUMBER)}
     connection.execute(
         sa.insert(jobs), row | {"via_server": parent.via_server, "parent": parent_id}
     )
@@ -187,8 +180,9 @@ class Jobs:
         row = _new_row(job, submitter, key) | {"via_server": via_server, "origin": origin}
         job_id = str(row["id"])
         definition = {"job_id": job_id, "body": job.model_dump_json()}
-        setup = {"job_id": job_id, "body": Setup.of(job).model_dump_json()}
+        setup = Setup.of(job)
         with self._database.writing() as connection:
+            row |= place_in_line(connection, job_id, job, setup, submitter, origin)
             if not connection.scalar(self._database.insert_new(jobs).returning(jobs.c.id), row):
                 earlier = sa.select(jobs.c.id).filter_by(submitter=submitter, submission_key=key)
                 first = str(connection.execute(earlier).scalar_one())
@@ -201,7 +195,9 @@ class Jobs:
                     )
                 return first
             connection.execute(sa.insert(job_definitions), definition)
-            connection.execute(sa.insert(job_setups), setup)
+            connection.execute(
+                sa.insert(job_setups), {"job_id": job_id, "body": setup.model_dump_json()}
+            )
             add_labels(connection, job_id, job.labels)
             if explained := [{"result_id": each, "job_id": job_id} for each in explains]:
                 connection.execute(sa.insert(explanations), explained)
@@ -229,6 +225,16 @@ class Jobs:
             self._database.lock_artifacts(connection)
             if not connection.execute(job.values(is_pinned=is_pinned)).rowcount:
                 raise NotFoundError(f"Job {job_id} has just been removed. Run it again.")
+
+    def record_gate(self, job_id: str, record: GateRecord) -> None:
+        row = {"job_id": job_id, "body": record.model_dump_json()}
+        with self._database.writing() as connection:
+            connection.execute(self._database.insert_or_replace(job_gates), row)
+
+    def gate_of(self, job_id: str) -> GateRecord | None:
+        with self._database.reading() as connection:
+            body = connection.scalar(sa.select(job_gates.c.body).filter_by(job_id=job_id))
+        return GateRecord.model_validate_json(body) if body else None
 
     def cancel(self, job_id: str) -> None:
         """Takes effect at once, with no scheduler. A running one sees it and stops the work."""
@@ -308,7 +314,9 @@ class Jobs:
                 connection.execute(failed.values(shared_key=None))
             connection.execute(sa.delete(results).where(unexpected))
             drop_provisional(connection, job_id)
-            connection.execute(sa.delete(job_notes).filter_by(job_id=job_id))
+            for table in (job_notes, job_gates):
+                connection.execute(sa.delete(table).filter_by(job_id=job_id))
+            outdate_later_trends(connection, job_id)
             # Under another key the plan no longer finds them, and the job's log still does.
             has_failed = sa.exists().where(tasks.c.id == job_tasks.c.task_id, tasks.c.has_failed)
             links = sa.update(job_tasks).filter_by(job_id=job_id).where(has_failed)
@@ -320,12 +328,13 @@ class Jobs:
         ending = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN)
         ended = connection.execute(ending.values(state=state.value, finished_at=time.time()))
         if ended.rowcount:
+            outdate_later_trends(connection, job_id)
             note_end_of_job(connection, job_id)
         return bool(ended.rowcount)
 
     def _give_the_rest(self, connection: sa.Connection, job_id: str, failure: Failure) -> None:
         """Give the failure to every case that has no verdict yet."""
-        promote_provisional(self._database, connection, job_id)
+        promote_provisional(connection, job_id)
         job, decided = read_definition(connection, job_id), decided_cases(connection, job_id)
         verdicts = closing_verdicts(job, failure, _known_functions(connection, job_id, job))
         noted = _with_notes(verdicts, open_notes(connection, job_id))
@@ -336,7 +345,7 @@ class Jobs:
             )
             so_far = {position: Result.model_validate_json(body) for position, body in rows}
             undecided += closing_verdicts_elsewhere(job, so_far, sites, failure)
-        add_results(self._database, connection, ((job_id, each) for each in undecided))
+        add_results(connection, ((job_id, each) for each in undecided))
 
     def _require_files(self, connection: sa.Connection, job_id: str, advice: str) -> None:
         self._database.lock_artifacts(connection)

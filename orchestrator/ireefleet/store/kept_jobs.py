@@ -5,10 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store.baselines import baselines_to_keep
 from ireefleet.store.database import Database
 from ireefleet.store.job_holds import IS_HELD
 from ireefleet.store.jobs import IS_OPEN
+from ireefleet.store.lines import baselines_to_keep
 from ireefleet.store.schema import explanations, jobs, results
 
 KeptJobs = sa.CompoundSelect[Any]
@@ -25,8 +25,8 @@ def kept_jobs(database: Database) -> KeptJobs:
     began = time.time()
     is_busy = IS_OPEN | IS_HELD
     with database.reading() as connection:
-        busy = connection.execute(sa.select(*jobs.c["id", "submitted_at"]).where(is_busy)).all()
-        baselines = baselines_to_keep(connection, [job.submitted_at for job in busy])
+        busy = connection.execute(sa.select(*jobs.c["id", "number"]).where(is_busy)).all()
+        baselines = baselines_to_keep(connection, [job.number for job in busy])
     found = sorted({*baselines, *(job.id for job in busy)})
     was_found = jobs.c.id.in_(sa.bindparam("found", found, expanding=True, literal_execute=True))
     is_kept = is_busy | jobs.c.is_pinned | was_found | (jobs.c.finished_at > began)

@@ -30,8 +30,3 @@ def has_labels(labels: Mapping[str, str]) -> sa.ColumnElement[bool]:
         for key, value in labels.items()
     )
     return sa.and_(sa.true(), *having)
-
-
-def has_any_key(*keys: str) -> sa.ColumnElement[bool]:
-    own = job_labels.alias()
-    return sa.exists().where(own.c.job_id == jobs.c.id, own.c.key.in_(keys))

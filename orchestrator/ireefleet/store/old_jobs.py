@@ -8,13 +8,11 @@ import sqlalchemy as sa
 from ireefleet.store import schema
 from ireefleet.store.database import Database
 from ireefleet.store.kept_jobs import KeptJobs
-from ireefleet.store.schema import device_events, jobs, results, series, timings
+from ireefleet.store.schema import device_events, jobs
 from ireefleet_jobs.results.administration import Retention
 
 _BATCH = 500
-_OF_A_JOB = [
-    table for table in schema.metadata.sorted_tables if "job_id" in table.c and table is not results
-]
+_OF_A_JOB = [table for table in schema.metadata.sorted_tables if "job_id" in table.c]
 
 
 def remove_old_jobs(database: Database, retention: Retention, kept: KeptJobs) -> int:
@@ -29,7 +27,6 @@ def remove_old_jobs(database: Database, retention: Retention, kept: KeptJobs) ->
         return len(job_ids)
     removed = sum(_remove(database, job_id, is_old) for job_id in job_ids)
     if age is not None:
-        _delete(database, series, series.c.updated_at <= cutoff)
         _delete(database, device_events, device_events.c.at <= cutoff)
     return removed
 
@@ -43,23 +40,11 @@ def _remove(database: Database, job_id: str, is_old: sa.ColumnElement[bool]) -> 
             return False
         hiding = sa.update(jobs).filter_by(id=job_id)
         connection.execute(hiding.values(is_removed=True, submission_key=job_id))
-    while _delete_results(database, job_id):
-        pass
     for table in _OF_A_JOB:
         _delete(database, table, table.c.job_id == job_id)
     with database.writing_in_the_background() as connection:
         connection.execute(sa.delete(jobs).filter_by(id=job_id))
     return True
-
-
-def _delete_results(database: Database, job_id: str) -> int:
-    """One batch of them."""
-    with database.writing_in_the_background() as connection:
-        query = sa.select(results.c.id).filter_by(job_id=job_id).limit(_BATCH)
-        ids = connection.scalars(query).all()
-        connection.execute(sa.delete(timings).where(timings.c.result_id.in_(ids)))
-        connection.execute(sa.delete(results).where(results.c.id.in_(ids)))
-    return len(ids)
 
 
 def _delete(database: Database, table: sa.Table, condition: sa.ColumnElement[bool]) -> None:

@@ -21,7 +21,7 @@ from ireefleet_jobs.base.errors import NotFoundError, RequestError
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.results.webhooks import Event, Webhook, WebhookSpec
-from ireefleet_jobs.spec.labels import BRANCH, is_in_line
+from ireefleet_jobs.spec.labels import BRANCH, is_experiment
 
 _SPECS = sa.select(webhooks.c.spec)
 
@@ -60,7 +60,8 @@ def note_quarantine(connection: sa.Connection, device_id: str, evidence: str) ->
 
 def _is_wanted(labels: dict[str, str], wanted: dict[str, str]) -> bool:
     """Who asks for a branch does not mean a pull request from one of that name."""
-    return wanted.items() <= labels.items() and (BRANCH not in wanted or is_in_line(labels, wanted))
+    is_meant = BRANCH not in wanted or is_experiment(labels) == is_experiment(wanted)
+    return is_meant and wanted.items() <= labels.items()
 
 
 def _read_specs(connection: sa.Connection) -> list[WebhookSpec]:

@@ -30,7 +30,7 @@ def add_provisional(
         connection.execute(database.insert_or_replace(provisional_results), rows)
 
 
-def promote_provisional(database: Database, connection: sa.Connection, job_id: str) -> None:
+def promote_provisional(connection: sa.Connection, job_id: str) -> None:
     """Make results of the verdicts that have none yet. Their rows stay, to tell a retry which."""
     own = provisional_results.c.job_id == job_id
     decided = sa.select(results.c.position).filter_by(job_id=job_id)
@@ -38,7 +38,7 @@ def promote_provisional(database: Database, connection: sa.Connection, job_id: s
     connection.execute(sa.delete(provisional_results).where(own, is_decided))
     bodies = connection.scalars(sa.select(provisional_results.c.body).where(own)).all()
     verdicts = (_verdict_json().validate_json(body) for body in bodies)
-    add_results(database, connection, ((job_id, verdict) for verdict in verdicts))
+    add_results(connection, ((job_id, verdict) for verdict in verdicts))
 
 
 def was_promoted(job_id: str) -> sa.ColumnElement[bool]:

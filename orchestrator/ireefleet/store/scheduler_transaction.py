@@ -15,7 +15,8 @@ from ireefleet.store.attempts import AttemptWriter, EndedAttempt
 from ireefleet.store.counters import CounterUpdates
 from ireefleet.store.database import in_batches
 from ireefleet.store.devices import DeviceWriter
-from ireefleet.store.jobs import IS_OPEN, SITES, add_child, read_definition, read_findings
+from ireefleet.store.history import outdate_later_trends
+from ireefleet.store.jobs import IS_OPEN, SITES, add_child, read_findings
 from ireefleet.store.outbox import note_end_of_job
 from ireefleet.store.provisional import add_provisional, drop_provisional
 from ireefleet.store.results import add_results
@@ -29,6 +30,7 @@ from ireefleet.store.schema import (
     task_artifacts,
     tasks,
 )
+from ireefleet.store.setups import read_definition
 from ireefleet_jobs.base.outcomes import INTERRUPTED, Step
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
@@ -239,12 +241,13 @@ class SchedulerTransaction:
             locked = self._execute(_LOCK_OPEN_JOBS, {"ids": [id for id, _ in batch]})
             current = [row for row in locked if (row.id, row.round) in verdicts]
             pairs = ((row.id, each) for row in current for each in verdicts[row.id, row.round])
-            add_results(self._store.database, self._connection, pairs)
+            add_results(self._connection, pairs)
             for row in current:
                 if row.id in self._complete:
                     job = sa.update(jobs).filter_by(id=row.id)
                     self._execute(job.values(state=_FINAL_STATE, finished_at=time.time()))
                     drop_provisional(self._connection, row.id)
+                    outdate_later_trends(self._connection, row.id)
                     note_end_of_job(self._connection, row.id)
                 elif row.state == JobState.QUEUED:
                     self.mark_started(row.id)

@@ -17,7 +17,7 @@ from sqlalchemy import (
     types,
 )
 
-REVISION = "0007"
+REVISION = "0008"
 
 
 class Text(TypeDecorator[str]):
@@ -72,6 +72,14 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
 )
 
+# The branches on which a token's jobs are everybody's baselines.
+speakers = Table(
+    "speakers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("branch", Text, primary_key=True),
+)
+
 # Of browsers that have signed in.
 sessions = Table(
     "sessions",
@@ -108,9 +116,20 @@ jobs = Table(
     Column("is_pinned", Boolean, nullable=False, server_default=false()),
     # Retention has begun to delete its rows, so nobody may see it any more.
     Column("is_removed", Boolean, nullable=False, server_default=false()),
+    # These place it in a line of history. `LineJob` says what each means.
+    Column("number", BigInteger, nullable=False, server_default="0", index=True),
+    Column("place", BigInteger, nullable=False, server_default="0"),
+    Column("suite", Text, nullable=False, server_default=""),  # Empty if it is in no line.
+    Column("branch", Text, nullable=False, server_default=""),
+    Column("is_experiment", Boolean, nullable=False, server_default=false()),
+    Column("targets", Text, nullable=False, server_default=""),
+    Column("toolchains", Text, nullable=False, server_default=""),
+    # The job that its stored trends are against. Empty if none; null until they are up to date.
+    Column("previous", Text),
     Index(None, "submitter", "submission_key", unique=True),
-    Index(None, "name", "submitted_at"),
-    Index(None, "state", "submitted_at"),
+    Index(None, "name", "number"),
+    Index(None, "state", "number"),
+    Index(None, "suite", "branch", "number"),
 )
 
 # Apart from `jobs`, since it may be megabytes, and SQLite writes a whole row for any change to it.
@@ -126,6 +145,13 @@ job_setups = Table(
     metadata,
     Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
     Column("body", Text, nullable=False),  # A Setup, which spares reading the definition.
+)
+
+job_gates = Table(
+    "job_gates",
+    metadata,
+    Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("body", Text, nullable=False),  # A GateRecord.
 )
 
 job_labels = Table(
@@ -210,33 +236,11 @@ results = Table(
     Column("program", Text, nullable=False, server_default=""),
     Column("target", Text, nullable=False, server_default=""),
     Column("case_name", Text, nullable=False, server_default=""),
-    Index(None, "program", "job_id"),
+    Column("is_timed", Boolean, nullable=False, server_default=false()),
+    Index(None, "program", "job_id", "case_name"),
+    Index(None, "is_timed", "program", "job_id"),
     Index(None, "job_id", "position", unique=True),
     Index(None, "job_id", "as_expected"),
-)
-
-series = Table(
-    "series",
-    metadata,
-    Column("key", Text, primary_key=True),  # Of a user's job, a program, a case and a target.
-    Column("recent", Text, nullable=False),  # A list of PastOutcomes, oldest first.
-    Column("updated_at", Double, nullable=False, server_default="0"),
-)
-
-timings = Table(
-    "timings",
-    metadata,
-    Column("result_id", Text, primary_key=True),
-    Column("program", Text, nullable=False),
-    Column("at", Double, nullable=False),
-    Column("series", Text, nullable=False),  # A Series, without points.
-    Column("point", Text, nullable=False),  # A Point.
-    Column("submitter", Text, nullable=False, server_default=""),
-    # Timings of one user that share any of these three are of one program.
-    Column("job_name", Text, nullable=False, server_default=""),  # Only if it was stated.
-    Column("source_path", Text, nullable=False, server_default=""),
-    Column("source_digest", Text, nullable=False, server_default=""),
-    Index(None, "program", "at"),
 )
 
 toolchains = Table(

@@ -8,7 +8,7 @@ import unicodedata
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
-from ireefleet.store.schema import tokens
+from ireefleet.store.schema import speakers, tokens
 from ireefleet_jobs.base.errors import NotFoundError, RequestError
 from ireefleet_jobs.base.text import is_one_line
 from ireefleet_jobs.results.administration import User
@@ -51,6 +51,8 @@ class Tokens:
                 raise RequestError(
                     f"There is a token for '{user.name}'. Revoke it, or take another name."
                 )
+            for branch in set(user.speaks_for):
+                connection.execute(sa.insert(speakers), {"name": user.name, "branch": branch})
 
     def revoke(self, name: str) -> None:
         with self._database.writing() as connection:
@@ -59,9 +61,15 @@ class Tokens:
                 or not connection.execute(sa.delete(tokens).filter_by(name=name)).rowcount
             ):
                 raise NotFoundError(f"There is no token for {name!r}. See `ireefleet token list`.")
+            connection.execute(sa.delete(speakers).filter_by(name=name))
 
     def users(self) -> list[User]:
-        return self._users(sa.true())
+        with self._database.reading() as connection:
+            grants = connection.execute(sa.select(speakers).order_by(speakers.c.branch)).all()
+        return [
+            user.replace(speaks_for=tuple(branch for name, branch in grants if name == user.name))
+            for user in self._users(sa.true())
+        ]
 
     def user_of(self, secret: str) -> User | None:
         return self.user_with_hash(hash_of(secret))

@@ -6,9 +6,11 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from ireefleet.store.database import Database
-from ireefleet.store.jobs import open_notes, read_setup
+from ireefleet.store.history import History
+from ireefleet.store.jobs import open_notes
 from ireefleet.store.labels import has_labels, read_labels
 from ireefleet.store.schema import job_tasks, jobs, results, tasks
+from ireefleet.store.setups import read_setup
 from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.text import is_one_line
@@ -26,7 +28,7 @@ from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.results.triage import group_failures
 from ireefleet_jobs.spec.labels import parse_labels
 
-_NEWEST_FIRST = (jobs.c.submitted_at.desc(), jobs.c.id.desc())
+_NEWEST_FIRST = (jobs.c.number.desc(), jobs.c.id.desc())
 
 
 _STATE = sa.select(*jobs.c["state", "submitted_at"]).where(jobs.c.id == sa.bindparam("job"))
@@ -90,22 +92,26 @@ class JobViews:
             conditions.append(jobs.c.submitted_at < time.time() - wanted.older_than)
         if wanted.before:  # By position, not by offset, so that new jobs do not shift the pages.
             last = jobs.alias()
-            position = sa.select(last.c.submitted_at, last.c.id).filter_by(
+            position = sa.select(last.c.number, last.c.id).filter_by(
                 id=self.find(wanted.before, user)
             )
-            conditions.append(
-                sa.tuple_(jobs.c.submitted_at, jobs.c.id) < position.scalar_subquery()
-            )
+            conditions.append(sa.tuple_(jobs.c.number, jobs.c.id) < position.scalar_subquery())
         return self._summaries(conditions, wanted.limit)
 
     def report(self, job_id: str) -> Report:
         with self._database.reading() as connection:
             # The state comes first: once it says finished, every result is there to be read.
             job = connection.execute(
-                sa.select(*jobs.c["name", "state", "waiting", "conclusion"]).filter_by(id=job_id)
+                sa.select(
+                    *jobs.c["name", "state", "waiting", "conclusion", "toolchains"]
+                ).filter_by(id=job_id)
             ).one()
+        previous, traced = History(self._database).trace(job_id)
+        with self._database.reading() as connection:
+            its_toolchain = connection.scalar(sa.select(jobs.c.toolchains).filter_by(id=previous))
             bodies = sa.select(results.c.body).filter_by(job_id=job_id).order_by(results.c.position)
             found = [Result.model_validate_json(body) for body in connection.scalars(bodies)]
+            found = [traced.get(result.id, result) for result in found]
             counts = _count_tasks(connection, job_id)
             notes = _notes(connection, job_id, job.state)
             labels = read_labels(connection, [job_id])[job_id]
@@ -130,6 +136,8 @@ class JobViews:
             conclusion=_conclusion(job.conclusion),
             labels=labels,
             setup=setup,
+            previous=previous,
+            previous_toolchain=None if its_toolchain == job.toolchains else its_toolchain,
         )
 
     def progress(self, job_id: str) -> Progress:

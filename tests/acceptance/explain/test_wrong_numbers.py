@@ -64,7 +64,7 @@ def test_wrong_numbers_are_explained_and_chance_is_no_failure(fleet, run, model)
     drawing = model("main (float[9] x) => (float[9] y) { r = RandomUniformLike(x)  y = Add(x, r) }")
     report = run(BURIED / "zero_pivot.onnx", drawing)
     assert [named(each) for each in fleet.explain(report.job).explanations] == [[("Det", "Det_42")]]
-    assert "draws random numbers (RandomUniformLike)" in report.results[1].message
+    assert "depends on random numbers (RandomUniformLike)" in report.results[1].message
 
 
 def test_a_fault_does_not_hide_a_later_one(explain):

@@ -138,7 +138,7 @@ def test_an_answer_from_random_numbers_is_no_verdict(run, seed):
 
     result = only(run(job_of(Noisy())))
     assert result.outcome == "ran"
-    assert "draws random numbers (RandomUniform)" in result.message
+    assert "depends on random numbers (RandomUniform)" in result.message
 
 
 def test_a_function_with_several_traces_is_not_left_out_in_silence(run):

@@ -69,10 +69,10 @@ def test_a_name_means_the_callers_own_job_and_history_keeps_users_apart(server):
     def history(fleet):
         return {tuple(point.job for point in each.points) for each in fleet.history("shared-name")}
 
-    assert history(mine) == {(jobs[0],)}
-    assert history(onlooker) == {(job,) for job in jobs}
+    assert history(mine) == history(onlooker) == {(job,) for job in jobs}
+    assert theirs.history("shared-name")[0].points[0].job == jobs[1]
     unrelated = mine.submit(job_of(adds(2.0), program=timed)).wait(120).job
-    assert history(mine) == {(jobs[0],), (unrelated,)}
+    assert history(mine) == {(job,) for job in (*jobs, unrelated)}
 
 
 def test_a_token_may_be_held_to_a_priority(server, remote):

@@ -129,7 +129,7 @@ def tried(served):
             "may: its folder": "pathlib.Path('note').write_text('x')",
             "may: a temporary file": "tempfile.NamedTemporaryFile().close()",
             "may: a data folder": f"read('{folder}/data/table')",
-            "may: a program": "subprocess.check_output(['ls', '/usr'])",
+            "may: a program": "subprocess.check_output(['ls', '/usr/lib'])",
             "may: a device file": "open('/dev/null', 'r+b').close()",
             "may: naming its thread": "pathlib.Path('/proc/thread-self/comm').write_text('x')",
             "a connection": f"connect(socket.AF_INET, {address})",
@@ -162,7 +162,7 @@ def build():
     urllib.request.urlopen("http://127.0.0.1:{closed.getsockname()[1]}")
 """)
         result = only(served.server.fleet().submit(f"{path}:build").wait(120))
-    assert (result.code, "confine" in result.message) == ("refused", True)
+    assert (result.code, "confine" in result.message) == ("bad_source", True)
 
 
 def test_even_unconfined_a_source_cannot_have_the_node_fetch_a_file_through_a_link(fleet, tmp_path):

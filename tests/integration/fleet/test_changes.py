@@ -45,7 +45,9 @@ def test_of_two_commits_each_change_is_named_and_only_the_broken_case_fails_the_
     nowhere = {"IREEFLEET_HOME": "/proc/nowhere"}
     of_files = cli("diff", "main.json", "pr.json", "--json=-", env=nowhere)
     assert (of_files.returncode, json.loads(of_files.stdout)["changes"]) == (1, report["changes"])
-    assert cli("show", "pr.json", "--baseline=main.json", "--fail-on=slower").returncode == 0
+    assert cli("show", "pr.json", "--baseline=main.json", "--fail-on=larger").returncode == 0
+    rolling = run("--baseline=main.json", "--json=./main.json")
+    assert (rolling.returncode, "main.json is the baseline" in rolling.stderr) == (2, True)
 
     (suite / "breaks.mlir").write_text(adds(1.0))
     third = run(*gate)
@@ -90,5 +92,28 @@ def test_a_job_that_left_something_out_or_is_of_another_model_hides_no_break(fle
     assert (gated.exit_status, gated.diff.before) == (1, whole.job)
     assert fleet.case_history("gated/other")[0].last_good.job == whole.job
     stranger = fleet.gate(run("another model", "2xf32=9"), "branch=partial", fail_on="slower")
-    assert (stranger.exit_status, "excuses no failure" in stranger.gate.message) == (1, True)
+    assert (stranger.exit_status, "judged by itself" in stranger.gate.message) == (1, True)
     assert "no slowdown could be seen" in fleet.gate(whole, whole, fail_on="slower").gate.message
+
+
+def needing(rows):
+    """Its temporary buffer takes 4 KiB for each row."""
+    wide, narrow = f"tensor<{rows}x1024xf32>", f"tensor<{rows}x1xf32>"
+    return f"""func.func @main(%a: {narrow}, %b: tensor<1x1024xf32>, %c: tensor<1024x1xf32>)
+        -> {narrow} {{
+      %0 = stablehlo.dot %a, %b : ({narrow}, tensor<1x1024xf32>) -> {wide}
+      %1 = util.optimization_barrier %0 : {wide}
+      %2 = stablehlo.dot %1, %c : ({wide}, tensor<1024x1xf32>) -> {narrow}
+      return %2 : {narrow}
+    }}"""
+
+
+def test_each_case_has_its_modules_own_memory_and_twice_that_fails_the_gate(fleet, run):
+    cases = [{"name": name} for name in "abc"]
+    small, large = (run(job_of(needing(n), *cases, program={"name": "m"})) for n in (4096, 8192))
+    for report, mebibytes in ((small, 16), (large, 32)):
+        for result in report.results:
+            assert result.run.peak_memory == pytest.approx(mebibytes << 20, rel=0.1)
+            assert result.run.load_ms > 0
+    assert fleet.gate(large, small).gate.message == "The gate fails: 3 more-memory."
+    assert fleet.gate(small, large).exit_status == 0

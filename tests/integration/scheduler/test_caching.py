@@ -123,9 +123,9 @@ def test_a_retry_does_not_make_a_new_failure_known(stage, store, submit):
 
 @pytest.mark.parametrize(
     ("second", "trend"),
-    [({}, "known"), ({"submitter": "another"}, None), ({"origin": "/elsewhere/job.toml"}, None)],
+    [({}, "known"), ({"submitter": "another"}, None), ({"origin": "/moved/job.toml"}, "known")],
 )
-def test_a_trend_is_of_one_users_job_from_one_place(stage, store, submit, second, trend):
+def test_a_trend_is_of_one_users_job_wherever_it_moves(stage, store, submit, second, trend):
     submit(compile_only(), origin="/here/job.toml")
     stage.fail(stage.up_to_compile(), Fault.DIAGNOSTIC)
     job = submit(compile_only(), **{"origin": "/here/job.toml"} | second)

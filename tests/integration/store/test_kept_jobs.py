@@ -20,7 +20,7 @@ def test_each_suite_on_a_branch_keeps_its_own_baseline(store, finish):
     finish("models", branch="main")
     models = finish("models", branch="main")
     assert left_by_gc(store) == {ops, models}
-    assert store.baselines.find(finish("ops"), "someone", {"branch": "main"}) == ops
+    assert store.lines.baseline(finish("ops"), BaselineFilter(label="branch=main")) == (ops, "")
 
 
 def test_what_a_gate_has_asked_for_by_other_labels_or_by_name_is_kept(store, settings, finish):
@@ -30,8 +30,8 @@ def test_what_a_gate_has_asked_for_by_other_labels_or_by_name_is_kept(store, set
     named = finish("nightly")
     finish("never asked for")
     latest = finish(branch="main", os="android")
-    assert service.baseline(latest, BaselineFilter(label=["branch=main", "os=linux"])) == linux
-    assert service.baseline(latest, BaselineFilter(name="nightly")) == named
+    assert service.baseline(latest, BaselineFilter(label=["branch=main", "os=linux"])).id == linux
+    assert service.baseline(latest, BaselineFilter(name="nightly")).id == named
     assert left_by_gc(store) == {linux, named, latest}
 
 

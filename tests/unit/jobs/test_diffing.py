@@ -1,29 +1,14 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from made_up import report, result, timed
 
-from ireefleet import CompileCost, Output, Report, RequestError, Result, Timing
+from ireefleet import CompileCost, Output, RequestError
 from ireefleet.reports.diff_markdown import diff_markdown
 from ireefleet.reports.diff_terminal import render_diff
 from ireefleet_jobs.changes.diffing import diff_reports
 from ireefleet_jobs.changes.gating import gated
 from ireefleet_jobs.changes.retiming import doubtful_pairs
-
-STEPS = {"error": "compile", "compiled": "compile", "imported": "import"}
-FINE = ("passed", "ran", "compiled", "imported", "skipped")
-
-
-def result(outcome="passed", program="p", case="main", target="cpu", **more):
-    usual = {
-        "id": f"{program}{case}{target}{outcome}",
-        "step": STEPS.get(outcome, "verify"),
-        "as_expected": outcome in FINE,
-    }
-    return Result(program=program, case=case, target=target, outcome=outcome, **usual | more)
-
-
-def report(*results, state="failed"):
-    return Report(job="j", name="n", state=state, steps={}, results=list(results))
 
 
 def diff(before, after, **options):
@@ -32,12 +17,6 @@ def diff(before, after, **options):
 
 def changes(before, after):
     return [(each.kind, each.label) for each in diff(before, after).changes]
-
-
-def timed(ms, artifact, **more):
-    samples = [ms * (1 + n / 1000) for n in range(12)]
-    figures = {"median_ms": ms, "ci_low_ms": ms, "ci_high_ms": ms, "samples_ms": samples}
-    return result(artifact=artifact, timing=Timing(**figures, heat=f"{ms}{artifact}", **more))
 
 
 @pytest.mark.parametrize(
@@ -49,13 +28,20 @@ def timed(ms, artifact, **more):
         ("error", "compiled", ["fixed"], 0, 0),
         ("mismatch", "passed", ["fixed"], 0, 0),
         ("mismatch", "mismatch", [], 0, 0),
-        ("mismatch", "error", ["different"], 0, 0),
-        ("passed", "ran", ["different"], 0, 0),
-        ("passed", "skipped", ["removed"], 0, 0),
+        ("mismatch", "error", ["failing-worse"], 0, 1),
+        ("mismatch", "crash", ["failing-worse"], 0, 1),
+        ("error", "timeout", ["failing-worse"], 0, 1),
+        ("error", "mismatch", ["different"], 0, 0),
+        ("passed", "ran", ["no-longer-checked"], 0, 1),
+        ("mismatch", "ran", ["no-longer-checked"], 0, 1),
+        ("passed", "compiled", ["no-longer-checked"], 0, 1),
+        ("ran", "passed", ["different"], 0, 0),
+        ("passed", "skipped", ["removed"], 0, 1),
         ("skipped", "passed", ["added"], 0, 0),
+        ("skipped", "crash", ["added"], 0, 1),
         ("compiled", "passed", [], 0, 0),
         ("compiled", "mismatch", [], 1, 3),  # Nobody knows whether it ran before.
-        ("mismatch", "compiled", [], 1, 0),
+        ("mismatch", "compiled", ["no-longer-checked"], 0, 1),
         ("passed", "lost", [], 1, 3),
         ("mismatch", "cancelled", [], 1, 3),
         ("unplaceable", "passed", [], 0, 0),
@@ -87,9 +73,8 @@ def test_renaming_cases_hides_no_break():
     assert changes([result()], [result("crash", case="new")]) == [("broke", "p/new on cpu")]
     two = [result(case="f"), result(case="g")]
     assert [kind for kind, _ in changes(two, [two[0], result(case="h")])] == ["removed", "added"]
-    assert [kind for kind, _ in changes(two, [result("error", case=c) for c in "xy"])] == [
-        "broke"
-    ] * 2
+    renamed = diff(two, [result("error", case=name) for name in "xy"])
+    assert renamed.objections(["worse"]) == {"added-failing": 2, "mostly-removed": 2}
 
 
 def test_another_route_is_the_same_case_but_another_variant_of_a_sweep_is_not():
@@ -102,7 +87,7 @@ def test_a_spread_case_pairs_by_device_and_a_failure_before_any_device_with_each
     gpus = [result(device_id="a"), result("mismatch", device_id="b")]
     assert changes(gpus, gpus[::-1]) == []
     assert changes(gpus, gpus[:1]) == [("removed", "p/main on cpu (b)")]
-    assert [kind for kind, _ in changes(gpus, [result("error")])] == ["broke", "different"]
+    assert [kind for kind, _ in changes(gpus, [result("error")])] == ["broke", "failing-worse"]
 
 
 def test_what_an_unfinished_job_lacks_is_not_removed():
@@ -157,12 +142,10 @@ def test_a_time_that_could_not_be_taken_again_is_not_passed_over():
     assert found.exit_status("slower") == 3
 
 
-def test_an_added_failure_fails_the_gate_if_asked_and_a_foreign_baseline_is_none():
+def test_an_added_failure_fails_the_gate_unless_a_stated_list_leaves_it_out():
     before, after = report(result(), result(program="q")), report(result(), result("crash", "r"))
     found = diff_reports(before, after)
     assert [gated(after, found, [k]).exit_status for k in ("broke", "added-failing")] == [0, 1]
-    alone = gated(after, diff_reports(report(result(program="z")), after), ["broke"])
-    assert (alone.exit_status, alone.changes) == (1, None)
     with pytest.raises(RequestError, match="Did you mean 'slower'"):
         found.exit_status("broke,slow")
 
@@ -186,6 +169,17 @@ _SIDES = st.dictionaries(
 def test_a_diff_backwards_is_its_mirror_and_a_job_equals_itself(before, after):
     mirror = {"broke": "fixed", "added": "removed", "different": "different"}
     mirror |= {value: key for key, value in mirror.items()}
-    forwards = {(mirror[c.kind], c.before, c.after) for c in diff(before, after).changes}
-    assert forwards == {(c.kind, c.after, c.before) for c in diff(after, before).changes}
+
+    def found(*sides):
+        """A change between two failures or to a weaker check has no mirror of its own kind."""
+        changes = diff(*sides).changes
+        lopsided = {"mismatch at verify", "error at compile", "ran"}
+        return {
+            (c.kind if c.kind in mirror else "different", c.before, c.after)
+            for c in changes
+            if not {c.was, c.now} <= lopsided
+        }
+
+    forwards = {(mirror[kind], new, old) for kind, old, new in found(before, after)}
+    assert forwards == found(after, before)
     assert changes(after, after[::-1]) == []

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from ireefleet import JobSpec, SpecError
 from ireefleet.submission.ci_labels import ci_labels
-from ireefleet_jobs.spec.labels import parse_labels
+from ireefleet_jobs.spec.labels import is_experiment, parse_labels
 
 GITHUB = {
     "GITHUB_ACTIONS": "true",
@@ -37,6 +39,24 @@ def test_ci_gives_the_commit_the_branch_and_the_run(environment, labels):
     run = RUNS.get(next(iter(environment)), "https://example.test/7")
     assert ci_labels(environment) == {"commit": "abc", "run": run, **labels}
     assert ci_labels(dict(list(environment.items())[1:])) == {}
+
+
+@pytest.mark.parametrize(
+    ("more", "event", "number"),
+    [
+        ({"GITHUB_REF": "refs/heads/gh-readonly-queue/main/pr-12-0abc"}, {}, "12"),
+        ({"GITHUB_EVENT_NAME": "issue_comment"}, {"issue": {"number": 12}}, "12"),
+        ({"GITHUB_EVENT_NAME": "issue_comment"}, None, "comment"),
+        ({}, {"workflow_run": {"event": "pull_request", "head_branch": "main"}}, "main"),
+        ({"GITHUB_HEAD_REF": "fix", "GITHUB_BASE_REF": "main"}, {}, "fix"),
+    ],
+)
+def test_a_pull_request_is_known_for_one_whatever_its_ref(tmp_path, more, event, number):
+    if event is not None:
+        (tmp_path / "event.json").write_text(json.dumps(event))
+    on_main = {"GITHUB_REF": "refs/heads/main", "GITHUB_EVENT_PATH": f"{tmp_path}/event.json"}
+    labels = ci_labels(GITHUB | on_main | more)
+    assert (is_experiment(labels), labels["base"], labels["pull_request"]) == (True, "main", number)
 
 
 def test_a_value_is_text_and_may_hold_anything_on_one_line():

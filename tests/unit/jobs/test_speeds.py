@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ireefleet_jobs.planning.workflows.bisect import narrow
 from ireefleet_jobs.results.report import Report, Result, Timing
 from ireefleet_jobs.timing.speeds import compare_recorded, speed_of
-from ireefleet_jobs.timing.statistics import Estimate, find_shifts, paired_ratio, unpaired_ratio
+from ireefleet_jobs.timing.statistics import Estimate, paired_ratio, unpaired_ratio
 
 
 @pytest.mark.parametrize(
@@ -46,24 +46,6 @@ def test_times_on_record_from_unlike_hardware_decide_nothing():
 
     assert (verdict("old").verdict, verdict("new").verdict) == ("slower", "inconclusive")
     assert "new against old" in verdict("new").note
-
-
-@pytest.mark.parametrize(
-    ("levels", "places"),
-    [
-        ([1] * 40, []),
-        ([1] * 20 + [3] + [1] * 20, []),
-        ([1] * 10 + [1.3] * 5, [10]),
-        ([1] * 30 + [1.5] * 6 + [1] * 30, [30, 36]),
-        ([1] * 20 + [1.02] * 20, []),
-        ([1, 1, 2, 2], []),
-    ],
-)
-def test_a_shift_is_a_new_level_that_lasts(levels, places):
-    chance = random.Random(2)
-    assert [
-        at for at, _ in find_shifts([level * chance.gauss(1, 0.02) for level in levels], 0.05)
-    ] == places
 
 
 @given(st.integers(1, 40), st.integers(0, 40), st.sets(st.integers(1, 80)))

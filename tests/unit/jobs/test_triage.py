@@ -1,8 +1,6 @@
-import pytest
-
 from ireefleet_jobs.results.causes import normalised
 from ireefleet_jobs.results.report import Result
-from ireefleet_jobs.results.triage import PastOutcome, group_failures, trend_of
+from ireefleet_jobs.results.triage import group_failures
 from ireefleet_workers.base.diagnostics import compiler_cause
 
 ILLEGAL = """model.mlir:{0}:10: error: failed to legalize operation 'torch.operator' that was \
@@ -28,21 +26,3 @@ def test_a_cause_has_the_operation_but_no_place_size_or_name():
 def test_groups_come_largest_first_and_leave_out_what_passed():
     groups = group_failures(map(result, ["rare", None, "common", "common"]))
     assert [(group.cause, group.count) for group in groups] == [("common", 2), ("rare", 1)]
-
-
-@pytest.mark.parametrize(
-    ("runs", "trend"),
-    [
-        ([("v1", None), ("v2", "x")], "new"),
-        ([("v1", "x"), ("v2", "x")], "known"),
-        ([("v1", "x"), ("v2", "y")], "different"),
-        ([("v1", "x"), ("v2", None)], "fixed"),
-        ([("v1", "x"), ("v1", None)], "flaky"),
-        ([("v1", None), ("v1", "x"), ("v1", "x")], "flaky"),
-        ([("v1", None), ("v1", "x"), ("v2", "x")], "known"),
-        ([("v1", None), ("v2", None)], None),
-    ],
-)
-def test_a_trend_is_flaky_only_if_nothing_had_changed(runs, trend):
-    *earlier, now = (PastOutcome.of(result(cause), version, 0) for version, cause in runs)
-    assert trend_of(result(runs[-1][1]), now, earlier, is_first_run=False) == trend

@@ -76,4 +76,7 @@ def test_junit_counts_only_a_checked_case_as_a_pass():
 
 
 def test_junit_of_an_unfinished_job_is_not_green():
-    assert junit_tags(report_of("passed", state="running")) == [[], [("error", "running")]]
+    assert junit_tags(report_of("passed", state="running")) == [
+        [],
+        [("error", "the rest of the job")],
+    ]

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import stat
 import threading
-import time
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -185,7 +184,7 @@ class Attempt:
         self._laid_out.append(temporary)
         environment = {"TMPDIR": str(temporary), **(environment or {})}
         confinement = self.pool.protection.for_child([self.scratch], readable)
-        log, began = ChildLog(), time.monotonic()
+        log = ChildLog()
         try:
             with stdout.open("xb") if stdout else nullcontext() as file:
                 process = start(
@@ -193,9 +192,10 @@ class Attempt:
                 )
             with self.watchdog.watching(process.pid, self.child_limits(who, seconds), log) as watch:
                 os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-            ended = ToolExit(
-                process.wait(), log.take(), time.monotonic() - began, watch.peak_memory
-            )
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            cpu_seconds = usage.ru_utime + usage.ru_stime
+            ended = ToolExit(process.returncode, log.take(), cpu_seconds, watch.peak_memory)
         finally:
             log.close()
         self.log += ended.output

@@ -44,6 +44,8 @@ class KnownPlaces:
     def has(self, use: PathUse) -> bool:
         if not use.path:
             return False
+        if use.path.startswith("/dev/shm/sem."):  # A lock, as a progress bar makes.
+            return True
         # What /proc/self leads to depends on who asks.
         path = use.path if use.path.startswith("/proc/") else os.path.realpath(use.path)
         folder = path

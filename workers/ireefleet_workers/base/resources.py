@@ -2,14 +2,26 @@
 
 import gc
 import os
+import platform
+import re
 import tempfile
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 
 from ireefleet_workers.base import cgroups
 
 LOCKS_VARIABLE = "IREEFLEET_LOCKS"
+
+
+@cache
+def cpu_name() -> str:
+    with suppress(OSError):
+        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return model[1]
+    return platform.machine()
 
 
 def usable_cores() -> int:

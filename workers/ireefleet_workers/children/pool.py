@@ -126,7 +126,8 @@ class ChildPool:
 
     def give_back(self, kind: ChildKind, child: WarmChild) -> None:
         surplus = [child]
-        if child.uses < _MOST_USES and child.status is None and not kind.runs_source:
+        is_spent = child.is_spent or child.uses >= _MOST_USES or kind.runs_source
+        if child.status is None and not is_spent:
             with self._lock:
                 self._idle.append(_IdleChild(kind, child, time.monotonic()))
                 alike = [each for each in self._idle if each.kind.group == kind.group]
@@ -186,6 +187,8 @@ class ChildPool:
             own.append(cache)
             environment |= dict.fromkeys(_CACHE_VARIABLES, str(cache))
         is_frontend = kind.name not in _MODULES
+        if is_frontend:  # PyTorch has already chosen a folder that all of a user's processes share.
+            environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "tmp")
         if is_frontend and self.protection.is_on and not self.protection.opens_the_users_home:
             # Libraries expect to read their settings there, and to keep their caches there.
             environment |= dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(folder / "tmp"))

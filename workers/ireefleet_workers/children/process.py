@@ -54,6 +54,7 @@ class ToolExit(NamedTuple):
     status: int
     output: str
     seconds: float
+    """Of the CPU, with that of the programs that it waited for."""
     peak_memory: int
     """The kernel's high-water mark, as last seen."""
 

@@ -40,6 +40,8 @@ class WarmChild:
     spins_when_idle: bool = False
     on_stuck: Callable[[], None] = lambda: None
     uses: int = 0
+    is_spent: bool = False
+    """It must serve no further task."""
     status: int | None = None
 
     def ask(

@@ -1,21 +1,18 @@
 """Find out what this machine has. Drivers are asked in children, so a broken one costs a note."""
 
 import os
-import platform
-import re
 import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
 
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, Node, toolchain_software
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_workers.attached.devices import unprobed_device, usual_emulators
 from ireefleet_workers.base.diagnostics import runtime_problem
 from ireefleet_workers.base.module_info import EMPTY_PROGRAM, code_in
-from ireefleet_workers.base.resources import usable_cores, usable_memory
+from ireefleet_workers.base.resources import cpu_name, usable_cores, usable_memory
 from ireefleet_workers.base.software import installed_frontends, installed_toolchain
 from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool
 from ireefleet_workers.children.process import child_environment
@@ -112,7 +109,7 @@ def _cpu_devices(node: str, prebuilt: PrebuiltSoftware | None) -> list[Device]:
     cpu = Device(
         id=f"{node}/cpu",
         kind="cpu",
-        name=_cpu_model(),
+        name=cpu_name(),
         arch=host.arch,
         uri="local-task",
         physical="cpu",
@@ -136,10 +133,3 @@ def _resolve_cpu(name: str) -> CodeTarget:
         check=True,
     )
     return next(code_in(resolved.stdout))
-
-
-def _cpu_model() -> str:
-    with suppress(OSError):
-        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return model[1]
-    return platform.machine()

@@ -151,7 +151,7 @@ class Worker:
             answer = self._answer(attempt)
         if attempt.first_outside_read:
             answer = answer.replace(read_outside=True)
-            attempt.log += f"This is not cached, since it read {attempt.first_outside_read}.\n"
+            attempt.log += f"\nThis is not cached, since it read {attempt.first_outside_read}.\n"
         failure = answer.failure and attribution.as_seen_here(answer.failure, attempt)
         is_sound = not failure or failure.is_programs
         attempt.release(after_failure=failure is not None, keeps_children=is_sound)

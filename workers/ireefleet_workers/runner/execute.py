@@ -1,7 +1,7 @@
 """Load a module on a device, call it, and bring the outputs back."""
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from iree._runtime_libs import _runtime as rt
 
 from ireefleet_workers.runner.assertions import AssertionLog
+from ireefleet_workers.runner.costs import CostMeter
 from ireefleet_workers.runner.outputs import OutputReader
 from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
 
@@ -29,15 +30,22 @@ def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer
         OutputReader(device, is_cpu=is_cpu),
         AssertionLog(OutputReader(device, is_cpu=is_cpu)),
     )
-    loaded = LoadedModule(request, buffers, imports=[log.module()])
+    imports = [log.module()]
+    meter = CostMeter(request, device, is_cpu=is_cpu)
+    loaded = LoadedModule(request, buffers, imports=imports, when_loaded=meter.note_loaded)
     outputs, assertions = list[list[Header]](), list[list[Header]]()
+    cost = None
     for call in loaded.calls:
         results = loaded.invoke(call)
+        cost = meter.figures()  # Before the outputs are copied for us.
         outputs.append([reader.read(results.get_variant(i)) for i in range(len(results))])
         assertions.append(log.take())
     reader.erase()
     log.reader.erase()
-    return {"outputs": outputs, "assertions": assertions}, [*reader.data, *log.reader.data]
+    return {"outputs": outputs, "assertions": assertions, "cost": cost}, [
+        *reader.data,
+        *log.reader.data,
+    ]
 
 
 class Call(NamedTuple):
@@ -56,6 +64,7 @@ class LoadedModule:
         *,
         streamed: bool = False,
         imports: Sequence[Any] = (),
+        when_loaded: Callable[[], None] = lambda: None,
     ) -> None:
         instance, self.device = _instance(), _device(request["device"])
         with open(request["module"], "rb") as file:  # noqa: PTH123
@@ -65,6 +74,7 @@ class LoadedModule:
         parameters = rt.create_io_parameters_module(instance, *_providers(request["parameters"]))
         self.hal = rt.create_hal_module(instance, self.device)
         self.context = rt.VmContext(instance, [parameters, self.hal, *imports, module])
+        when_loaded()
         self._module, self._is_cpu, data = module, _is_cpu(request), iter(buffers)
         self.calls = [self._prepare(call, data, streamed) for call in request["calls"]]
 

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 
 from ireefleet_jobs.iree.toolchains import Toolchain
+from ireefleet_jobs.results.report import RunCost
 from ireefleet_workers.attempts.attempt import Attempt
+from ireefleet_workers.base.resources import cpu_name
 from ireefleet_workers.children.warm import Response
 from ireefleet_workers.children.watchdog import ChildLimits
 from ireefleet_workers.runner.wire import Header, Payload
 from ireefleet_workers.sessions.failures import advising_on_a_crash, refusal
 from ireefleet_workers.sessions.session import CallOutputs, DeviceSession, ModuleCalls, TimingSetup
+
+_MOST_LEFT_BEHIND = 2 << 20
+"""IREE's CPU device keeps its temporary buffers, which would hide what the next module needs."""
 
 
 class RunnerSession(DeviceSession):
@@ -38,6 +43,10 @@ class RunnerSession(DeviceSession):
 
     def call(self, limits: ChildLimits) -> CallOutputs:
         reply, tensors = self._ask(limits, self._loading | {"op": "run"}, self._tensors)
+        if reply["cost"]:
+            is_cpu = self.uri.startswith("local-")
+            self.cost = RunCost(**reply["cost"], hardware=cpu_name() if is_cpu else "")
+            self._runner.is_spent |= is_cpu and self.cost.peak_memory > _MOST_LEFT_BEHIND
         return CallOutputs(reply["outputs"], reply["assertions"], tensors)
 
     def prepare_timing(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.resolve.job import Parameters
+from ireefleet_jobs.results.report import RunCost
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.children.watchdog import ChildLimits
 from ireefleet_workers.runner.wire import Header, Payload
@@ -56,6 +57,8 @@ class DeviceSession(ABC):
         self.attempt, self.uri, self.toolchain = attempt, uri, toolchain
         self.for_timing = for_timing
         self.warnings: tuple[str, ...] = ()
+        self.cost: RunCost | None = None
+        """Of its latest `call`, where that can be told apart from the runtime's own."""
         self.cpu_seconds = 0.0
         """What it has used of this machine while timing, which is thus no other program's noise."""
 

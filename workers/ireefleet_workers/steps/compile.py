@@ -18,6 +18,7 @@ from ireefleet_workers.attempts.compiler import (
     require_success,
     run_compiler_quickly,
 )
+from ireefleet_workers.base.resources import cpu_name
 from ireefleet_workers.children.process import ToolExit
 from ireefleet_workers.children.watchdog import TaskFailedError
 
@@ -48,6 +49,7 @@ def run(request: CompileRequest, attempt: Attempt) -> Compiled:
         peak_memory=max(earlier.peak_memory, ended.peak_memory),
         size=attempt.made.get(compiled.digest),
         dispatches=_dispatches(attempt),
+        hardware=cpu_name(),
     )
     # Whatever else the compiler wrote was asked for, by `keep_ir` or by a flag.
     files = attempt.keep_all(folder, ".", but={*request.files, MODULE_FILE})

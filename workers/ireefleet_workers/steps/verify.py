@@ -38,6 +38,4 @@ def run(request: VerifyRequest, attempt: Attempt) -> Verified:
         verified = Verified.model_validate_json(reply["answer"])
     for each in kept:
         attempt.keep_bytes(each)
-    if session.warnings:
-        return verified.replace(warnings=(*verified.warnings, *session.warnings))
-    return verified
+    return verified.replace(warnings=(*verified.warnings, *session.warnings), cost=session.cost)

@@ -5,7 +5,7 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.protocol.answers import Answer
 from ireefleet_jobs.protocol.calls import Execution
 from ireefleet_jobs.protocol.requests import Request
-from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.results.report import Output, RunCost
 from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.traits import Traits
@@ -15,6 +15,7 @@ class Verified(Answer):
     compared: bool = False
     outputs: tuple[Output, ...] = ()
     metrics: Metrics | None = None
+    cost: RunCost | None = None
     traits: tuple[Traits, ...] = ()
     """Of each output, if the run is a reference."""
 

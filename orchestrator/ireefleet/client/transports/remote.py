@@ -13,7 +13,7 @@ from ireefleet.client.transports import chunks_of
 from ireefleet.client.transports.connection import HttpConnection
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.base.value import Digest, Value
-from ireefleet_jobs.changes.case_history import CaseHistory
+from ireefleet_jobs.changes.history import CaseHistory, Series
 from ireefleet_jobs.devices.health import DeviceAction, DeviceStatus
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
@@ -27,11 +27,13 @@ from ireefleet_jobs.results.administration import (
     Retention,
     User,
 )
+from ireefleet_jobs.results.changes import GateRecord
 from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.report import (
     ArtifactRecord,
     AttemptLog,
+    FoundBaseline,
     JobState,
     JobSummary,
     Progress,
@@ -40,7 +42,6 @@ from ireefleet_jobs.results.report import (
 )
 from ireefleet_jobs.results.webhooks import Webhook, WebhookSpec
 from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission
-from ireefleet_jobs.timing.history import Series
 
 _SMALL, _AT_ONCE = 64 << 10, 256
 
@@ -103,9 +104,12 @@ class HttpTransport:
     def resubmit(self, reference: str, wanted: Resubmission, key: str | None) -> str:
         return self._queue(f"jobs/{_segment(reference)}/resubmit", wanted, key)
 
-    def baseline(self, job_id: str, wanted: BaselineFilter) -> str | None:
+    def baseline(self, job_id: str, wanted: BaselineFilter) -> FoundBaseline | None:
         found = self._call("GET", f"jobs/{_segment(job_id)}/baseline", params=_query(wanted))
-        return str(found["id"]) if found else None
+        return FoundBaseline.model_validate(found) if found else None
+
+    def record_gate(self, job_id: str, record: GateRecord) -> None:
+        self._call("PUT", f"jobs/{_segment(job_id)}/gate", json=record.model_dump(mode="json"))
 
     def case_history(self, wanted: CaseFilter) -> list[CaseHistory]:
         listed = self._call("GET", "case-history", params=_query(wanted))
@@ -175,9 +179,9 @@ class HttpTransport:
     def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]:
         return list(self._call("POST", f"devices/{action}", json=list(references)))
 
-    def history(self, name: str, target: str | None) -> list[Series]:
-        wanted = {"name": name} | ({"target": target} if target else {})
-        return [Series.model_validate(each) for each in self._call("GET", "history", params=wanted)]
+    def history(self, wanted: CaseFilter) -> list[Series]:
+        listed = self._call("GET", "history", params=_query(wanted))
+        return [Series.model_validate(each) for each in listed]
 
     def toolchains(self) -> list[RegisteredToolchain]:
         return [

@@ -17,7 +17,7 @@ from ireefleet.reports.html.matrix import Matrix
 from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
-from ireefleet_jobs.changes.case_history import CaseRun
+from ireefleet_jobs.changes.history import CaseRun
 from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation_text import show_error, size_of
 from ireefleet_jobs.results.report import Report, Result, Span

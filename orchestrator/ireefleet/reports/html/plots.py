@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from ireefleet_jobs.base.units import show_duration
+from ireefleet_jobs.changes.history import Point
 from ireefleet_jobs.results.explanation import ErrorPoint
 from ireefleet_jobs.results.report import Span, Timing
-from ireefleet_jobs.timing.history import Point
 
 WIDTH = 1000
 _MOST_LANES = 200

@@ -5,18 +5,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from ireefleet.server.api.common import Caller, Key
-from ireefleet_jobs.changes.case_history import CaseHistory
 from ireefleet_jobs.changes.diffing import THRESHOLD
-from ireefleet_jobs.results.administration import (
-    BaselineFilter,
-    CaseFilter,
-)
-from ireefleet_jobs.results.changes import Diff
-from ireefleet_jobs.results.report import (
-    JobSummary,
-)
+from ireefleet_jobs.changes.history import CaseHistory, Series
+from ireefleet_jobs.results.administration import BaselineFilter, CaseFilter
+from ireefleet_jobs.results.changes import Diff, GateRecord
+from ireefleet_jobs.results.report import FoundBaseline, JobSummary
 from ireefleet_jobs.spec.requests import JobComparison
-from ireefleet_jobs.timing.history import Series
 
 router = APIRouter()
 
@@ -30,9 +24,15 @@ def compare_jobs(wanted: JobComparison, service: Caller, idempotency_key: Key = 
 @router.get("/jobs/{job}/baseline")
 def find_baseline(
     job: str, wanted: Annotated[BaselineFilter, Query()], service: Caller
-) -> JobSummary | None:
+) -> FoundBaseline | None:
     """The earlier job with these labels that this one is to be held against, if there is one."""
-    return service.summary(found) if (found := service.baseline(job, wanted)) else None
+    return service.baseline(job, wanted)
+
+
+@router.put("/jobs/{job}/gate", status_code=204)
+def record_gate(job: str, record: GateRecord, service: Caller) -> None:
+    """Keep the verdict of a gate on one of your jobs, for that job's page."""
+    service.record_gate(job, record)
 
 
 @router.get("/diff")
@@ -54,6 +54,6 @@ def read_case_history(wanted: Annotated[CaseFilter, Query()], service: Caller) -
 
 
 @router.get("/history")
-def read_history(name: str, service: Caller, target: str | None = None) -> list[Series]:
+def read_history(wanted: Annotated[CaseFilter, Query()], service: Caller) -> list[Series]:
     """The times of a program, or of PROGRAM/CASE, on each device, with their shifts."""
-    return service.history(name, target)
+    return service.history(wanted)

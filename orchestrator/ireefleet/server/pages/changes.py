@@ -13,13 +13,13 @@ from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.changes.diffing import THRESHOLD, diff_reports
 from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
 from ireefleet_jobs.results.administration import CaseFilter, JobFilter, rematches_of
-from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, TimedCase, Unchecked
+from ireefleet_jobs.results.changes import ChangeKind, Diff, PairedCase
 from ireefleet_jobs.results.report import JobSummary
 from ireefleet_jobs.spec.requests import JobComparison
 
 router = APIRouter()
 _MOST_CHOICES, _CASES_PER_PAGE = 50, 20
-_SECTIONS = (*ChangeKind, "times", "unchecked")
+_SECTIONS = (*ChangeKind, "times", "unchecked", "known")
 
 
 @router.get("/compare")
@@ -34,7 +34,9 @@ def compare(
 ) -> Response:
     choices = service.jobs(JobFilter(limit=_MOST_CHOICES))
     if not before.strip() or not after.strip():
-        return browsers.show(request, "compare", choices=choices)
+        latest = service.store.lines.latest()
+        usual = {"before": latest and service.store.lines.previous(latest), "after": latest}
+        return browsers.show(request, "compare", choices=choices, query=usual)
     old, new = service.report(before.strip()), service.report(after.strip())
     rematch = _latest_rematch(service, old.job, new.job)
     is_timing = bool(rematch and not rematch.state.is_finished)
@@ -82,6 +84,7 @@ def cases(
     target: str = "",
     label: str = "",
     submitter: str = "",
+    all: str = "",
     page: Page = 1,
 ) -> Response:
     query, found, problem = (
@@ -98,10 +101,10 @@ def cases(
         request,
         "cases",
         404 if problem else 200,
-        programs=service.store.case_histories.programs(1000),
-        query=query,
+        programs=service.store.history.programs(),
+        query=query | filled_in(all=all),
         problem=problem,
-        histories=paged(sorted(found, key=lambda each: -len(each.runs)), page, _CASES_PER_PAGE),
+        histories=paged(found, page, _CASES_PER_PAGE),
         total=len(found),
         page=page,
         size=_CASES_PER_PAGE,
@@ -112,7 +115,10 @@ def _latest_rematch(service: FleetService, before: str, after: str) -> JobSummar
     return next(iter(service.jobs(rematches_of(before, after))), None)
 
 
-def _rows_of(diff: Diff, section: str) -> Sequence[Change | TimedCase | Unchecked]:
-    if section == "times":
-        return diff.times
-    return diff.unchecked if section == "unchecked" else diff.of_kind(section)
+def _rows_of(diff: Diff, section: str) -> Sequence[PairedCase]:
+    others: dict[str, Sequence[PairedCase]] = {
+        "times": diff.times,
+        "unchecked": diff.unchecked,
+        "known": diff.known,
+    }
+    return others.get(section, diff.of_kind(section))

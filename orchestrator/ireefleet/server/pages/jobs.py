@@ -35,7 +35,7 @@ def job_page(
     page: Page = 1,
 ) -> Response:
     job = service.summary(reference)
-    report = service.report(job.id)
+    report = service.gated_report(job.id)
     matrix = Matrix.of(report.results, q, show, cause)
     is_explanation = report.conclusion and "explanations" in report.conclusion.details
 
@@ -46,7 +46,7 @@ def job_page(
         job=job,
         report=report,
         progress=None if report.state.is_finished else service.progress(job.id),
-        earlier=None if report.conclusion else service.store.baselines.run_before(job),
+        earlier=report.previous or service.store.lines.previous(job.id),
         matrix=matrix,
         rows=paged(matrix.rows, page),
         query={"q": q, "show": show, "cause": cause},
@@ -68,7 +68,7 @@ def explanation_folder(service: Caller, reference: str, result_id: str) -> Respo
 def download(service: Caller, reference: str, suffix: str) -> Response:
     if suffix not in _DOWNLOADS:
         raise NotFoundError("There is no such download. The job's page lists them.")
-    report = service.report(reference)
+    report = service.gated_report(reference)
     name = f"{report.job}.{suffix}"
     match suffix:
         case "zip":

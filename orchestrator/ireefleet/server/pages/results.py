@@ -24,6 +24,7 @@ router = APIRouter()
 @router.get("/results/{result_id}")
 def result_page(request: Request, service: Caller, result_id: str) -> Response:
     job_id, result = service.store.records.result(result_id)
+    result = service.store.history.trace(job_id)[1].get(result.id, result)
     job, evidence = service.summary(job_id), evidence_of(service.store, result)
     return show(
         request,
@@ -39,14 +40,15 @@ def result_page(request: Request, service: Caller, result_id: str) -> Response:
 
 
 def _history_of(service: FleetService, job: JobSummary, result: Result) -> dict[str, Any]:
-    """On its job's branch, if that has one."""
+    """Along its job's line. For a pull request, along that of the branch that it is for."""
     name = result.program if has_no_case_name(result) else f"{result.program}/{result.case}"
-    query = {"name": name, "target": result.stated_column, "submitter": job.submitter}
-    labels = [f"{BRANCH}={job.labels[BRANCH]}"] if BRANCH in job.labels else []
-    found = service.store.case_histories.find(CaseFilter.of(query | {"label": labels}), "")
+    query = {"name": name, "target": result.stated_column}
+    found = service.store.history.verdicts(CaseFilter.of(query), job.submitter, near=job.id)
     own = (each for each in found if any(run.result == result.id for run in each.runs))
-    if not (history := next(own, None)) or len(history.runs) < 2:
+    history = next(own, found[0] if found else None)
+    if not history or [run.result for run in history.runs] == [result.id]:
         return {}
+    labels = [f"{BRANCH}={history.branch}"] if history.branch else []
     return {"history": history, "history_query": query | {"label": shlex.join(labels)}}
 
 

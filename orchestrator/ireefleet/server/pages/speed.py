@@ -6,6 +6,7 @@ from ireefleet.server.api.common import Caller
 from ireefleet.server.browsers import show
 from ireefleet.server.pages.common import Page, paged
 from ireefleet_jobs.base.errors import NotFoundError
+from ireefleet_jobs.results.administration import CaseFilter
 
 router = APIRouter()
 _SERIES_PER_PAGE = 10
@@ -13,10 +14,10 @@ _SERIES_PER_PAGE = 10
 
 @router.get("/history")
 def history(request: Request, service: Caller, name: str = "", page: Page = 1) -> Response:
-    programs = service.store.history.programs()
+    programs = service.store.history.programs(are_timed=True)
     name, found, problem = name.strip() or next(iter(programs), ""), [], ""
     try:
-        found = service.history(name, None) if name else []
+        found = service.history(CaseFilter.of({"name": name})) if name else []
     except NotFoundError as error:
         problem = str(error)
     return show(
@@ -26,7 +27,7 @@ def history(request: Request, service: Caller, name: str = "", page: Page = 1) -
         programs=programs,
         name=name,
         problem=problem,
-        found=paged(sorted(found, key=lambda each: -len(each.points)), page, _SERIES_PER_PAGE),
+        found=paged(found, page, _SERIES_PER_PAGE),
         total=len(found),
         page=page,
         size=_SERIES_PER_PAGE,

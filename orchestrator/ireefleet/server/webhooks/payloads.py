@@ -72,8 +72,8 @@ def _new_failures(job: JobSummary, store: Store) -> tuple[str | None, list[Chang
     report = store.views.report(job.id)
     if report.conclusion or REMATCH_OF in job.labels:
         return None, []
-    baseline = store.baselines.run_before(job)
+    baseline = report.previous
     nothing = Report(job="", name="", state=report.state, steps={}, results=[])
     diff = diff_reports(store.views.report(baseline) if baseline else nothing, report)
-    kinds = (ChangeKind.BROKE, ADDED_FAILING)
+    kinds = (ChangeKind.BROKE, ADDED_FAILING, ChangeKind.FAILING_WORSE)
     return baseline, [change for change in diff.changes if change.is_among(kinds)]
