@@ -83,6 +83,7 @@ _HOMES = (
     *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
     *("iree.toolchains", "spec.job_spec", "spec.tensors"),
     *("results.report", "results.administration"),
+    *("results.bisection", "results.explanation", "tensors.metrics"),
     *("results.speed", "results.changes", "results.webhooks", "changes.history"),
 )
 

@@ -50,7 +50,7 @@ class Hosts:
         eventually(lambda: answers(f"{url}/healthz", verify=verify), 120, pause=0.5)
         fleet = Fleet(url, token=TOKEN)
         eventually(lambda: len([n for n in fleet.nodes() if n.slots]) == nodes, 60, pause=0.5)
-        assert {node.confinement.split(".")[0] for node in fleet.nodes()} == {"strict"}
+        assert {node.confinement.split(",")[0] for node in fleet.nodes()} == {"default"}
         return fleet
 
 

@@ -32,7 +32,7 @@ def test_two_jobs_are_timed_again_in_turns_and_each_joins_the_history(fleet, run
     assert compare_recorded(before, after, 0.05).results[0].comparison.verdict == "faster"
     (series,) = fleet.history("growing/main")
     assert [point.job for point in series.points][:2] == [before.job, after.job]
-    assert series.finding.startswith("Too little")
+    assert series.finding.endswith(f"from job {after.job} on, not yet confirmed.")
     with pytest.raises(NotFoundError, match="Did you mean 'growing'"):
         fleet.history("growin")
 

@@ -63,7 +63,7 @@ def test_a_job_whose_removal_is_cut_short_is_not_seen_and_goes_the_next_time(
     result = store.views.report(job).results[0]
     age(store, 6)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(old_jobs, "_delete_results", lambda *_: 1 / 0)
+        patch.setattr(old_jobs, "_delete", lambda *_: 1 / 0)
         garbage.collect(store, RULE)
     assert store.views.latest(JobFilter()) == []
     with pytest.raises(NotFoundError):
