@@ -120,7 +120,12 @@ def releases(folder, suite, config, old, new):
     sides = [json.loads(Path(folder, f"{name}.json").read_text()) for name in ("old", "new")]
     command = [IREEFLEET, "diff", *(side["job"] for side in sides), f"--home={folder}", "--json=-"]
     diff = json.loads(subprocess.run(command, capture_output=True).stdout)
-    ours = sorted((change["kind"], change["program"]) for change in diff["changes"])
+    plainer = {"failing-worse": "different", "no-longer-checked": "different"}
+    ours = sorted(
+        (plainer.get(change["kind"], change["kind"]), change["program"])
+        for change in diff["changes"]
+        if not any(word in change["kind"] for word in ("compiles", "memory", "loads"))
+    )
     theirs = sorted(plain_diff(*sides))
     print(dict(Counter(kind for kind, _ in ours)), diff["differences"], sep="\n")
     print(f"{diff['compared']} compared; only in one of the two: {set(ours) ^ set(theirs) or None}")

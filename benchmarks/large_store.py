@@ -32,21 +32,20 @@ def copy_job(store, job_id, copies):
         )
 
     jobs, tasks, links = schema.jobs, schema.tasks, schema.job_tasks
-    attempts, results, timings = schema.attempts, schema.results, schema.timings
+    attempts, results = schema.attempts, schema.results
     definitions = schema.job_definitions
     own = sa.select(links.c.task_id).filter_by(job_id=job_id)
     for number in copies:
         new, shift = sa.literal(f"{number:012}"), sa.literal(-number * 2 * CASES)
         with store.database.writing() as connection:
             earlier = {"submitted_at": jobs.c.submitted_at - number, "submission_key": new}
+            earlier |= dict.fromkeys(("number", "place"), jobs.c.number - number)
             copy(jobs, jobs.c.id == job_id, id=new, **earlier)
             copy(definitions, definitions.c.job_id == job_id, job_id=new)
             copy(tasks, tasks.c.id.in_(own), id=tasks.c.id + shift, shared_key=sa.null())
             copy(links, links.c.job_id == job_id, job_id=new, task_id=links.c.task_id + shift)
             copy(attempts, attempts.c.task_id.in_(own), task_id=attempts.c.task_id + shift)
             copy(results, results.c.job_id == job_id, job_id=new, id=new + results.c.id)
-            timed = timings.c.result_id.in_(sa.select(results.c.id).filter_by(job_id=job_id))
-            copy(timings, timed, result_id=new + timings.c.result_id, at=timings.c.at - number)
     with store.database.writing() as connection:
         if not store.database.is_sqlite:  # As its own daemon would in time.
             connection.exec_driver_sql("ANALYZE")
@@ -78,6 +77,7 @@ def measure(server, report):
             "result": page(f"/results/{report.results[0].id}"),
             "devices": page("/devices"),
             "history": page("/history"),
+            "cases": page(f"/cases?name={report.results[0].name}"),
             "compare": page(f"/compare?before={1:012}&after={report.job}"),
         }
         return {name: median_seconds(act) for name, act in acts.items()}

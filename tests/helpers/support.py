@@ -61,6 +61,18 @@ def matmul(rows, size=256):
     }}"""
 
 
+def needing(rows):
+    """MLIR whose temporary buffer takes 4 KiB for each row."""
+    wide, narrow = f"tensor<{rows}x1024xf32>", f"tensor<{rows}x1xf32>"
+    return f"""func.func @main(%a: {narrow}, %b: tensor<1x1024xf32>, %c: tensor<1024x1xf32>)
+        -> {narrow} {{
+      %0 = stablehlo.dot %a, %b : ({narrow}, tensor<1x1024xf32>) -> {wide}
+      %1 = util.optimization_barrier %0 : {wide}
+      %2 = stablehlo.dot %1, %c : ({wide}, tensor<1024x1xf32>) -> {narrow}
+      return %2 : {narrow}
+    }}"""
+
+
 def job_of(source, *cases, target=(), program=None, **settings):
     cases = [Case(**case) for case in cases]
     targets = [Target(**each) for each in ([target] if isinstance(target, dict) else target)]

@@ -37,7 +37,7 @@ EXAMPLES = {
     "explain": ("explain nightly", "explain nightly resnet --budget 10m"),
     "repro": ("repro nightly resnet --out repro",),
     "bisect": ("bisect model.onnx --good 3.11.0 --bad 3.14.0",),
-    "diff": ("diff yesterday today", "diff main.json fix.json --fail-on broke,slower"),
+    "diff": ("diff yesterday today", "diff main.json fix.json --fail-on worse,slower"),
     "history": ("history resnet --label branch=main",),
     "compare": ("compare model.onnx --target cpu --target vulkan", "compare yesterday today"),
     "doctor": ("doctor",),

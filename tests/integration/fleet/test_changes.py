@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from support import CASES, adds, job_of, only
+from support import CASES, adds, job_of, needing, only
 
 from ireefleet import RequestError
 
@@ -94,18 +94,6 @@ def test_a_job_that_left_something_out_or_is_of_another_model_hides_no_break(fle
     stranger = fleet.gate(run("another model", "2xf32=9"), "branch=partial", fail_on="slower")
     assert (stranger.exit_status, "judged by itself" in stranger.gate.message) == (1, True)
     assert "no slowdown could be seen" in fleet.gate(whole, whole, fail_on="slower").gate.message
-
-
-def needing(rows):
-    """Its temporary buffer takes 4 KiB for each row."""
-    wide, narrow = f"tensor<{rows}x1024xf32>", f"tensor<{rows}x1xf32>"
-    return f"""func.func @main(%a: {narrow}, %b: tensor<1x1024xf32>, %c: tensor<1024x1xf32>)
-        -> {narrow} {{
-      %0 = stablehlo.dot %a, %b : ({narrow}, tensor<1x1024xf32>) -> {wide}
-      %1 = util.optimization_barrier %0 : {wide}
-      %2 = stablehlo.dot %1, %c : ({wide}, tensor<1024x1xf32>) -> {narrow}
-      return %2 : {narrow}
-    }}"""
 
 
 def test_each_case_has_its_modules_own_memory_and_twice_that_fails_the_gate(fleet, run):

@@ -21,6 +21,8 @@ from ireefleet_jobs.spec.json_schema import job_schema
 
 FIRST = ROOT / "tests/formats/1"
 CACHED_FAILURE = ROOT / "tests/formats/1-cached-failure/store.sql"
+SIXTH = ROOT / "tests/formats/6"
+"""Thirty nightlies of `main`, where `add` breaks in the 12th and `product` grows in the 21st."""
 STORED = json.loads((FIRST / "report.json").read_text())
 
 
@@ -46,7 +48,7 @@ def verdicts(results):
 
 
 def restore(dump, home, database_url=None):
-    """A dump of SQLite's as a store of revision 0001. Its rows are copied into PostgreSQL."""
+    """A dump of SQLite's as a store of its revision. Its rows are copied into PostgreSQL."""
     with closing(sqlite3.connect(home / "fleet.db")) as database:
         database.executescript(dump.read_text())
     if not database_url:
@@ -55,7 +57,7 @@ def restore(dump, home, database_url=None):
     with old.connect() as source, new.begin() as target:
         alembic = config.Config(attributes={"connection": target})
         alembic.set_main_option("script_location", "ireefleet.store:migrations")
-        command.upgrade(alembic, "0001")
+        command.upgrade(alembic, source.scalar(sa.text("SELECT version_num FROM alembic_version")))
         (schema := sa.MetaData()).reflect(target)
         for table in schema.sorted_tables:
             target.execute(table.delete())
@@ -98,6 +100,51 @@ def test_a_store_of_the_first_format_opens_whole_and_finishes_its_queue(tmp_path
         assert len(fleet.history("double")[0].points) == 1
         assert [user.name for user in fleet.tokens()] == ["ci"]
         assert verdicts(fleet.job("queued").wait(timeout=600).results) == verdicts(report.results)
+
+
+def test_a_series_of_the_first_format_goes_on(tmp_path, database_url, monkeypatch):
+    restore(FIRST / "store.sql", tmp_path, database_url)
+    monkeypatch.setenv("LOGNAME", "user")
+    with Fleet(home=tmp_path, db=database_url) as fleet:
+        fleet.job("queued").cancel()
+        report = fleet.submit(FIRST / "job.toml").wait(timeout=600)
+        (history,) = fleet.case_history("double/timed")[:1]
+        series = fleet.history("double/timed")
+    assert report.previous == STORED["job"]
+    assert {each.trend for each in report.results if each.outcome == "mismatch"} == {"known"}
+    assert [run.job for run in history.runs] == [STORED["job"], report.job]
+    # Only another machine's hardware starts another series.
+    assert len({each.method for each in series}) == len(series)
+    assert [point.job for each in series for point in each.points] == [STORED["job"], report.job]
+
+
+def test_a_month_of_two_branches_in_revision_6_opens_whole_and_goes_on(
+    tmp_path, database_url, monkeypatch
+):
+    restore(SIXTH / "store.sql", tmp_path, database_url)
+    stored = json.loads((SIXTH / "report.json").read_text())
+    del stored["steps"]  # `gc` had removed its tasks.
+    monkeypatch.setenv("LOGNAME", "ci")
+    with Fleet(home=tmp_path, db=database_url) as fleet:
+        jobs = {job.labels["commit"]: job.id for job in fleet.jobs(limit=100)}
+        assert_keeps(fleet.job(jobs["main-12"]).report().model_dump(mode="json"), stored)
+        assert [len(fleet.job(id).report().results) for id in jobs.values()] == [2] * 36
+        main, dev = fleet.history("product")
+        assert (len(main.points), len(dev.points)) == (30, 6)
+        assert [each.job for each in main.points + dev.points if each.shift] == [jobs["main-21"]]
+
+        labels = {"branch": "main", "commit": "main-31"}
+        job = fleet.submit(SIXTH / "nightly.toml", adjust=lambda spec: spec.replace(labels=labels))
+        report = job.wait(timeout=600)
+        failure = report.results[1]
+        assert (report.previous, failure.trend) == (jobs["main-30"], "known")
+        assert (failure.failing_since.job, failure.failing_since.jobs) == (jobs["main-12"], 20)
+        assert fleet.gate(report, "branch=main").exit_status == 0
+        assert (
+            sum(len(each.points) for each in fleet.history("product", labels={"branch": "main"}))
+            == 31
+        )
+        assert fleet.case_history("add")[0].last_good.job == jobs["main-11"]
 
 
 def test_a_failure_that_the_first_format_cached_is_tried_again(tmp_path, database_url):
