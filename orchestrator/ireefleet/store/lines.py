@@ -34,7 +34,7 @@ from ireefleet_jobs.spec.labels import BASE, BRANCH, COMMIT, REMATCH_OF, is_expe
 Condition = sa.ColumnElement[bool]
 
 _MOST_EARLIER = 400
-_MOST_SUITES = 20
+_MOST_LINES = 20
 _SEARCH_REMEMBERED = 90 * 86400
 """Seconds. Without an end, each gate that names a commit would keep a job for good."""
 _STRANGER = (
@@ -118,7 +118,7 @@ def _suite_of(connection: sa.Connection, job: Job, setup: Setup, origin: str) ->
         namesakes.filter_by(origin=origin, targets=targets).limit(1)
     ).first():
         return str(same.suite)
-    for other in _latest_of_each_suite(line_jobs(connection, jobs.c.name == job.name)):
+    for other in _latest_of_each_line(line_jobs(connection, jobs.c.name == job.name)):
         # The first release kept no origin.
         fits = share_most_programs if other.origin is None else are_one_suite
         if share_a_target(targets, other.targets) and (
@@ -128,11 +128,11 @@ def _suite_of(connection: sa.Connection, job: Job, setup: Setup, origin: str) ->
     return None
 
 
-def _latest_of_each_suite(latest: Iterable[LineJob]) -> list[LineJob]:
-    by_suite: dict[str, LineJob] = {}
+def _latest_of_each_line(latest: Iterable[LineJob]) -> list[LineJob]:
+    by_line: dict[tuple[str, ...], LineJob] = {}
     for job in latest:
-        by_suite.setdefault(job.suite, job)
-    return list(by_suite.values())[:_MOST_SUITES]
+        by_line.setdefault(job.line, job)
+    return list(by_line.values())[:_MOST_LINES]
 
 
 def earlier_in_line(connection: sa.Connection, job: LineJob) -> list[LineJob]:
@@ -173,7 +173,7 @@ def _baselines(
     fits = _fits(wanted)
     setup = read_setup(connection, job.id)
     others = line_jobs(connection, fits, jobs.c.suite != job.suite, jobs.c.number < job.number)
-    for suite in (job.suite, *(each.suite for each in _latest_of_each_suite(others))):
+    for suite in dict.fromkeys(each.suite for each in (job, *_latest_of_each_line(others))):
         condition = fits & (jobs.c.suite == suite)
         trusted = _before(connection, job, condition, _trusted_by(job))
         for found in (trusted or _before(connection, job, condition, [sa.true()]))[:1]:
