@@ -16,6 +16,8 @@ REMEMBERED_RUNS = 8
 _BY_URGENCY = (Trend.NEW, Trend.DIFFERENT, Trend.FIXED, Trend.KNOWN, None)
 _OF_THE_ENVIRONMENT = (Step.INSTALL, Step.IMPORT, Step.REFERENCE)
 """These steps read packages and files that no fingerprint covers, and which may be mended."""
+_NOT_OF_THE_CASE = (*NO_VERDICT, Outcome.SKIPPED, Outcome.DISAGREED)
+"""These outcomes depend on the rest of their job."""
 
 
 class Run(NamedTuple):
@@ -50,7 +52,7 @@ def is_flaky(result: Result, others: Iterable[Result]) -> bool:
     """Whether a case has both passed and failed with nothing changed, on one device."""
 
     def counts(each: Result) -> bool:
-        return each.outcome not in NO_VERDICT and each.step not in _OF_THE_ENVIRONMENT
+        return each.outcome not in _NOT_OF_THE_CASE and each.step not in _OF_THE_ENVIRONMENT
 
     def contradicts(other: Result) -> bool:
         devices = {result.device_id, other.device_id} - {None}

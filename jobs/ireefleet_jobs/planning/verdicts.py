@@ -18,7 +18,7 @@ from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.signatures import Function
 
-_NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path", "golden_times", "origin"}
+_NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path", "origin"}
 _UPDATE = "Take it off the list, or run with --update-expected."
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from ireefleet.bundle.report import read_report
 from ireefleet.client.connection import FleetConnection
 from ireefleet.client.handle import JobHandle
-from ireefleet_jobs.base.errors import ForbiddenError, NotFoundError, RequestError, at
+from ireefleet_jobs.base.errors import FleetError, NotFoundError, RequestError, at
 from ireefleet_jobs.changes.diffing import diff_reports
 from ireefleet_jobs.changes.gating import gated, judged_by_itself
 from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
@@ -171,7 +171,7 @@ class Differ:
 def record_gate(fleet: FleetConnection, report: Report) -> None:
     """Have the job's page show its gate. That of another user's job, or of a file, is not kept."""
     if report.gate and report.state.is_finished:
-        with suppress(ForbiddenError, NotFoundError):
+        with suppress(FleetError):  # The verdict must not be lost over that.
             record = GateRecord(gate=report.gate, changes=report.changes)
             fleet._transport.record_gate(report.job, record)
 

@@ -178,9 +178,9 @@ def _baselines(
         trusted = _before(connection, job, condition, _trusted_by(job))
         for found in (trusted or _before(connection, job, condition, [sa.true()]))[:1]:
             doubt = "" if trusted else _STRANGER.format(found.submitter, found.branch or "'*'")
-            if suite != job.suite:
+            if suite != job.suite and wanted.name in (None, job.name):
                 theirs = read_setup(connection, found.id)
-                if not (wanted.name or share_most_programs(setup, theirs)):
+                if not share_most_programs(setup, theirs):
                     continue
                 if not (
                     are_one_suite(setup, theirs) and share_a_target(job.targets, found.targets)

@@ -136,7 +136,7 @@ class JobViews:
             conclusion=_conclusion(job.conclusion),
             labels=labels,
             setup=setup,
-            previous=previous,
+            previous=None if its_toolchain is None else previous,  # `gc` may have removed it.
             previous_toolchain=None if its_toolchain == job.toolchains else its_toolchain,
         )
 

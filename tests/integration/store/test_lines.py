@@ -68,6 +68,7 @@ def test_a_suite_goes_on_in_another_checkout_but_a_namesake_does_not_join_it(run
     assert "the same --name" in run.gate(namesake).gate.message
     renamed = run.gate(run(both, name="request 7", source="same"))
     assert (renamed.exit_status, renamed.diff.before) == (0, moved)
+    assert run.gate(run(both, name="edited"), "request 7").exit_status == 0
 
 
 def test_a_board_and_the_nodes_cpu_are_two_lines_and_a_new_target_continues_one(run):
@@ -190,6 +191,7 @@ def test_a_source_that_never_parsed_has_a_history_under_its_programs_name(store,
     [
         ({}, {"outcomes": "mismatch"}, "flaky"),
         ({"outcomes": "crash"}, {}, "flaky"),
+        ({"outcomes": "crash"}, {"outcomes": "skipped"}, None),
         ({}, {"outcomes": "mismatch", "source": "edited"}, "new"),
         ({}, {"outcomes": "mismatch", "toolchain": "3.12.0"}, "new"),
         ({}, {"outcomes": "mismatch", "fields": {"device_id": "another"}}, "new"),
