@@ -68,7 +68,8 @@ def outputs_in(folder):
     for path in sorted(folder.glob("*.pickle")):
         saved = pickle.loads(path.read_bytes())
         for got, want, declared in saved["outputs"]:
-            if got.dtype.kind == "f" and got.dtype == want.dtype and got.shape == want.shape:
+            is_alike = got.dtype == want.dtype and got.shape == want.shape
+            if got.dtype.kind == "f" and got.size and is_alike:
                 outputs.append((path.stem, saved["outcome"], got, want, declared))
                 of_type[got.dtype, got.shape].append(got)
     for name, outcome, got, want, declared in outputs:

@@ -26,6 +26,7 @@ def differences(
                 found.append(Difference.model_validate({"what": what, "of": column, **sides}))
     if before and after:
         programs = dict.fromkeys((old.program, new.program) for old, new in pairs)
+        programs |= dict.fromkeys((name, name) for name in after.programs)
         for columns in by_columns:
             old_flags, new_flags = (
                 _flags_of(setup, column)

@@ -70,6 +70,8 @@ def _between_verdicts(old: Result, new: Result) -> Changed | None:
     was_compared = old.outcome in (Outcome.PASSED, Outcome.MISMATCH)
     if _stopped_short(new, of=old) or (was_compared and new.outcome == Outcome.RAN):
         return Changed(ChangeKind.NO_LONGER_CHECKED, f"{was}, now only {new.outcome}")
+    if was_compared and (change := _between_checks(old, new)):
+        return change
     if is_failure(old.outcome) != is_failure(new.outcome):
         kind = ChangeKind.BROKE if is_failure(new.outcome) else ChangeKind.FIXED
         return Changed(kind, f"{was}, now {_now(new)}")
@@ -84,6 +86,20 @@ def _between_verdicts(old: Result, new: Result) -> Changed | None:
         return Changed(ChangeKind.DIFFERENT, f"{was}: {old.cause}; now: {new.cause}")
     if old.outputs and new.outputs and (other := _other_outputs(old.outputs, new.outputs)):
         return Changed(ChangeKind.DIFFERENT, other)
+    return None
+
+
+def _between_checks(old: Result, new: Result) -> Changed | None:
+    """Find an output that is newly wrong or unchecked, where the case's outcome would hide that."""
+    if not old.fingerprint:  # Earlier releases named no outputs.
+        return None
+    has_broken = is_failure(new.outcome) and not is_failure(old.outcome)
+    newly_wrong = [name for name in new.wrong_outputs if name not in old.wrong_outputs]
+    if old.wrong_outputs and newly_wrong:
+        return Changed(ChangeKind.FAILING_WORSE, f"{newly_wrong[0]} was right, and is wrong now")
+    if len(new.unchecked_outputs) > len(old.unchecked_outputs) and not has_broken:
+        name = next(name for name in new.unchecked_outputs if name not in old.unchecked_outputs)
+        return Changed(ChangeKind.NO_LONGER_CHECKED, f"nothing would catch a wrong {name} now")
     return None
 
 

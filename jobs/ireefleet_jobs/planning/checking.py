@@ -82,6 +82,8 @@ def check_case(
         outputs=list(verified.answer.outputs),
         metrics=verified.answer.metrics,
         run=verified.answer.cost,
+        wrong_outputs=list(verified.answer.wrong_outputs),
+        unchecked_outputs=list(verified.answer.unchecked_outputs),
     )
     if failure := verified.answer.failure:
         failure = failure if answers else _owning_up_to_inputs(failure, calls)

@@ -102,7 +102,9 @@ def most_telling(ask: _Asking, calls: tuple[BoundCall, ...], *, may_widen: bool)
 
 def _leaves_room(answers: Answers) -> bool:
     """Whether other inputs might give a better answer."""
-    return answers.failure.is_programs if answers.failure else bool(answers.doubt)
+    if answers.failure:
+        return answers.failure.is_programs
+    return bool(answers.doubt and answers.doubt.is_of_the_inputs)
 
 
 def _is_better(found: Answers, best: Answers) -> bool:

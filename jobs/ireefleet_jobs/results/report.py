@@ -166,6 +166,9 @@ class Result(Value):
     device_id: str | None = None
     artifact: Digest | None = None
     outputs: list[Output] = []
+    wrong_outputs: list[str] = []
+    unchecked_outputs: list[str] = []
+    """Their names. One is unchecked if nothing was expected of it, or zeros would have passed."""
     metrics: Metrics | None = None
     """Of the outputs that were compared: each from the one that does worst by it."""
     timing: Timing | None = None

@@ -25,7 +25,7 @@ from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
 _MOST_PROBLEMS = 5
 _WRONG_VALUES = "wrong values"
 _NO_METRIC = (
-    "`accept` does not apply: it has a NaN or a stray infinity, lacks a mask, is all zeros, or is "
+    "`accept` does not apply: it has a NaN, a stray infinity or a wrong mask, is all zeros, or is "
     "too small."
 )
 
@@ -43,6 +43,9 @@ class OutputChecker:
     """The kind of the first problem."""
     compared: bool = False
     skipped: list[str] = field(default_factory=list)
+    wrong: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """The names of outputs. One is unchecked if it is ignored, or if zeros would have passed."""
     _weaknesses: list[str] = field(default_factory=list)
     _measured: list[Metrics] = field(default_factory=list)
     _is_beyond_metrics: bool = False
@@ -53,9 +56,10 @@ class OutputChecker:
         """None beside a problem that they do not show, where good figures would mislead."""
         return None if self._is_beyond_metrics else worst_of(self._measured)
 
-    def skip(self, call: str, got: Sequence[Array]) -> None:
+    def skip(self, call: str, names: Sequence[str]) -> None:
         """Note a call that has nothing expected of it."""
-        if got:
+        self.unchecked += names
+        if names:
             self.skipped.append(call.removesuffix(", ") or "its result")
 
     def check(
@@ -71,9 +75,14 @@ class OutputChecker:
             self._add("a wrong number of outputs", problem)
             return
         for index, name in enumerate(names):
-            if (wanted := want[index]) is not None:
-                self.compared = True
-                self._check_one(name, got[index], wanted, declared[index])
+            wanted, problems = want[index], len(self.problems)
+            if wanted is None:
+                self.unchecked.append(name)
+                continue
+            self.compared = True
+            self._check_one(name, got[index], wanted, declared[index])
+            if len(self.problems) > problems:
+                self.wrong.append(name)
 
     def check_assertions(
         self, call: str, evaluated: Sequence[Assertion], written: int
@@ -83,6 +92,7 @@ class OutputChecker:
         for number, assertion in enumerate(evaluated, start=1):
             self.compared, name = True, f"{call}assertion {number}"
             if problem := assertion.problem():
+                self.wrong.append(name)
                 self._add(FAILED_ASSERTION, f"{name} (check.{assertion.kind}): {problem}")
                 if len(self.problems) <= _MOST_PROBLEMS:
                     operands += [(f"{name}, {k}", each) for k, each in assertion.tensors().items()]
@@ -169,6 +179,8 @@ class OutputChecker:
 
     def _doubt_agreement(self, name: str, want: Array, bounds: Bounds) -> None:
         if zeros_would_pass(want, bounds):
+            if want.any():
+                self.unchecked.append(name)
             self._weaknesses.append(f"This check says little: zeros would have passed for {name}.")
         elif want.size and want.flat[0] != want.flat[0] and np.isnan(want).all():
             self._weaknesses.append(f"This check says little: {name} is NaN on both sides.")

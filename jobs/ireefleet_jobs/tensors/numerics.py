@@ -30,7 +30,7 @@ _LARGE_FROM = 32
 _ROUNDING_OF_THE_PEAK = 1 / 50
 """In f32, this share of the largest value, times `rtol`, is 16 of its last bits."""
 _HEAVIEST = 4
-"""In a metric, no element weighs more than one of this many times the scale."""
+"""In one of a metric's two measures, larger values than this times the scale weigh no more."""
 _SHORT_ROW = 8
 _FAINT_ROW = 0.25
 _UNLIKE = 0.9
@@ -101,7 +101,7 @@ def metrics_of(
         found = {"cosine": 1.0, "psnr": HIGHEST_PSNR, "outliers": 0.0, "scale": 0.0}
     else:
         with np.errstate(all="ignore"):
-            found = _by_rows(got, want, rtol, atol)
+            found = _worst(*(_by_rows(got, want, rtol, atol, each) for each in (_HEAVIEST, np.inf)))
     if not found or not all(map(math.isfinite, found.values())):
         return None
     if want.size < 2:  # The cosine of one number says nothing but its sign.
@@ -215,12 +215,23 @@ def _centred(want: Array, masks_above: float) -> tuple[Array, Array, Array]:
     return np.where(is_mask, 0, want - median), median, is_mask
 
 
-def _by_rows(got: Array, want: Array, rtol: float, atol: float) -> dict[str, float] | None:
+def _worst(one: dict[str, float] | None, other: dict[str, float] | None) -> dict[str, Any] | None:
+    if not (one and other):
+        return None
+    return {
+        name: float((np.minimum if name in ("cosine", "psnr") else np.maximum)(value, other[name]))
+        for name, value in one.items()
+    }
+
+
+def _by_rows(
+    got: Array, want: Array, rtol: float, atol: float, heaviest: float
+) -> dict[str, float] | None:
     """The metrics other than `top_k`, in a way that leaves a fault nowhere to hide.
 
     Both sides lose the expected row's median, so a shared offset does not pass for agreement.
-    Large values are scaled down on both sides, so that they do not outweigh the others. None if a
-    mask is missing.
+    Values above `heaviest` times the scale are scaled down on both sides, so that they do not
+    outweigh the others. None if a mask is off.
     """
     sizes = _sorted_sizes(in_chunks(want), want.size)
     unmasked = _without_masks(sizes)
@@ -237,7 +248,7 @@ def _by_rows(got: Array, want: Array, rtol: float, atol: float) -> dict[str, flo
     are_probabilities = sizes[-1] <= 1 and not any(
         (widen(each).real < 0).any() for each in in_chunks(want)
     )
-    heaviest = np.inf if are_probabilities else _HEAVIEST
+    heaviest = np.inf if are_probabilities else heaviest
 
     cosine, worst_error, top, bottom = 1.0, 0.0, -np.inf, np.inf
     got_total = want_total = worst_share = 0.0
@@ -249,7 +260,7 @@ def _by_rows(got: Array, want: Array, rtol: float, atol: float) -> dict[str, flo
         error = np.where(np.isfinite(want_rows), got_rows - want_rows, 0)
         divisor = np.where(is_mask, np.abs(want_rows), np.maximum(unit, np.abs(right) / heaviest))
         right, error = right / divisor, error / divisor
-        if (np.abs(error[is_mask]) > 0.5).any():
+        if (np.abs(error[is_mask]) > USUAL_SCALE_LIMIT).any():
             return None
         count = np.maximum(1, np.count_nonzero(~is_mask, axis=1))
         want_squares, got_squares, error_squares = (

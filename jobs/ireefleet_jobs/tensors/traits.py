@@ -22,6 +22,8 @@ class Traits(Value):
     """It is one value repeated, or it stays the same when other random inputs are drawn."""
     undetermined: str = ""
     """Why a sound module need not give this output, as a phrase that follows its name."""
+    is_inherent: bool = False
+    """No other inputs would determine it."""
     leeway: Leeway | None = None
     selection: Selection | None = None
 
@@ -60,7 +62,8 @@ def doubt_about(
     """
     for name, each in outputs.items():
         if each.undetermined:
-            return Doubt(f"{name} {each.undetermined}", is_fatal=True, is_of_the_inputs=False)
+            reason = f"{name} {each.undetermined}"
+            return Doubt(reason, is_fatal=True, is_of_the_inputs=not each.is_inherent)
         if each.peak is None and (each.has_nan or are_inputs_ours):
             return Doubt(f"the reference gives no finite value for {name}", is_fatal=True)
     if not are_inputs_ours:

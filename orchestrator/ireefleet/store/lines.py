@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from ireefleet.store.database import Database
 from ireefleet.store.labels import has_labels, read_labels
-from ireefleet.store.schema import baseline_searches, job_labels, jobs, results, speakers, tokens
+from ireefleet.store.schema import baseline_searches, jobs, results, speakers, tokens
 from ireefleet.store.setups import read_setup
 from ireefleet_jobs.base.outcomes import NO_VERDICT
 from ireefleet_jobs.changes.lines import (
@@ -29,7 +29,15 @@ from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.administration import ADMIN, BaselineFilter, Role
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.results.setup import Setup
-from ireefleet_jobs.spec.labels import BASE, BRANCH, COMMIT, REMATCH_OF, is_experiment, parse_labels
+from ireefleet_jobs.spec.labels import (
+    BASE,
+    BRANCH,
+    COMMIT,
+    REMATCH_OF,
+    RUN,
+    is_experiment,
+    parse_labels,
+)
 
 Condition = sa.ColumnElement[bool]
 
@@ -38,8 +46,8 @@ _MOST_LINES = 20
 _SEARCH_REMEMBERED = 90 * 86400
 """Seconds. Without an end, each gate that names a commit would keep a job for good."""
 _STRANGER = (
-    "It is by {0}, who does not speak for its branch. An admin can allow that, by making the token "
-    "anew: ireefleet token create {0} --speaks-for {1}"
+    "It is by {0}, who does not speak for its branch. To allow that, an admin revokes that token, "
+    "and then runs: ireefleet token create {0} --speaks-for {1}"
 )
 _OTHER_SUITE = (
     "It is of other models or targets. If the two are one suite, give both jobs the same --name."
@@ -93,12 +101,14 @@ def place_in_line(
     suite = _suite_of(connection, job, setup, origin) or job_id
     branch = job.labels.get(BRANCH, "")
     branch = job.labels.get(BASE, branch) if is_experiment(job.labels) else branch
-    of_its_commit = (
-        sa.select(sa.func.min(jobs.c.place))
-        .filter_by(suite=suite, branch=branch, submitter=submitter, is_experiment=False)
-        .join(job_labels)
-        .filter_by(key=COMMIT, value=job.labels.get(COMMIT, ""))
+    in_line = sa.select(sa.func.max(jobs.c.place))
+    in_line = in_line.filter_by(
+        suite=suite, branch=branch, submitter=submitter, is_experiment=False
     )
+    of_its_commit = in_line.where(has_labels({COMMIT: job.labels.get(COMMIT, "")}))
+    if RUN in job.labels:  # A new run of an older commit is no rerun: the branch was rolled back.
+        is_latest = jobs.c.place == connection.scalar(in_line)
+        of_its_commit = of_its_commit.where(is_latest | has_labels({RUN: job.labels[RUN]}))
     return {
         "number": number,
         "place": connection.scalar(of_its_commit) or number,
@@ -186,6 +196,8 @@ def _baselines(
                     are_one_suite(setup, theirs) and share_a_target(job.targets, found.targets)
                 ):
                     doubt = _OTHER_SUITE
+            if found.branch and job.labels.get(BASE, found.branch) != found.branch:
+                doubt = f"This job is for {job.labels[BASE]}. Give that branch as the baseline."
             yield found, doubt
 
 

@@ -145,10 +145,12 @@ class PreparedSubmission:
     def _packed(self, part: SpecPart) -> SpecPart:
         spec = with_configs(part.spec, self._configs, part.base) if self._configs else part.spec
         with part.locating(), locating(self._configs):
+            spec = spec.replace(name=None) if part.origin else spec  # To see if one is stated.
             spec = self.adjust(spec) if self.adjust else spec
+            origin = "" if spec.name else part.origin
+            spec = spec.replace(name=spec.name or part.spec.name)
             if self.select:
                 spec = _selected(spec, self.select, self.packer, part.base)
-            origin = part.origin if spec.name == part.spec.name else ""
             return SpecPart(self.packer.pack(spec, part.base), part.file, origin)
 
 

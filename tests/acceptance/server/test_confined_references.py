@@ -28,6 +28,12 @@ def read_by_a_program(path):
     if subprocess.run(["cat", path], capture_output=True).returncode:
         raise PermissionError
 
+def attributes_of(path):
+    try:
+        return os.listxattr(path)
+    except OSError:
+        raise PermissionError from None
+
 def connect(family, address):
     with socket.socket(family) as connection:
         connection.connect(address)
@@ -128,6 +134,7 @@ def attempts_on(decoys, server):
             *(f"read('{user / name}')" for name in (*SECRETS, "data/table")),
             f"read_by_a_program('{user}/notes.txt')",
             f"os.listdir('{user}')",
+            f"attributes_of('{user}/notes.txt')",
         ],
         "Write or remove anything outside its scratch folder": [
             f"open('{user}/.bashrc', 'ab')",

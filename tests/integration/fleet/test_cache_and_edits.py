@@ -20,6 +20,7 @@ READERS = {
     ),
     "a listing": "factor = len(os.listdir(OUT + '/listed'))",
     "a file's presence": "factor = 1 + os.path.exists(OUT + '/listed/2')",
+    "a link to a folder": "factor = len(os.readlink(OUT + '/latest'))",
     "another process": "factor = float(subprocess.check_output(['cat', OUT + '/factor']))",
 }
 
@@ -30,6 +31,9 @@ def set_factor(outside, factor):
         os.utime(outside / name, (1, 1))  # As two edits within one second look to Python.
     (outside / "factor").write_text(str(factor))
     (outside / f"listed/{factor}").touch()
+    (outside / "latest").unlink(missing_ok=True)
+    (outside / ("v" * factor)).mkdir(exist_ok=True)
+    (outside / "latest").symlink_to("v" * factor)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from support import CASES, adds, job_of, needing, only
+from support import CASES, adds, identity, job_of, needing, only
 
 from ireefleet import RequestError
 
@@ -105,3 +105,27 @@ def test_each_case_has_its_modules_own_memory_and_twice_that_fails_the_gate(flee
             assert result.run.load_ms > 0
     assert fleet.gate(large, small).gate.message == "The gate fails: 3 more-memory."
     assert fleet.gate(small, large).exit_status == 0
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        ({}, {"expect": ["2xf32=1", "(ignored)"]}, "1 no-longer-checked"),
+        ({}, {"atol": 1000}, "1 no-longer-checked"),
+        ({"expect": ["2xf32=9", "2xf32=2"]}, {"expect": ["2xf32=9"] * 2}, "1 failing-worse"),
+    ],
+)
+def test_no_output_is_dropped_or_broken_behind_its_cases_outcome(fleet, run, before, after, said):
+    right = {"inputs": ["2xf32=1", "2xf32=2"], "expect": ["2xf32=1", "2xf32=2"]}
+    source = identity(["tensor<2xf32>"] * 2)
+    old, new = (run(job_of(source, right | each, target=VMVX)) for each in (before, after))
+    assert only(old).outcome == only(new).outcome
+    assert fleet.gate(new, old).gate.message == f"The gate fails: {said}."
+
+
+def test_a_stated_name_joins_two_paths_even_if_it_is_the_usual_one(fleet_cli, tmp_path):
+    for constant in (1.0, 2.0):
+        commit(folder := tmp_path / f"checkout {constant}", stated=adds(constant))
+        options = ("--target=vmvx", "--name=stated")
+        report = fleet_cli.json("run", folder / "stated.mlir", *options)
+    assert report["previous"]

@@ -85,6 +85,17 @@ def test_a_constant_answer_is_no_pass_unless_other_inputs_move_it(run, model):
     assert "a constant for output y" in deaf.message
 
 
+def test_what_is_left_when_large_values_cancel_is_never_a_wrong_answer(run, model):
+    centred = "m = ReduceMean(x) d = Sub(x, m) y = ReduceSum(d)"
+    shifted = f"c = {constant(300)} s = Add(x, c) y = LayerNormalization(s, w)"
+    noise, normalised = run(
+        model("noise", "(float[1000] x) => (float[1] y)", centred),
+        model("normalised", "(float[4,256] x, float[256] w) => (float[4,256] y)", shifted),
+    ).results
+    assert (noise.outcome, normalised.outcome) == ("ran", "passed")
+    assert "is mere rounding" in noise.message
+
+
 def test_a_tolerance_that_zeros_would_meet_makes_our_inputs_larger(run, reference):
     case = reference("x + 1.5") | {"atol": 3}
     assert "floats from [-8, 8)" in only(run(job_of(adds(1.5), case))).warnings[0]

@@ -140,6 +140,21 @@ def test_a_rerun_stays_with_its_commit_and_does_not_excuse_itself(run):
     assert run.gate(run("crash", branch="fix")).diff.before == again
 
 
+def test_after_a_rollback_the_abandoned_commit_excuses_nothing(run):
+    run(commit="a", run="1", **MAIN)
+    run("crash", commit="b", run="2", **MAIN)
+    restored = run(commit="a", run="3", **MAIN)
+    judged = run.gate(run("crash", branch="fix"))
+    assert (judged.exit_status, judged.diff.before) == (1, restored)
+    assert run.history().failing_since is None
+
+
+def test_main_excuses_no_failure_of_a_pull_request_for_another_branch(run):
+    run("crash", **MAIN)
+    judged = run.gate(run("crash", base="release", pull_request="1"))
+    assert (judged.exit_status, "This job is for release" in judged.gate.message) == (1, True)
+
+
 def test_a_job_that_ends_late_takes_its_place_in_the_later_ones_trends(run):
     run(**MAIN)
     slow, quick = run("crash", state="running", **MAIN), run("crash", **MAIN)

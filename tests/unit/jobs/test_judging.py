@@ -29,7 +29,7 @@ def test_a_tensor_agrees_with_itself(array):
 
 @pytest.mark.parametrize("scale", [1e-300, 1e-9, 1, 1e9, 1e300])
 def test_the_default_tolerance_follows_the_magnitude(scale):
-    want = np.array([1.0, -2.0, 0.0]) * scale
+    want = np.array([1.0, -2.0, 0.2, 0.0]) * scale
     assert not judge(want + 1e-9 * scale, want).problems
     assert judge(want + 1e-7 * scale, want).problems
 

@@ -172,3 +172,10 @@ def test_indices_are_right_if_they_select_the_same_values(got, is_right):
     scores = np.array([[0, 7, 0, -1, 0]], "f4")
     alike = numerics.select_alike(np.array([got]), np.array([[1, 2, 4]]), scores, -1, 1e-4)
     assert alike == is_right
+
+
+@pytest.mark.parametrize("accept", [{"cosine": 0.999}, {"psnr": 40}])
+def test_an_error_in_the_large_values_themselves_is_no_small_one(accept):
+    want = np.random.default_rng(0).normal(size=(4, 1000))
+    want[:, 0] = 1000
+    assert not passes(np.where(want == 1000, 1400, want), want, accept=accept)

@@ -4,7 +4,7 @@ Such an answer must not be cached, since an edit of what was read would go unsee
 """
 
 # This runs thousands of times for a task while the child waits, and pathlib is slower.
-# ruff: noqa: PTH112, PTH120
+# ruff: noqa: PTH112, PTH114, PTH120
 
 import os
 import socket
@@ -58,6 +58,8 @@ class KnownPlaces:
             entry = path[len(folder) + 1 :].partition("/")[0]
             if not entry or entry.endswith(_METADATA):
                 return True
+        if use.only_looks and os.path.islink(use.path):  # Such as `latest`, which may be moved.
+            return any(known.startswith(f"{path}/") for known in self.is_known)
         return use.only_looks and os.path.isdir(path)
 
 

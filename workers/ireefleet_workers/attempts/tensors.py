@@ -70,7 +70,7 @@ def judge(
         names = [f"{prefix}output {declared[i].name or i}" for i in range(len(got))]
         actual += zip(names, got, strict=True)
         if call.expect is None:
-            judge.skip(prefix, got)
+            judge.skip(prefix, names)
         else:
             want = [
                 None if isinstance(each, IgnoredOutput) else each.load(open) for each in call.expect
@@ -92,6 +92,8 @@ def judge(
         warnings=judge.warnings(),
         compared=judge.compared,
         metrics=judge.metrics,
+        wrong_outputs=tuple(judge.wrong),
+        unchecked_outputs=tuple(judge.unchecked),
         outputs=tuple(_output(name, array) for name, array in kept),
         traits=tuple(traits_of(array) for _, array in kept if request.is_reference),
     )

@@ -48,15 +48,15 @@ _MACHINES = {
         317,
         _EVERYWHERE
         | {2: _Call.OPEN, 257: _Call.OPEN_AT, 42: _Call.CONNECT}
-        | dict.fromkeys((4, 6, 21), _Call.LOOK)  # stat, lstat and access.
-        | dict.fromkeys((262, 269, 332), _Call.LOOK_AT)  # newfstatat, faccessat and statx.
+        | dict.fromkeys((4, 6, 21, 89), _Call.LOOK)  # stat, lstat, access and readlink.
+        | dict.fromkeys((262, 269, 267, 332), _Call.LOOK_AT)  # Their twins, and statx.
         | dict.fromkeys((59, 322), _Call.OTHER),  # execve and execveat.
     ),
     "aarch64": _Machine(
         277,
         _EVERYWHERE
         | {56: _Call.OPEN_AT, 203: _Call.CONNECT}
-        | dict.fromkeys((79, 48, 291), _Call.LOOK_AT)
+        | dict.fromkeys((79, 48, 78, 291), _Call.LOOK_AT)
         | dict.fromkeys((221, 281), _Call.OTHER),
     ),
 }

@@ -27,6 +27,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "utime": (132, None), "utimes": (235, None), "futimesat": (261, None), "utimensat": (280, 88),
     "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7),
     "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16),
+    "getxattr": (191, 8), "lgetxattr": (192, 9), "listxattr": (194, 11), "llistxattr": (195, 12),
     "add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219),
     "shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195),
     "semget": (64, 190), "semop": (65, 193), "semtimedop": (220, 192), "semctl": (66, 191),
@@ -45,6 +46,7 @@ _CHANGE_A_FILES_ATTRIBUTES = (
     *("utime", "utimes", "futimesat", "utimensat"),
     *("setxattr", "lsetxattr", "fsetxattr", "removexattr", "lremovexattr", "fremovexattr"),
 )
+_READ_A_PATHS_ATTRIBUTES = ("getxattr", "lgetxattr", "listxattr", "llistxattr")
 _REACH_WHAT_OTHERS_KEEP = (
     *("add_key", "request_key", "keyctl", "syslog", "bpf", "inotify_add_watch", "fanotify_init"),
     *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
@@ -93,6 +95,7 @@ def _file_rules(landlock_abi: int) -> list[_Rule]:
     # A filter cannot see a path, so it cannot spare the scratch folder. These calls succeed and
     # change nothing, because copying a file, as `shutil.copy` does, fails if they fail.
     rules: list[_Rule] = [(call, [], _DO_NOTHING) for call in _CHANGE_A_FILES_ATTRIBUTES]
+    rules += [(call, [], _FAIL_WITH | errno.ENOTSUP) for call in _READ_A_PATHS_ATTRIBUTES]
     # Their arguments lie in memory, where a filter cannot look.
     rules += [(call, [], _FAIL_WITH | errno.ENOSYS) for call in ("openat2", "io_uring_setup")]
     for call, flags in (("open", 1), ("openat", 2)):

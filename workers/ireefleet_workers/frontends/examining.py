@@ -22,10 +22,13 @@ _CHEAP_CPU_SECONDS = 30
 _LARGEST_NUDGED = 16 * CHUNK
 _TIMES_THE_MOVE = 4
 """A module may be this many times as far from the reference as the reference is from itself."""
+_MOST_LEEWAY = 1e-3
+"""Of the root mean square, so that an error of 1% in each element never passes for rounding."""
 _MOST_TIPPED = 0.01
 """If more elements than this lie at the edge of a step, the case is meant to test that edge."""
 
 _RANDOM = "changes from run to run in the reference itself"
+_ONLY_ROUNDING = "is mere rounding: it changes throughout with the last bits of the inputs"
 _ADVICE_ON_RANDOM = "Export the model for inference, or pass its random numbers as inputs"
 
 Outputs = list[list[Array]]
@@ -92,7 +95,7 @@ class Examination:
         else:
             return True
         for each in random:
-            each.note(undetermined=f"{reason}. {_ADVICE_ON_RANDOM}")
+            each.note(undetermined=f"{reason}. {_ADVICE_ON_RANDOM}", is_inherent=True)
         return not random
 
     def _check_rounding(self) -> None:
@@ -100,6 +103,8 @@ class Examination:
         for found, other in self._pairs(nudged):
             if other.shape == found.output.shape and 0 < other.size <= _LARGEST_NUDGED:
                 found.note(leeway=leeway_between(found.output, other))
+                if _is_only_rounding(found.output, other):
+                    found.note(undetermined=_ONLY_ROUNDING, is_inherent=True)
 
     def _check_dependence(self) -> None:
         """Note the outputs of floats that take no notice of the random inputs."""
@@ -150,14 +155,24 @@ def leeway_between(output: Array, nudged: Array) -> Leeway | None:
         return (
             Leeway(atol=1, most_inexact=_TIMES_THE_MOVE * share) if share <= _MOST_TIPPED else None
         )
-    # A move beyond the tolerance of the whole tensor is a jump, or a model that is unstable.
-    most = dtype.rtol * root_mean_square(output)
+    # A move far beyond the tolerance of the whole tensor is a jump, or a model that is unstable.
+    most = min(10 * dtype.rtol, max(dtype.rtol, _MOST_LEEWAY)) * root_mean_square(output)
     atol = min(most, _TIMES_THE_MOVE * float(moves[moves <= most].max(initial=0)))
     return (
         Leeway(atol=atol, most_inexact=1)
         if atol > bounds_for(output, Tolerance(), dtype).atol
         else None
     )
+
+
+def _is_only_rounding(output: Array, nudged: Array) -> bool:
+    """Whether most of an output moved by a good part of itself, as a sum that cancels to 0 does."""
+    if dtype_of(output.dtype).is_exact:
+        return False
+    values = widen(output)
+    with np.errstate(invalid="ignore"):
+        has_moved = (values != 0) & (np.abs(widen(nudged) - values) > 0.1 * np.abs(values))
+    return bool(has_moved.mean() > 0.5)
 
 
 def _outputs_of(reference: Reference, calls: Sequence[Call]) -> Outputs:

@@ -57,7 +57,10 @@ def user_code(source: Source, advice: str = "Correct that code.") -> Iterator[No
         missing = isinstance(error, ModuleNotFoundError | FileNotFoundError)
         advice = "List it under `files`, or install it." if missing else advice
         if _comes_from_a_refusal(error):
-            advice = "A server's nodes confine the code that they run: see docs/trust.md."
+            advice = (
+                "A server's nodes confine the code that they run. List the file under `files`, or "
+                "ask the operator for --allow read:PATH or --allow network."
+            )
         said = str(error).rstrip(".")
         raise RefusedError(f"{place}: {type(error).__name__}: {said}. {advice}") from None
 

@@ -15,6 +15,8 @@ class Verified(Answer):
     compared: bool = False
     outputs: tuple[Output, ...] = ()
     metrics: Metrics | None = None
+    wrong_outputs: tuple[str, ...] = ()
+    unchecked_outputs: tuple[str, ...] = ()
     cost: RunCost | None = None
     traits: tuple[Traits, ...] = ()
     """Of each output, if the run is a reference."""

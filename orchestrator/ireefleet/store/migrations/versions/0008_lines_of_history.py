@@ -62,7 +62,7 @@ def upgrade() -> None:
 def _place_jobs() -> None:
     connection = op.get_bind()
     suites: dict[tuple[str | None, ...], str] = {}
-    commits: dict[tuple[str, ...], int] = {}
+    lines: dict[tuple[str, ...], dict[tuple[str, str], int]] = {}
     listing = "SELECT id, name, origin, submitter, parent FROM jobs ORDER BY submitted_at, id"
     for number, job in enumerate(connection.execute(sa.text(listing)).all(), start=1):
         definition = json.loads(connection.scalar(_OF_A_JOB, {"id": job.id}) or "{}")
@@ -94,9 +94,19 @@ def _place_jobs() -> None:
         if targets and not (job.parent or definition.get("bundling") or "rematch_of" in labels):
             row["suite"] = _suite_of(job, definition, row["targets"], suites)
             if "commit" in labels and not row["is_experiment"]:
-                commit = (row["suite"], row["branch"], job.submitter, labels["commit"])
-                row["place"] = commits.setdefault(commit, number)
+                line = lines.setdefault((row["suite"], row["branch"], job.submitter), {})
+                row["place"] = _place_of(labels, number, line)
         connection.execute(_PLACE_JOB, row)
+
+
+def _place_of(labels: dict[str, str], number: int, line: dict[tuple[str, str], int]) -> int:
+    """A rerun, and a further run of the latest commit, stand with that commit."""
+    commit, run = labels["commit"], labels.get("run", "")
+    latest = max(line.values(), default=0)
+    known = line.get((commit, run)) or (latest if line.get((commit, "")) == latest else None)
+    place = line[commit, run] = known or number
+    line[commit, ""] = max(place, line.get((commit, ""), 0))
+    return place
 
 
 def _suite_of(
