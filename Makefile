@@ -7,7 +7,7 @@ CORES := $(shell getconf _NPROCESSORS_ONLN)
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest
 IN_PARALLEL := $(PYTEST) --maxprocesses=4 --dist=loadfile
 
-.PHONY: bytecode demo bundle reference site chaos lint
+.PHONY: bytecode demo bundle reference revisions site chaos lint
 .PHONY: test test-slow test-acceptance test-ray test-long test-cluster test-images
 
 demo: .venv/has-demo
@@ -24,6 +24,10 @@ bundle: .venv/has-demo
 reference: .venv/has-dev
 	$(BIN)/python tools/reference.py
 	$(BIN)/python -m ireefleet_jobs.spec.json_schema > docs/job.schema.json
+
+# Record the code behind each cached step. With SAME=1, you vouch that its answers are as they were.
+revisions: .venv/has-dev
+	$(BIN)/python tools/step_revisions.py $(if $(SAME),--same)
 
 # The manual as a site with search, in dist/site.
 site: .venv/has-dev

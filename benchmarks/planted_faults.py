@@ -14,9 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ireefleet_jobs.tensors.comparison import Tolerance
+from ireefleet_jobs.tensors.comparison import Metrics, Tolerance
 from ireefleet_jobs.tensors.judging import OutputChecker
-from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.signatures import Argument
 
 ACCEPTS = ({"cosine": 0.99}, {"cosine": 0.999}, {"psnr": 40})

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ireefleet.base.settings import Settings
 from ireefleet.store import Store
-from ireefleet_jobs.protocol.steps.verify import VerifyRequest
+from ireefleet_jobs.protocol.running import VerifyRequest
 from ireefleet_jobs.results.report import Report
 from ireefleet_jobs.tensors.sources import IgnoredOutput
 from ireefleet_jobs.tensors.types import TensorType

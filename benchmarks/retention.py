@@ -15,9 +15,9 @@ from aging import age, row_counts
 from support import adds, job_of
 
 from ireefleet import Fleet
-from ireefleet.cli.retention_options import retention_from_options
+from ireefleet.cli.server import RetentionOptions
 
-RULE = retention_from_options("10d")
+RULE = RetentionOptions(retain_age="10d").rule()
 
 
 def nightly(night, branch):
@@ -50,7 +50,7 @@ def main(nights):
                 job.pin()
             kept += [job] * (night in (3, 5, nights))
             age(store, 1)
-            fleet._transport.collect_garbage(RULE)
+            fleet._api.collect_garbage(RULE)
             files = [Path(folder, "home/fleet.db"), *Path(folder, "home/artifacts").rglob("*")]
             sizes.append(sum(each.stat().st_size for each in files if each.is_file()) / 2**20)
             if night % 30 == 0 or night == nights:

@@ -9,13 +9,12 @@ import random
 import time
 from types import SimpleNamespace
 
-from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.lifecycle import Task, TaskClaim
-from ireefleet.scheduler.placement import place
+from ireefleet.scheduler.placement import Backlog, place
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs, Node
-from ireefleet_jobs.protocol.registry import request_type
+from ireefleet_jobs.protocol.records import REQUEST_TYPES
 from ireefleet_jobs.protocol.tasks import TaskSpec
 
 GIB = 1 << 30
@@ -65,7 +64,7 @@ def simulate(node_count, waiting, seconds=60):
         for _ in range(waiting - backlog.counts.total()):
             _, step, needs, mean, memory = chance.choices(MIX, [kind[0] for kind in MIX])[0]
             claim = TaskClaim(f"job{(n := chance.randrange(200))}", f"user{n % 20}", 0)
-            spec = TaskSpec(request_type(step), needs, LIMITS, "", memory)
+            spec = TaskSpec(REQUEST_TYPES[step], needs, LIMITS, "", memory)
             backlog.add(task := Task(next(ids), "", spec, LIMITS, {claim.job_id: claim}))
             means[task.id] = mean
 

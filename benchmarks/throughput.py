@@ -13,7 +13,7 @@ from pathlib import Path
 from services import Postgres, Server
 from support import adds, job_of
 
-from ireefleet.base.process_sessions import SupervisedProcess, run_as_session
+from ireefleet.base.processes import SupervisedProcess, run_as_session
 
 CASE = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3"}
 
@@ -52,7 +52,7 @@ def fleet_rate(fleet, count):
     spec = job_of(adds(1.0), *[CASE] * count)
     start = time.monotonic()
     job = fleet.submit(spec)
-    while not job._transport.await_end(job.id, 10).is_finished:
+    while not job._api.await_end(job.id, 10).is_finished:
         pass
     seconds = time.monotonic() - start
     assert [result.outcome for result in job.report().results] == ["passed"] * count

@@ -4,14 +4,12 @@ import ast
 import inspect
 import re
 from enum import Enum
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
-import typer
-
 import ireefleet
-from ireefleet.cli import app
-from ireefleet.cli.help import EXAMPLES, TASKS
-from ireefleet.cli.options import choose_fleet
+from ireefleet.cli import COMMANDS, GROUPS, build_app
 from ireefleet_jobs.base.units import show_size
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -64,8 +62,7 @@ def table(headings, rows):
 
 
 def commands():
-    root = typer.main.get_command(app)
-    shared = set(inspect.signature(choose_fleet).parameters)
+    app = build_app()
     yield "# Commands"
     yield (
         "`ireefleet COMMAND --help` prints the same as this page. [Concepts](concepts.md) defines "
@@ -73,24 +70,25 @@ def commands():
         "command also takes the options in [Settings](settings.md)."
     )
     described = {}
-    for task, names in TASKS.items():
+    for task, rows in COMMANDS.items():
         yield f"## {task}"
-        for name in names:
-            command = root.commands[name]
-            below = {f"{name} {n}": each for n, each in getattr(command, "commands", {}).items()}
-            for path, each in {name: command, **below}.items():
-                yield from one_command(path, each, shared, described)
+        for path, (_, *examples) in rows.items():
+            group = path.split()[0]
+            if group in GROUPS and described.setdefault(group, path) == path:
+                yield from (f"### {group}", GROUPS[group])
+            yield from one_command(path, reduce(getitem, path.split(), app), examples, described)
 
 
-def one_command(path, command, shared, described):
+def one_command(path, command, examples, described):
     """Many options that are as `run` has them are only named."""
-    rows = [option_row(each) for each in command.params if each.name not in shared]
+    arguments = command.assemble_argument_collection(parse_docstring=True)
+    rows = [option_row(each) for each in arguments if each.show]
     repeated = [row for row in rows if row in described.get("run", ()) and row[0].startswith("`-")]
     repeated = repeated if len(repeated) > 3 else []
     described[path] = rows
     yield f"### {path}"
-    yield prose(command.help)
-    yield "\n".join(["```shell", *(f"ireefleet {each}" for each in EXAMPLES[path]), "```"])
+    yield prose(command.help.partition("Args:")[0].strip())
+    yield "\n".join(["```shell", *(f"ireefleet {each}" for each in examples), "```"])
     yield table(["Argument or option", "Meaning"], [row for row in rows if row not in repeated])
     if repeated:
         names = (re.search(r"--[\w-]+", row[0])[0] for row in repeated)
@@ -98,13 +96,11 @@ def one_command(path, command, shared, described):
 
 
 def option_row(option):
-    if option.param_type_name == "argument":
-        name = option.metavar or option.name.upper()
-    else:
-        value = "" if option.is_flag else f" {option.metavar or option.name.upper()}"
-        name = ", ".join(option.opts) + value
-    default = f" Default: {option.default}." if option.default else ""
-    return f"`{name}`", (option.help or "") + default
+    name = option.field_info.name.upper()
+    if option.name.startswith("-"):
+        value = "" if option.is_flag() else f" {option.parameter.metavar or name}"
+        name = ", ".join(option.names) + value
+    return f"`{name}`", prose(option.parameter.help)
 
 
 def job_file():

@@ -22,12 +22,20 @@ if TYPE_CHECKING:
     from ireefleet_jobs.base.faults import Fault, Owner
     from ireefleet_jobs.base.outcomes import Outcome, Step
     from ireefleet_jobs.changes.history import CaseHistory, CaseRun, Point, Series
-    from ireefleet_jobs.devices.health import DeviceStatus, Health
-    from ireefleet_jobs.devices.inventory import Device, Node
+    from ireefleet_jobs.devices.inventory import Device, DeviceStatus, Health, Node
     from ireefleet_jobs.iree.toolchains import RegisteredToolchain
-    from ireefleet_jobs.results.administration import Collected, Role, User
+    from ireefleet_jobs.results.administration import Collected, Role, User, Webhook
     from ireefleet_jobs.results.bisection import Bisection, Trial
-    from ireefleet_jobs.results.changes import Change, ChangeKind, Diff, Difference, Gate, Onset
+    from ireefleet_jobs.results.changes import (
+        Change,
+        ChangeKind,
+        Comparison,
+        Diff,
+        Difference,
+        Gate,
+        Onset,
+        Speed,
+    )
     from ireefleet_jobs.results.explanation import Culprit, Drift, Explanation, Explanations
     from ireefleet_jobs.results.report import (
         ArtifactRecord,
@@ -45,8 +53,6 @@ if TYPE_CHECKING:
         Timing,
         Trend,
     )
-    from ireefleet_jobs.results.speed import Comparison, Speed
-    from ireefleet_jobs.results.webhooks import Webhook
     from ireefleet_jobs.spec.job_spec import (
         Accept,
         Benchmark,
@@ -59,7 +65,7 @@ if TYPE_CHECKING:
         Target,
     )
     from ireefleet_jobs.spec.tensors import Formula, Random
-    from ireefleet_jobs.tensors.metrics import Metrics
+    from ireefleet_jobs.tensors.comparison import Metrics
 
 __all__ = [  # noqa: RUF022
     "Fleet", "JobHandle", "CompiledModule",
@@ -80,11 +86,9 @@ __all__ = [  # noqa: RUF022
 ]  # fmt: skip
 
 _HOMES = (
-    *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "devices.health"),
-    *("iree.toolchains", "spec.job_spec", "spec.tensors"),
-    *("results.report", "results.administration"),
-    *("results.bisection", "results.explanation", "tensors.metrics"),
-    *("results.speed", "results.changes", "results.webhooks", "changes.history"),
+    *("base.errors", "base.outcomes", "base.faults", "devices.inventory", "iree.toolchains"),
+    *("spec.job_spec", "spec.tensors", "tensors.comparison", "changes.history", "results.report"),
+    *("results.administration", "results.bisection", "results.explanation", "results.changes"),
 )
 
 

@@ -1,6 +1,5 @@
 """What this machine has, what it lacks, and what to do about that."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Literal
 
 from ireefleet.base.settings import Settings
 from ireefleet.client.fleet import Fleet
-from ireefleet.store import Store, network_disks
+from ireefleet.store import Store, disks
 from ireefleet_jobs.base.errors import FleetError, UnavailableError
 from ireefleet_jobs.base.units import show_size
 from ireefleet_jobs.base.value import Value
@@ -17,7 +16,7 @@ from ireefleet_jobs.devices.inventory import describe_devices
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
 from ireefleet_jobs.spec.job_spec import Case, JobSpec, Program
-from ireefleet_workers.attached import emulators
+from ireefleet_workers.attached.devices import USUAL_EMULATOR, emulator_lack
 from ireefleet_workers.base.software import installed_frontends, installed_toolchain
 from ireefleet_workers.children.confinement import why_impossible
 from ireefleet_workers.machine.probe import probe_this_machine
@@ -42,11 +41,12 @@ class Diagnosis(Value):
     detail: str
 
 
-def examine(settings: Settings) -> Iterator[Diagnosis]:
-    if os.environ.get("IREEFLEET_SERVER"):
-        yield _check("server", _describe_server)
+def examine(settings: Settings, open_server: Callable[[], Fleet] | None) -> Iterator[Diagnosis]:
+    if open_server:
+        yield _check("server", lambda: _describe_server(open_server()))
     yield _check("store", lambda: _describe_store(settings))
-    yield (toolchain := _check("toolchain", lambda: f"IREE {installed_toolchain().version}"))
+    toolchain = _check("toolchain", lambda: f"IREE {installed_toolchain().version}")
+    yield toolchain
     if toolchain.status == "broken":
         return
     if lack := why_impossible():
@@ -68,11 +68,11 @@ def examine(settings: Settings) -> Iterator[Diagnosis]:
         else:
             detail = f"Compiles, but cannot run. {_DRIVER_ADVICE[kind]}"
             yield Diagnosis(subject=kind, status="missing", detail=detail)
-    if lack := emulators.lack(emulators.USUAL):
+    if lack := emulator_lack(USUAL_EMULATOR):
         yield Diagnosis(subject="emulation", status="missing", detail=lack)
     else:
         yield Diagnosis(subject="emulation", status="ok", detail="--emulate runs cpu:aarch64")
-    yield _check("a trial job", _run_trial_job)
+    yield _check("a trial job", lambda: _run_trial_job(settings))
 
 
 def _check(subject: str, describe: Callable[[], str]) -> Diagnosis:
@@ -82,9 +82,8 @@ def _check(subject: str, describe: Callable[[], str]) -> Diagnosis:
         return Diagnosis(subject=subject, status="broken", detail=str(error))
 
 
-def _describe_server() -> str:
-    with Fleet() as fleet:
-        devices = [device for node in fleet.nodes() for device in node.devices]
+def _describe_server(fleet: Fleet) -> str:
+    devices = [device for node in fleet.nodes() for device in node.devices]
     return f"takes this token, and has {describe_devices(devices)}"
 
 
@@ -92,18 +91,22 @@ def _describe_store(settings: Settings) -> str:
     store = Store.open(settings)
     store.close()
     described = f"{store.database.name}, {show_size(shutil.disk_usage(settings.home).free)} free"
-    if store.database.is_sqlite and (
-        mount := network_disks.network_mount(Path(str(store.database.name)))
-    ):
-        described += f". It is on {mount[0]}, so it serves one machine. {network_disks.ADVICE}"
+    if store.database.is_sqlite and (mount := disks.network_mount(Path(str(store.database.name)))):
+        described += f". It is on {mount[0]}, so it serves one machine. {disks.ADVICE}"
     return described
 
 
-def _run_trial_job() -> str:
+def _run_trial_job(settings: Settings) -> str:
     case = Case(inputs=["2xf32=1 2"], expect=["2xf32=2 4"])
     with (
         tempfile.TemporaryDirectory(prefix="ireefleet-") as home,
-        Fleet(home=home, db=f"sqlite:///{home}/fleet.db", artifacts=f"{home}/artifacts") as fleet,
+        Fleet(
+            home=home,
+            db=f"sqlite:///{home}/fleet.db",
+            artifacts=f"{home}/artifacts",
+            executor=settings.executor,
+            attach=settings.attach,
+        ) as fleet,
     ):
         job = fleet.submit(JobSpec(program=(Program(source=_DOUBLE, case=(case,)),)))
         (result,) = job.wait(timeout=120).results

@@ -13,7 +13,12 @@ from pathlib import Path
 import psutil
 from support import eventually, require
 
-from ireefleet_workers.attached import emulators
+from ireefleet_workers.attached.devices import (
+    USUAL_EMULATOR,
+    emulator_command,
+    emulator_lack,
+    sysroot_of,
+)
 from ireefleet_workers.base.software import installed_toolchain
 
 SSHD = "/usr/sbin/sshd"
@@ -44,7 +49,7 @@ def replace_program(path, script):
 
 
 def require_qemu():
-    require(not (lack := emulators.lack(emulators.USUAL)), f"qemu. {lack}")
+    require(not (lack := emulator_lack(USUAL_EMULATOR)), f"qemu. {lack}")
 
 
 def _run(*command):
@@ -78,7 +83,7 @@ class Board:
         steps = ["read -r _", f"mount --bind {self.folder}/passwd /etc/passwd"]
         if self.cpu:
             require_qemu()
-            qemu = emulators.command_of(emulators.USUAL)[0]
+            qemu = emulator_command(USUAL_EMULATOR)[0]
             steps += [
                 f"mount -t binfmt_misc none {self.folder}/binfmt",
                 f"printf %s ':arm:M::{_AARCH64}:{qemu}:F' >{self.folder}/binfmt/register",
@@ -158,7 +163,7 @@ class Board:
         folder = self.folder
         for key in ("host_key", "user_key"):
             _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
-        sysroot = emulators.sysroot_of(emulators.USUAL)
+        sysroot = sysroot_of(USUAL_EMULATOR)
         files = {
             "passwd": [f"board:*:1000:1000::{self.home}:/bin/sh"],
             "known_hosts": [f"{self.name} {(folder / 'host_key.pub').read_text()}"],

@@ -10,7 +10,8 @@ from unittest import mock
 from support import Cli
 
 from ireefleet import Fleet, cli
-from ireefleet.client import connection
+from ireefleet.client import fleet
+from ireefleet.client.connection import Connection
 
 
 class InProcessCli(Cli):
@@ -36,7 +37,8 @@ class SharedFleetCli(InProcessCli):
     fleet: Fleet
 
     def __call__(self, *arguments, env=None):
-        with mock.patch.object(connection, "_connect", lambda *_: _KeptOpen(self.fleet._transport)):
+        kept_open = _KeptOpen(self.fleet._transport)
+        with mock.patch.object(fleet, "connect", lambda *_: Connection(kept_open)):
             return super().__call__(*arguments, env=env)
 
     def environment(self, more=None):

@@ -1,18 +1,21 @@
 """A stand-in for the scheduler, which stores jobs with the results that a test makes up."""
 
 import itertools
+from types import SimpleNamespace
 
 import sqlalchemy as sa
 from made_up import result
 
 from ireefleet import Fleet
+from ireefleet.client.connection import Connection
 from ireefleet.service.service import FleetService
 from ireefleet.store.history import outdate_later_trends
 from ireefleet.store.results import add_results
 from ireefleet.store.schema import jobs
-from ireefleet_jobs.planning.flow import Verdict
+from ireefleet_jobs.planning.flow import Position, Verdict
 from ireefleet_jobs.resolve.job import Job, JobLimits, JobProgram, JobTarget, Model
-from ireefleet_jobs.results.administration import CaseFilter, User
+from ireefleet_jobs.results.administration import User
+from ireefleet_jobs.results.filters import CaseFilter
 
 _TARGET = {"arch": None, "flags": (), "files": {}, "on": {}, "spread": "any", "run": True}
 _PROGRAM = {"flags": (), "files": {}, "parameters": (), "cases": (), "benchmark": None, "xfail": {}}
@@ -22,8 +25,8 @@ _LIMITS = JobLimits(compile_timeout=1, run_timeout=1, device_timeout=0, memory=1
 class Nightlies:
     def __init__(self, store, settings):
         self.store = store
-        self.fleet = Fleet.__new__(Fleet)
-        self.fleet._transport = FleetService(store, settings, User(name="root", role="admin"), True)
+        service = FleetService(store, settings, User(name="root", role="admin"), True)
+        self.fleet = Fleet._over(Connection(SimpleNamespace(api=service, close=lambda: None)))
         self._edits = itertools.count()
 
     def __call__(
@@ -67,7 +70,7 @@ class Nightlies:
             usual = {"toolchain": toolchain, "device_id": "one"}
             usual["fingerprint"] = f"{program} {target.name} {source} {toolchain}"
             made = result(outcome, program, target=target.name, **usual | dict(fields))
-            verdicts.append((job_id, Verdict(f"{len(verdicts):04}", made)))
+            verdicts.append((job_id, Verdict(Position(len(verdicts), 0), made)))
         with self.store.database.writing() as connection:
             add_results(connection, verdicts)
         if state != "running":

@@ -1,15 +1,13 @@
 """The scheduler on a real store, with the test playing the cluster and the clock."""
 
 from ireefleet.executors.events import NodeJoined, NodesProbed, OrderReplied
-from ireefleet.scheduler import audits
+from ireefleet.scheduler import passes
 from ireefleet.scheduler.engine import SchedulerEngine
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import Device, Node
-from ireefleet_jobs.protocol.device_check import DeviceChecked
-from ireefleet_jobs.protocol.orders import Reply
-from ireefleet_jobs.protocol.steps.compile import Compiled
-from ireefleet_jobs.protocol.steps.importing import Imported
-from ireefleet_jobs.protocol.steps.verify import Verified
+from ireefleet_jobs.protocol.building import Compiled, Imported
+from ireefleet_jobs.protocol.running import DeviceChecked, Verified
+from ireefleet_jobs.protocol.tasks import Reply
 from ireefleet_jobs.tensors.signatures import Function
 
 MAIN = (Function(name="main", inputs=(), outputs=()),)
@@ -44,7 +42,7 @@ class Stage:
         events, self.events = [*self.events, *events], []
         self.last = self.engine.step(events, self.now)
         while (checks := [e for e in self.last.orders if "check" in e[1].id]) or self.last.audits:
-            events = [audits.carry_out(each, self.store.artifacts) for each in self.last.audits]
+            events = [passes.carry_out(each, self.store.artifacts) for each in self.last.audits]
             events += [self._checked(order) for _, order in checks]
             after = self.engine.step(events, self.now)
             self.last.audits = after.audits

@@ -65,7 +65,7 @@ class Grants:
         return (*self.readable, *self.writable)
 
     def __str__(self) -> str:
-        """In the form that `parse` reads."""
+        """Write the grants in the form that `parse` reads."""
         words = [*_prefixed("read", self.readable), *_prefixed("write", self.writable)]
         if self.has_network:
             words.append("network")

@@ -113,7 +113,7 @@ def at(*place: str | int) -> Iterator[None]:
 
 @contextmanager
 def forgiving(is_forgiven: bool) -> Iterator[list[str]]:
-    """If forgiven, a `SpecError` only ends the block, and its words are put in the list."""
+    """Collect a `SpecError` of the block in a list if it is forgiven, and else raise it."""
     problems: list[str] = []
     try:
         yield problems

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from typing import Any
-
-from pydantic import model_validator
 
 from ireefleet_jobs.base.outcomes import Outcome
 from ireefleet_jobs.base.value import Value
@@ -111,40 +108,54 @@ POLICIES = {
     Fault.CANCELLED: Policy(Owner.IREEFLEET, Outcome.CANCELLED),
 }
 
-_CODES_OF_FORMAT_1 = {
-    Outcome.ERROR: Fault.REFUSED,
-    Outcome.MISMATCH: Fault.WRONG_OUTPUT,
-    Outcome.CRASH: Fault.CRASH,
-    Outcome.TIMEOUT: Fault.TIME_LIMIT,
-    Outcome.OUT_OF_MEMORY: Fault.MEMORY_LIMIT,
-    Outcome.UNPLACEABLE: Fault.NO_DEVICE,
-    Outcome.LOST: Fault.NODE_LOST,
-    Outcome.CANCELLED: Fault.CANCELLED,
-}
+
+class Location(Value):
+    """The place in the compiler's input that a diagnostic names."""
+
+    file: str
+    line: int
+    column: int
 
 
 class Failure(Value):
-    """Why a task did not give what it was asked for."""
+    """Why a task did not give what it was asked for.
+
+    The summary, the detail and the advice are for people. Code goes by the other fields alone.
+    """
 
     code: Fault
     outcome: Outcome
-    message: str
+    summary: str
+    """One line."""
+    detail: str = ""
+    advice: str = ""
+    """The next step for our user, which means nothing to IREE's maintainers."""
     cause: str = ""
-    """What it shares with failures like it, where the message alone would not tell."""
+    """What it shares with failures like it. Causes are stored and compared between releases, so
+    one is a tool's own words without their details, or else a phrase that is never reworded."""
+    call: int = 0
+    """The index of the first call that gave wrong outputs."""
+    location: Location | None = None
+    operation: str = ""
+    """The operation of PyTorch's that a diagnostic is about, such as `aten.diff`."""
     compiler_pass: str = ""
-    """In which the compiler died by a signal. With damaged memory, only that stays the same."""
+    """The pass in which the compiler died by a signal. With damaged memory, only that repeats."""
     in_used_child: bool = False
-    """Seen in a process that had run other work, which may be what broke it."""
+    """It was seen in a process that had run other work, which may be what broke it."""
 
     @staticmethod
-    def of(code: Fault, message: str, cause: str = "") -> "Failure":
+    def of(code: Fault, text: str, cause: str = "", advice: str = "") -> "Failure":
+        """Make a failure whose summary is the first line of the text."""
         outcome = POLICIES[code].outcome
         assert outcome
-        return Failure(code=code, outcome=outcome, message=message, cause=cause)
+        summary, _, detail = text.partition("\n")
+        return Failure(
+            code=code, outcome=outcome, summary=summary, detail=detail, advice=advice, cause=cause
+        )
 
     @staticmethod
     def internal(what: str) -> "Failure":
-        """An exception in our own code, whose traceback belongs in the attempt's log."""
+        """Describe an exception in our own code, whose traceback belongs in the attempt's log."""
         return Failure.of(
             Fault.INTERNAL,
             f"ireefleet itself failed: {what.removesuffix('.')}. This says nothing about the "
@@ -152,21 +163,30 @@ class Failure(Value):
         )
 
     @property
+    def description(self) -> str:
+        """What happened, without the advice."""
+        return f"{self.summary}\n{self.detail}".strip("\n")
+
+    @property
+    def message(self) -> str:
+        return f"{self.description}\n{self.advice}".strip("\n")
+
+    @property
+    def stated_cause(self) -> str:
+        """Give its cause, or where it has none, its code in words."""
+        return self.cause or self.code.replace("_", " ")
+
+    @property
     def policy(self) -> Policy:
         return POLICIES[self.code]
 
     @property
-    def is_programs(self) -> bool:
-        """Any other failure ends its step, which must not go on without the part that failed."""
+    def blames_program(self) -> bool:
+        """Whether it is a verdict. Any other failure ends its step, with no part of an answer."""
         return self.policy.owner is Owner.PROGRAM
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_code(cls, values: Any) -> Any:
-        """Answers that format 1 stored have none."""
-        if isinstance(values, dict) and "code" not in values:
-            code = _CODES_OF_FORMAT_1[values["outcome"]]
-            if values.get("from_outside"):
-                return values | {"code": Fault.NODE_LOST, "outcome": Outcome.LOST}
-            return values | {"code": code}
-        return values
+    def introduced_by(self, line: str) -> "Failure":
+        return self.replace(summary=line, detail=self.description)
+
+    def followed_by(self, *lines: str) -> "Failure":
+        return self.replace(detail="\n".join([self.detail, *lines]).strip("\n"))

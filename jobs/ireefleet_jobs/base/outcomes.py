@@ -65,3 +65,7 @@ INTERRUPTED = "interrupted"
 def is_failure(outcome: str) -> bool:
     """Whether it is a verdict against the program."""
     return outcome not in FINE and outcome not in NO_VERDICT
+
+
+AS_IT_IS = "imported as it is"
+"""The end of a result's `route` where its frontend had nothing to add."""

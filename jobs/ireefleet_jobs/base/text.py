@@ -1,12 +1,15 @@
-"""Text as editors save it, and as it may safely be shown."""
+"""Text as editors save it, and as it may safely be shown to others."""
 
 import json
 import re
+from collections.abc import Mapping
 
 from ireefleet_jobs.base.errors import InputError
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 """What would steer a terminal, or cannot be stored as text. Tabs and newlines are fine."""
+_START = r"(?<![\w.~/<>-])"
+_FOLDERS = r"""(?:/[^\s/'"`:;,()<>=&\\]++){0,32}?"""
 
 
 def encoding_of(head: bytes) -> str:
@@ -25,7 +28,7 @@ def decode_text(data: bytes) -> str:
 
 
 def is_unicode(text: str) -> bool:
-    """False for a path or an argument whose bytes the system could not decode."""
+    """Say whether the system could decode this path or argument."""
     return text.isascii() or not re.search(r"[\ud800-\udfff]", text)
 
 
@@ -50,3 +53,26 @@ def shorten(text: str, length: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+_NODE = rf"{_START}{_FOLDERS}/(?:node|fleets/[\w-]+/node-[^\s/]+)"
+_ANYWHERE = (
+    (rf"{_NODE}/(?=(?:scratch|toolchains|blobs|driver-caches|known-good)\b)", "$NODE/"),
+    (rf"{_START}{_FOLDERS}/(?:site|dist)-packages(?=/)", "$PACKAGES"),
+    (rf"{_START}(?:/(?:home|Users)/[\w.@-]+|/root)(?![\w.-])", "~"),
+)
+
+
+def without_local_paths(text: str, names: Mapping[str, str] | None = None) -> str:
+    """Shorten each path that starts in a node's folder, Python's packages or a user's home.
+
+    `names` gives what to write for further folders. The usual ones are known by their form, so this
+    also works on the text of another machine.
+    """
+    if "/" not in text:
+        return text
+    for folder, name in sorted((names or {}).items(), key=lambda pair: -len(pair[0])):
+        text = re.sub(rf"{re.escape(folder)}(?![\w.-])", name, text)
+    for pattern, name in _ANYWHERE:
+        text = re.sub(pattern, name, text)
+    return text

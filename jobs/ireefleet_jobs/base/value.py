@@ -1,7 +1,6 @@
 """The base of the values that cross process boundaries and rest in the store."""
 
 import hashlib
-from operator import not_
 from typing import IO, Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,9 +11,6 @@ Digest = str
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 CheckedDigest = Annotated[Digest, Field(pattern=DIGEST_PATTERN)]
 
-OMITTED_IF_EMPTY = Field(exclude_if=not_)
-"""For a field that is added to a value whose digest is stored, so that old digests still hold."""
-
 
 class Value(BaseModel):
     """Immutable and JSON-serialisable. Readers ignore keys that they do not know."""
@@ -23,6 +19,10 @@ class Value(BaseModel):
 
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
+
+    def stable_json(self, include: set[str] | None = None, exclude: set[str] | None = None) -> str:
+        """Give JSON for a digest that is stored. A field that is added later leaves it the same."""
+        return self.model_dump_json(include=include, exclude=exclude, exclude_defaults=True)
 
 
 def digest_of(data: bytes | memoryview) -> Digest:

@@ -1,17 +1,16 @@
 """The one diff of two jobs, which the command, Python, the route and the pages all show."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.base.units import show_duration
-from ireefleet_jobs.changes.costs import CostComparison
-from ireefleet_jobs.changes.differences import differences
 from ireefleet_jobs.changes.verdicts import (
     CannotTell,
     Changed,
+    CostComparison,
     compare_verdicts,
     is_unexpected_failure,
     verdict_words,
@@ -19,21 +18,25 @@ from ireefleet_jobs.changes.verdicts import (
 from ireefleet_jobs.results.changes import (
     Change,
     ChangeKind,
+    Comparison,
     Diff,
+    Difference,
     DiffSide,
     KnownFailure,
     Onset,
+    Speed,
     TimedCase,
     Unchecked,
 )
 from ireefleet_jobs.results.pairing import Pair, has_no_case_name, pair_reports
 from ireefleet_jobs.results.report import JobState, Report, Result
-from ireefleet_jobs.results.speed import Comparison, Speed
-from ireefleet_jobs.timing.speeds import compare_separate_runs, is_same_code, speed_of
-from ireefleet_jobs.timing.statistics import Estimate
+from ireefleet_jobs.results.setup import Setup, TargetSetup
+from ireefleet_jobs.timing.speeds import Estimate, compare_separate_runs, is_same_code, speed_of
 
 THRESHOLD = 0.05
 _RANKS = {kind: rank for rank, kind in enumerate(ChangeKind)}
+_Both = tuple[Result, Result]
+_MOST_NAMED = 8
 
 
 def diff_reports(
@@ -125,7 +128,7 @@ class _Findings:
         self.changes.append(change)
 
     def _compare_costs(self, pair: Pair, old: Result, new: Result) -> None:
-        """Those of a module count once, however many cases run it. A failed compile has none."""
+        """Compare what two modules cost, once for each module however many cases run it."""
         findings: list[Changed] = []
         modules = (new.program, new.stated_column, old.artifact, new.artifact)
         if old.compile and new.compile and all(modules) and modules not in self._modules:
@@ -148,7 +151,7 @@ class _Findings:
             )
         else:
             if in_turns and not is_failure(new.outcome):
-                why = in_turns.message.partition("\n")[0] or " ".join(in_turns.warnings)
+                why = in_turns.summary or " ".join(in_turns.warnings)
                 detail = f"It could not be timed again ({verdict_words(in_turns)}). {why}"
                 self.add(pair, CannotTell(detail.strip(), True))
             if not (old.timing and new.timing):
@@ -200,7 +203,7 @@ def _place(pair: Pair) -> dict[str, Any]:
 
 
 def _by_urgency(changes: list[Change]) -> list[Change]:
-    """By kind. Within one, unexpected failures come first, and the commonest cause first."""
+    """Sort changes by kind, then unexpected failures first, then the commonest cause first."""
     sizes = Counter((each.kind, each.now, each.cause) for each in changes)
 
     def urgency(each: Change) -> tuple[int, int, str, str, bool]:
@@ -235,3 +238,82 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"The report of job {report.job} does not record its flags and sources."
     if report.results and all(result.outcome in NO_VERDICT for result in report.results):
         yield f"Job {report.job} gave no verdict at all."
+
+
+def differences(
+    before: Setup | None, after: Setup | None, pairs: Sequence[_Both]
+) -> list[Difference]:
+    """List what differs in the programs and the targets that both jobs have."""
+    by_columns: dict[tuple[str, str], list[_Both]] = {}
+    for old, new in pairs:
+        by_columns.setdefault((old.stated_column, new.stated_column), []).append((old, new))
+    found = []
+    for (_, column), own in by_columns.items():
+        for what, describe in _FACTS.items():
+            was, now = ({describe(pair[side]) for pair in own} - {""} for side in (0, 1))
+            if was and now and was != now:
+                sides = {"before": _listed(was), "after": _listed(now)}
+                found.append(Difference.model_validate({"what": what, "of": column, **sides}))
+    if before and after:
+        programs = dict.fromkeys((old.program, new.program) for old, new in pairs)
+        programs |= dict.fromkeys((name, name) for name in after.programs)
+        for columns in by_columns:
+            old_flags, new_flags = (
+                _flags_of(setup, column)
+                for setup, column in zip((before, after), columns, strict=True)
+            )
+            found += _other_flags(columns[1], old_flags, new_flags)
+        for names in programs:
+            found += _of_programs(before, after, *names)
+    order = ["toolchain", "flags", "architecture", "devices", "sources", "cases"]
+    return sorted(found, key=lambda each: order.index(each.what))
+
+
+def _toolchain(result: Result) -> str:
+    return (result.toolchain or "") + (f" (build {result.build})" if result.build else "")
+
+
+def _device(result: Result) -> str:
+    return (result.device_id or "") + " (emulated)" * result.emulated
+
+
+_FACTS: dict[str, Callable[[Result], str]] = {
+    "toolchain": _toolchain,
+    "architecture": lambda result: result.arch or "",
+    "devices": _device,
+}
+
+
+def _listed(names: set[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(sorted(names)[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _flags_of(setup: Setup, column: str) -> list[str]:
+    target = setup.targets.get(column, TargetSetup())
+    return [*target.flags, *(f"{name} ({_short(d)})" for name, d in target.files.items())]
+
+
+def _other_flags(name: str, old: Sequence[str], new: Sequence[str]) -> Iterator[Difference]:
+    """Yield the flags that one side lacks, or all of them if only their order differs."""
+    if list(old) != list(new):
+        gone, come = [f for f in old if f not in new], [f for f in new if f not in old]
+        was, now = (gone, come) if gone or come else (old, new)
+        yield Difference(what="flags", of=name, before=" ".join(was), after=" ".join(now))
+
+
+def _of_programs(before: Setup, after: Setup, old_name: str, name: str) -> Iterator[Difference]:
+    if (old := before.programs.get(old_name)) and (new := after.programs.get(name)):
+        yield from _other_flags(name, old.flags, new.flags)
+        if old.source != new.source:
+            yield Difference(
+                what="sources", of=name, before=_short(old.source), after=_short(new.source)
+            )
+        if old.checks and new.checks and old.checks != new.checks:
+            yield Difference(
+                what="cases", of=name, before=_short(old.checks), after=_short(new.checks)
+            )
+
+
+def _short(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]

@@ -14,7 +14,8 @@ def gated(
     `obstacle` is why a check that was asked for could not be made. `doubt` is why the baseline
     excuses no failure.
     """
-    status, message = diff.exit_status(fail_on), verdict_on(diff, fail_on)
+    status = diff.exit_status(fail_on)
+    message = verdict_on(diff, fail_on)
     own_status = report.replace(gate=None).exit_status
     if doubt and own_status and status != 1:
         status = own_status

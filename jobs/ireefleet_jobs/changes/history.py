@@ -7,8 +7,15 @@ from typing import Any
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.changes.lines import JobResults, LineJob, newest_first
-from ireefleet_jobs.changes.trends import REMEMBERED_RUNS, Run, is_flaky, onset_of
+from ireefleet_jobs.changes.lines import (
+    REMEMBERED_RUNS,
+    JobResults,
+    LineJob,
+    Run,
+    is_flaky,
+    newest_first,
+    onset_of,
+)
 from ireefleet_jobs.changes.verdicts import says_nothing
 from ireefleet_jobs.results.pairing import CaseId, align, has_no_case_name
 from ireefleet_jobs.results.report import Result, Trend
@@ -177,14 +184,14 @@ def _no_shift(are_noisy: Sequence[bool]) -> str:
 
 
 def _by_case(line: Sequence[JobResults]) -> Iterator[tuple[CaseId, list[_Entry]]]:
-    """Each case with its results, oldest first."""
+    """Yield each case with its results, oldest first."""
     for case, row in align([results for _, results in line]).items():
         entries = [(job, each) for (job, _), own in zip(line, row, strict=True) for each in own]
         yield case, entries[::-1]
 
 
 def _verdicts(case: CaseId, entries: Sequence[_Entry]) -> list[Run]:
-    """One run for each job that a gate would go by, newest first. On several devices, a failure."""
+    """List a case's run in each job, newest first. A failure on any device stands for the run."""
     by_job: dict[str, Run] = {}
     for job, result in entries:
         run = Run(job, result, has_no_case_name(result) == (case.case is None))
@@ -246,4 +253,5 @@ def _of_line(case: CaseId, latest: LineJob) -> dict[str, Any]:
 
 
 def _named(run: CaseRun) -> str:
-    return f"job {run.job}" + (f" ({labels})" if (labels := show_labels(run.labels)) else "")
+    labels = show_labels(run.labels)
+    return f"job {run.job}" + (f" ({labels})" if labels else "")

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from ireefleet_jobs.base.errors import SpecError
 from ireefleet_jobs.base.outcomes import Outcome
 from ireefleet_jobs.resolve.job import Job, JobProgram
+from ireefleet_jobs.results.changes import Speed
 from ireefleet_jobs.results.pairing import pair_reports
 from ireefleet_jobs.results.report import Report, Result
-from ireefleet_jobs.results.speed import Speed
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_jobs.timing.speeds import compare_separate_runs, is_same_code
 
@@ -50,8 +50,9 @@ def _is_settled(old: Result, new: Result, threshold: float) -> bool:
 
 
 def narrowed_to(job: Job, results: Sequence[Result]) -> Job:
-    """With only the programs, targets and cases that give these results, each of them timed."""
-    targets, cases = dict[str, dict[str, None]](), dict[str, set[str | None]]()
+    """Keep only the programs, targets and cases that give these results, and time each."""
+    targets = dict[str, dict[str, None]]()
+    cases = dict[str, set[str | None]]()
     for result in results:
         targets.setdefault(result.program, {})[result.target] = None
         cases.setdefault(result.program, set()).add(result.case)

@@ -1,12 +1,15 @@
-"""How the verdict on one case changed between two jobs."""
+"""How one case changed between two jobs: in its verdict, and in its cost."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ireefleet_jobs.base.faults import Owner
 from ireefleet_jobs.base.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.base.units import show_duration, show_size
 from ireefleet_jobs.results.changes import ChangeKind
-from ireefleet_jobs.results.report import Output, Result
+from ireefleet_jobs.results.report import CompileCost, Output, Result, RunCost
 
 _SHALLOW = (Outcome.IMPORTED, Outcome.COMPILED)
 _STEPS_AS_RUN = (
@@ -18,6 +21,9 @@ _STEPS_AS_RUN = (
     Step.BENCHMARK,
 )
 _VIOLENT = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.OUT_OF_MEMORY)
+_BEYOND_NOISE = 1.5
+_BEYOND_LOAD = 10
+"""For the clock's times of earlier releases, which other programs stretch."""
 
 
 class Changed(NamedTuple):
@@ -32,7 +38,7 @@ class CannotTell(NamedTuple):
 
 
 def verdict_words(result: Result) -> str:
-    """Such as `passed`, or `error at compile`."""
+    """Word a verdict, such as `passed` or `error at compile`."""
     return f"{result.outcome} at {result.step}" if is_failure(result.outcome) else result.outcome
 
 
@@ -46,7 +52,7 @@ def says_nothing(result: Result, about: Result) -> bool:
 
 
 def compare_verdicts(old: Result | None, new: Result | None) -> Changed | CannotTell | None:
-    """None if nothing changed."""
+    """Say how a case's verdict has changed, or give None if it has not."""
     if new and new.outcome in NO_VERDICT:
         return CannotTell(f"It is {new.outcome} now. {_first_line(new)}".strip(), True)
     was_there, is_there = (bool(each and each.outcome != Outcome.SKIPPED) for each in (old, new))
@@ -114,7 +120,7 @@ def _fails_worse(old: Result, new: Result) -> bool:
 
 
 def _stopped_short(result: Result, of: Result) -> bool:
-    """It was only imported or compiled, where the other one went further."""
+    """Say whether a result was only imported or compiled, where the other went further."""
     went_further = of.step == Step.REFERENCE or not Step(result.step).reaches(Step(of.step))
     return result.outcome in _SHALLOW and went_further
 
@@ -133,7 +139,7 @@ def _now(result: Result) -> str:
 
 
 def _first_line(result: Result) -> str:
-    return shorten(result.message.partition("\n")[0], 300)
+    return shorten(result.summary, 300)
 
 
 def _other_outputs(old: list[Output], new: list[Output]) -> str:
@@ -159,3 +165,67 @@ def _other_values(old: str, new: str) -> str:
         return "is not the same to the last bit"
     first = "the first was {}, and is {}".format(*unequal[0])
     return f"differs in {len(unequal)} of {len(pairs)} values; {first}"
+
+
+@dataclass(frozen=True)
+class _Measure:
+    subject: str
+    more: ChangeKind
+    less: ChangeKind
+    show: Callable[[float], str]
+    least_difference: float
+    least_ratio: float = _BEYOND_NOISE
+
+
+def _size(amount: float) -> str:
+    return show_size(int(amount))
+
+
+_COMPILE_TIME = _Measure(
+    "the compile time", ChangeKind.COMPILES_SLOWER, ChangeKind.COMPILES_FASTER, show_duration, 0.4
+)
+_COMPILE_MEMORY = _Measure(
+    "the compiler's memory",
+    ChangeKind.COMPILES_IN_MORE_MEMORY,
+    ChangeKind.COMPILES_IN_LESS_MEMORY,
+    _size,
+    64 << 20,
+)
+_MODULE_SIZE = _Measure("the module", ChangeKind.LARGER, ChangeKind.SMALLER, _size, 0, 1.05)
+_MEMORY = _Measure("its memory", ChangeKind.MORE_MEMORY, ChangeKind.LESS_MEMORY, _size, 4 << 20)
+_LOAD_TIME = _Measure(
+    "the load time", ChangeKind.LOADS_SLOWER, ChangeKind.LOADS_FASTER, show_duration, 0.1
+)
+
+
+class CostComparison:
+    """Finds changes of cost, and remembers which kinds it had figures for."""
+
+    def __init__(self) -> None:
+        self.measured: set[ChangeKind] = set()
+
+    def of_compiles(self, old: CompileCost, new: CompileCost) -> Iterator[Changed]:
+        ratio = max(old.seconds, new.seconds) / max(min(old.seconds, new.seconds), 1e-3)
+        if old.hardware == new.hardware and (new.hardware or ratio >= _BEYOND_LOAD):
+            yield from self._compare(_COMPILE_TIME, old.seconds, new.seconds)
+        yield from self._compare(_COMPILE_MEMORY, old.peak_memory, new.peak_memory)
+        yield from self._compare(_MODULE_SIZE, old.size or 0, new.size or 0)
+        if None not in (old.dispatches, new.dispatches) and old.dispatches != new.dispatches:
+            detail = f"the number of dispatches was {old.dispatches}, now {new.dispatches}"
+            yield Changed(ChangeKind.DISPATCHES, detail)
+
+    def of_runs(self, old: RunCost, new: RunCost) -> Iterator[Changed]:
+        if bool(old.hardware) == bool(new.hardware):
+            yield from self._compare(_MEMORY, old.peak_memory, new.peak_memory)
+        if old.hardware and old.hardware == new.hardware:
+            yield from self._compare(_LOAD_TIME, old.load_ms / 1e3, new.load_ms / 1e3)
+
+    def _compare(self, measure: _Measure, old: float, new: float) -> Iterator[Changed]:
+        if not (old and new):
+            return
+        self.measured.add(measure.more)
+        is_far = max(old / new, new / old) >= measure.least_ratio
+        if is_far and abs(new - old) >= measure.least_difference:
+            figures = f"was {measure.show(old)}, now {measure.show(new)} ({new / old:.2f}×)"
+            kind = measure.more if new > old else measure.less
+            yield Changed(kind, f"{measure.subject} {figures}", new / old)

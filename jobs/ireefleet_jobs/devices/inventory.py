@@ -1,17 +1,20 @@
-"""What nodes have, as probed, and what tasks need of them."""
+"""What nodes have, how healthy it is, and what tasks need of it."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from datetime import datetime
+from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field
 
-from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, Value
+from ireefleet_jobs.base.value import Value
 
 Pairs = tuple[tuple[str, str], ...]
 
 _MOST_TASKS_ON_A_GPU = 4
+DeviceAction = Literal["drain", "restore", "check"]
 
 
 class Device(Value):
@@ -120,7 +123,7 @@ class Needs(Value):
     other_than: str = ""
     """A device that will not do."""
     alone: Literal["", "device", "node"] = ""
-    may_emulate: Annotated[bool, OMITTED_IF_EMPTY] = False
+    may_emulate: bool = False
     avoided_node: str = Field(default="", exclude=True)
     """Where its last attempt was lost. The scheduler sets it, so no stored key has it."""
 
@@ -131,16 +134,17 @@ class Needs(Value):
         return isinstance(other, Needs) and self._identity == other._identity
 
     def replace(self, **changes: object) -> Self:
-        (changed := super().replace(**changes)).__dict__.pop("_identity", None)
+        changed = super().replace(**changes)
+        changed.__dict__.pop("_identity", None)
         return changed
 
     @cached_property
     def _identity(self) -> str:
-        """It is kept, since the scheduler looks up each task's needs a dozen times."""
+        """Give a text to compare by. It is cached, as the scheduler compares needs very often."""
         return self.model_dump_json() + self.avoided_node
 
 
-class Site(Value):
+class Placement(Value):
     """A node, and for work that runs code, one device of it."""
 
     node: Node
@@ -159,3 +163,42 @@ def describe_devices(devices: Iterable[Device]) -> str:
 
 def join_with_and(words: Sequence[str]) -> str:
     return " and ".join(part for part in (", ".join(words[:-1]), *words[-1:]) if part)
+
+
+class Health(StrEnum):
+    """Whether a device may take work."""
+
+    HEALTHY = "healthy"
+    UNCHECKED = "unchecked"
+    """The known-good suite has not run on it, or cannot be compiled for it."""
+    QUARANTINED = "quarantined"
+    DRAINED = "drained"
+    OFFLINE = "offline"
+    """Its node is not up, or cannot reach it."""
+    UNUSABLE = "unusable"
+    """Its node is out of service. One that was never probed stands in for its devices."""
+
+
+class DeviceEvent(Value):
+    at: datetime
+    what: str
+    detail: str = ""
+
+
+class DeviceStatus(Device):
+    """A device with its health and its history."""
+
+    node: str
+    health: Health
+    is_up: bool = False
+    is_drained: bool = False
+    """Whatever its `health`, which says first that it is offline or quarantined."""
+    evidence: str = ""
+    """Why the latest check did not pass, or why the node is unusable."""
+    confinement: str = ""
+    """How its node confines children, and what that node's kernel cannot enforce."""
+    checked_at: datetime | None = None
+    is_check_pending: bool = False
+    running: int = 0
+    history: list[DeviceEvent] = []
+    """The latest events, newest first."""

@@ -38,7 +38,7 @@ def ptx_of(code: CodeTarget) -> int:
 
 
 def newest_ptx(device: Device) -> int | None:
-    """That its driver loads, by the release notes of the PTX ISA. None if it did not say."""
+    """Give the newest PTX that a GPU's driver loads, by the release notes of the PTX ISA."""
     if not (match := re.fullmatch(r"(\d+)\.(\d+)", device.facts.get("cuda_version", ""))):
         return None
     major, minor = int(match[1]), int(match[2])

@@ -1,8 +1,10 @@
-"""Lists of `iree-compile` flags: reading them, layering them, and the files that they name."""
+"""IREE's flags: reading and layering the compiler's, their older spellings, and the runtime's."""
 
+import math
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from ireefleet_jobs.base.text import is_one_line
 
@@ -29,6 +31,33 @@ _AFTER_THE_INPUT_PHASE = re.compile(
     r"|opt-level|opt-data-tiling|execution-model)"
 )
 _CONVERSION = re.compile(r"--iree-input-(?:de|pro)mote-(\w+)-to-(\w+)")
+_FLAG_PREFIXES = {
+    "--iree-llvm-": "--iree-llvmcpu-",
+    "--iree-flow-demote-": "--iree-input-demote-",
+    "--iree-flow-promote-": "--iree-input-promote-",
+    "--iree-mhlo-demote-": "--iree-input-demote-",
+    "--iree-hip-target": "--iree-rocm-target",
+}
+_FLAGS = {
+    "--iree-input-type=mhlo": "--iree-input-type=stablehlo",
+    "--iree-mhlo-demote-i64-to-i32=false": "",
+    "--iree-hal-target-backends=dylib-llvm-aot": "--iree-hal-target-backends=llvm-cpu",
+}
+_DRIVERS = {"interpreter": "local-task", "dylib": "local-sync"}
+LOCAL_DRIVERS = ("local-task", "local-sync")
+_THRESHOLDS = {f"--expected_{name}_threshold": name for name in ("f16", "bf16", "f32", "f64")}
+_CHECKED_RELEASE = "3.14."
+"""On which `benchmarks/suite.py` finds no module and no diagnostic changed by this."""
+_SIGNS_OF_USE = {
+    "hal_target_cuda": (b"cuda", b"nvvm", b"nvgpu"),
+    "hal_target_rocm": (b"rocm", b"hip", b"amdgpu", b"rocdl"),
+    "hal_target_metal_spirv": (b"metal", b"spirv"),
+    "hal_target_vulkan_spirv": (b"vulkan", b"spirv"),
+    "input_stablehlo": (b"hlo", b"xla"),
+    "input_torch": (b"torch", b"onnx", b"tm_tensor"),
+    "input_tosa": (b"tosa",),
+}
+_SIGNS_OF_ANYTHING = (b"plugin", b"pipeline", b"hal.executable", b"iree_gpu", b"iree_codegen")
 
 
 def name_of(flag: str) -> str:
@@ -41,7 +70,7 @@ def value_of(flags: Sequence[str], name: str) -> str | None:
 
 
 def split_flags(words: Iterable[str]) -> list[str]:
-    """One `--name[=value]` per item, from items that may hold several flags or half of one."""
+    """Make one `--name[=value]` of each flag. An item may hold several flags or half of one."""
     flags: list[str] = []
     for word in words:
         several = re.match(r"\s*-\S+(\s+\S+)*\s+--\w|\s*-[^\s=]+\s+\S", word)
@@ -86,7 +115,8 @@ def with_file(flag: str, change: Callable[[str], str]) -> str:
 
 def check_flag(flag: str) -> None:
     """Refuse a flag whose effect the cache key could not cover."""
-    name, value = name_of(flag), flag.partition("=")[2]
+    name = name_of(flag)
+    value = flag.partition("=")[2]
     if not is_one_line(flag):
         raise ValueError(f"{flag!r} has control characters. Remove them.")
     if name in _SET_BY_THE_FLEET:
@@ -104,7 +134,7 @@ def check_flag(flag: str) -> None:
 
 
 def input_phase_flags(flags: Sequence[str]) -> tuple[str, ...] | None:
-    """Those that the compiler's input phase reads; None if that is not sure of every flag."""
+    """Pick the flags that the compiler's input phase reads, or give None if that is unsure."""
     early = tuple(flag for flag in flags if not _AFTER_THE_INPUT_PHASE.fullmatch(name_of(flag)))
     return early if all(flag.startswith("--iree-input-") for flag in early) else None
 
@@ -119,3 +149,124 @@ def type_conversions(flags: Sequence[str]) -> dict[str, str]:
             else:
                 conversions[match[1]] = match[2]
     return conversions
+
+
+OTHER_DEVICE_NAMES = {
+    **dict.fromkeys((*_DRIVERS, *LOCAL_DRIVERS, "llvm-cpu"), "cpu"),
+    "vulkan-spirv": "vulkan",
+    "hip": "rocm",
+}
+"""IREE's own words for our kinds of device."""
+
+
+def respelled(flag: str, known: Collection[str]) -> str:
+    """Spell one of today's flags as an older compiler knows it, if that has it at all."""
+    older = (
+        flag.replace(new, old, 1) for old, new in _FLAG_PREFIXES.items() if flag.startswith(new)
+    )
+    return next((each for each in (flag, *older) if name_of(each) in known), flag)
+
+
+@dataclass
+class FlagTranslator:
+    """Collects what the spellings of one target or program came to."""
+
+    warnings: list[str] = field(default_factory=list)
+    driver: str | None = None
+
+    def flag(self, flag: str) -> str:
+        """Today's spelling, which is empty where nothing needs saying to the compiler."""
+        name, equals, value = name_of(flag), *flag.partition("=")[1:]
+        if name in ("--driver", "--device") and value in (*_DRIVERS, *LOCAL_DRIVERS):
+            self.device(value)
+            return ""
+        spelled = name + equals + value
+        today = _FLAGS.get(spelled)
+        for old, new in _FLAG_PREFIXES.items() if today is None else ():
+            if name.startswith(old):
+                today = spelled.replace(old, new, 1)
+        if today is None:
+            return flag
+        advice = f"Write {today}." if today else "It is the default now: remove it."
+        self.warnings.append(f"{flag} is an older spelling. {advice}")
+        return today
+
+    def device(self, word: str) -> str:
+        """Our kind of device for a word, which may also choose the CPU's driver."""
+        if word in _DRIVERS:
+            self.warnings.append(f"The driver {word} is an older spelling. Write {_DRIVERS[word]}.")
+        if _DRIVERS.get(word, word) in LOCAL_DRIVERS:
+            self.driver = _DRIVERS.get(word, word)
+        return OTHER_DEVICE_NAMES.get(word, word)
+
+
+_THRESHOLDS["--expected_rtol"] = "rtol"
+_WITHOUT_EFFECT = ("--output_max_element_count", "--print_statistics", "--module_mode")
+"""These change what the tool prints or how it reads a file, but never its verdict."""
+_DEVICES = ("local-sync", "local-task", "vulkan", "cuda", "hip", "metal")
+
+
+@dataclass
+class RunFlags:
+    device: str | None = None
+    thresholds: dict[str, float] = field(default_factory=dict)
+    """Those that were stated: by element type, `rtol`, and `exact` as 0 or 1."""
+
+    @staticmethod
+    def parse(flags: Iterable[str], *, of_a_case: bool = False) -> "RunFlags":
+        parsed = RunFlags()
+        for flag in flags:
+            name = name_of(flag)
+            value = flag.partition("=")[2].strip('"')
+            if name in _THRESHOLDS:
+                parsed.thresholds[_THRESHOLDS[name]] = _threshold(flag, value)
+            elif name == "--equality_mode" and value in ("exact", "approximate"):
+                parsed.thresholds["exact"] = value == "exact"
+            elif name == "--device" and not of_a_case:
+                parsed.device = _device(flag, value.lower().removesuffix("://"))
+            elif name not in _WITHOUT_EFFECT:
+                raise ValueError(
+                    f"the run flag {flag} is not supported. Remove it. Those that are: "
+                    f"{'' if of_a_case else '--device, '}--expected_TYPE_threshold, "
+                    "--expected_rtol and --equality_mode."
+                )
+        return parsed
+
+
+def spell_thresholds(thresholds: dict[str, float]) -> list[str]:
+    if thresholds.get("exact"):
+        return ["--equality_mode=exact"]
+    return [
+        f"{flag}={thresholds[key]:.9g}" for flag, key in _THRESHOLDS.items() if key in thresholds
+    ]
+
+
+def _threshold(flag: str, value: str) -> float:
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{flag} needs a number that is not negative, such as 0.001.")
+    return number
+
+
+def _device(flag: str, name: str) -> str:
+    if name not in _DEVICES:
+        raise ValueError(
+            f"the run flag {flag} is not supported. Name only a driver, and the fleet picks the "
+            f"device: {', '.join(_DEVICES)}."
+        )
+    return name
+
+
+def flags_without_unused_plugins(release: str, source: bytes, flags: Sequence[str]) -> list[str]:
+    """A plugin stays if the source or a flag so much as mentions it. Bytecode has names too."""
+    text = source + " ".join(flags).encode()
+    if not release.startswith(_CHECKED_RELEASE) or any(sign in text for sign in _SIGNS_OF_ANYTHING):
+        return []
+    return [
+        f"--iree-plugin=-{plugin}"
+        for plugin, signs in _SIGNS_OF_USE.items()
+        if not any(sign in text for sign in signs)
+    ]

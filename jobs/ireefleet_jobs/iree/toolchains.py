@@ -3,11 +3,10 @@
 import re
 from datetime import datetime
 from functools import cache
-from typing import Annotated
 
 from packaging.version import Version
 
-from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, CheckedDigest, Digest, Value, digest_of
+from ireefleet_jobs.base.value import CheckedDigest, Digest, Value, digest_of
 
 OLDEST_RELEASE = "3.9.0"
 _FIRST_WITH_RELATIVE_THRESHOLDS = Version("3.12.0rc0")
@@ -22,7 +21,7 @@ class Toolchain(Value):
     name: str
     wheels: dict[str, CheckedDigest] = {}
     """By file name."""
-    build: Annotated[dict[str, CheckedDigest], OMITTED_IF_EMPTY] = {}
+    build: dict[str, CheckedDigest] = {}
     """The programs of a build folder and their libraries, each as `MACHINE/NAME`.
 
     With neither wheels nor a build, the name is a release's version.

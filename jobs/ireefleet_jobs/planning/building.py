@@ -1,6 +1,5 @@
-"""From a model to a module: importing and compiling, by the stock route or by a fallback."""
+"""From a model to a module: choosing an architecture, importing, compiling, and the fallbacks."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -9,20 +8,27 @@ from typing import Any, TypeVar
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Outcome, Step
 from ireefleet_jobs.base.text import shorten
-from ireefleet_jobs.devices.inventory import Device
+from ireefleet_jobs.devices import nvidia
+from ireefleet_jobs.devices.inventory import CodeTarget, Device, KnownArch, Needs
+from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.iree.flags import input_phase_flags, type_conversions
-from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.planning.architecture import settle_architecture
-from ireefleet_jobs.planning.flow import FallbackNote, Flow
-from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.context import BuildContext
+from ireefleet_jobs.planning.flow import FallbackNote, FindPlacements, Flow, FoundPlacements
 from ireefleet_jobs.planning.verdicts import PendingResult
+from ireefleet_jobs.protocol.building import (
+    Compiled,
+    CompileRequest,
+    Imported,
+    ImportRequest,
+    Lowered,
+    LowerRequest,
+    Probed,
+    ProbeRequest,
+    ReproduceRequest,
+)
 from ireefleet_jobs.protocol.calls import BoundCall, Execution, PinnedFunction
-from ireefleet_jobs.protocol.requests import Request
-from ireefleet_jobs.protocol.steps.compile import Compiled, CompileRequest
-from ireefleet_jobs.protocol.steps.importing import Imported, ImportRequest
-from ireefleet_jobs.protocol.steps.lower import Lowered, LowerRequest
-from ireefleet_jobs.protocol.steps.reproduce import ReproduceRequest
-from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
+from ireefleet_jobs.protocol.running import VerifyRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask, Request, TaskSpec
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_jobs.tensors.signatures import Function
@@ -58,30 +64,41 @@ class ModelBuild:
     def failure(self) -> Failure | None:
         return (self.compiled or self.imported).failure
 
-    def failing(self, message: str) -> "ModelBuild":
-        """With its failure in other words."""
-        assert self.failure
-        failure = self.failure.replace(message=message)
+    def failing(self, failure: Failure) -> "ModelBuild":
+        """Put another failure in the place of its own."""
         if self.compiled:
             return replace(self, compiled=self.compiled.replace(failure=failure))
         return replace(self, imported=self.imported.replace(failure=failure))
 
     def as_ready_module(self) -> "ModelBuild":
-        """Where the source is itself a compiled module."""
+        """Take a source that is itself a compiled module as the build's result."""
         module = self.imported
         if module.failure:
             return self
         compiled = Compiled(digest=module.digest, functions=module.functions, code=module.code)
         return replace(self, compiled=compiled)
 
-    def execution_of(self, pair: ProgramOnTarget, calls: tuple[BoundCall, ...]) -> Execution:
+    def verify_request(
+        self, context: BuildContext, calls: Sequence[BoundCall], run_name: str, **how: Any
+    ) -> VerifyRequest:
+        """Ask for these calls on its module. `how` has further fields of the request.
+
+        Without those, the tolerances are the default ones, and the outputs are kept.
+        """
         assert self.compiled
-        return Execution(
+        execution = Execution(
             module=self.compiled.digest,
-            parameters=(*pair.program.parameters, *self.imported.parameters),
-            driver=pair.program.driver or pair.target.driver,
-            calls=calls,
+            parameters=(*context.program.parameters, *self.imported.parameters),
+            driver=context.program.driver or context.target.driver,
+            calls=tuple(calls),
             built=tuple(map(self.as_built, calls)),
+        )
+        return VerifyRequest(
+            software=context.runtime,
+            position=run_name,
+            execution=execution,
+            conversions=dict(self.conversions),
+            **how,
         )
 
     def as_built(self, call: BoundCall) -> Function:
@@ -91,12 +108,12 @@ class ModelBuild:
         return next((each for each in built if each.name == name), call.function)
 
 
-def import_stock(pair: ProgramOnTarget, pending: PendingResult) -> Flow[ModelBuild]:
-    start = ModelBuild(pending, pair.program.model, (), Imported())
-    build = yield from _import(pair, start, Route.STOCK)
+def import_stock(context: BuildContext, pending: PendingResult) -> Flow[ModelBuild]:
+    start = ModelBuild(pending, context.program.model, (), Imported())
+    build = yield from _import(context, start, Route.STOCK)
     imported = build.imported
     # A framework reads a model and finds its functions before anything of IREE's sees it.
-    is_unread = pair.frontend.name == "mlir" or not (imported.functions or imported.digest)
+    is_unread = context.frontend.name == "mlir" or not (imported.functions or imported.digest)
     if is_unread:
         imported = _blaming_the_source(imported)
     return replace(
@@ -111,100 +128,143 @@ def _blaming_the_source(answer: A) -> A:
     return answer
 
 
-def compile_for(
-    pair: ProgramOnTarget, build: ModelBuild, compile_target: CompileTarget, device: Device | None
+def build_module(
+    context: BuildContext, pending: PendingResult, calls: Sequence[BoundCall], device: Device | None
 ) -> Flow[ModelBuild]:
-    architecture = yield from settle_architecture(pair, build.pending, compile_target, device)
-    if failure := architecture.failure:
-        return replace(build, pending=architecture.pending, compiled=Compiled(failure=failure))
-    imported, flags = build.imported, architecture.flags
-    call: dict[str, Any] = {
-        "software": pair.compiler,
-        "source": imported.name,
-        "files": pair.target.files | pair.program.files | {imported.name: imported.digest},
-        "on": tuple(pair.target.compile_on.items()),
-    }
+    """Go from the source to a module that serves these calls, by whichever route works."""
+    compile_target = context.compile_target_for(context.target)
+    build = yield from import_stock(context, pending)
+    if context.frontend.name == "vmfb":
+        build = build.as_ready_module()
+    elif not build.failure:
+        build = yield from compile_for(context, build, compile_target, device)
+    if has_fallback(context, build):
+        build = yield from try_fallbacks(context, build, calls, compile_target, device)
+    return build
 
-    def task_for(request: Request, label: str) -> TaskSpec:
-        task = pair.task(request, label, pair.compiler_needs)
-        return replace(task, memory=compiler_memory(imported.size))
 
-    lowered: Lowered | None = None
-    if (early := _shared_input_flags(pair, imported, flags)) is not None:
-        lowered = (yield task_for(LowerRequest(**call, flags=early), pair.program.name)).answer
+def compile_for(
+    context: BuildContext, build: ModelBuild, compile_target: CompileTarget, device: Device | None
+) -> Flow[ModelBuild]:
+    """Compile for the best architecture that suits the device. After a crash, get a reproducer."""
+    architecture = yield from settle_architecture(context, build.pending, compile_target, device)
+    build = replace(build, pending=architecture.pending)
+    if architecture.failure:
+        return replace(build, compiled=Compiled(failure=architecture.failure))
+    build = yield from compile_with(context, build, architecture.flags)
+    failure = build.failure
+    if failure and failure.outcome is Outcome.CRASH:
+        request = ReproduceRequest(**_compiler_call(context, build), flags=architecture.flags)
+        again = yield _compiler_task(context, build, request, build.pending.label)
+        build = replace(build, pending=build.pending.keeping(again.answer.files))
+    if failure and failure.blames_program and architecture.doubt and not context.target.stock:
+        return build.failing(failure.introduced_by(architecture.doubt))
+    return build
+
+
+def compile_with(
+    context: BuildContext, build: ModelBuild, flags: tuple[str, ...]
+) -> Flow[ModelBuild]:
+    """Compile what was imported, with exactly these flags."""
+    imported = build.imported
     request = CompileRequest(
-        **call,
+        **_compiler_call(context, build),
         flags=flags,
         functions=imported.functions,
         route=imported.route,
-        keep_phases="phases" in pair.program.keep_ir,
-        lowered=lowered
-        if lowered and not lowered.failure
-        else None,  # Else let it say how it fails.
+        keep_phases="phases" in context.program.keep_ir,
+        lowered=(yield from _lower_for_all(context, build, flags)),
     )
-    done: FinishedTask[Compiled] = yield task_for(request, build.pending.label)
-    pending = architecture.pending.after(done).noting(compile=done.answer.cost)
+    done: FinishedTask[Compiled] = yield _compiler_task(
+        context, build, request, build.pending.label
+    )
+    compiled = done.answer
+    pending = build.pending.after(done).noting(compile=compiled.cost)
+    if not compiled.failure:
+        pending = pending.noting(artifact=compiled.digest)
     # A build folder may know more than the installed release, which has read its source for it.
-    if imported.failure and imported.failure.code is Fault.BAD_SOURCE and not pair.target.build:
-        done = replace(done, answer=_blaming_the_source(done.answer))
-    if done.answer.failure and done.answer.failure.outcome is Outcome.CRASH:
-        again = yield task_for(ReproduceRequest(**call, flags=flags), build.pending.label)
-        pending = pending.keeping(again.answer.files)
-    conversions = [
-        each for each in type_conversions(flags).items() if each[0] in imported.element_types
-    ]
-    if pair.target.stock:  # The user's own flags decide, and nothing is converted to fit.
-        functions = tuple(each.replace(defect="") for each in done.answer.functions)
-        pending = pending.noting(artifact=done.answer.digest or None)
-        compiled = done.answer.replace(functions=functions)
+    if imported.failure and imported.failure.code is Fault.BAD_SOURCE and not context.target.build:
+        compiled = _blaming_the_source(compiled)
+    if context.target.stock:  # The user's own flags decide, and nothing is converted to fit.
+        functions = tuple(each.replace(defect="") for each in compiled.functions)
+        compiled = compiled.replace(functions=functions)
         return replace(
             build, pending=pending, functions=functions or build.functions, compiled=compiled
         )
-    if not done.answer.failure:
-        pending = pending.noting(*_demotion_warnings(conversions), artifact=done.answer.digest)
-    elif done.answer.failure.is_programs and (doubt := architecture.doubt):
-        failure = done.answer.failure.replace(message=f"{doubt}\n{done.answer.failure.message}")
-        done = replace(done, answer=done.answer.replace(failure=failure))
-    functions = build.functions or done.answer.functions
+    conversions = tuple(
+        (old, new) for old, new in type_conversions(flags).items() if old in imported.element_types
+    )
+    if not compiled.failure:
+        pending = pending.noting(*_demotion_warnings(conversions))
+    functions = build.functions or compiled.functions
     return replace(
-        build,
-        pending=pending,
-        functions=functions,
-        compiled=done.answer,
-        conversions=tuple(conversions),
+        build, pending=pending, functions=functions, compiled=compiled, conversions=conversions
     )
 
 
-def compiler_memory(source_size: int) -> int:
-    return _COMPILER_BYTES + 12 * source_size
+def _compiler_call(context: BuildContext, build: ModelBuild) -> dict[str, Any]:
+    imported = build.imported
+    return {
+        "software": context.compiler,
+        "source": imported.name,
+        "files": context.target.files | context.program.files | {imported.name: imported.digest},
+        "on": tuple(context.target.compile_on.items()),
+    }
+
+
+def _compiler_task(
+    context: BuildContext, build: ModelBuild, request: Request, label: str
+) -> TaskSpec:
+    task = context.task(request, label, context.compiler_needs)
+    return replace(task, memory=_COMPILER_BYTES + 12 * build.imported.size)
+
+
+def _lower_for_all(
+    context: BuildContext, build: ModelBuild, flags: Sequence[str]
+) -> Flow[Lowered | None]:
+    """Run the input phase that several targets share. If it fails, the whole compile says how."""
+    shared_flags = _shared_input_flags(context, build.imported, flags)
+    if shared_flags is None:
+        return None
+    request = LowerRequest(**_compiler_call(context, build), flags=shared_flags)
+    done: FinishedTask[Lowered] = yield _compiler_task(
+        context, build, request, context.program.name
+    )
+    return None if done.answer.failure else done.answer
 
 
 def _shared_input_flags(
-    pair: ProgramOnTarget, source: Imported, flags: Sequence[str]
+    context: BuildContext, source: Imported, flags: Sequence[str]
 ) -> tuple[str, ...] | None:
     """The input phase's flags, if another target has the same: alone, two calls only cost more."""
     early = input_phase_flags(flags)
-    if early is None or source.size > _LARGEST_SHARED or "phases" in pair.program.keep_ir:
+    if early is None or source.size > _LARGEST_SHARED or "phases" in context.program.keep_ir:
         return None
-    peers = (t for t in pair.job.targets_of(pair.program) if t.toolchain == pair.target.toolchain)
+    peers = (
+        t
+        for t in context.job.targets_of(context.program)
+        if t.toolchain == context.target.toolchain
+    )
     alike = (
         t
         for t in peers
-        if input_phase_flags(pair.compile_target_for(t).compiler_flags(None)) == early
+        if input_phase_flags(context.compile_target_for(t).compiler_flags(None)) == early
     )
     return early if len(list(islice(alike, 2))) == 2 else None
 
 
-def has_fallback(pair: ProgramOnTarget, build: ModelBuild) -> bool:
-    """Only the tools' own refusals are worth another route: a limit would be met again."""
+def has_fallback(context: BuildContext, build: ModelBuild) -> bool:
+    """Say whether another route is worth a try. After a limit it is not, only after a refusal."""
     refused = build.failure and build.failure.outcome in (Outcome.ERROR, Outcome.CRASH)
     can_be_called = any(not each.defect for each in build.functions)
-    routes = (r for r in pair.frontend.fallbacks if r is not Route.DECOMPOSED or _refused_by(build))
+    routes = (
+        r for r in context.frontend.fallbacks if r is not Route.DECOMPOSED or _refused_by(build)
+    )
     return bool(refused and can_be_called and any(routes))
 
 
 def try_fallbacks(
-    pair: ProgramOnTarget,
+    context: BuildContext,
     stock: ModelBuild,
     calls: Sequence[BoundCall],
     compile_target: CompileTarget | None,
@@ -214,8 +274,8 @@ def try_fallbacks(
     assert stock.failure
     pins, pending = _pins_of(calls), stock.pending
     is_dynamic = any(call.function.is_dynamic for call in calls)
-    said = [stock.failure.message]
-    first = f"The stock route failed at {stock.step}: {stock.failure.message}"
+    failure = stock.failure
+    first = f"The stock route failed at {stock.step}: {failure.message}"
     yield FallbackNote(
         pending.position,
         pending.case.name if pending.case else None,
@@ -223,16 +283,16 @@ def try_fallbacks(
         first,
         pending.task_ids,
     )
-    for number, route in enumerate(pair.frontend.fallbacks, start=1):
+    for number, route in enumerate(context.frontend.fallbacks, start=1):
         if route is Route.PINNED and not is_dynamic:
             continue
         if route is Route.DECOMPOSED:
-            build = yield from _decompose(pair, stock, compile_target, device)
+            build = yield from _decompose(context, stock, compile_target, device)
         else:
             start = replace(stock, pending=pending, compiled=None, pins=pins)
-            build = yield from _import(pair, start, route)
+            build = yield from _import(context, start, route)
             if compile_target and not build.failure:
-                build = yield from compile_for(pair, build, compile_target, device)
+                build = yield from compile_for(context, build, compile_target, device)
         build = replace(build, pending=build.pending.but(fallback=number))
         if not build.failure and route is Route.DECOMPOSED:
             return build
@@ -242,17 +302,17 @@ def try_fallbacks(
                 f"The stock route failed at {stock.step}, so the {route} route was taken: "
                 "the module serves only the shapes that it was made for."
             )
-            variant = shorten(shapes, 80) if is_dynamic else None
-            return replace(build, pending=build.pending.noting(warning, variant=variant))
-        if not build.failure.is_programs:  # The route might have worked, so there is no verdict.
-            return build.failing(f"{build.failure.message}\n{first}")
+            pinned_to = shorten(shapes, 80) if is_dynamic else None
+            return replace(build, pending=build.pending.noting(warning, shapes=pinned_to))
+        if not build.failure.blames_program:  # The route might have worked, so there is no verdict.
+            return build.failing(build.failure.followed_by(first))
         pending = pending.but(task_ids=build.pending.task_ids)
-        said.append(f"The {route} route failed too: {build.failure.message.partition(chr(10))[0]}")
-    return replace(stock, pending=pending).failing("\n".join(said))
+        failure = failure.followed_by(f"The {route} route failed too: {build.failure.summary}")
+    return replace(stock, pending=pending).failing(failure)
 
 
 def _decompose(
-    pair: ProgramOnTarget,
+    context: BuildContext,
     build: ModelBuild,
     compile_target: CompileTarget | None,
     device: Device | None,
@@ -263,36 +323,34 @@ def _decompose(
         named.append(op)
         pending = build.pending.but(warnings=())  # Each import words its warning anew.
         start = replace(build, pending=pending, compiled=None)
-        build = yield from _import(pair, start, Route.DECOMPOSED, tuple(sorted(named)))
+        build = yield from _import(context, start, Route.DECOMPOSED, tuple(sorted(named)))
         if compile_target and not build.failure:
-            build = yield from compile_for(pair, build, compile_target, device)
-    warnings = (*pair.target.warnings, *pair.program.warnings, *build.pending.warnings)
+            build = yield from compile_for(context, build, compile_target, device)
+    warnings = (*context.target.warnings, *context.program.warnings, *build.pending.warnings)
     return replace(build, pending=build.pending.but(warnings=warnings))
 
 
 def _refused_by(build: ModelBuild) -> str:
-    """The operation of PyTorch's that the compiler's diagnostic is about, if any."""
-    message = build.failure.message if build.compiled and build.failure else ""
-    named = re.search(r"torch\.(aten\.\w+(?:\.\w+)?)", message)
-    return named[1] if named else ""
+    """Give the operation of PyTorch's that the compiler's diagnostic is about, if any."""
+    return build.failure.operation if build.compiled and build.failure else ""
 
 
 def _import(
-    pair: ProgramOnTarget, build: ModelBuild, route: Route, decompose: tuple[str, ...] = ()
+    context: BuildContext, build: ModelBuild, route: Route, decompose: tuple[str, ...] = ()
 ) -> Flow[ModelBuild]:
     request = ImportRequest(
-        software=pair.toolchain | pair.framework,
+        software=context.toolchain | context.framework,
         model=build.model,
         route=route,
         pins=build.pins,
-        as_text=pair.job.import_only and pair.frontend.name == "mlir",
-        keep_dialect="framework" in pair.program.keep_ir,
+        as_text=context.job.import_only and context.frontend.name == "mlir",
+        keep_dialect="framework" in context.program.keep_ir,
         decompose=decompose,
     )
-    done: FinishedTask[Imported] = yield pair.task(request, pair.program.name)
+    done: FinishedTask[Imported] = yield context.task(request, context.program.name)
     imported = done.answer
     pending = build.pending.after(done).noting(route=imported.route or None)
-    if imported.digest and "input" in pair.program.keep_ir:
+    if imported.digest and "input" in context.program.keep_ir:
         pending = pending.keeping({f"input/{imported.name}": imported.digest})
     return replace(build, pending=pending, imported=imported)
 
@@ -322,3 +380,88 @@ def _demotion_warnings(conversions: Sequence[tuple[str, str]]) -> Iterator[str]:
         if int(new.lstrip("bfi")) < int(old.lstrip("bfi")):
             flag = f"--iree-input-demote-{old}-to-{new}=false"
             yield f"{old} was demoted to {new}, which loses precision. {flag} would keep it."
+
+
+@dataclass(frozen=True)
+class Architecture:
+    pending: PendingResult
+    """With the architecture, and a warning wherever that is not what was asked for."""
+    flags: tuple[str, ...] = ()
+    doubt: str = ""
+    """What to say first if the compiler then fails."""
+    failure: Failure | None = None
+
+
+def settle_architecture(
+    context: BuildContext,
+    pending: PendingResult,
+    wanted: CompileTarget,
+    device: Device | None,
+) -> Flow[Architecture]:
+    known, candidates = None, wanted.candidates(device)
+    if candidates:
+        request = ProbeRequest(
+            software=context.compiler, kind=wanted.backend.kind, candidates=candidates
+        )
+        done: FinishedTask[Probed] = yield context.task(
+            request, candidates[0], context.compiler_needs
+        )
+        if done.answer.failure:
+            return Architecture(pending.after(done), failure=done.answer.failure)
+        known = done.answer.known
+    if known and not device and context.target.run and not context.job.bundling:
+        device = yield from _with_oldest_driver(context, known)
+    flags = wanted.compiler_flags(device, known)
+    arch = known.name if known else wanted.arch_on(device)
+    pending = pending.noting(*_warnings(wanted, arch, known, device, flags), arch=arch)
+    return Architecture(pending, flags, _doubt(wanted, is_unknown=bool(candidates) and not known))
+
+
+def _with_oldest_driver(context: BuildContext, known: KnownArch) -> Flow[Device | None]:
+    """Find the fitting GPU with the oldest driver, since all others load what that one does."""
+    code = CodeTarget(kind=known.code.kind, arch=known.code.arch)
+    found: FoundPlacements = yield FindPlacements(
+        Needs(code=code, on=tuple(context.target.on.items())), timeout=0
+    )
+    return min(found.devices, key=nvidia.driver_age, default=None)
+
+
+def _warnings(
+    wanted: CompileTarget,
+    arch: str,
+    known: KnownArch | None,
+    device: Device | None,
+    flags: tuple[str, ...],
+) -> Iterator[str]:
+    if wanted.arch and arch != wanted.arch:
+        yield (
+            f"This IREE does not know {wanted.arch}, so it was built for {arch}, which runs there."
+        )
+    if (
+        wanted.is_host
+        and device
+        and wanted.backend.kind == "vulkan"
+        and arch == wanted.backend.baseline
+    ):
+        yield (
+            f"IREE has no target for {device.name}, so it was built for {arch}, a profile for "
+            "phones. Its times may be far from the device's best. To choose another, state `arch`."
+        )
+    for flag in wanted.backend.driver_flags(known.code, device) if known and device else ():
+        assert known
+        if flag in flags:
+            usual = nvidia.show_ptx(nvidia.ptx_of(known.code))
+            yield f"It was built with {flag}, since a GPU's driver is too old for {usual}."
+
+
+def _doubt(wanted: CompileTarget, *, is_unknown: bool) -> str:
+    if is_unknown and wanted.has_own_arch_flag and not wanted.has_unusual_arch:
+        return (
+            f"This IREE does not know {wanted.arch}. In place of {wanted.backend.arch_flag}, state "
+            f'arch = "{wanted.arch}" on the target, which takes the nearest one that it knows.'
+        )
+    if wanted.has_unusual_arch:
+        return (
+            f"Is '{wanted.arch}' an architecture that IREE knows, like {wanted.backend.baseline}?"
+        )
+    return ""

@@ -1,81 +1,85 @@
-"""One case on one module: check its calls, get the reference, verify, and time."""
+"""One case on one module: check its calls, get the reference, verify it, and ask its peers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Outcome, Step
-from ireefleet_jobs.devices.inventory import Needs
+from ireefleet_jobs.devices.inventory import Needs, join_with_and
 from ireefleet_jobs.iree.toolchains import has_old_comparison
 from ireefleet_jobs.planning.building import ModelBuild
-from ireefleet_jobs.planning.cases import bind_case
-from ireefleet_jobs.planning.flow import Flow, Verdict
-from ireefleet_jobs.planning.peers import blame, cross_check
-from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
-from ireefleet_jobs.planning.redrawing import has_random_inputs
-from ireefleet_jobs.planning.references import right_outputs
+from ireefleet_jobs.planning.cases import bind_case, misfit
+from ireefleet_jobs.planning.context import BuildContext
+from ireefleet_jobs.planning.flow import (
+    Barrier,
+    BarrierStage,
+    FindPlacements,
+    Flow,
+    Position,
+    Verdict,
+)
+from ireefleet_jobs.planning.references import has_random_inputs, needs_for, right_outputs
 from ireefleet_jobs.planning.timing import timed_verdict
-from ireefleet_jobs.planning.tool_limits import needs_for
 from ireefleet_jobs.planning.verdicts import PendingResult
+from ireefleet_jobs.protocol.building import Compiled
 from ireefleet_jobs.protocol.calls import BoundCall
-from ireefleet_jobs.protocol.steps.compile import Compiled
-from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
-from ireefleet_jobs.protocol.tasks import FinishedTask
+from ireefleet_jobs.protocol.running import Compared, CompareRequest, Verified, VerifyRequest
+from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
 from ireefleet_jobs.resolve.job import Bundling
+from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.tensors.judging import STATE_A_TOLERANCE
 from ireefleet_jobs.tensors.sources import IgnoredOutput
 from ireefleet_jobs.tensors.traits import Doubt
 
 _ITS_OWN_REFERENCE = "This target is the reference, so nothing checked it."
 _NOT_TIMED = "It was not timed, since an emulator's times say nothing of a real device."
 _NOTHING_TO_ACCEPT = "`accept` had nothing to compare with. Give `expect` or a `reference`."
+_MOST_NAMED = 4
 
 
 def check_case(
-    pair: ProgramOnTarget,
+    context: BuildContext,
     build: ModelBuild,
     pending: PendingResult,
     needs: Needs,
-    instead: Needs | None = None,
+    fallback_needs: Needs | None = None,
 ) -> Flow[Verdict]:
     assert build.compiled
     try:
         calls = bind_case(pending.case, build.functions, build.compiled.functions)
     except InputError as problem:
-        return pending.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
+        return pending.failed(Step.VERIFY, misfit(problem))
     assert pending.case
     case = pending.case
 
     if case.reference_problem:
         return pending.failed(Step.REFERENCE, Failure.of(Fault.REFUSED, case.reference_problem))
-    if isinstance(narrowed := (yield from needs_for(pair, calls, needs)), Failure):
+    if isinstance(narrowed := (yield from needs_for(context, calls, needs)), Failure):
         return pending.failed(Step.VERIFY, narrowed)
     needs, answers = narrowed, None
     if any(call.expect is None for call in calls):
-        answers = yield from right_outputs(pair, build, pending, calls)
+        answers = yield from right_outputs(context, build, pending, calls)
     if answers:
         pending = answers.pending
         if answers.failure:
             return pending.failed(Step.REFERENCE, answers.failure)
         calls = tuple(answers.calls)
 
-    if pair.job.bundling is Bundling.PREPARING:
+    if context.job.bundling is Bundling.PREPARING:
         return pending.verdict(Step.COMPILE, Outcome.COMPILED)
 
-    execution = build.execution_of(pair, calls)
     doubt = answers.doubt if answers else None
     proves_nothing = bool(doubt and doubt.is_fatal)
-    request = VerifyRequest(
-        software=pair.runtime,
-        position=pending.position + "+" * pending.moves,
-        execution=execution,
-        tolerance=case.tolerance.under(
-            pair.target.thresholds, is_old_tool=has_old_comparison(pair.target.toolchain)
-        ),
-        conversions=dict(build.conversions),
-        keep_outputs=pair.job.keep_outputs or proves_nothing,
+    is_old_tool = has_old_comparison(context.target.toolchain)
+    request = build.verify_request(
+        context,
+        calls,
+        pending.run_name,
+        tolerance=case.tolerance.under(context.target.thresholds, is_old_tool=is_old_tool),
+        keep_outputs=context.job.keep_outputs or proves_nothing,
     )
-    task = pair.task(request, pending.label, needs, instead)
+    task = context.task(request, pending.label, needs, fallback_needs)
     task = replace(task, device_memory=_least_memory(build.compiled, calls))
     verified: FinishedTask[Verified] = yield task
     pending = pending.after(verified).noting(
@@ -96,7 +100,7 @@ def check_case(
     elif doubt:
         pending = pending.noting(f"A part of this check says little: {doubt.reason}.")
     elif not verified.answer.compared:
-        pending, found = yield from cross_check(pair, build, pending, verified)
+        pending, found = yield from cross_check(context, build, pending, verified)
         if isinstance(found, Failure):
             return pending.failed(Step.VERIFY, found)
         outcome, message = Outcome.RAN, found
@@ -109,7 +113,7 @@ def check_case(
     device_id = verified.device_id or ""
     return (
         yield from timed_verdict(
-            pair, build, pending, execution, needs, device_id, outcome, message
+            context, build, pending, request.execution, needs, device_id, outcome, message
         )
     )
 
@@ -122,20 +126,111 @@ def _unproven(doubt: Doubt, calls: Sequence[BoundCall]) -> str:
 
 
 def _owning_up_to_inputs(failure: Failure, calls: Sequence[BoundCall]) -> Failure:
-    """No framework has vouched for the inputs that we made up, so they may be what is wrong."""
+    """Add to a failure that the inputs were ours, since those may be what is wrong."""
     ours = [call.input_types for call in calls if call.are_inputs_ours]
     if not ours or failure.outcome not in (Outcome.ERROR, Outcome.CRASH):
         return failure
     advice = (
         f"The inputs were ours: random values of {ours[0]}. Give `inputs` that fit the program."
     )
-    return failure.replace(message=f"{failure.message}\n{advice}")
+    return failure.replace(advice=f"{failure.advice}\n{advice}".strip())
 
 
 def _least_memory(module: Compiled, calls: Sequence[BoundCall]) -> int:
-    """Its weights, inputs and outputs. What it needs in between shows only when it runs."""
+    """Add up a run's weights, inputs and outputs. What else it needs shows only as it runs."""
     tensors = (each for call in calls for each in (*call.inputs, *(call.expect or ())))
     weights = (module.cost and module.cost.size) or 0
     return weights + sum(
         each.type.byte_size for each in tensors if not isinstance(each, IgnoredOutput)
     )
+
+
+def blame(
+    task: TaskSpec, done: FinishedTask[Verified], pending: PendingResult, failure: Failure
+) -> Flow[Verdict]:
+    """The verdict on a failed run, once a peer has tried the same module, if there is one."""
+    assert isinstance(task.request, VerifyRequest)
+    on = tuple(pending.target.on.items())
+    others = task.needs.replace(device_id="", other_than=done.device_id, on=on)
+    others = others.replace(may_emulate=False)  # An emulator cannot show a real device to be wrong.
+    is_unlisted = failure.blames_program and pending.listed_failure is not Step.VERIFY
+    if not is_unlisted or not (yield FindPlacements(others, timeout=0)).placements:
+        return pending.failed(Step.VERIFY, failure)
+    peer: FinishedTask[Verified] = yield replace(
+        task,
+        request=task.request.replace(position=f"{task.request.position}|peer"),
+        needs=others,
+        limits=task.limits.replace(device_timeout=0),
+        label=f"{task.label}, on a peer",
+        fallback_needs=None,
+    )
+    pending = pending.but(task_ids=(*pending.task_ids, peer.task_id))
+    if (theirs := peer.answer.failure) is None:
+        word, finding = "only-here", f"It fails only here: the module works on {peer.device_id}."
+        failure = failure.replace(code=Fault.FAILS_ONLY_HERE)
+    elif theirs.blames_program:
+        word = "everywhere"
+        finding = f"It fails everywhere: {peer.device_id} gives {theirs.outcome} with the module."
+    else:
+        return pending.failed(Step.VERIFY, failure)
+    return pending.noting(blame=word).failed(Step.VERIFY, failure.followed_by(finding))
+
+
+@dataclass(frozen=True)
+class _Run:
+    position: Position
+    name: str
+    outputs: tuple[Output, ...]
+    conversions: tuple[tuple[str, str], ...]
+
+
+def cross_check(
+    context: BuildContext, build: ModelBuild, pending: PendingResult, done: FinishedTask[Verified]
+) -> Flow[tuple[PendingResult, Failure | str]]:
+    """Hold a run that nothing was expected of against the case's other runs, on any target.
+
+    Gives a failure, or else what to say of the run.
+    """
+    assert pending.case
+    name = f"{pending.target.label} on {done.device_id}"
+    ours = _Run(pending.position, name, done.answer.outputs, build.conversions)
+    runs = sorted(
+        (yield Barrier(BarrierStage.RAN, (pending.program.name, pending.position.case), ours)),
+        key=lambda run: run.position,
+    )
+    others = [run for run in runs if run is not ours]
+    if not others or not ours.outputs:
+        return pending, ""
+    kinds = list(dict.fromkeys(run.outputs for run in runs))
+    if len(kinds) > 1:
+        request = CompareRequest(
+            software={},
+            runs=tuple(kinds),
+            tolerance=pending.case.tolerance,
+            conversions=dict(each for run in runs for each in run.conversions),
+        )
+        compared: FinishedTask[Compared] = yield context.task(
+            request, f"{context.program.name}/{pending.case.name}"
+        )
+        pending = pending.but(task_ids=(*pending.task_ids, compared.task_id))
+        if failure := compared.answer.failure:
+            return pending, failure.introduced_by("The devices could not be compared.")
+        groups = [
+            _names([run for run in runs if kinds.index(run.outputs) in group])
+            for group in compared.answer.groups
+        ]
+        if len(groups) > 1:
+            sides = " | ".join(groups)
+            message = f"The devices differ, and nothing says which is right: {sides}"
+            failure = Failure.of(
+                Fault.DISAGREEMENT, message, "the devices differ", STATE_A_TOLERANCE
+            )
+            return pending, failure.followed_by(compared.answer.difference)
+    return pending, f"It agrees with {_names(others)}."
+
+
+def _names(runs: Sequence[_Run]) -> str:
+    names = [run.name for run in runs[:_MOST_NAMED]]
+    if len(runs) > _MOST_NAMED:
+        names.append(f"{len(runs) - _MOST_NAMED} more")
+    return join_with_and(names)

@@ -9,10 +9,10 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ireefleet_jobs.base.faults import Failure
-from ireefleet_jobs.devices.inventory import Device, Needs, Pairs, Site
+from ireefleet_jobs.devices.inventory import Device, Needs, Pairs, Placement
 from ireefleet_jobs.devices.nvidia import driver_age
 from ireefleet_jobs.protocol.tasks import TaskSpec
 from ireefleet_jobs.resolve.job import Job
@@ -20,8 +20,8 @@ from ireefleet_jobs.results.report import Conclusion, Result
 
 
 @dataclass(frozen=True)
-class FindSites:
-    """Wait up to `timeout` for sites that meet the needs. Answered with `FoundSites`."""
+class FindPlacements:
+    """Wait up to `timeout` for placements that meet the needs. Answered with `FoundPlacements`."""
 
     needs: Needs
     timeout: float
@@ -30,14 +30,14 @@ class FindSites:
 
 
 @dataclass(frozen=True)
-class FoundSites:
-    sites: list[Site]
+class FoundPlacements:
+    placements: list[Placement]
     lack: Failure | None = None
 
     @cached_property
     def devices(self) -> list[Device]:
         """Nodes' own hardware first, then the most common architecture, then the oldest driver."""
-        devices = [site.device for site in self.sites if site.device]
+        devices = [placement.device for placement in self.placements if placement.device]
         counts = Counter((each.arch, each.features) for each in devices)
         return sorted(
             devices,
@@ -56,7 +56,9 @@ class FoundSites:
 
     @cached_property
     def _software(self) -> Counter[Pairs]:
-        return Counter(tuple(sorted(site.node.software.items())) for site in self.sites)
+        return Counter(
+            tuple(sorted(placement.node.software.items())) for placement in self.placements
+        )
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Fork:
 
 @dataclass(frozen=True)
 class ForkCases:
-    """As `Fork`, for flows that may be very many. Each is made only when the job has room."""
+    """Start flows that may be very many. Each is made only when the job has room for it."""
 
     flows: Iterator["Flow[None]"]
     count: int
@@ -78,7 +80,7 @@ class ForkCases:
 
 @dataclass(frozen=True)
 class Gather:
-    """Run these flows side by side. Answered with a list of what each returned."""
+    """Run flows side by side. Answered with what each returned, or with its `FlowError`."""
 
     flows: Sequence["Flow[Any]"]
 
@@ -111,14 +113,37 @@ class Barrier:
     contribution: object
 
 
+class Position(NamedTuple):
+    """The place of a result in its job. It is the same whichever scheduler reaches the result."""
+
+    program: int
+    target: int
+    case: int = 0
+    device: str = ""
+    """The device or the family that it stands for, where its target is spread over several."""
+
+    @staticmethod
+    def parse(stored: str) -> "Position":
+        indices, _, device = stored.partition("|")
+        program, target, case = map(int, indices.split("."))
+        return Position(program, target, case, device)
+
+    def __str__(self) -> str:
+        """Give the form that the store has, which sorts in the job's order."""
+        return f"{self.program:07}.{self.target:04}.{self.case:07}|{self.device}"
+
+    @property
+    def on_any_device(self) -> "Position":
+        return self._replace(device="")
+
+
 @dataclass(frozen=True)
 class Verdict:
     """A result, with its place in the report and the tasks that led to it."""
 
-    position: str
+    position: Position
     result: Result
     task_ids: tuple[int, ...] = ()
-    site: str = ""
     case_key: str = ""
     """What it has in common with the case that it is compared with."""
     threshold: float = 0
@@ -139,7 +164,7 @@ class ProvisionalVerdict:
 class FallbackNote:
     """A failure that is no verdict yet, since another route may still work."""
 
-    position: str
+    position: Position
     case: str | None
     label: str
     text: str
@@ -147,8 +172,24 @@ class FallbackNote:
 
 
 T = TypeVar("T")
-Wait = TaskSpec | FindSites | Barrier | Gather | RunJob
+Wait = TaskSpec | FindPlacements | Barrier | Gather | RunJob
 Effect = Fork | ForkCases | FallbackNote | ProvisionalVerdict | Verdict | Conclusion
 """What a flow yields without waiting for an answer."""
 Flow = Generator[Wait | Effect, Any, T]
 """Yielding a `TaskSpec` asks for that task, and is answered with a `FinishedTask`."""
+
+
+class FlowError(Exception):
+    """A flow can go no further, for a reason that its text gives to the user.
+
+    Any other exception is a bug of ours, and ends the whole job.
+    """
+
+
+def gather(flows: Sequence[Flow[T]]) -> Flow[list[T]]:
+    """Run flows side by side. Once all have ended, raise the first `FlowError` among them."""
+    answers: list[T] = yield Gather(flows)
+    for answer in answers:
+        if isinstance(answer, FlowError):
+            raise answer
+    return answers

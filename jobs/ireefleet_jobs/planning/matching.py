@@ -4,8 +4,14 @@ from collections.abc import Collection, Iterable
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.text import shorten
-from ireefleet_jobs.devices.health import Health
-from ireefleet_jobs.devices.inventory import Device, Needs, Node, Site, describe_devices
+from ireefleet_jobs.devices.inventory import (
+    Device,
+    Health,
+    Needs,
+    Node,
+    Placement,
+    describe_devices,
+)
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
 
@@ -16,46 +22,52 @@ PROBED_FACTS = frozenset({
 """The keys of a selector that are not labels."""
 
 
-def sites_for(needs: Needs, nodes: Collection[Node]) -> list[Site]:
-    """The sites in service that fit. Software never stands in for a GPU that is out of service."""
-    sites = _sites_in_service(needs, nodes)
-    is_all_software = bool(sites) and all(each.device and each.device.is_software for each in sites)
-    return [] if is_all_software and _has_fitting_gpu(needs, nodes) else sites
+def placements_for(needs: Needs, nodes: Collection[Node]) -> list[Placement]:
+    """List those in service that fit. Software never stands in for a GPU that is out of service."""
+    placements = _placements_in_service(needs, nodes)
+    is_all_software = bool(placements) and all(
+        each.device and each.device.is_software for each in placements
+    )
+    return [] if is_all_software and _has_fitting_gpu(needs, nodes) else placements
 
 
 def _has_fitting_gpu(needs: Needs, nodes: Collection[Node]) -> bool:
     """Whether real hardware would fit, if it were in service and its node were not avoided."""
     restored = (node.replace(out_of_service={}) for node in nodes)
-    sites = _sites_in_service(needs.replace(avoided_node=""), restored)
-    return any(each.device and not each.device.is_software for each in sites)
+    placements = _placements_in_service(needs.replace(avoided_node=""), restored)
+    return any(each.device and not each.device.is_software for each in placements)
 
 
-def _sites_in_service(needs: Needs, nodes: Iterable[Node]) -> list[Site]:
+def _placements_in_service(needs: Needs, nodes: Iterable[Node]) -> list[Placement]:
     equipped = [
         node
         for node in nodes
         if node.name != needs.avoided_node and all(_has(node, *item) for item in needs.software)
     ]
     if needs.code is None:
-        return [Site(node=node) for node in equipped if not _node_objection(needs, node)]
-    sites = [
-        Site(node=node, device=device)
+        return [Placement(node=node) for node in equipped if not _node_objection(needs, node)]
+    placements = [
+        Placement(node=node, device=device)
         for node in equipped
         for device in node.devices
         if device.kind == needs.code.kind and not _objection(needs, node, device)
     ]
-    return [site for site in sites if site.device and not site.device.is_emulated] or sites
+    return [
+        placement
+        for placement in placements
+        if placement.device and not placement.device.is_emulated
+    ] or placements
 
 
 def waits_for_a_drain(needs: Needs, nodes: Iterable[Node]) -> bool:
-    """Whether a drained site would fit. Somebody means to restore it, so its work should wait."""
+    """Whether a drained device would fit. Somebody means to restore it, so work should wait."""
 
     def restored(node: Node) -> Node:
         rest = {id: why for id, why in node.out_of_service.items() if why != Health.DRAINED}
         return node.replace(out_of_service=rest)
 
     drained = (node for node in nodes if Health.DRAINED in node.out_of_service.values())
-    return bool(sites_for(needs, [restored(node) for node in drained]))
+    return bool(placements_for(needs, [restored(node) for node in drained]))
 
 
 def why_work_waits(needs: Needs, nodes: Collection[Node]) -> str:
@@ -64,12 +76,12 @@ def why_work_waits(needs: Needs, nodes: Collection[Node]) -> str:
 
 
 def unplaceable(needs: Needs, nodes: Collection[Node]) -> Failure:
-    """The failure of work that no site fits."""
+    """The failure of work that no placement fits."""
     return Failure.of(Fault.NO_DEVICE if needs.code else Fault.NO_NODE, explain_lack(needs, nodes))
 
 
 def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
-    """Why no site meets the needs, with the next step."""
+    """Why no placement meets the needs, with the next step."""
     if not nodes:
         return "The fleet has no usable node. See `ireefleet devices`, or start one."
     for name, fingerprint in needs.software:
@@ -90,7 +102,7 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
             return f"Its one device, {needs.device_id}, is gone. Bring it back, and retry the job."
     if not needs.may_emulate:
         candidates = [(n, d) for n, d in candidates if not d.is_emulated]
-    could_use_software = bool(_sites_in_service(needs, nodes))
+    could_use_software = bool(_placements_in_service(needs, nodes))
     if could_use_software:
         candidates = [(n, d) for n, d in candidates if not d.is_software]
     objections = [
@@ -109,7 +121,7 @@ def explain_lack(needs: Needs, nodes: Collection[Node]) -> str:
     said = f"It needs {needs.code}, but {lack}. Add such a device, or pass --compile-only."
     if needs.may_emulate and not any(d.is_emulated for _, d in candidates):
         return f"{said}\nNo node can emulate it. `ireefleet doctor` says what to install."
-    if not needs.may_emulate and sites_for(needs.replace(may_emulate=True), nodes):
+    if not needs.may_emulate and placements_for(needs.replace(may_emulate=True), nodes):
         return f"{said}\nWith --emulate, qemu would run it."
     notes = ((n, note) for n in nodes for note in n.notes if note.startswith(f"{needs.code.kind}:"))
     if not candidates and (noted := next(notes, None)):

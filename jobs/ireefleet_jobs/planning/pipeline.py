@@ -14,15 +14,25 @@ from ireefleet_jobs.planning.building import (
     import_stock,
     try_fallbacks,
 )
-from ireefleet_jobs.planning.cases import bind_case, cases_of
+from ireefleet_jobs.planning.cases import bind_case, cases_of, misfit
 from ireefleet_jobs.planning.checking import check_case
-from ireefleet_jobs.planning.flow import FindSites, Flow, Fork, ForkCases, FoundSites
-from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
+from ireefleet_jobs.planning.context import BuildContext, choose_software
+from ireefleet_jobs.planning.flow import (
+    FindPlacements,
+    Flow,
+    Fork,
+    ForkCases,
+    FoundPlacements,
+    Position,
+)
 from ireefleet_jobs.planning.references import ask_framework
+from ireefleet_jobs.planning.timing import ranked
 from ireefleet_jobs.planning.verdicts import PendingResult
+from ireefleet_jobs.protocol.building import Compiled, ImportRequest, InstallRequest
 from ireefleet_jobs.protocol.calls import BoundCall
-from ireefleet_jobs.protocol.steps.compile import Compiled
-from ireefleet_jobs.resolve.job import Bundling
+from ireefleet_jobs.protocol.running import ReferenceRequest
+from ireefleet_jobs.protocol.tasks import Answer, FinishedTask
+from ireefleet_jobs.resolve.job import Bundling, Job, JobProgram, JobTarget
 
 _MOST_MOVES = 3
 _STRANDED = (Fault.NO_DEVICE, Fault.DEVICE_GONE)
@@ -32,19 +42,60 @@ _LIT_CHECKS = (
 )
 
 
+def plan_program(
+    job: Job, position: Position, program: JobProgram, target: JobTarget
+) -> Flow[None]:
+    """Give the flow of one program on one target."""
+    pending = PendingResult.of(position, program, target)
+    flow = _start(job.for_program(program), pending)
+    return ranked(flow, program, target) if job.is_compared(program, target) else flow
+
+
+def _start(job: Job, pending: PendingResult) -> Flow[None]:
+    program = pending.program
+    if program.skip.get(pending.target.name) is Step.COMPILE:
+        for each in pending.per_result(job, ()):
+            yield each.verdict(Step.COMPILE, Outcome.SKIPPED)
+    elif program.problem:
+        yield from _end(job, pending, Step.IMPORT, Failure.of(Fault.BAD_SOURCE, program.problem))
+    elif isinstance(context := (yield from choose_software(job, program, pending.target)), tuple):
+        yield from _end(job, pending, *context)
+    else:
+        if context.on_demand:
+            label = f"IREE {context.on_demand.name}"
+            done: FinishedTask[Answer] = yield context.task(InstallRequest(software={}), label)
+            if done.answer.failure:
+                yield from _end(job, pending.after(done), Step.INSTALL, done.answer.failure)
+                return
+        if context.frontend.extra:
+            importer = f"{ImportRequest.revision} {ReferenceRequest.revision}"
+            pending = pending.based_on(f"{context.framework[context.frontend.name]} {importer}")
+        if context.target.build and context.frontend.extra:
+            installed = ", ".join(context.toolchain).replace("iree", "IREE")
+            pending = pending.noting(
+                f"It was imported by the installed {installed}: a build folder has no importers."
+            )
+        yield from Pipeline(context).run(pending)
+
+
+def _end(job: Job, pending: PendingResult, step: Step, failure: Failure) -> Flow[None]:
+    for each in pending.per_result(job, ()):
+        yield each.failed(step, failure)
+
+
 class Pipeline:
-    def __init__(self, pair: ProgramOnTarget) -> None:
-        self.pair, self.job, self.target = pair, pair.job, pair.target
-        self.compile_target = pair.compile_target_for(pair.target)
-        self._any_device = pair.needs_of(Compiled())
+    def __init__(self, context: BuildContext) -> None:
+        self.context, self.job, self.target = context, context.job, context.target
+        self.compile_target = context.compile_target_for(context.target)
+        self._any_device = context.needs_of(Compiled())
         self._imported: ModelBuild | None = None
         """Set where the devices chose the architecture, so that others may choose it again."""
 
     def run(self, pending: PendingResult) -> Flow[None]:
-        build = yield from import_stock(self.pair, pending)
+        build = yield from import_stock(self.context, pending)
         if self.job.import_only or (build.failure and not self._goes_on(build)):
             yield from self._settle(build, None)
-        elif self.pair.frontend.name == "vmfb":
+        elif self.context.frontend.name == "vmfb":
             yield from self._use_ready_module(build)
         elif self.compile_target.arch or not self.target.run:
             yield from self._compile(build, None)
@@ -61,8 +112,8 @@ class Pipeline:
     def _goes_on(self, failed: ModelBuild) -> bool:
         """Reading MLIR only finds its signatures: whether it is valid is the compiler's to say."""
         assert failed.failure
-        is_mlir = self.pair.frontend.name == "mlir" and bool(failed.imported.digest)
-        return (is_mlir and failed.failure.is_programs) or has_fallback(self.pair, failed)
+        is_mlir = self.context.frontend.name == "mlir" and bool(failed.imported.digest)
+        return (is_mlir and failed.failure.blames_program) or has_fallback(self.context, failed)
 
     def _use_ready_module(self, build: ModelBuild) -> Flow[None]:
         module, kind = build.imported, self.compile_target.backend.kind
@@ -73,18 +124,18 @@ class Pipeline:
             return
         build = build.as_ready_module()
         assert build.compiled
-        code = self.pair.needs_of(build.compiled).code
+        code = self.context.needs_of(build.compiled).code
         pending = build.pending.noting(artifact=module.digest, arch=(code and code.arch) or None)
         yield from self._settle(replace(build, pending=pending), None)
 
     def _compile(self, build: ModelBuild, device: Device | None) -> Flow[None]:
-        if not has_fallback(self.pair, build):
-            build = yield from compile_for(self.pair, build, self.compile_target, device)
+        if not has_fallback(self.context, build):
+            build = yield from compile_for(self.context, build, self.compile_target, device)
         yield from self._settle(build, device)
 
     def _settle(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
         """Go on with the stock route's module, or let each case find a route of its own."""
-        if has_fallback(self.pair, stock):
+        if has_fallback(self.context, stock):
             fall_back = partial(self._fall_back, stock, device)
             yield stock.pending.fork_per_result(self.job, stock.functions, fall_back)
         else:
@@ -101,22 +152,22 @@ class Pipeline:
                 else self._shapes(stock)
             )
         except InputError as problem:
-            yield pending.failed(Step.VERIFY, Failure.of(Fault.REFUSED, str(problem)))
+            yield pending.failed(Step.VERIFY, misfit(problem))
             return
         compile_target = None if self.job.import_only else self.compile_target
-        build = yield from try_fallbacks(self.pair, stock, calls, compile_target, device)
+        build = yield from try_fallbacks(self.context, stock, calls, compile_target, device)
         chose_shapes = pending.case and any(call.function.is_dynamic for call in calls)
-        if build.failure and build.failure.is_programs and chose_shapes:
+        if build.failure and build.failure.blames_program and chose_shapes:
             # Shapes that the framework refuses are not IREE's fault.
-            asked = yield from ask_framework(self.pair, stock.model, build.pending, calls)
+            asked = yield from ask_framework(self.context, stock.model, build.pending, calls)
             if asked.failure:
                 yield asked.pending.failed(Step.REFERENCE, asked.failure)
                 return
         yield from self._use(build, device)
 
     def _shapes(self, stock: ModelBuild) -> tuple[BoundCall, ...]:
-        """Where nothing is to run, the first call of each function gives its shapes."""
-        program, firsts = self.pair.program, dict[str, BoundCall]()
+        """Give the first call of each function, whose shapes serve a job that runs nothing."""
+        program, firsts = self.context.program, dict[str, BoundCall]()
         for case in cases_of(program, stock.functions):
             for call in bind_case(case, stock.functions, ()):
                 firsts.setdefault(call.function.name, call)
@@ -127,7 +178,7 @@ class Pipeline:
             yield from self._end(build, build.step, build.failure)
         elif build.compiled is None:
             pending = build.pending.noting(
-                artifact=build.imported.digest, functions=build.functions
+                artifact=build.imported.digest, functions=list(build.functions)
             )
             yield pending.verdict(Step.IMPORT, Outcome.IMPORTED)
         elif not self.target.run:
@@ -139,11 +190,11 @@ class Pipeline:
         elif self.job.bundling is Bundling.PREPARING:
             yield self._fork_cases(build, self._any_device)
         else:
-            yield from self._run_cases(build, self.pair.needs_of(build.compiled), chosen)
+            yield from self._run_cases(build, self.context.needs_of(build.compiled), chosen)
 
     def _run_cases(self, build: ModelBuild, needs: Needs, chosen: Device | None) -> Flow[None]:
         """Start the cases on each device that the target spreads over."""
-        found = FoundSites([]) if chosen else (yield from self._find(needs))
+        found = FoundPlacements([]) if chosen else (yield from self._find(needs))
         if found.lack:
             yield from self._end(build, Step.VERIFY, found.lack)
         for placed, device in [(build, chosen)] if chosen else self._spread(build, found):
@@ -164,15 +215,17 @@ class Pipeline:
     def _run_case(self, build: ModelBuild, needs: Needs, pending: PendingResult) -> Flow[None]:
         """A case whose module fits no device any more is built again for those that are left."""
         if self._would_skip_lit_checks(build, pending):
-            yield pending.failed(Step.VERIFY, Failure.of(Fault.REFUSED, _LIT_CHECKS))
+            yield pending.failed(
+                Step.VERIFY, Failure.of(Fault.REFUSED, _LIT_CHECKS, "only lit checks it")
+            )
             return
         may_move = self._imported and self.target.spread == "any" and pending.moves < _MOST_MOVES
-        instead = self._any_device if may_move else None
-        verdict = yield from check_case(self.pair, build, pending, needs, instead)
+        fallback_needs = self._any_device if may_move else None
+        verdict = yield from check_case(self.context, build, pending, needs, fallback_needs)
         is_stranded = verdict.result.code in _STRANDED and verdict.result.step == Step.VERIFY
-        if self._imported and instead and is_stranded:
-            left = (yield FindSites(instead, 0)).sites
-            if left and not (yield FindSites(needs, 0)).sites:
+        if self._imported and fallback_needs and is_stranded:
+            left = (yield FindPlacements(fallback_needs, 0)).placements
+            if left and not (yield FindPlacements(needs, 0)).placements:
                 anew = pending.but(moves=pending.moves + 1, task_ids=verdict.task_ids)
                 yield from self._compile_for_the_devices(replace(self._imported, pending=anew))
                 return
@@ -180,22 +233,24 @@ class Pipeline:
 
     def _would_skip_lit_checks(self, build: ModelBuild, pending: PendingResult) -> bool:
         """Whether only the source's comments, which we do not evaluate, say what is right."""
-        if not self.pair.program.has_lit_checks or not pending.case or pending.case.reference:
+        if not self.context.program.has_lit_checks or not pending.case or pending.case.reference:
             return False
         called = {call.function for call in pending.case.calls}
         return not any(each.assertions for each in build.functions if each.name in called)
 
-    def _spread(self, build: ModelBuild, found: FoundSites) -> list[tuple[ModelBuild, Device]]:
+    def _spread(self, build: ModelBuild, found: FoundPlacements) -> list[tuple[ModelBuild, Device]]:
         chosen: dict[str, Device] = {}
         for device in found.devices[: 1 if self.target.spread == "any" else None]:
             family = self.compile_target.backend.family(device)
-            site = {"any": "", "each-arch": family, "each-device": device.id}
-            chosen.setdefault(site[self.target.spread], device)
-        return [(replace(build, pending=build.pending.but(site=s)), d) for s, d in chosen.items()]
+            placement = {"any": "", "each-arch": family, "each-device": device.id}
+            chosen.setdefault(placement[self.target.spread], device)
+        return [(replace(build, pending=build.pending.on(s)), d) for s, d in chosen.items()]
 
-    def _find(self, needs: Needs) -> Flow[FoundSites]:
-        timeout = self.pair.program.limits.device_timeout
-        found: FoundSites = yield FindSites(needs, timeout, once=self.target.spread != "any")
+    def _find(self, needs: Needs) -> Flow[FoundPlacements]:
+        timeout = self.context.program.limits.device_timeout
+        found: FoundPlacements = yield FindPlacements(
+            needs, timeout, once=self.target.spread != "any"
+        )
         return found
 
     def _end(self, build: ModelBuild, step: Step, failure: Failure) -> Flow[None]:

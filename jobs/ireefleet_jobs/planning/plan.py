@@ -1,43 +1,144 @@
-"""Runs one job's flows as far as what is known allows."""
+"""Run one job's flows as far as what is known allows, and keep those that wait."""
 
+from array import array
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ireefleet_jobs.devices.inventory import Node, Site
-from ireefleet_jobs.planning.barriers import Barriers
+from ireefleet_jobs.base.value import digest_of
+from ireefleet_jobs.devices.inventory import Needs, Node, Placement
 from ireefleet_jobs.planning.flow import (
     Barrier,
     Effect,
     FallbackNote,
-    FindSites,
+    FindPlacements,
     Flow,
+    FlowError,
     Fork,
     ForkCases,
+    FoundPlacements,
     Gather,
+    Position,
     ProvisionalVerdict,
     RunJob,
     Verdict,
 )
-from ireefleet_jobs.planning.flow_queues import first_queues, flows_in_groups
-from ireefleet_jobs.planning.searches import SiteSearches
+from ireefleet_jobs.planning.matching import (
+    placements_for,
+    unplaceable,
+    waits_for_a_drain,
+    why_work_waits,
+)
+from ireefleet_jobs.planning.pipeline import plan_program
 from ireefleet_jobs.planning.window import (
     LARGEST_WINDOW,
+    FlowLimit,
     FlowQueue,
     FlowSource,
     NewFlow,
-    Window,
-    WindowSize,
+    UnstartedFlows,
+    packed,
 )
-from ireefleet_jobs.planning.workflows import workflow_of
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec, key_of
-from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.protocol.tasks import Answer, FinishedTask, TaskSpec, key_of
+from ireefleet_jobs.resolve.job import Job, JobProgram
 from ireefleet_jobs.results.report import Conclusion, Report
 
+W = TypeVar("W")
 _STEPS_PER_ADVANCE = 2000
 """A huge job is planned in slices, between which other jobs are served and the lease renewed."""
+
+
+class Barriers(Generic[W]):
+    """`leave` and `wait` give the flows that may now go on, each with its answer."""
+
+    def __init__(self, flows_in_groups: list[int]) -> None:
+        self._members = flows_in_groups
+        """For each group, its flows that have not ended, whether or not they have started."""
+        self._waiting: dict[int, list[tuple[W, Barrier]]] = {}
+
+    def join(self, group: int, count: int) -> None:
+        self._members[group] += count
+
+    def leave(self, group: int) -> list[tuple[W, list[object]]]:
+        self._members[group] -= 1
+        return self._release(group)
+
+    def wait(self, group: int, waiter: W, barrier: Barrier) -> list[tuple[W, list[object]]]:
+        self._waiting.setdefault(group, []).append((waiter, barrier))
+        return self._release(group)
+
+    def _release(self, group: int) -> list[tuple[W, list[object]]]:
+        if len(self._waiting.get(group, ())) < max(1, self._members[group]):
+            return []
+        waiting = self._waiting.pop(group)
+        earliest = min(barrier.stage for _, barrier in waiting)
+        contributions: dict[object, list[object]] = {}
+        released = []
+        for waiter, barrier in waiting:
+            if barrier.stage is earliest:
+                shared = contributions.setdefault(barrier.place, [])
+                shared.append(barrier.contribution)
+                released.append((waiter, shared))
+            else:
+                self._waiting.setdefault(group, []).append((waiter, barrier))
+        return released
+
+
+class PlacementSearches(Generic[W]):
+    def __init__(self, findings: Mapping[str, list[Placement]]) -> None:
+        self._findings = dict(findings)
+        self._new_findings: dict[str, list[Placement]] = {}
+        self._waiting: dict[FindPlacements, list[W]] = {}
+        self._since: dict[FindPlacements, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, search: FindPlacements, waiter: W) -> None:
+        self._waiting.setdefault(search, []).append(waiter)
+
+    @property
+    def sought(self) -> dict[Needs, int]:
+        """What the job is searching for, and how many of its flows wait on each."""
+        return {search.needs: len(waiting) for search, waiting in self._waiting.items()}
+
+    def lack(self, nodes: Collection[Node]) -> str:
+        """What the job is searching for in vain, if anything."""
+        unmet = (needs for needs in self.sought if not placements_for(needs, nodes))
+        return next((why_work_waits(needs, nodes) for needs in unmet), "")
+
+    def answers(
+        self, nodes: Collection[Node], now: float, *, may_give_up: bool
+    ) -> Iterator[tuple[W, FoundPlacements]]:
+        """The clock of a search stops only when it finds something. So a job waits out its timeout
+        once, and not again for each of its flows that starts later."""
+        for search in list(self._waiting):
+            if placements := self._placements_for(search, nodes):
+                self._since.pop(search, None)
+                found = FoundPlacements(placements)
+            elif search.timeout and waits_for_a_drain(search.needs, nodes):
+                self._since.pop(search, None)
+                continue
+            elif now - self._since.setdefault(search, now) >= search.timeout and may_give_up:
+                found = FoundPlacements([], unplaceable(search.needs, nodes))
+            else:
+                continue
+            yield from ((waiter, found) for waiter in self._waiting.pop(search))
+
+    def take_new_findings(self) -> dict[str, list[Placement]]:
+        """Give the placements found since the last call, for any later plan of this job."""
+        new = self._new_findings
+        self._new_findings = {}
+        return new
+
+    def _placements_for(self, search: FindPlacements, nodes: Collection[Node]) -> list[Placement]:
+        if not search.once:
+            return placements_for(search.needs, nodes)
+        key = digest_of(search.needs.stable_json().encode())
+        if key not in self._findings and (placements := placements_for(search.needs, nodes)):
+            self._findings[key] = self._new_findings[key] = placements
+        return self._findings.get(key, [])
 
 
 @dataclass
@@ -50,7 +151,7 @@ class PlanProgress:
     provisional: list[Verdict] = field(default_factory=list)
     notes: list[FallbackNote] = field(default_factory=list)
     conclusion: Conclusion | None = None
-    findings: dict[str, list[Site]] = field(default_factory=dict)
+    findings: dict[str, list[Placement]] = field(default_factory=dict)
     """To be given to any later plan of this job."""
     was_cut_short: bool = False
 
@@ -77,40 +178,39 @@ class _AskedTask(NamedTuple):
 
 
 class Plan:
-    """Each key is out only once at a time, however many of the job's flows need it."""
+    """The flows of one job. It asks for each task once, however many of the flows need it."""
 
     def __init__(
         self,
         job_id: str,
         job: Job,
-        build: str,
-        findings: Mapping[str, list[Site]] | None = None,
+        findings: Mapping[str, list[Placement]] | None = None,
         window: int = LARGEST_WINDOW,
+        flow: Flow[None] | None = None,
     ) -> None:
-        """`build` is the fingerprint of our own code, which shapes every cached answer."""
-        self._job_id, self._build = job_id, build
-        self.searches = SiteSearches[_RunningFlow](findings or {})
-        self.window = Window()
+        """Plan the job's programs on its targets, or else the one `flow` of a workflow."""
+        self._job_id = job_id
+        self._workflow_kind = job.workflow.kind if job.workflow else ""
+        self.searches = PlacementSearches[_RunningFlow](findings or {})
+        self.unstarted = UnstartedFlows()
         self._ready = deque[tuple[_RunningFlow, object]]()
         self._asked: dict[str, _AskedTask] = {}
         self._awaited_jobs: dict[str, list[_RunningFlow]] = {}
         self._recent_answers = OrderedDict[str, FinishedTask[Answer]]()
         """They spare the store a question. Only cacheable tasks are asked for again."""
         self._most_recent = 2 * window
-        self.workflow = workflow_of(job.workflow) if job.workflow else None
-        if self.workflow:
+        if flow:
             self._barriers = Barriers[_RunningFlow]([1])
-            flow = self.workflow.run()
             self._ready.append((_RunningFlow(flow, 0, FlowQueue("workflow", in_progress=1)), None))
         else:
             self._barriers = Barriers(flows_in_groups(job))
             for key, source in first_queues(job, window).items():
-                self.window.add_queue(key, source)
+                self.unstarted.add_queue(key, source)
 
     @property
     def is_finished(self) -> bool:
         waits = self._asked or self._awaited_jobs or self.searches
-        return not (self._ready or waits or self.window.unplanned)
+        return not (self._ready or waits or self.unstarted.unplanned)
 
     def task_finished(self, key: str, done: FinishedTask[Answer]) -> None:
         asked = self._asked.pop(key)
@@ -127,7 +227,7 @@ class Plan:
         self,
         nodes: Collection[Node] | None,
         now: float,
-        size: WindowSize,
+        size: FlowLimit,
         *,
         may_give_up: bool = True,
     ) -> PlanProgress:
@@ -145,8 +245,8 @@ class Plan:
         progress.findings = self.searches.take_new_findings()
         return progress
 
-    def _start_a_flow(self, size: WindowSize) -> None:
-        if started := self.window.start_next(size):
+    def _start_a_flow(self, size: FlowLimit) -> None:
+        if started := self.unstarted.start_next(size):
             new, queue = started
             self._ready.append((_RunningFlow(new.flow, new.group, queue), None))
 
@@ -156,10 +256,15 @@ class Plan:
         except StopIteration as end:
             self._ended(running, end.value)
             return
+        except FlowError as error:
+            if not running.gathering:
+                raise
+            self._ended(running, error)
+            return
         match effect:
             case TaskSpec():
                 self._ask(running, effect, progress)
-            case FindSites():
+            case FindPlacements():
                 self.searches.add(effect, running)
             case Barrier():
                 running.queue.in_progress -= 1
@@ -185,13 +290,13 @@ class Plan:
             case FallbackNote():
                 progress.notes.append(effect)
             case Conclusion():
-                progress.conclusion = effect
+                progress.conclusion = effect.replace(kind=self._workflow_kind)
             case Fork(flows):
                 self._start_now([_RunningFlow(flow, group, queue) for flow in flows])
             case ForkCases(flows, count, needs):
                 self._barriers.join(group, count)
                 source = FlowSource((NewFlow(flow, group) for flow in flows), count)
-                self.window.add_fork(queue, needs, source)
+                self.unstarted.add_fork(queue, needs, source)
 
     def _start_now(self, flows: list[_RunningFlow]) -> None:
         for each in reversed(flows):
@@ -233,7 +338,7 @@ class Plan:
     def _ask(self, running: _RunningFlow, task: TaskSpec, progress: PlanProgress) -> None:
         is_cacheable = task.request.cacheable
         is_shared = is_cacheable and not task.ignores_cache
-        key = key_of(task.request, self._build if is_shared else self._job_id)
+        key = key_of(task.request, "" if is_shared else self._job_id)
         if done := self._recent_answers.get(key):
             self._recent_answers.move_to_end(key)
             self._ready.append((running, done))
@@ -242,3 +347,60 @@ class Plan:
             progress.tasks[key] = task
             self._asked[key] = _AskedTask(is_cacheable, [])
         self._asked[key].waiting.append(running)
+
+
+class QueueKey(NamedTuple):
+    """What tells one queue of flows from another: all that may make one wait and not the other."""
+
+    target: int
+    priority: int
+    frontend: str
+
+
+@dataclass
+class _Members:
+    programs: "array[int]" = field(default_factory=lambda: array("i"))
+    cases: int = 0
+
+
+def flows_in_groups(job: Job) -> list[int]:
+    """How many flows each group starts with."""
+    counts = [0] * len(job.programs)
+    for index, program in enumerate(job.programs):
+        counts[_group_of(job, index, program)] += len(job.target_indices(program))
+    return counts
+
+
+def first_queues(job: Job, window: int) -> dict[QueueKey, FlowSource]:
+    queues: dict[QueueKey, _Members] = {}
+    for index, program in enumerate(job.programs):
+        priority = program.settings.get("priority", job.priority)
+        for target in job.target_indices(program):
+            members = queues.setdefault(
+                QueueKey(target, priority, program.model.frontend), _Members()
+            )
+            members.programs.append(index)
+            members.cases += _cases_in(program)
+    if sum(map(_cases_in, job.programs)) > window:
+        job = packed(job)
+    return {
+        key: FlowSource(_flows(job, key.target, members.programs), members.cases)
+        for key, members in queues.items()
+    }
+
+
+def _flows(job: Job, target: int, indices: Sequence[int]) -> Iterator[NewFlow]:
+    programs = enumerate(job.programs)
+    for wanted in indices:
+        program = next(each for index, each in programs if index == wanted)
+        flow = plan_program(job, Position(wanted, target), program, job.target_for(program, target))
+        yield NewFlow(flow, _group_of(job, wanted, program), _cases_in(program))
+
+
+def _group_of(job: Job, index: int, program: JobProgram) -> int:
+    return job.baselines.programs.get(program.against or "", index)
+
+
+def _cases_in(program: JobProgram) -> int:
+    """Count a program's cases. Default cases count as one, since only its import can tell."""
+    return len(program.cases) or 1

@@ -1,4 +1,7 @@
-"""The right outputs of a case that states none: from a framework, a function or another target."""
+"""The right outputs of a case that states none: from a framework, a function or another target.
+
+Where the usual random inputs prove little, others are drawn.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,35 +9,31 @@ from functools import partial
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Step
-from ireefleet_jobs.planning.building import (
-    ModelBuild,
-    compile_for,
-    has_fallback,
-    import_stock,
-    try_fallbacks,
-)
-from ireefleet_jobs.planning.choosing_software import choose_software
-from ireefleet_jobs.planning.flow import FindSites, Flow, FoundSites
-from ireefleet_jobs.planning.program_on_target import ProgramOnTarget
-from ireefleet_jobs.planning.redrawing import (
-    FLOAT_RANGES,
-    has_random_inputs,
-    with_floats_from,
-    with_wider_integers,
-)
-from ireefleet_jobs.planning.tool_limits import needs_for
+from ireefleet_jobs.devices.inventory import Needs
+from ireefleet_jobs.iree.toolchains import RUN_TOOL
+from ireefleet_jobs.planning.building import ModelBuild, build_module
+from ireefleet_jobs.planning.context import BuildContext, choose_software
+from ireefleet_jobs.planning.flow import FindPlacements, Flow, FoundPlacements
 from ireefleet_jobs.planning.verdicts import PendingResult
+from ireefleet_jobs.protocol.building import Compiled
 from ireefleet_jobs.protocol.calls import BoundCall
-from ireefleet_jobs.protocol.steps.compile import Compiled
-from ireefleet_jobs.protocol.steps.reference import Referenced, ReferenceRequest
-from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
+from ireefleet_jobs.protocol.running import Referenced, ReferenceRequest, Verified
 from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import JobTarget, Model
+from ireefleet_jobs.results.report import as_stored
 from ireefleet_jobs.tensors.comparison import Tolerance
-from ireefleet_jobs.tensors.signatures import Argument
-from ireefleet_jobs.tensors.sources import IgnoredOutput, StoredTensor
+from ireefleet_jobs.tensors.signatures import Argument, Function
+from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor, StoredTensor, Tensor, drawn
 from ireefleet_jobs.tensors.traits import Doubt, Traits, doubt_about
-from ireefleet_jobs.tensors.types import TensorType
+
+FLOAT_RANGES = ((0.1, 1.0), (-8, 8), (4, 16), (0, 256), (-1.0, -0.1), (-0.01, 0.01), (256, 1024))
+"""In the order in which they are tried. Between them they suit logarithms, roots, thresholds,
+raw pixels, and exponentials that would overflow."""
+
+_COUNTS = (5, 9)
+_OPERANDS = (1, 8)
+_PIXELS = (0, 256)
+_SEEDS_APART = 1000
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ _Asking = Callable[[Sequence[BoundCall]], Flow[Answers]]
 
 
 def right_outputs(
-    pair: ProgramOnTarget, build: ModelBuild, pending: PendingResult, calls: Sequence[BoundCall]
+    context: BuildContext, build: ModelBuild, pending: PendingResult, calls: Sequence[BoundCall]
 ) -> Flow[Answers | None]:
     """Ask the case's reference. None if it has none: a target is no reference for itself."""
     assert pending.case
@@ -60,13 +59,13 @@ def right_outputs(
     ask: _Asking
     may_widen = True
     if stated and stated.function:
-        ask = partial(ask_framework, pair, stated.function, pending)
-    elif stated and stated.target and stated.target.name != pair.target.name:
-        ask = partial(_ask_target, pair, stated.target, pending)
+        ask = partial(ask_framework, context, stated.function, pending)
+    elif stated and stated.target and stated.target.name != context.target.name:
+        ask = partial(_ask_target, context, stated.target, pending)
         # A framework refuses an index that is out of range, where a module would read garbage.
         may_widen = any(call.function.has_loop for call in calls)
-    elif pair.frontend.extra:
-        ask = partial(ask_framework, pair, build.model, pending)
+    elif context.frontend.extra:
+        ask = partial(ask_framework, context, build.model, pending)
     else:
         return None
     if any(call.expect is not None for call in calls):  # They hold for these very inputs.
@@ -103,25 +102,25 @@ def most_telling(ask: _Asking, calls: tuple[BoundCall, ...], *, may_widen: bool)
 def _leaves_room(answers: Answers) -> bool:
     """Whether other inputs might give a better answer."""
     if answers.failure:
-        return answers.failure.is_programs
+        return answers.failure.blames_program
     return bool(answers.doubt and answers.doubt.is_of_the_inputs)
 
 
 def _is_better(found: Answers, best: Answers) -> bool:
     """A failure of the fleet counts as better, since it must end the search and be reported."""
     if found.failure:
-        return not found.failure.is_programs
+        return not found.failure.blames_program
     if not found.doubt:
         return True
     return bool(best.doubt and best.doubt.is_fatal and not found.doubt.is_fatal)
 
 
 def ask_framework(
-    pair: ProgramOnTarget, model: Model, pending: PendingResult, calls: Sequence[BoundCall]
+    context: BuildContext, model: Model, pending: PendingResult, calls: Sequence[BoundCall]
 ) -> Flow[Answers]:
     bare = tuple(call.replace(expect=None) for call in calls)
-    request = ReferenceRequest(software=pair.framework, model=model, calls=bare)
-    done: FinishedTask[Referenced] = yield pair.task(request, pending.label)
+    request = ReferenceRequest(software=context.framework, model=model, calls=bare)
+    done: FinishedTask[Referenced] = yield context.task(request, pending.label)
     if done.answer.failure:
         return Answers(pending.after(done), failure=done.answer.failure)
     return _answered(pending.after(done), calls, done.answer)
@@ -163,72 +162,145 @@ def _expecting(
 
 
 def _ask_target(
-    pair: ProgramOnTarget, target: JobTarget, pending: PendingResult, calls: Sequence[BoundCall]
+    context: BuildContext, target: JobTarget, pending: PendingResult, calls: Sequence[BoundCall]
 ) -> Flow[Answers]:
-    """Its tasks stay out of the result's own, which a reproducer and an explanation go by."""
-    theirs = PendingResult.of(pending.indices, pair.program, target).but(case=pending.case)
+    """Ask another target for the outputs. Its tasks are not recorded as the result's own."""
+    theirs = PendingResult.of(pending.position, context.program, target).but(case=pending.case)
     bare = tuple(call.replace(expect=None) for call in calls)
-    ended = yield from _run_on(pair, theirs, bare, f"{pending.position}+{pending.moves}|reference")
+    ended = yield from _run_on(context, theirs, bare, f"{pending.run_name}|reference")
     if isinstance(ended, Verified):
         return _answered(pending, calls, _as_reference(ended, len(calls)))
     step, failure = ended
-    message = f"The reference, {target.name}, gives {failure.outcome} at {step}.\n{failure.message}"
-    code = Fault.REFUSED if failure.is_programs else failure.code
-    return Answers(pending, failure=Failure.of(code, message))
+    summary = f"The reference, {target.name}, gives {failure.outcome} at {step}."
+    code = Fault.REFUSED if failure.blames_program else failure.code
+    failure = Failure.of(code, summary, failure.stated_cause).followed_by(failure.message)
+    return Answers(pending, failure=failure)
 
 
 def _run_on(
-    own: ProgramOnTarget, pending: PendingResult, calls: tuple[BoundCall, ...], position: str
+    own: BuildContext, pending: PendingResult, calls: tuple[BoundCall, ...], run_name: str
 ) -> Flow[Verified | tuple[Step, Failure]]:
-    pair = yield from choose_software(own.job, own.program, pending.target)
-    if isinstance(pair, tuple):
-        return pair
-    timeout, compile_target = (
-        pair.program.limits.device_timeout,
-        pair.compile_target_for(pair.target),
-    )
-    found: FoundSites = yield FindSites(pair.needs_of(Compiled()), timeout)
+    context = yield from choose_software(own.job, own.program, pending.target)
+    if isinstance(context, tuple):
+        return context
+    timeout = context.program.limits.device_timeout
+    found: FoundPlacements = yield FindPlacements(context.needs_of(Compiled()), timeout)
     if found.lack:
         return Step.VERIFY, found.lack
-    device = None if compile_target.arch else found.devices[0]
-    build = yield from import_stock(pair, pending)
-    if pair.frontend.name == "vmfb":
-        build = build.as_ready_module()
-    elif not build.failure:
-        build = yield from compile_for(pair, build, compile_target, device)
-    if has_fallback(pair, build):
-        build = yield from try_fallbacks(pair, build, calls, compile_target, device)
+    device = None if context.compile_target_for(context.target).arch else found.devices[0]
+    build = yield from build_module(context, pending, calls, device)
     if build.failure:
         return build.step, build.failure
     assert build.compiled
-    if isinstance(
-        needs := (yield from needs_for(pair, calls, pair.needs_of(build.compiled))), Failure
-    ):
+    needs = yield from needs_for(context, calls, context.needs_of(build.compiled))
+    if isinstance(needs, Failure):
         return Step.VERIFY, needs
-    request = VerifyRequest(
-        software=pair.runtime,
-        position=position,
-        execution=build.execution_of(pair, calls),
-        tolerance=Tolerance(),
-        conversions=dict(build.conversions),
-        keep_outputs=True,
-        is_reference=True,
-    )
-    task = pair.task(request, f"{pending.label}, as the reference", needs)
-    done: FinishedTask[Verified] = yield task
+    request = build.verify_request(context, calls, run_name, is_reference=True)
+    label = f"{pending.label}, as the reference"
+    done: FinishedTask[Verified] = yield context.task(request, label, needs)
     return (Step.VERIFY, done.answer.failure) if done.answer.failure else done.answer
 
 
 def _as_reference(verified: Verified, calls: int) -> Referenced:
     """Sort a run's outputs by their calls."""
-    outputs, traits = [], []
-    for number in range(1, calls + 1):
-        prefix = f"call {number} " if calls > 1 else ""
-        own = [
-            (StoredTensor(type=TensorType.parse(output.type), digest=output.artifact), each)
-            for output, each in zip(verified.outputs, verified.traits, strict=True)
-            if output.name.startswith(prefix)
-        ]
-        outputs.append(tuple(tensor for tensor, _ in own))
-        traits.append(tuple(each for _, each in own))
-    return Referenced(outputs=tuple(outputs), traits=tuple(traits))
+    described = list(zip(verified.outputs, verified.traits, strict=True))
+    by_call = [[each for each in described if each[0].call == call] for call in range(calls)]
+    return Referenced(
+        outputs=tuple(as_stored(output for output, _ in own) for own in by_call),
+        traits=tuple(tuple(traits for _, traits in own) for own in by_call),
+    )
+
+
+def has_random_inputs(calls: Sequence[BoundCall]) -> bool:
+    """Whether we chose the values of any input."""
+    return any(
+        call.are_inputs_ours or any(isinstance(each, RandomTensor) for each in call.inputs)
+        for call in calls
+    )
+
+
+def with_wider_integers(call: BoundCall) -> BoundCall:
+    """The call with integers beyond 0 and 1, on which no loop turns and `and` passes for `mul`."""
+    inputs = []
+    for tensor, argument in zip(call.inputs, call.function.inputs, strict=True):
+        if isinstance(tensor, RandomTensor) and _has_usual_range(tensor):
+            wider = _integer_range(tensor, argument, call.function)
+            tensor = tensor.replace(low=wider[0], high=wider[1]) if wider else tensor
+        inputs.append(tensor)
+    return call.replace(inputs=tuple(inputs))
+
+
+def with_floats_from(call: BoundCall, low: float, high: float) -> BoundCall:
+    """The call with its random floats drawn anew from one of `FLOAT_RANGES`."""
+
+    def redrawn(tensor: Tensor) -> Tensor:
+        if not (isinstance(tensor, RandomTensor) and _has_usual_range(tensor)):
+            return tensor
+        seed = tensor.seed + _SEEDS_APART * (1 + FLOAT_RANGES.index((low, high)))
+        if tensor.type.dtype.is_exact:
+            return tensor.replace(seed=seed)
+        return drawn(tensor.type, seed, low, high)
+
+    return call.replace(inputs=tuple(map(redrawn, call.inputs)))
+
+
+def _has_usual_range(tensor: RandomTensor) -> bool:
+    """A range that the case states is the user's choice, and stays."""
+    usual = drawn(tensor.type, tensor.seed)
+    return (tensor.low, tensor.high) == (usual.low, usual.high)
+
+
+def _integer_range(
+    tensor: RandomTensor, argument: Argument, function: Function
+) -> tuple[int, int] | None:
+    """Choose wider integers for an input, unless it may be a mask or a token of a network."""
+    dtype = tensor.type.dtype
+    if dtype.kind not in ("int", "uint") or dtype.is_packed or "mask" in argument.name.lower():
+        return None
+    if tensor.type.count == 1:
+        return _COUNTS
+    if all(each.type and each.type.dtype.is_exact for each in function.outputs):
+        return _OPERANDS
+    return _PIXELS if dtype.name == "ui8" else None
+
+
+def needs_for(
+    context: BuildContext, calls: Sequence[BoundCall], needs: Needs
+) -> Flow[Needs | Failure]:
+    """Narrow the needs to the devices that can make these calls, or say why there is none.
+
+    IREE's command-line tools cannot make all calls. They run a build folder's modules, and all
+    modules on a board or an emulator.
+    """
+    if not (what := _beyond_the_tools(calls)):
+        return _with_runner(needs) if _fits_any_cpu(needs) else needs
+    if context.target.build:
+        return _refusal(what, "a build folder's modules", "Use a release, or register wheels.")
+    found: FoundPlacements = yield FindPlacements(needs, timeout=0)
+    if found.placements and all(device.is_attached for device in found.devices):
+        where = f"modules on {found.devices[0].id}"
+        return _refusal(what, where, "Run it on a machine that is a node itself.")
+    return _with_runner(needs)
+
+
+def _with_runner(needs: Needs) -> Needs:
+    return needs.replace(on=(*needs.on, ("via", "runner")))
+
+
+def _fits_any_cpu(needs: Needs) -> bool:
+    """A module with no kernels does, and should not stray to a board that nobody asked for."""
+    code = needs.code
+    return bool(code and code.kind == "cpu" and not (code.machine or needs.on or needs.device_id))
+
+
+def _beyond_the_tools(calls: Sequence[BoundCall]) -> str:
+    if len(calls) > 1:
+        return "keep state across calls, and this case makes several"
+    if any(call.function.assertions for call in calls):
+        return "evaluate a module's own assertions (check.expect_*)"
+    return ""
+
+
+def _refusal(what: str, where: str, advice: str) -> Failure:
+    message = f"It was not run: {RUN_TOOL}, which runs {where}, cannot {what}. {advice}"
+    return Failure.of(Fault.UNSUPPORTED, message, f"{RUN_TOOL} cannot {what}")

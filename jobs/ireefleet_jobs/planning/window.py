@@ -5,17 +5,26 @@ while few enough are in progress. That is counted apart for each *queue* of like
 as one target's, so that work which waits for a busy device holds back no other.
 """
 
+import zlib
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cache
+from itertools import groupby, islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pydantic import TypeAdapter
 
 from ireefleet_jobs.planning.flow import Flow
+from ireefleet_jobs.resolve.job import Job, JobCase, JobProgram
 
 SMALLEST_WINDOW, LARGEST_WINDOW = 32, 2048
+V = TypeVar("V", JobCase, JobProgram)
+
+_PAGE = 32
 
 
-class WindowSize(NamedTuple):
+class FlowLimit(NamedTuple):
     waiting: int = LARGEST_WINDOW
     """How many of the job's flows may wait, in all of its queues together."""
     running: int = 0
@@ -43,13 +52,13 @@ class FlowQueue:
     is_forked: bool = False
     sources: deque[FlowSource] = field(default_factory=deque)
     in_progress: int = 0
-    """Its flows that wait for a task or a site, or can go on, and the sources that they forked.
+    """Its flows that wait for a task or a device, or can go on, and the sources that they forked.
 
     One that waits for other flows does not count, since those may be yet to start.
     """
 
 
-class Window:
+class UnstartedFlows:
     def __init__(self) -> None:
         self.unplanned = 0
         """The cases whose flows have not been started."""
@@ -70,10 +79,10 @@ class Window:
         parent.in_progress += 1
         self._add(queue, source)
 
-    def has_room(self, size: WindowSize) -> bool:
+    def has_room(self, size: FlowLimit) -> bool:
         return any(self._is_due(queue, size) for queue in self._with_sources)
 
-    def start_next(self, size: WindowSize) -> tuple[NewFlow, FlowQueue] | None:
+    def start_next(self, size: FlowLimit) -> tuple[NewFlow, FlowQueue] | None:
         """The queues take turns, which keeps a program's targets close enough to share work."""
         if not (queue := self._next_queue(size)):
             return None
@@ -97,7 +106,7 @@ class Window:
         if not queue.sources:
             del self._with_sources[queue]
 
-    def _next_queue(self, size: WindowSize) -> FlowQueue | None:
+    def _next_queue(self, size: FlowLimit) -> FlowQueue | None:
         while True:
             if not self._filling:
                 due = (queue for queue in self._with_sources if self._is_due(queue, size))
@@ -109,9 +118,58 @@ class Window:
                 self._filling.append(queue)
                 return queue
 
-    def _is_due(self, queue: FlowQueue, size: WindowSize) -> bool:
-        """Only once it is half empty, so that tasks reach the store in batches."""
+    def _is_due(self, queue: FlowQueue, size: FlowLimit) -> bool:
+        """Say whether a queue is half empty. Filling it only then sends tasks in batches."""
         return queue.in_progress <= size.running + self._share(size) // 2
 
-    def _share(self, size: WindowSize) -> int:
+    def _share(self, size: FlowLimit) -> int:
         return max(SMALLEST_WINDOW, size.waiting // max(1, self._first_queues))
+
+
+class PackedValues(Generic[V]):
+    """Compressed values, in place of a tuple that is only counted and read in order."""
+
+    def __init__(self, kind: type[V]) -> None:
+        self._adapter = _list_adapter(kind)
+        self._pages: list[bytes | list[V]] = []
+        self._length = 0
+
+    def add(self, values: Iterable[V], *, compressed: bool = True) -> None:
+        rest = iter(values)
+        while page := list(islice(rest, _PAGE)):
+            self._length += len(page)
+            self._pages.append(
+                zlib.compress(self._adapter.dump_json(page), 1) if compressed else page
+            )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[V]:
+        for page in self._pages:
+            if isinstance(page, bytes):
+                yield from self._adapter.validate_json(zlib.decompress(page))
+            else:
+                yield from page
+
+
+def packed(job: Job) -> Job:
+    """Compress a job's programs and cases for planning. It can then not be written as JSON."""
+    programs = PackedValues(JobProgram)
+    for has_many_cases, alike in groupby(job.programs, lambda each: len(each.cases) > _PAGE):
+        if has_many_cases:
+            programs.add(map(_with_cases_packed, alike), compressed=False)
+        else:
+            programs.add(alike)
+    return job.replace(programs=programs)
+
+
+def _with_cases_packed(program: JobProgram) -> JobProgram:
+    cases = PackedValues(JobCase)
+    cases.add(program.cases)
+    return program.replace(cases=cases)
+
+
+@cache
+def _list_adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(list[kind])

@@ -1,12 +1,21 @@
-"""Calls of a program with their tensors, as the steps that run it take them."""
+"""Calls of a program: as steps take them, as a runner does, and in the words of IREE's tools."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.resolve.job import Parameters
-from ireefleet_jobs.tensors.signatures import Function
-from ireefleet_jobs.tensors.sources import Expected, StoredTensor, Tensor
-from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.tensors.signatures import Argument, Function
+from ireefleet_jobs.tensors.sources import Expected, Opener, StoredTensor, Tensor, is_buffer
+from ireefleet_jobs.tensors.types import BY_HAL_CODE, Array, DType, TensorType
+
+Encoded = dict[str, Any]
+"""A value on its way to a module: a `number`, or the `shape` and the `element` of a tensor."""
+TOOL_SPELLINGS = {"complex<f32>": "cf64", "complex<f64>": "cf128"}
+"""The element types that IREE's tools spell otherwise."""
 
 
 class BoundCall(Value):
@@ -51,3 +60,99 @@ def stored_in(calls: tuple[BoundCall, ...]) -> Iterator[Digest]:
             t.digest for t in (*call.inputs, *(call.expect or ())) if isinstance(t, StoredTensor)
         )
         yield from (o.selection.scores.digest for o in call.function.outputs if o.selection)
+
+
+def encode_array(array: Array, argument: Argument) -> Encoded:
+    """Describe an input, which already has the element type that the module takes."""
+    type = TensorType.of(array)
+    if not argument.scalar:
+        return _encode_tensor(type)
+    if type.dtype.is_exact:
+        return {"number": int(array.astype("int64").flat[0])}  # The VM's integers are signed.
+    return {"number": float(array.flat[0])}
+
+
+def _encode_tensor(type: TensorType) -> Encoded:
+    return {"shape": type.shape, "element": type.dtype.hal_code}
+
+
+def spell_input(given: Encoded, spellings: Mapping[str, str] = TOOL_SPELLINGS) -> str:
+    """Write an input as `--input` takes it. A tensor's bytes are read from its `file`."""
+    if "number" in given:
+        return repr(given["number"])
+    element = BY_HAL_CODE[given["element"]].name
+    type = "x".join([*map(str, given["shape"]), spellings.get(element, element)])
+    return f"{'&' if given.get('is_buffer') else ''}{type}=@{given['file']}"
+
+
+def input_flag(given: Encoded) -> str:
+    return f"--input={spell_input(given)}"
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """A case's call on the function that was built for it."""
+
+    call: BoundCall
+    built: Function
+    prefix: str = ""
+    """What the names of its files start with."""
+
+    def encoded(self, open: Opener) -> Encoded:
+        """Describe the call for a runner. The bytes of `input_files` go with that, in order."""
+        inputs = []
+        for name, tensor, dtype, argument in self._inputs():
+            if argument.scalar:
+                with np.errstate(over="ignore"):
+                    inputs.append(encode_array(tensor.load(open).astype(dtype.numpy), argument))
+            else:
+                described = _encode_tensor(tensor.type.with_dtype(dtype))
+                inputs.append(described | {"file": name, "is_buffer": is_buffer(tensor)})
+        outputs = [_declared(each) for each in self.built.outputs]
+        return {"function": self.built.name, "inputs": inputs, "outputs": outputs}
+
+    def input_flags(self, open: Opener) -> list[str]:
+        return [f"--function={self.built.name}", *map(input_flag, self.encoded(open)["inputs"])]
+
+    def input_files(self) -> dict[str, tuple[Tensor, DType]]:
+        """Give each input that is no plain number, with the element type that the module takes."""
+        return {
+            name: (tensor, dtype)
+            for name, tensor, dtype, argument in self._inputs()
+            if not argument.scalar
+        }
+
+    def _inputs(self) -> Iterator[tuple[str, Tensor, DType, Argument]]:
+        arguments = (*self.built.inputs, *[Argument()] * len(self.call.inputs))
+        for index, (tensor, argument) in enumerate(zip(self.call.inputs, arguments, strict=False)):
+            dtype = (argument.type or tensor.type).dtype
+            yield f"{self.prefix}input_{index}.bin", tensor, dtype, argument
+
+
+def calls_of(execution: Execution) -> list[ModuleCall]:
+    is_several = len(execution.calls) > 1
+    return [
+        ModuleCall(call, execution.built[index], f"call_{index + 1}_" if is_several else "")
+        for index, call in enumerate(execution.calls)
+    ]
+
+
+def _declared(output: Argument) -> Encoded:
+    if output.scalar:
+        return {"number": None}
+    return {"element": output.type.dtype.hal_code} if output.type else {}
+
+
+def parameter_files(execution: Execution) -> dict[str, str]:
+    """Give the digests by file name, in the order of `execution.parameters`."""
+    return {f"parameters_{i}.{p.format}": p.digest for i, p in enumerate(execution.parameters)}
+
+
+def module_flags(execution: Execution, device: str) -> list[str]:
+    archives = zip(execution.parameters, parameter_files(execution), strict=True)
+    parameters = [parameter_flag(each, name) for each, name in archives]
+    return [f"--device={device}", *parameters, "--module=module.vmfb"]
+
+
+def parameter_flag(archive: Parameters, path: str) -> str:
+    return f"--parameters={archive.scope}={path}" if archive.scope else f"--parameters={path}"

@@ -1,13 +1,38 @@
 """Finished tasks as the store has them, and as a bundle carries them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.registry import request_type
-from ireefleet_jobs.protocol.requests import Request
+from ireefleet_jobs.protocol.building import (
+    CompileRequest,
+    ImportRequest,
+    InstallRequest,
+    LowerRequest,
+    ProbeRequest,
+    ReproduceRequest,
+)
+from ireefleet_jobs.protocol.graphs import CutRequest, MeasureRequest, OutlineRequest
+from ireefleet_jobs.protocol.running import (
+    BenchmarkRequest,
+    CompareRequest,
+    ReferenceRequest,
+    VerifyRequest,
+)
+from ireefleet_jobs.protocol.tasks import Answer, Request
 from ireefleet_jobs.resolve.job import Job
+
+R = TypeVar("R", bound=Request)
+REQUEST_TYPES: dict[Step, type[Request]] = {
+    kind.step: kind
+    for kind in (
+        *(InstallRequest, ImportRequest, ProbeRequest, LowerRequest, CompileRequest),
+        *(ReproduceRequest, ReferenceRequest, VerifyRequest, CompareRequest, BenchmarkRequest),
+        *(OutlineRequest, CutRequest, MeasureRequest),
+    )
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +51,7 @@ class StoredTaskRecord(Value):
     answer: str
 
     def parsed(self) -> TaskRecord:
-        kind = request_type(self.step)
+        kind = REQUEST_TYPES[self.step]
         return TaskRecord(
             kind.model_validate_json(self.request),
             kind.answer_type.model_validate_json(self.answer),
@@ -47,3 +72,15 @@ class JobRecord(Value):
     @property
     def works(self) -> list[TaskRecord]:
         return [each.parsed() for each in self.tasks]
+
+
+def deciding_task(kind: type[R], step: str, work: Sequence[TaskRecord]) -> tuple[R | None, Any]:
+    """Find the request of a kind that a result goes by, and its answer. `step` is the result's.
+
+    That is the first, unless a later route worked. A later run is only a peer's.
+    """
+    found = [(each.request, each.answer) for each in work if isinstance(each.request, kind)]
+    worked = [(request, answer) for request, answer in found if not answer.failure]
+    if worked and not kind.runs_a_module and step not in (Step.IMPORT, Step.COMPILE):
+        return worked[-1]
+    return found[0] if found else (None, None)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ireefleet_jobs.base.outcomes import Step
-from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, Digest, Value
+from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.iree.flags import layer
-from ireefleet_jobs.iree.targets import CompileTarget
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.spec.frontends import HUB_CONFIG, SAVED_MODEL
 from ireefleet_jobs.spec.job_spec import Benchmark
@@ -42,7 +42,7 @@ class Model(Value):
 
     @property
     def main_digest(self) -> Digest:
-        """Of its file, or of the one that describes its folder. Empty for a malformed program."""
+        """Give the digest of its file, or of the one that describes its folder, if there is one."""
         names = (self.name, f"{self.name}/{SAVED_MODEL}", f"{self.name}/{HUB_CONFIG}")
         return next((self.files[name] for name in names if name in self.files), "")
 
@@ -71,6 +71,10 @@ class JobCall(Value):
     """For random inputs, where no others are given."""
 
 
+def target_label(name: str, variant: str | None) -> str:
+    return f"{name} [{variant}]" if variant else name
+
+
 class JobTarget(Value):
     name: str
     device: str
@@ -85,9 +89,9 @@ class JobTarget(Value):
     driver: str | None = None
     warnings: tuple[str, ...] = ()
     wheels: Files = {}
-    build: Annotated[Files, OMITTED_IF_EMPTY] = {}
+    build: Files = {}
     """These two are its toolchain's, if a user registered that."""
-    emulate: Annotated[bool, OMITTED_IF_EMPTY] = False
+    emulate: bool = False
     variant: str | None = None
     """Set in a sweep, whose variants share their target's name."""
     against: str | None = None
@@ -95,6 +99,10 @@ class JobTarget(Value):
     thresholds: dict[str, float] | None = None
     implied: bool = False
     """The job named no target, so a ready module may go to the kind of device that it is for."""
+
+    @property
+    def label(self) -> str:
+        return target_label(self.name, self.variant)
 
     @property
     def whole_toolchain(self) -> Toolchain:
@@ -155,7 +163,7 @@ class JobProgram(Value):
     """Those of the job that it replaces for itself, such as `import_only`."""
     path: str = ""
     """Of its source, on the submitter's machine. It tells programs of one name apart."""
-    has_lit_checks: Annotated[bool, OMITTED_IF_EMPTY] = False
+    has_lit_checks: bool = False
     """It states no case, and its source's `// RUN:` lines say what must come out."""
 
     @property
@@ -167,7 +175,7 @@ class JobProgram(Value):
         return CompileTarget.of(target.device, target.arch, flags, stock=target.stock)
 
     def ready_to_stream(self) -> "JobProgram":
-        """With the flag that its benchmarks need, if any is streamed."""
+        """Add the flag that the program needs if any of its benchmarks is streamed."""
         settings = (each.benchmark for each in self.cases or (self,))
         is_streamed = any(each and each.mode == "streamed" for each in settings)
         return self.replace(flags=layer(self.flags, [_STREAMING])) if is_streamed else self
@@ -212,8 +220,8 @@ class Job(Value):
     keep_outputs: bool
     targets: tuple[JobTarget, ...]
     programs: tuple[JobProgram, ...]
-    labels: Annotated[dict[str, str], OMITTED_IF_EMPTY] = {}
-    selection: Annotated[str, OMITTED_IF_EMPTY] = ""
+    labels: dict[str, str] = {}
+    selection: str = ""
     bundling: Bundling | None = None
     workflow: StoredWorkflow | None = None
     """If it has one, that decides what runs, and it has no programs or targets of its own."""
@@ -246,7 +254,8 @@ class Job(Value):
             return self
         # Finding these reads every program, which no copy should do again.
         found = {"baselines": self.baselines, "with_several_cases": self.with_several_cases}
-        (own := self.replace(**program.settings)).__dict__.update(found)
+        own = self.replace(**program.settings)
+        own.__dict__.update(found)
         return own
 
     def asks_the_same_as(self, other: "Job") -> bool:
@@ -268,7 +277,7 @@ class Job(Value):
         return is_baseline or bool(target.variant or target.against or program.against)
 
     def with_comparisons_timed(self) -> "Job":
-        """With a benchmark for every case that is to be compared."""
+        """Add a benchmark to every case that is to be compared."""
         return self.replace(
             programs=tuple(
                 p.timed() if any(self.is_compared(p, t) for t in self.targets_of(p)) else p
@@ -280,7 +289,7 @@ class Job(Value):
         return [t for t in self.targets if not program.targets or t.name in program.targets]
 
     def target_indices(self, program: JobProgram) -> list[int]:
-        """Of the targets that the program has results on. An import needs but one."""
+        """List the indices of the targets that a program has results on. An import needs one."""
         named = program.targets
         indices = [i for i, each in enumerate(self.targets) if not named or each.name in named]
         return indices[:1] if program.settings.get("import_only", self.import_only) else indices
@@ -290,7 +299,7 @@ class Job(Value):
         return target.replace(run=False) if program.skip.get(target.name) is Step.VERIFY else target
 
     def pairs(self) -> Iterator[tuple[tuple[int, int], JobProgram, JobTarget]]:
-        """Each program with each of its targets, and their indices."""
+        """Yield each program with each of its targets, and their indices."""
         for p, program in enumerate(self.programs):
             for t in self.target_indices(program):
                 yield (p, t), program, self.target_for(program, t)

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 from ireefleet_jobs.base.errors import SpecError, at
 from ireefleet_jobs.iree.flags import name_of
-from ireefleet_jobs.resolve.bundles import for_bundle
-from ireefleet_jobs.resolve.context import ResolveContext
-from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
-from ireefleet_jobs.resolve.names import require_baselines, require_unique
+from ireefleet_jobs.resolve.context import ResolveContext, require_baselines, require_unique
+from ireefleet_jobs.resolve.job import Bundling, Job, JobProgram, JobTarget
 from ireefleet_jobs.resolve.programs import resolve_program
 from ireefleet_jobs.resolve.targets import resolve_target
 from ireefleet_jobs.spec.job_spec import Target
@@ -31,7 +29,8 @@ class Resolver(ResolveContext):
         for index, target in enumerate(spec.target or (Target(),)):
             with at("target", index):
                 targets += resolve_target(self, target)
-        require_unique("target", names := [target.label for target in spec.target] or ["cpu"])
+        names = [target.label for target in spec.target] or ["cpu"]
+        require_unique("target", names)
         for index, program in enumerate(spec.program):
             with at("program", index):
                 programs.append(resolve_program(self, program, names))
@@ -69,3 +68,27 @@ def _require_compared_flags_to_count(
         if clash := next((flag for flag in program.flags if name_of(flag) in differing), None):
             problem = f"{clash} would replace the very flag that is being compared. Remove it."
             raise SpecError(problem, ("program", index, "flags"))
+
+
+def for_bundle(job: Job, own_toolchain: str) -> Job:
+    """The job's first half, under a name that keeps it out of the whole job's trends."""
+    pairs = [(program, target) for _, program, target in job.pairs()]
+    if not any(target.run and not job.for_program(p).import_only for p, target in pairs):
+        raise SpecError("it runs nothing, so it needs no bundle. Use `ireefleet run`.")
+    for program, target in pairs:
+        if program.compile_target_for(target).is_host:
+            raise SpecError(
+                f"{target.name} is built for `host`, but a bundle is compiled before its device is "
+                "known. Name an architecture, as in --target cuda:sm_90 or --target cpu:znver4."
+            )
+        if target.emulate:
+            raise SpecError(f"{target.name} is emulated, which a bundle cannot do. Use `run`.")
+        if target.toolchain != own_toolchain:
+            raise SpecError(
+                f"{target.name} needs IREE {target.toolchain}, but a bundle carries the installed "
+                f"one, {own_toolchain}. Remove `toolchain`, or install that release."
+            )
+        timed = [program.benchmark, *(case.benchmark for case in program.cases)]
+        if any(each and (each.profile or each.dispatches) for each in timed):
+            raise SpecError(f"{program.name} asks for a profile, which a bundle cannot take.")
+    return job.replace(name=f"{job.name} (bundle)", bundling=Bundling.PREPARING)

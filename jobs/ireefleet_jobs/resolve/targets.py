@@ -1,21 +1,17 @@
-"""From a target as it is written to its variants as they are run."""
+"""From a target or a `reference` as it is written to what is run."""
 
 import math
 import posixpath
 from collections.abc import Sequence
 from itertools import product
 
-from ireefleet_jobs.base.errors import SpecError, at
-from ireefleet_jobs.iree.flags import with_file
-from ireefleet_jobs.iree.run_flags import RunFlags
-from ireefleet_jobs.iree.spellings import FlagTranslator
-from ireefleet_jobs.iree.targets import CompileTarget
+from ireefleet_jobs.base.errors import SpecError, at, suggest
+from ireefleet_jobs.iree.backends import BACKENDS, CompileTarget
+from ireefleet_jobs.iree.flags import FlagTranslator, RunFlags, with_file
 from ireefleet_jobs.resolve.context import ResolveContext
-from ireefleet_jobs.resolve.job import (
-    Files,
-    JobTarget,
-)
-from ireefleet_jobs.spec.job_spec import Target
+from ireefleet_jobs.resolve.job import Files, JobReference, JobTarget, Model
+from ireefleet_jobs.spec.frontends import NUMPY, split_source
+from ireefleet_jobs.spec.job_spec import Program, Reference, Target
 
 MAX_VARIANTS = 256
 
@@ -84,3 +80,42 @@ def _require_runnable(device: str, flags: Sequence[str]) -> None:
         raise ValueError(
             f"--device is {device}, but the flags compile for {built_for}. Change one."
         )
+
+
+def resolve_reference(
+    context: ResolveContext, reference: Reference | None, program: Program
+) -> JobReference | None:
+    if reference is None:
+        return None
+    with at("reference"):
+        if reference.target:
+            return JobReference(target=_reference_target(context, reference.target))
+        return JobReference(function=_function(context, str(reference.function), program))
+
+
+def _function(context: ResolveContext, spelled: str, program: Program) -> Model:
+    path, symbol = split_source(spelled)
+    if not symbol:
+        raise ValueError("name a function of a Python file, as in ref.py:answer.")
+    files: Files = {}
+    beside = posixpath.dirname(path)
+    for each in program.files:
+        if each != split_source(program.source)[0]:
+            context.uploads.lay(each, files, beside)
+    name = context.uploads.lay(path, files, beside)
+    return Model(frontend=NUMPY, name=name, files=files, symbol=symbol)
+
+
+def _reference_target(context: ResolveContext, name: str) -> JobTarget:
+    """Find a reference's target: one of the job's, or else a kind of device with its defaults."""
+    if context.submission.for_bundle:
+        raise ValueError("a bundle cannot have a target as its reference. Give `expect` instead.")
+    stated = {target.label: target for target in context.submission.spec.target}
+    if name not in stated and name not in BACKENDS:
+        raise ValueError(f"there is no target '{name}'. {suggest(name, [*stated, *BACKENDS])}")
+    target = stated.get(name) or Target(device=name)
+    if target.sweep or not target.run:
+        raise SpecError(
+            f"'{name}' is a sweep or runs nothing, so it has no one answer. Name another."
+        )
+    return next(iter(resolve_target(context, target)))

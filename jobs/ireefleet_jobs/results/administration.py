@@ -1,22 +1,23 @@
-"""The values of running a fleet for a team: users, listings and retention."""
+"""The values of running a fleet for a team: users, retention and webhooks."""
 
+from datetime import datetime
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, HttpUrl, model_serializer
 
+from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.base.units import parse_age, parse_kept_size
 from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.results.report import JobState
-from ireefleet_jobs.spec.fields import Duration, Many, Name, Priority, Size, Spec
-from ireefleet_jobs.spec.labels import REMATCH_OF, label_words, parse_labels
+from ireefleet_jobs.spec.fields import Duration, Many, Name, Priority, Size, Spec, Words, lowered
+from ireefleet_jobs.spec.labels import Labels
 
 HOLD_LASTS = 300.0
 """Seconds for which a `JobHold` outlives its last renewal, as when its command is killed."""
 
 
 class Role(StrEnum):
-    """Each may do what those before it may."""
+    """What a token may do. Each role includes those before it."""
 
     VIEW = "view"
     SUBMIT = "submit"
@@ -40,42 +41,6 @@ class User(Spec):
 ADMIN = User(name="admin", role=Role.ADMIN)
 """Whoever has the token that a server makes for itself."""
 
-LabelWords = Annotated[
-    Many[str], AfterValidator(lambda words: tuple(label_words(parse_labels(words))))
-]
-"""Such as `branch=main`, the form that labels have in a query."""
-
-
-class JobFilter(Spec):
-    state: JobState | None = None
-    name: Name | None = None
-    submitter: Name | None = None
-    label: LabelWords = ()
-    since: Duration | None = None
-    """Only those submitted within this time."""
-    older_than: Duration | None = None
-    before: Name | None = None
-    """The last job of the previous page."""
-    limit: Annotated[int, Field(ge=1, le=10_000)] = 20
-
-
-def rematches_of(before: str, after: str) -> JobFilter:
-    """Finds the latest job that timed these two against each other."""
-    return JobFilter(label=(f"{REMATCH_OF}={before} {after}",), limit=1)
-
-
-class BaselineFilter(Spec):
-    label: LabelWords = ()
-    name: Name | None = None
-
-
-class CaseFilter(Spec):
-    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,500}$")]
-    """A program, or PROGRAM/CASE."""
-    target: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,500}$")] | None = None
-    label: LabelWords = ()
-    submitter: Name | None = None
-
 
 class Retention(Spec):
     older_than: Duration | None = None
@@ -89,11 +54,11 @@ class Retention(Spec):
     dry_run: bool = False
 
     def with_units(self) -> dict[str, str]:
-        """Its ages and its size by their keys, written so that each has one reading."""
-        amounts = self.model_dump(exclude_none=True, exclude={"dry_run"})
+        """Give its ages and its size by their keys, written so that each has one reading."""
         return {
             key: f"{amount}B" if key == "max_size" else f"{amount:f}s"
-            for key, amount in amounts.items()
+            for key, amount in self
+            if amount is not None and key != "dry_run"
         }
 
 
@@ -107,6 +72,10 @@ class StatedRetention(Retention):
     max_size: Annotated[int, BeforeValidator(parse_kept_size, str)] | None = None
     logs_older_than: _Age | None = None
     results_older_than: _Age | None = None
+
+    @model_serializer
+    def _as_stated(self) -> dict[str, object]:
+        return {**self.with_units(), "dry_run": self.dry_run}
 
 
 class JobHold(Spec):
@@ -128,3 +97,56 @@ class Collected(Value):
     """Those that went with their results and times."""
     kept_jobs: int = 0
     """Those that nothing is removed from: unfinished, waited for, pinned, or baselines."""
+
+
+class Event(StrEnum):
+    JOB_FINISHED = "job.finished"
+    NEW_FAILURE = "job.new_failure"
+    QUARANTINE = "device.quarantined"
+    TEST = "webhook.test"
+
+
+EVENTS = tuple(each.value for each in Event if each is not Event.TEST)
+
+
+def _events(words: tuple[str, ...]) -> tuple[str, ...]:
+    for word in words:
+        if word not in EVENTS:
+            raise ValueError(f"unknown event {word!r}. {suggest(word, EVENTS)}")
+    return tuple(dict.fromkeys(words)) or EVENTS
+
+
+def checked_address(url: str) -> str:
+    try:
+        return str(HttpUrl(url.strip()))
+    except ValueError:
+        raise ValueError("that is no address. Write it like https://example.com/hook.") from None
+
+
+Address = Annotated[str, AfterValidator(checked_address)]
+
+
+class WebhookSpec(Spec):
+    name: Name
+    url: Address
+    events: Annotated[Words, AfterValidator(_events)] = EVENTS
+    labels: Labels = {}
+    """Only jobs that have all of these are told of. A quarantine has no job, and always is."""
+    format: Annotated[Literal["json", "slack"], BeforeValidator(lowered)] = "json"
+
+
+class Webhook(Value):
+    """A registered webhook. Its secret and its whole address are never given back."""
+
+    name: str
+    host: str
+    events: list[str]
+    labels: dict[str, str]
+    format: str
+    waiting: int
+    """How many messages are still to be delivered."""
+    given_up: int
+    """How many were never taken, for all the tries."""
+    last_try_at: datetime | None
+    last_error: str
+    """Empty if the last try succeeded."""

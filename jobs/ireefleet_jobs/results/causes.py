@@ -1,8 +1,11 @@
-"""What failures have in common, once the details of each are taken out."""
+"""What failures have in common once the details of each are taken out, and their groups."""
 
 import re
+from collections.abc import Iterable
 
+from ireefleet_jobs.base.outcomes import is_failure
 from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.results.report import FailureGroup, Result
 
 _DETAILS = [
     (re.compile(pattern), replacement)
@@ -20,14 +23,33 @@ _DETAILS = [
 ]
 
 
-def cause_of(message: str) -> str:
-    """For a failure that states none: from the first sentence of its message."""
-    return normalised(re.split(r"\. (?=[A-Z])", message.partition("\n")[0])[0])
+def cause_of(said: str) -> str:
+    """Give the cause of a failure, from the first sentence of what a tool or a framework said."""
+    return normalised(re.split(r"\. (?=[A-Z])", said.partition("\n")[0])[0])
 
 
 def normalised(diagnostic: str) -> str:
-    """Without its location, types, names of values and numbers."""
+    """Strip a diagnostic of its location, its types, its names of values and its numbers."""
     text = diagnostic[:2000]
     for pattern, replacement in _DETAILS:
         text = pattern.sub(replacement, text)
     return shorten(text.strip().rstrip("."), 160)
+
+
+def group_failures(results: Iterable[Result]) -> list[FailureGroup]:
+    """Group failures by cause, the largest group first."""
+    members: dict[tuple[str, str, str], list[Result]] = {}
+    for result in results:
+        if is_failure(result.outcome):
+            members.setdefault((result.step, result.outcome, result.cause or ""), []).append(result)
+    return [
+        FailureGroup(
+            cause=cause,
+            step=step,
+            outcome=outcome,
+            count=len(group),
+            unexpected=sum(not result.as_expected for result in group),
+            results=[result.id for result in group],
+        )
+        for (step, outcome, cause), group in sorted(members.items(), key=lambda m: -len(m[1]))
+    ]

@@ -1,4 +1,4 @@
-"""What changed between two jobs. The JSON form of these values is a public format."""
+"""What changed between two jobs or two times. The JSON form of these values is a public format."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -9,11 +9,33 @@ from typing import Literal
 from ireefleet_jobs.base.errors import RequestError, suggest
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.results.speed import Comparison, Speed
+
+
+class Speed(StrEnum):
+    """The verdict of a comparison of two times."""
+
+    FASTER = "faster"
+    SLOWER = "slower"
+    SAME = "same"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Comparison(Value):
+    """A result's time over that of another, with the ratio's 95% interval."""
+
+    against: str
+    verdict: Speed
+    ratio: float
+    ci_low: float
+    ci_high: float
+    interleaved: bool
+    is_unlike: bool = False
+    """The hardware or the method differs, as `note` says."""
+    note: str = ""
 
 
 class ChangeKind(StrEnum):
-    """In the order in which they matter."""
+    """The kinds of change, in the order in which they matter."""
 
     BROKE = "broke"
     FAILING_WORSE = "failing-worse"
@@ -56,7 +78,7 @@ FailOn = str | Iterable[str]
 
 
 def kinds_to_fail_on(given: FailOn) -> list[str]:
-    """From words, or from text such as `broke,slower`."""
+    """Read the kinds that fail a gate from words, or from text such as `broke,slower`."""
     text = given if isinstance(given, str) else ",".join(given)
     words = text.lower().replace(",", " ").split()
     known = [WORSE, *ChangeKind, ADDED_FAILING, MOSTLY_REMOVED, _NONE]
@@ -112,7 +134,7 @@ class Change(PairedCase):
 
     @property
     def word(self) -> str:
-        """Its kind, but `added-failing` for an added case that fails and is not listed so."""
+        """Give its kind, or `added-failing` for an added case that fails and is not listed so."""
         is_added_failing = self.kind is ChangeKind.ADDED and self.is_unexpected_failure
         return ADDED_FAILING if is_added_failing else self.kind.value
 
@@ -168,7 +190,7 @@ class DiffSide(Value):
 
 
 class DiffContext(Value):
-    """All of a diff but its changes."""
+    """Everything in a diff but its changes."""
 
     before: str
     after: str

@@ -33,7 +33,7 @@ class Pair(NamedTuple):
 def align(
     jobs: Sequence[_Results], renamed: Sequence[str] = _ONLY_CASES
 ) -> dict[CaseId, list[_Results]]:
-    """For each case, its results in each job: one for each device, or none if the job lacks it.
+    """Give each case's results in each job: one for each device, or none if the job lacks it.
 
     `renamed` says which names need not agree: `program`, `stated_column`, or `case` for the only
     case of a program, which is named after its function.
@@ -56,13 +56,13 @@ def align(
 def pair_results(
     before: _Results, after: _Results, renamed: Sequence[str] = _ONLY_CASES
 ) -> list[Pair]:
-    """In the later job's order. A result that stands for several cases is in a pair with each."""
+    """Pair results in the later job's order. One that stands for several cases pairs with each."""
     rows = align([after, before], renamed).values()
     return [pair for later, earlier in rows for pair in _pair_devices(earlier, later)]
 
 
 def pair_reports(before: Report, after: Report) -> list[Pair]:
-    """Where two finished jobs each have but one program, or one target, its name may differ."""
+    """Pair two reports' results. The only program or target of each may differ in its name."""
     if not (before.state.is_finished and after.state.is_finished):
         return pair_results(before.results, after.results, ())
     lone = [
@@ -74,7 +74,7 @@ def pair_reports(before: Report, after: Report) -> list[Pair]:
 
 
 def has_no_case_name(result: Result) -> bool:
-    """It ended before the program's functions, after which cases are named, were known."""
+    """Say whether a result ended before its program's functions, which name cases, were known."""
     if result.case is None:
         return True
     is_made_up = result.case.startswith(UNNAMED) and re.fullmatch(rf"{UNNAMED}(-\d+)?", result.case)
@@ -85,7 +85,7 @@ def has_no_case_name(result: Result) -> bool:
 def _align_cases(
     sides: Sequence[_Cases], may_be_renamed: bool
 ) -> Iterator[tuple[str | None, list[_Results]]]:
-    """Of one program on one target. A result with no name stands for the cases that it hides."""
+    """Align the cases of one program on one target. A nameless result stands for all it hides."""
     named = [
         {name: results for name, results in side.items() if not has_no_case_name(results[0])}
         for side in sides

@@ -1,7 +1,6 @@
 """What users get back: reports, results and listings. Their JSON form is the public format."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -13,18 +12,17 @@ from ireefleet_jobs.base.faults import Owner
 from ireefleet_jobs.base.outcomes import FLEET_FAULTS
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.value import Digest, Value
-from ireefleet_jobs.results.changes import Change, Diff, Gate, Onset
+from ireefleet_jobs.resolve.job import target_label
+from ireefleet_jobs.results.changes import Change, Comparison, Diff, Gate, Onset
 from ireefleet_jobs.results.setup import Setup
-from ireefleet_jobs.results.speed import Comparison
+from ireefleet_jobs.tensors.comparison import Metrics
 from ireefleet_jobs.tensors.lazy import np
-from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.signatures import Function
+from ireefleet_jobs.tensors.sources import StoredTensor
 from ireefleet_jobs.tensors.types import Array, TensorType
 
 NO_SCHEDULER = "No scheduler is running. `ireefleet wait JOB` or `ireefleet serve` will run it."
 _MOST_RAISED = 10
-_SHAPES = re.compile(r"(^|\+)(([su]?i|b?f)\d+\+)*\d+x[^=]*$")
-"""The end of a variant that names the shapes for which a module was made."""
 
 
 class JobState(StrEnum):
@@ -57,6 +55,8 @@ class Output(Value):
     type: str
     artifact: Digest
     name: str = ""
+    call: int = 0
+    """The index of the call that gave it."""
     values: str | None = None
     """Written out, when there are few."""
     _read: Callable[[Digest], bytes] | None = PrivateAttr(default=None)
@@ -103,7 +103,7 @@ class Timing(Value):
 
     @property
     def method(self) -> str:
-        """Its hardware, its mode and its threads."""
+        """Describe how it was timed: its hardware, its mode and its threads."""
         threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
         return f"{self.hardware}, {self.mode}{threads}"
 
@@ -144,6 +144,9 @@ class Result(Value):
     emulated: bool = False
     """It ran under qemu, and not on a real device."""
     variant: str | None = None
+    """Its variant in a sweep and its `shapes`, joined by a plus sign."""
+    shapes: str | None = None
+    """The input types that its module was pinned to, if it serves no others."""
     outcome: str
     step: str
     as_expected: bool = False
@@ -190,7 +193,7 @@ class Result(Value):
 
     @property
     def name(self) -> str:
-        """Its program, with its case unless that says the same."""
+        """Name its program, with its case unless that says the same."""
         is_plain = self.case in (None, self.program.rpartition("/")[2])
         return self.program if is_plain else f"{self.program}/{self.case}"
 
@@ -200,19 +203,30 @@ class Result(Value):
 
     @property
     def column(self) -> str:
-        """Its target, with its variant."""
-        return f"{self.target} [{self.variant}]" if self.variant else self.target
+        """Name its target, with its variant."""
+        return target_label(self.target, self.variant)
+
+    @property
+    def sweep_variant(self) -> str | None:
+        """Give its variant without any shapes, which depend on the route that was taken."""
+        if not (self.variant and self.shapes):
+            return self.variant
+        return self.variant.removesuffix(self.shapes).removesuffix("+") or None
 
     @property
     def stated_column(self) -> str:
-        """As its job states it: without any shapes, which depend on the route that was taken."""
-        swept = self.variant and _SHAPES.sub("", self.variant)
-        return f"{self.target} [{swept}]" if swept else self.target
+        """Name its target, with its variant as its job states that."""
+        return target_label(self.target, self.sweep_variant)
 
     @property
     def is_pinned(self) -> bool:
         """Whether its module serves only the shapes that it was made for."""
-        return self.column != self.stated_column
+        return bool(self.shapes)
+
+    @property
+    def summary(self) -> str:
+        """The first line of its message."""
+        return self.message.partition("\n")[0]
 
     @property
     def arrays(self) -> list[Array]:
@@ -240,9 +254,13 @@ class StepCount(Value):
 class Conclusion(Value):
     """What a workflow, such as a bisection, has found so far."""
 
+    kind: str = ""
+    """The workflow's name. The scheduler fills it in."""
     text: str
     details: dict[str, Any] = {}
-    """The same for programs, in a form that depends on the workflow."""
+    """The same for programs, in a form that depends on the kind."""
+    files: dict[str, Digest] = {}
+    """Artifacts that are worth keeping, by name."""
     exit_status: int | None = None
     """None until it is final."""
 
@@ -277,7 +295,7 @@ class Report(Value):
 
     @property
     def diff(self) -> Diff | None:
-        """Against its baseline, if it was held against one."""
+        """Give its diff against its baseline, if it was held against one."""
         if not self.gate or not self.gate.baseline:
             return None
         return Diff(**dict(self.gate.baseline), changes=self.changes or [])
@@ -406,3 +424,9 @@ class ArtifactRecord(Value):
     route: str
     functions: tuple[Function, ...]
     cost: CompileCost | None = None
+
+
+def as_stored(outputs: Iterable[Output]) -> tuple[StoredTensor, ...]:
+    return tuple(
+        StoredTensor(type=TensorType.parse(each.type), digest=each.artifact) for each in outputs
+    )

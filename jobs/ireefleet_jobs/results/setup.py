@@ -3,16 +3,18 @@
 from collections.abc import Iterable
 
 from ireefleet_jobs.base.value import Digest, Value, digest_of
-from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
+from ireefleet_jobs.resolve.job import Job, JobProgram
 
 _OF_A_CASE = {"name", "calls", "tolerance", "reference"}
 
 
-class ProgramSetup(Value):
+class ProgramSetup(Value, extra="allow"):
+    """What one program was given. Further digests of earlier releases are kept, but not used."""
+
     source: Digest
     """Of the contents of its files, whatever their names."""
-    cases: Digest
-    """Of its inputs, its expected outputs and its tolerances."""
+    checks: Digest = ""
+    """Of its inputs, its expected outputs and its tolerances. Empty where that is not known."""
     flags: tuple[str, ...] = ()
 
 
@@ -31,22 +33,17 @@ class Setup(Value):
     def of(job: Job) -> "Setup":
         return Setup(
             programs={program.name: _of_program(program) for program in job.programs},
-            targets={_column(t): TargetSetup(flags=t.flags, files=t.files) for t in job.targets},
+            targets={t.label: TargetSetup(flags=t.flags, files=t.files) for t in job.targets},
         )
-
-
-def _column(target: JobTarget) -> str:
-    return f"{target.name} [{target.variant}]" if target.variant else target.name
 
 
 def _of_program(program: JobProgram) -> ProgramSetup:
     weights = (each.digest for each in program.parameters)
     files = sorted({*program.model.files.values(), *program.files.values(), *weights})
+    fields = _OF_A_CASE if program.cases else {"tolerance", "reference"}
     return ProgramSetup(
         source=files[0] if len(files) == 1 else _digest(files),
-        cases=_digest(e.model_dump_json(include=_OF_A_CASE) for e in program.cases)
-        if program.cases
-        else _digest([program.model_dump_json(include={"tolerance", "reference"})]),
+        checks=_digest(each.stable_json(include=fields) for each in program.cases or (program,)),
         flags=program.flags,
     )
 

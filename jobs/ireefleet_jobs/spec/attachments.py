@@ -73,7 +73,7 @@ class Attachment(Spec):
         return self
 
     def beside(self, file: Path) -> "Attachment":
-        """With the paths that are the node's made absolute. ssh starts in the board's home."""
+        """Make the node's paths absolute. Those on a board stay, since ssh starts in its home."""
         if self.via == "ssh":
             paths = {key: getattr(self, key).removeprefix("~/") for key in ("folder", "tools")}
             own = ["ssh_config"]

@@ -49,7 +49,7 @@ class Spec(Value):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """From values in any of the spellings that users may give."""
+        """Make one from values in any of the spellings that users may give."""
         return cls(**values)
 
     @model_validator(mode="before")
@@ -67,7 +67,7 @@ class NestedError(ValueError):
 
 
 def problem_in(detail: Mapping[str, Any]) -> SpecError:
-    """One of pydantic's complaints, in our words."""
+    """Put one of pydantic's complaints in our words."""
     cause = detail.get("ctx", {}).get("error")
     if isinstance(cause, NestedError):
         return SpecError(cause.args[0].problem, (*detail["loc"], *cause.args[0].place))

@@ -190,7 +190,7 @@ def frontend_of(name: str) -> Frontend:
 
 
 def frontend_of_code(scripts: Iterable[bytes]) -> str:
-    """By what the first of the Python files to import a framework imports."""
+    """Choose a frontend by the first framework that the Python files import."""
     for script in scripts:
         named = {word for line in _IMPORT.findall(script) for word in re.findall(rb"\w+", line)}
         for frontend, packages in _FRONTEND_OF_PACKAGES.items():
@@ -215,7 +215,8 @@ def name_for(frontend: Frontend, name: str, head: bytes) -> str:
 
 def check_content(name: str, file: IO[bytes]) -> None:
     """Refuse a model file that is plainly not what its name says."""
-    head, suffix = file.read(512), PurePosixPath(name).suffix.lower()
+    head = file.read(512)
+    suffix = PurePosixPath(name).suffix.lower()
     if not head or (not head.strip() and len(head) < 512):
         raise ValueError(f"{name} is empty. Export or download it again.")
     if head.startswith(b"version https://git-lfs"):

@@ -3,21 +3,13 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    StrictBool,
-    StrictInt,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.units import parse_share
-from ireefleet_jobs.base.value import OMITTED_IF_EMPTY
 from ireefleet_jobs.iree.backends import BACKENDS
-from ireefleet_jobs.iree.spellings import OTHER_DEVICE_NAMES
+from ireefleet_jobs.iree.flags import OTHER_DEVICE_NAMES
 from ireefleet_jobs.spec.fields import (
     Duration,
     FilePath,
@@ -61,7 +53,8 @@ def _import_type(word: str) -> str:
 
 
 def _listable_step(value: object) -> object:
-    word = "verify" if (word := lowered(value)) == "run" else word
+    word = lowered(value)
+    word = "verify" if word == "run" else word
     if word not in _LISTABLE_STEPS:
         raise ValueError(f"{value!r} is not a step. {suggest(str(word), _LISTABLE_STEPS)}")
     return Step(str(word))
@@ -161,7 +154,7 @@ class Benchmark(Spec):
         0.05
     )
     """The smallest difference that a comparison counts."""
-    budget: Annotated[Annotated[Duration, Field(gt=0, le=3600)] | None, OMITTED_IF_EMPTY] = None
+    budget: Annotated[Duration, Field(gt=0, le=3600)] | None = None
     """How long to go on sampling while a comparison has no verdict. By default four times as long
     as it was to sample."""
     dispatches: StrictBool = False
@@ -236,6 +229,12 @@ class Target(Spec):
     @property
     def label(self) -> str:
         return self.name or (f"{self.device}-{self.arch}" if self.arch else self.device)
+
+
+def target_spelled(text: str) -> Target:
+    """Read `DEVICE[:ARCH]`."""
+    device, _, arch = text.partition(":")
+    return Target(device=device, arch=arch or None)
 
 
 class Call(Spec):
@@ -326,7 +325,7 @@ class Program(Spec):
     input_type: Annotated[Name, BeforeValidator(lowered)] | None = None
     """The compiler's input type, such as `stablehlo`, `tosa` or `torch`. By default it is found
     out."""
-    input_types: Annotated[Many[TypesOfACall], OMITTED_IF_EMPTY] = ()
+    input_types: Many[TypesOfACall] = ()
     """For a model that takes its shapes from its cases: further sets of input types to serve, each
     a list or a table by name, as in `[["8x4xf32"]]`. `-k` keeps the module the same in this way."""
     keep_ir: Many[Annotated[Literal["framework", "input", "phases"], BeforeValidator(lowered)]] = ()

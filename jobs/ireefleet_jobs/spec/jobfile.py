@@ -1,8 +1,6 @@
 """Job files: reading one, and finding the line that a problem is about."""
 
 import json
-import re
-import tomllib
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,24 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tomli
+
 from ireefleet_jobs.base.errors import Place, SpecError
 from ireefleet_jobs.base.text import decode_text
 from ireefleet_jobs.base.units import show_size
 from ireefleet_jobs.spec.job_spec import JobSpec
 
 MAX_TEXT = 64 << 20
-MAX_KEY_PARTS = 32
 SUFFIXES = (".toml", ".json")
 _SEARCHED_UP_TO = 256 << 10
 """Finding the line of a problem takes dozens of parses."""
-
-# Strings and comments. One that is not closed matches as far as it goes, which keeps this linear.
-_QUOTED = re.compile(
-    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'
-    r"|'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
-    re.DOTALL,
-)
-_LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_KEY_PARTS}}}")
 
 
 @dataclass(frozen=True)
@@ -42,7 +33,7 @@ class JobFile:
     def parse(self) -> Any:
         syntax = "JSON" if self.path.suffix.lower() == ".json" else "TOML"
         try:
-            return json.loads(self.text) if syntax == "JSON" else self._toml()
+            return json.loads(self.text) if syntax == "JSON" else tomli.loads(self.text)
         except (ValueError, RecursionError) as error:
             fix = "Text needs straight quotes, and paths need / in place of \\."
             problem = f"not valid {syntax}: {error}. Correct that line. {fix}"
@@ -56,13 +47,6 @@ class JobFile:
             if "iree_compile_flags" in data:
                 raise SpecError("this is a suite's config, not a job. Give it after --config.")
             return JobSpec(**data)
-
-    def _toml(self) -> dict[str, Any]:
-        """`tomllib` takes memory by the square of the number of parts in a key."""
-        if _LONG_KEY.search(_QUOTED.sub("q", self.text)):
-            problem = f"a key has over {MAX_KEY_PARTS} parts, which no job needs. Correct it."
-            raise SpecError(problem, origin=str(self.path))
-        return tomllib.loads(self.text)
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -83,8 +67,8 @@ class JobFile:
         def depth_within(count: int) -> int:
             for end in range(count, min(count + 200, len(lines) + 1)):
                 for closers in ("", "\n]", "\n]}]"):
-                    with suppress(tomllib.TOMLDecodeError):
-                        return _depth(tomllib.loads("\n".join(lines[:end]) + closers), place)
+                    with suppress(tomli.TOMLDecodeError):
+                        return _depth(tomli.loads("\n".join(lines[:end]) + closers), place)
             return 0
 
         if self.path.suffix.lower() != ".toml" or len(self.text) > _SEARCHED_UP_TO:

@@ -14,7 +14,7 @@ def job_schema() -> dict[str, Any]:
 
 
 def _loosened(schema: Any) -> Any:
-    """As the reader does, it takes a single value where a list is wanted."""
+    """Let a schema take a single value where it wants a list, as the reader does."""
     if isinstance(schema, list):
         return [_loosened(each) for each in schema]
     if not isinstance(schema, dict):

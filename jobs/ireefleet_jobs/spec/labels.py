@@ -57,7 +57,7 @@ Labels = Annotated[
 
 
 def parse_labels(words: Iterable[str]) -> dict[str, str]:
-    """From words such as `branch=main`."""
+    """Read labels from words such as `branch=main`."""
     labels: dict[str, str] = {}
     for word in words:
         key, equals, value = word.partition("=")

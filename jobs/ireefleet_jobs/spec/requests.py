@@ -11,7 +11,7 @@ from ireefleet_jobs.spec.labels import Labels
 
 
 class WorkflowRequest(Spec):
-    """Such as `{"kind": "bisect", "settings": {"good": "3.11.0", "bad": "3.14.0"}}`."""
+    """A workflow to run, such as `{"kind": "bisect", "settings": {"good": …, "bad": …}}`."""
 
     kind: Name
     settings: dict[str, Any] = {}
@@ -20,7 +20,8 @@ class WorkflowRequest(Spec):
 class Submission(Value):
     """A spec that stands alone: every path in it is a key of `files`, or a folder of keys."""
 
-    spec: JobSpec
+    spec: JobSpec = Field(default_factory=lambda: JobSpec(program=()))
+    """A workflow that starts from earlier results needs none."""
     files: dict[str, CheckedDigest] = {}
     origin: str = ""
     """The file or folder that the job is named after, where nobody stated a name."""

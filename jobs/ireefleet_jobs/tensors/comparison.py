@@ -1,17 +1,61 @@
-"""The tolerance of a case, and whether two tensors agree within it."""
+"""The tolerance of a case, and whether two tensors agree: element by element, or as a whole."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, Value
+from pydantic import Field
+
+from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import show_element
-from ireefleet_jobs.tensors.metrics import Metrics
-from ireefleet_jobs.tensors.numerics import CHUNK, excess, in_chunks, scale_of
+from ireefleet_jobs.tensors.numerics import CHUNK, USUAL_SCALE_LIMIT, excess, in_chunks, scale_of
 from ireefleet_jobs.tensors.types import DTYPES, Array, DType
 
+USUAL_TOP_KS = (1, 5)
+_BETTER_WHEN_SMALL = ("outliers", "scale")
 _STOCK_THRESHOLDS = {"f16": 1e-3, "bf16": 1e-2, "f32": 1e-4, "f64": 1e-4, "rtol": 1e-5}
+
+
+class Metrics(Value):
+    """How close outputs are, or the least that a case accepts. None where one does not apply."""
+
+    cosine: float | None = None
+    """The cosine similarity of the worst row, lowered where its length is off."""
+    top_k: int | None = None
+    """In every row of the last axis, so many largest elements are at the same places."""
+    psnr: float | None = None
+    """In decibels: the range of the expected values over the error of the worst row."""
+    outliers: float | None = None
+    """The share of elements that break the elementwise rule."""
+    scale: Annotated[float | None, Field(exclude_if=lambda scale: scale is None)] = None
+    """The share by which the output as a whole is too large or too small."""
+
+    def as_advice(self) -> str:
+        """The `accept` that would hold, of those metrics that are good enough to be of use."""
+        held = []
+        if (self.scale or 0) > USUAL_SCALE_LIMIT:
+            return ""
+        if self.cosine is not None and self.cosine >= 0.99:
+            held.append(f"cosine = {min(math.floor(self.cosine * 1e5), 99_999) / 1e5:g}")
+            held += [f"top_k = {self.top_k}"] if self.top_k else []
+        if self.psnr is not None and self.psnr >= 30:
+            held.append(f"psnr = {math.floor(self.psnr)}")
+        if self.outliers is not None and self.outliers <= 0.01:
+            held.append(f"outliers = {math.ceil(self.outliers * 1e4) / 1e4:g}")
+        return f"accept = {{ {', '.join(held)} }}" if held else ""
+
+
+def worst_of(measured: Sequence[Metrics]) -> Metrics | None:
+    """Take each metric from the output that does worst by it."""
+    if len(measured) < 2:
+        return next(iter(measured), None)
+    worst = {}
+    for name in Metrics.model_fields:
+        values = [value for each in measured if (value := getattr(each, name)) is not None]
+        worst[name] = (max if name in _BETTER_WHEN_SMALL else min)(values, default=None)
+    return Metrics(**worst)
 
 
 class Tolerance(Value):
@@ -23,7 +67,7 @@ class Tolerance(Value):
     """If set, the defaults are those of `iree-run-module`, as changed by these run flags."""
     accept: Metrics | None = None
     """What must hold in place of the elementwise rule."""
-    nan_fails: Annotated[bool, OMITTED_IF_EMPTY] = False
+    nan_fails: bool = False
     """A NaN is wrong even where one is expected."""
 
     is_old_tool: bool = False
@@ -34,7 +78,7 @@ class Tolerance(Value):
         return (self.rtol, self.atol, self.thresholds, self.accept) == (None,) * 4
 
     def under(self, thresholds: dict[str, float] | None, *, is_old_tool: bool) -> "Tolerance":
-        """With a target's thresholds, which the case's own replace, and its release's rules."""
+        """Add a target's thresholds, which the case's own replace, and its release's rules."""
         if thresholds is None and self.thresholds is None:
             return self
         return self.replace(

@@ -30,7 +30,8 @@ def read_type(file: IO[bytes], format: TensorFormat, member: str = "") -> Tensor
     if format == "npz":
         with _archive(file) as archive, archive.open(f"{member}.npy") as inner:
             return _read_npy_type(inner, archive.getinfo(inner.name).file_size)
-    start, size = file.tell(), file.seek(0, os.SEEK_END)
+    start = file.tell()
+    size = file.seek(0, os.SEEK_END)
     file.seek(start)
     return _read_npy_type(file, size)
 
@@ -52,7 +53,7 @@ def read_array(file: IO[bytes], format: TensorFormat, type: TensorType, member: 
 def read_chunks(
     file: IO[bytes], format: TensorFormat, type: TensorType, member: str = ""
 ) -> Iterator[Array]:
-    """As `read_array`, but flat and a few elements at a time, wherever the format allows that."""
+    """Read an array flat and a few elements at a time, wherever the format allows that."""
     with ExitStack() as stack:
         if format == "npz":
             file = stack.enter_context(stack.enter_context(_archive(file)).open(f"{member}.npy"))

@@ -1,33 +1,86 @@
-"""The verdict on all the outputs of a case, in words."""
+"""The verdict on all the outputs and assertions of a case, and how far a tensor is from right."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ireefleet_jobs.base.text import counted
-from ireefleet_jobs.tensors.assertions import FAILED_ASSERTION, Assertion
+from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.tensors.comparison import (
+    USUAL_TOP_KS,
     Bounds,
     Difference,
+    Metrics,
     Tolerance,
     bounds_for,
     compare_values,
+    excess_of,
     precision_of,
+    worst_of,
     zeros_would_pass,
 )
 from ireefleet_jobs.tensors.lazy import np
-from ireefleet_jobs.tensors.looser_rules import looser_rules
-from ireefleet_jobs.tensors.metrics import USUAL_TOP_KS, Metrics, worst_of
-from ireefleet_jobs.tensors.numerics import metrics_of, select_alike, unmet_limits
+from ireefleet_jobs.tensors.literals import show_values
+from ireefleet_jobs.tensors.numerics import (
+    in_chunks,
+    metrics_of,
+    scale_of,
+    select_alike,
+    unmet_limits,
+)
 from ireefleet_jobs.tensors.signatures import Argument, Selection
 from ireefleet_jobs.tensors.sources import Opener
-from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
+from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of, raw_bytes
 
+STATE_A_TOLERANCE = "If this is close enough, state `rtol` and `atol`."
 _MOST_PROBLEMS = 5
 _WRONG_VALUES = "wrong values"
 _NO_METRIC = (
     "`accept` does not apply: it has a NaN, a stray infinity or a wrong mask, is all zeros, or is "
     "too small."
 )
+FAILED_ASSERTION = "a failed assertion"
+_PRINTED_ELEMENTS = 32
+MOST_OFF_BY_A_STEP = 0.1
+"""Rounding tips few elements over to the next step. A fault moves most."""
+DEEP_RTOL, MOST_DEEP_OUTLIERS = 1e-3, 0.001
+"""In whisper-tiny, PyTorch's own f32 is half of f32's tolerance away from its f64."""
+UNBOUNDED = 1e30
+"""The error of a NaN, an infinity or a wrong shape. JSON has no infinity."""
+
+
+@dataclass(frozen=True)
+class Assertion:
+    kind: str
+    """The name of its operation, such as `expect_eq`."""
+    operands: Sequence[Array]
+
+    def tensors(self) -> dict[str, Array]:
+        """What to keep of one that failed, by name."""
+        is_a_flag = self.kind in ("expect_true", "expect_false")
+        return {} if is_a_flag else dict(zip(("got", "expected"), self.operands, strict=False))
+
+    def problem(self) -> str:
+        """Say how the assertion fails, or nothing if it holds."""
+        got, *others = self.operands
+        if self.kind == "expect_false":
+            return "got true, expected false" if got else ""
+        if self.kind == "expect_true":
+            return "" if got else "got false, expected true"
+        if self.kind == "expect_all_true":
+            zeros = got.size - int(np.count_nonzero(got))
+            return f"{zeros:,} of {got.size:,} elements are false{_shown(got=got)}" if zeros else ""
+        want, *tolerances = others
+        if TensorType.of(got) != TensorType.of(want):
+            return f"got {TensorType.of(got)}, expected {TensorType.of(want)}"
+        if raw_bytes(got) == raw_bytes(want):
+            return ""
+        atol, rtol = map(float, tolerances or (0, 0))
+        difference = compare_values(got, want, Bounds(rtol, atol))
+        if self.kind == "expect_almost_eq" and not difference:
+            return ""
+        said = difference or "the bits differ, in the sign of a zero or in a NaN"
+        return f"{said}{_shown(got=got, expected=want)}"
 
 
 @dataclass
@@ -50,10 +103,11 @@ class OutputChecker:
     _measured: list[Metrics] = field(default_factory=list)
     _is_beyond_metrics: bool = False
     """It has a problem that no `accept` would excuse."""
+    _has_wrong_floats: bool = False
 
     @property
     def metrics(self) -> Metrics | None:
-        """None beside a problem that they do not show, where good figures would mislead."""
+        """Give the worst metrics, or None if they would hide a problem that they do not show."""
         return None if self._is_beyond_metrics else worst_of(self._measured)
 
     def skip(self, call: str, names: Sequence[str]) -> None:
@@ -87,10 +141,11 @@ class OutputChecker:
     def check_assertions(
         self, call: str, evaluated: Sequence[Assertion], written: int
     ) -> list[tuple[str, Array]]:
-        """Gives the operands of those that fail. `written` is how many the source has."""
+        """Check assertions, and give the operands of those that fail. The source has `written`."""
         operands: list[tuple[str, Array]] = []
         for number, assertion in enumerate(evaluated, start=1):
-            self.compared, name = True, f"{call}assertion {number}"
+            self.compared = True
+            name = f"{call}assertion {number}"
             if problem := assertion.problem():
                 self.wrong.append(name)
                 self._add(FAILED_ASSERTION, f"{name} (check.{assertion.kind}): {problem}")
@@ -110,11 +165,15 @@ class OutputChecker:
         return "\n".join(lines)
 
     def advice(self) -> str:
-        """A suite's cases are held to its own tool's rule, so they get none."""
+        """Say how to allow such differences. A suite's cases are held to its own tool's rule."""
         if self.tolerance.thresholds is not None or self.tolerance.accept or not self.metrics:
             return ""
-        holds = self.metrics.as_advice()
-        return holds and f"\nIf such differences are expected of this model, {holds} would hold."
+        lines = []
+        if holds := self.metrics.as_advice():
+            lines.append(f"If such differences are expected of this model, {holds} would hold.")
+        if self._has_wrong_floats:
+            lines.append(STATE_A_TOLERANCE)
+        return "\n".join(lines)
 
     def warnings(self) -> tuple[str, ...]:
         unchecked = [
@@ -169,6 +228,7 @@ class OutputChecker:
         else:
             why = f"\n{_NO_METRIC}" if self.tolerance.accept else ""
             self._add(_WRONG_VALUES, f"{name}: {difference}{why}")
+            self._has_wrong_floats |= not TensorType.of(want).dtype.is_exact
 
     def _selects_alike(self, got: Array, want: Array, selection: Selection) -> bool:
         assert self.open
@@ -206,3 +266,99 @@ def disagreement(
     furthest = max(judges, key=lambda judge: judge.cause == _WRONG_VALUES)
     words = furthest.summary().replace("got ", "").replace(", expected ", " against ")
     return words, furthest is judges[1]
+
+
+def _shown(**tensors: Array) -> str:
+    small = {name: each for name, each in tensors.items() if 1 < each.size <= _PRINTED_ELEMENTS}
+    return "".join(f"\n  {name}: {show_values(each)}" for name, each in small.items())
+
+
+@dataclass(frozen=True)
+class LooserRule:
+    rtol: float
+    atol: float | None
+    """None where it follows the expected values."""
+    reason: str
+    most_inexact: float = 1.0
+    """The share of elements that may need this rule."""
+
+    def allows(self, got: Array, want: Array, inexact: int) -> bool:
+        """`inexact` is the number of elements that break the usual rule."""
+        if inexact > math.ceil(self.most_inexact * want.size):
+            return False
+        atol = self.rtol * scale_of(want) if self.atol is None else self.atol
+        return compare_values(got, want, Bounds(self.rtol, atol)) is None
+
+
+def looser_rules(output: Argument, tolerance: Tolerance) -> list[LooserRule]:
+    """The rules of which any one may pass this output. A case that states a tolerance has none."""
+    if not tolerance.is_default:
+        return []
+    rules = []
+    if output.step:
+        reason = (
+            f"only within one step of {output.step:.3g}: the model quantizes it, and a value "
+            "near the middle of two steps may round either way"
+        )
+        rules.append(LooserRule(0, output.step * 1.001, reason, MOST_OFF_BY_A_STEP))
+    elif narrow := output.computed_in:
+        reason = f"only at the tolerance of {narrow}, since the model computes it in {narrow}"
+        rules.append(LooserRule(DTYPES[narrow].rtol, None, reason))
+    elif output.is_deep:
+        reason = (
+            f"except in a few elements, which are within rtol {DEEP_RTOL}: rounding builds up "
+            "over a network's layers"
+        )
+        rules.append(LooserRule(DEEP_RTOL, None, reason, MOST_DEEP_OUTLIERS))
+    if leeway := output.leeway:
+        reason = (
+            f"only within {leeway.atol:.3g}: the reference itself moves about as far when the "
+            "last bits of its inputs change"
+        )
+        rtol = output.type.dtype.rtol if output.type else 0
+        rules.append(LooserRule(rtol, leeway.atol, reason, leeway.most_inexact))
+    return rules
+
+
+class Deviation(Value):
+    problem: str
+    """In words. Empty if the tensor is within its tolerance."""
+    error: float
+    """For floats, the least `rtol` with which it would pass; for integers, the least `atol`."""
+    is_exact: bool
+    scale: float
+    """The size of the ordinary right values."""
+    rtol: float
+    atol: float
+
+
+def deviation_of(
+    got: Array, want: Array, tolerance: Tolerance, conversions: Mapping[str, str]
+) -> Deviation:
+    checker = OutputChecker(tolerance, conversions)
+    dtype = dtype_of(want.dtype)
+    checker.check("", [""], [got], [want], [Argument()])
+    bounds = bounds_for(want, tolerance, precision_of(dtype, conversions))
+    scale = scale_of(want)
+    error = UNBOUNDED
+    if got.shape == want.shape:
+        error = min(error, _largest_error(got.astype(want.dtype, copy=False), want, scale))
+    return Deviation(
+        problem=checker.summary().removeprefix(": "),
+        error=error,
+        is_exact=dtype.is_exact,
+        scale=scale,
+        rtol=bounds.rtol,
+        atol=bounds.atol,
+    )
+
+
+def _largest_error(got: Array, want: Array, scale: float) -> float:
+    largest = 0.0
+    for got_part, want_part in zip(in_chunks(got), in_chunks(want), strict=True):
+        distances = excess_of(got_part, want_part, Bounds(0, 0))
+        if not dtype_of(want.dtype).is_exact:
+            sizes = np.abs(want_part).astype(np.float64)
+            distances = distances / (scale + np.where(np.isfinite(sizes), sizes, 0))
+        largest = max(largest, float(distances.max()))
+    return largest

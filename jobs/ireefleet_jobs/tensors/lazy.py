@@ -8,7 +8,8 @@ __all__ = ["np"]
 
 class _Numpy:
     def __getattr__(self, name: str) -> object:
-        setattr(self, name, value := getattr(import_module("numpy"), name))
+        value = getattr(import_module("numpy"), name)
+        setattr(self, name, value)
         return value
 
 

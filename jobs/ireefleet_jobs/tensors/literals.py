@@ -36,7 +36,8 @@ def _parse(type: TensorType, text: str) -> Array:
         )
     _check_rows(type, text)
     # In batches, since a token as a Python object is fifty times the size of its text.
-    values, tokens = np.zeros(count or 1, type.dtype.numpy), _TOKEN.finditer(text)
+    values = np.zeros(count or 1, type.dtype.numpy)
+    tokens = _TOKEN.finditer(text)
     for start in range(0, count, _BATCH):
         batch = [token[0] for token in islice(tokens, _BATCH)]
         values[start : start + _BATCH] = _convert(batch, type.dtype)

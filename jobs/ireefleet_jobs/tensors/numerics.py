@@ -89,7 +89,7 @@ def select_alike(got: Array, want: Array, scores: Array, axis: int, rtol: float)
 def metrics_of(
     got: Array, want: Array, rtol: float, atol: float, top_ks: Iterable[int]
 ) -> dict[str, Any] | None:
-    """Each metric that applies, by name. None where no metric may excuse a difference.
+    """Measure each metric that applies, or give None if no metric may excuse a difference.
 
     That is so for a NaN, for an infinity or a mask on one side only, and for a side of zeros.
     The `top_k` is the largest of `top_ks` that holds.
@@ -113,7 +113,7 @@ def metrics_of(
 
 
 def unmet_limits(measured: dict[str, Any], limits: dict[str, Any]) -> list[str] | None:
-    """Each limit of an `accept` that does not hold, in words. None if none of them applies."""
+    """Word each limit of an `accept` that does not hold, or give None if no limit applies."""
     if not measured.keys() & (limits.keys() - {"scale"}):
         return None
     problems = []
@@ -148,7 +148,7 @@ def _sorted_sizes(chunks: Iterable[Array], count: int) -> Array:
 
 
 def _root_mean_square(sizes: Array) -> float:
-    """Of sorted sizes. They are scaled first, as the squares of 1e300 and 1e-300 are no floats."""
+    """Take the root mean square of sorted sizes, scaled first so that no square overflows."""
     if not sizes.size or not sizes[-1]:
         return 0.0
     return float(sizes[-1] * np.sqrt(np.square(sizes / sizes[-1]).sum() / sizes.size))

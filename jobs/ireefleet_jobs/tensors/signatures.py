@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import field_serializer
 
-from ireefleet_jobs.base.value import OMITTED_IF_EMPTY, Value
+from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.tensors.sources import StoredTensor, Tensor
 from ireefleet_jobs.tensors.types import DTYPES, TensorType, dtype_named
 
@@ -58,8 +58,8 @@ class Argument(Value):
     """Of an output that the model has quantized: the size of one step, which is 1 for integers."""
     is_deep: bool = False
     """Of an output: it comes from a whole network, over whose layers rounding builds up."""
-    leeway: Annotated[Leeway | None, OMITTED_IF_EMPTY] = None
-    selection: Annotated[Selection | None, OMITTED_IF_EMPTY] = None
+    leeway: Leeway | None = None
+    selection: Selection | None = None
     """These two are of an output in one call, as its reference found them."""
 
     @field_serializer("example")
@@ -80,7 +80,7 @@ class Function(Value):
     """Why it must not be called, with the next step."""
     assertions: int = 0
     """How many `check.expect_*` its source has, with those of the functions that it calls."""
-    has_loop: Annotated[bool, OMITTED_IF_EMPTY] = False
+    has_loop: bool = False
     """Its MLIR has a loop, whose count an input may give."""
 
     @property

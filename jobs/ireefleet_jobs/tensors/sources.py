@@ -103,7 +103,8 @@ class RandomTensor(_GeneratedTensor):
     def chunks(self, open: Opener) -> Iterator[Array]:
         # The reference and the device may draw on different nodes. Of numpy's random streams,
         # only a bit generator's raw one is promised to stay the same between its releases.
-        generator, parts = np.random.PCG64(self.seed), 2 if self.type.dtype.kind == "complex" else 1
+        generator = np.random.PCG64(self.seed)
+        parts = 2 if self.type.dtype.kind == "complex" else 1
         for start in range(0, self.type.count, CHUNK):
             count = parts * min(CHUNK, self.type.count - start)
             yield self._from_bits(np.asarray(generator.random_raw(count)))
@@ -112,7 +113,8 @@ class RandomTensor(_GeneratedTensor):
         dtype = self.type.dtype
         values: Array
         if dtype.is_exact:
-            low, span = math.ceil(self.low), math.ceil(self.high) - math.ceil(self.low)
+            low = math.ceil(self.low)
+            span = math.ceil(self.high) - math.ceil(self.low)
             values = (bits if span >> 64 else bits % np.uint64(span)) + np.uint64(low % 2**64)
         else:
             values = self.low + (bits >> np.uint64(11)) * 2.0**-53 * (self.high - self.low)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
-from ireefleet_jobs.resolve.target_names import with_targets_renamed
+from ireefleet_jobs.resolve.retargeting import with_targets_renamed
 from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Reference, Target
 
 Named = TypeVar("Named", JobProgram, JobTarget)
@@ -13,7 +13,7 @@ Checked = TypeVar("Checked", Program, Case)
 
 
 def with_versions(spec: JobSpec, versions: Mapping[str, Mapping[str, Any]]) -> JobSpec:
-    """Each target once for each version of its keys, timed against the first of them.
+    """Repeat each target for each version of its keys, timed against the first of them.
 
     A version's `flags` are added to the target's. A target that is a reference stays one, in its
     first version.
@@ -45,7 +45,8 @@ def with_versions(spec: JobSpec, versions: Mapping[str, Mapping[str, Any]]) -> J
 def compare_jobs(before: Job, after: Job, tag: str, settings: Mapping[str, Any]) -> Job:
     """What two jobs have in common, the later against the earlier, whose names get the tag."""
     runnable = [[t for t in job.targets if t.run and not t.variant] for job in (before, after)]
-    targets, programs = _pairs(*runnable), _pairs(before.programs, after.programs)
+    targets = _pairs(*runnable)
+    programs = _pairs(before.programs, after.programs)
     programs = [pair for pair in programs if any(p.first_benchmark for p in pair)] or programs
     if not targets or not programs:
         raise RequestError(
@@ -69,7 +70,8 @@ def compare_jobs(before: Job, after: Job, tag: str, settings: Mapping[str, Any])
             **more,
         ).ready_to_stream()
 
-    suffix, (old, new) = f"@{tag}", zip(*targets, strict=True)
+    suffix = f"@{tag}"
+    (old, new) = zip(*targets, strict=True)
     return Job(
         name=f"{after.name} against {tag}"[-200:],
         priority=after.priority,

@@ -42,7 +42,7 @@ def find_shifts(times: Sequence[float], are_noisy: Sequence[bool]) -> list[Shift
     deviations = [max(deviation, _NOISY_DEVIATION) if noisy else deviation for noisy in are_noisy]
 
     def level(start: int, end: int) -> tuple[float, bool]:
-        """Its time, and whether it has only noisy runs to go by."""
+        """Give the time of a stretch of runs, and whether all of them were noisy."""
         quiet = [times[index] for index in range(start, end) if not are_noisy[index]]
         return median(quiet or times[start:end]), not quiet
 

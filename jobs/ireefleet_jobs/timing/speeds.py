@@ -1,14 +1,65 @@
-"""Which of two timed results is the faster, if the samples can tell."""
+"""What timing samples say, and which of two timed results is the faster if they can tell."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median, quantiles
+
+from ireefleet_jobs.results.changes import Comparison, Speed
 from ireefleet_jobs.results.pairing import pair_reports
 from ireefleet_jobs.results.report import Report, Result, Timing
-from ireefleet_jobs.results.speed import Comparison, Speed
-from ireefleet_jobs.timing.statistics import Estimate, estimate_median, paired_ratio, unpaired_ratio
 
 _DRIFT = 1.4
 """Two runs of one module on a shared machine can differ by nearly this, with no sign of noise."""
 _NOISE = 10.0
 """A factor that other programs' load does not reach."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    median: float
+    low: float
+    high: float
+
+
+def estimate_median(samples: Sequence[float]) -> Estimate:
+    """The median with its 95% interval, from order statistics: no distribution is assumed.
+
+    The interval misses the true median only if few samples fall on one side of it, and the
+    number on one side is binomial. Six samples are the fewest that reach 95%.
+    """
+    ordered = sorted(samples)
+    count = len(ordered)
+    rank, tail, ways = 0, 1, 1
+    while True:
+        ways = ways * (count - rank) // (rank + 1)
+        if 40 * (tail + ways) > 2**count or rank + 1 >= math.ceil(count / 2):
+            return Estimate(median(ordered), ordered[rank], ordered[count - 1 - rank])
+        rank = rank + 1
+        tail = tail + ways
+
+
+def paired_ratio(samples: Sequence[float], baseline: Sequence[float]) -> Estimate:
+    """Estimate the ratio of samples taken in turns, in which a disturbed round cancels out."""
+    return estimate_median([ours / theirs for ours, theirs in zip(samples, baseline, strict=False)])
+
+
+def unpaired_ratio(samples: Sequence[float], baseline: Sequence[float]) -> Estimate:
+    """Estimate the ratio of separate runs. A machine drifts between them by more than either
+    median's interval shows, so the bounds are at least as wide as the quartiles."""
+
+    def widened(each: Sequence[float]) -> Estimate:
+        estimate, (low, _, high) = estimate_median(each), quantiles(each)
+        return Estimate(estimate.median, min(low, estimate.low), max(high, estimate.high))
+
+    ours, theirs = widened(samples), widened(baseline)
+    return Estimate(ours.median / theirs.median, ours.low / theirs.high, ours.high / theirs.low)
+
+
+def spread(samples: Sequence[float]) -> float:
+    """The distance between the quartiles, as a share of the median."""
+    low, middle, high = quantiles(samples)
+    return (high - low) / middle
 
 
 def speed_of(ratio: Estimate, threshold: float) -> Speed:
@@ -88,7 +139,7 @@ def _compare_first_runs(result: Result, baseline: Result, threshold: float) -> C
 
 
 def compare_separate_runs(result: Result, baseline: Result, threshold: float) -> Comparison:
-    """For times that were taken at different moments, of which less can be said."""
+    """Compare times that were taken at different moments, of which less can be said."""
     assert result.timing
     assert baseline.timing
     found = _compare_first_runs(result, baseline, threshold)
@@ -122,7 +173,7 @@ def compare_recorded(after: Report, before: Report, threshold: float) -> Report:
 
 
 def comparison_of(result: Result) -> str:
-    """Such as `slower: 1.15× cpu (1.13 to 1.17)`."""
+    """Word a comparison, such as `slower: 1.15× cpu (1.13 to 1.17)`."""
     if not (found := result.comparison):
         return "fastest" * result.is_winner
     unlike = ", on unlike hardware or by another method" * found.is_unlike

@@ -115,7 +115,7 @@ def replacing_archive(path: Path) -> Iterator[IO[bytes]]:
 
 
 def save_archive(zipped: Iterable[bytes], path: Path) -> None:
-    """As it is, if the path ends in `.zip`, and else unpacked into that folder."""
+    """Save a zip as it is if the path ends in `.zip`, and else unpack it into that folder."""
     if path.suffix.lower() == ".zip":
         with replacing_archive(path) as file:
             file.writelines(zipped)

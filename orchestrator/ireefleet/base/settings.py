@@ -12,7 +12,7 @@ from ireefleet_jobs.base.errors import RequestError, suggest
 from ireefleet_workers.node.settings import ATTACH_VARIABLE
 
 EXECUTORS = {
-    "local": "ireefleet.executors.local.executor:LocalExecutor",
+    "local": "ireefleet.executors.local:LocalExecutor",
     "ray": "ireefleet.executors.ray.executor:RayExecutor",
 }
 """Each is a subclass of `Executor`. Only the one in use is imported."""

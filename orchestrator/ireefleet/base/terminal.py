@@ -15,18 +15,21 @@ _COMMAND = re.compile(r"( *)(.*?: )??((?:ireefleet|\$) [^`]*[^.`])")
 
 
 def width_of(stream: TextIO) -> int | None:
-    """None if it is no terminal."""
+    """Give a terminal's width, or None if the stream is no terminal."""
     if not stream.isatty():
         return None
-    columns = int(stated) if (stated := os.environ.get("COLUMNS", "")).isdecimal() else 0
+    stated = os.environ.get("COLUMNS", "")
+    columns = int(stated) if stated.isdecimal() else 0
     with suppress(OSError):
         columns = columns or os.get_terminal_size(stream.fileno()).columns
     return max(_NARROWEST, columns or 80)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    stream, text = stream or sys.stdout, printable(text)
-    print(fitted(text, width) if (width := width_of(stream)) else text, file=stream, flush=True)
+    stream = stream or sys.stdout
+    text = printable(text)
+    width = width_of(stream)
+    print(fitted(text, width) if width else text, file=stream, flush=True)
 
 
 def fitted(text: str, width: int) -> str:
@@ -61,7 +64,7 @@ def _wrap(text: str, indent: str, width: int) -> Iterator[str]:
 
 
 def _continued(command: str, width: int) -> Iterator[str]:
-    """With backslashes, as a shell reads them. Within a word, the next line has no indent."""
+    """Break a command over lines with backslashes. Within a word, the next line has no indent."""
     from rich.cells import cell_len, chop_cells
 
     while cell_len(command) > width:

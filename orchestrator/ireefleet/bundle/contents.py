@@ -15,7 +15,7 @@ class Manifest(Value):
 
 
 def skipping(job: Job, pairs: set[tuple[str, str]]) -> Job:
-    """With these programs left out on these targets. Their results say `skipped`."""
+    """Leave these programs out on these targets, so that their results say `skipped`."""
     programs = []
     for program in job.programs:
         skipped = (target.name for target in job.targets if (program.name, target.name) in pairs)

@@ -1,7 +1,8 @@
-"""Write a bundle that carries a job, once the fleet has done all of it that needs no device."""
+"""Write bundles: a small one that only checks devices, or one that carries a job."""
 
 import json
 import os
+import subprocess
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,33 +11,34 @@ from importlib import resources
 from pathlib import Path
 from typing import IO, Protocol
 
-from ireefleet.base.saving import ARCHIVE_COMMENT
+from ireefleet.base.saving import ARCHIVE_COMMENT, replacing_archive
 from ireefleet.base.settings import Settings
 from ireefleet.bundle import launcher, packages
 from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
-from ireefleet.bundle.known_good import compile_suite
 from ireefleet.store import Store
 from ireefleet.store.database import in_batches
-from ireefleet.store.seeding import add_to_cache
+from ireefleet.store.records import add_to_cache
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome
 from ireefleet_jobs.base.value import Digest, digest_of_file
 from ireefleet_jobs.devices.inventory import CodeTarget, toolchain_software
+from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.planning.matching import PROBED_FACTS
+from ireefleet_jobs.protocol.building import Compiled, Imported
 from ireefleet_jobs.protocol.records import JobRecord, TaskRecord
-from ireefleet_jobs.protocol.requests import CompilerRequest
-from ireefleet_jobs.protocol.steps.compile import Compiled
-from ireefleet_jobs.protocol.steps.importing import Imported
-from ireefleet_jobs.protocol.steps.reference import Referenced
-from ireefleet_jobs.protocol.tasks import key_of
+from ireefleet_jobs.protocol.running import Referenced
+from ireefleet_jobs.protocol.tasks import CompilerRequest, key_of
 from ireefleet_jobs.resolve.job import Bundling, Job
 from ireefleet_jobs.results.report import Report
 from ireefleet_jobs.tensors.sources import StoredTensor
+from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.base.software import installed_toolchain, own_build
+from ireefleet_workers.steps.device_check import SUITE
 
 _OF_A_DEVICE = PROBED_FACTS - {"node"}
 _BUNDLED = "bundled"
 """The fingerprint of all software in a bundle, whichever of the fleet's nodes did the work."""
+_ROCM = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1201")
 
 
 class NothingCompiledError(RequestError):
@@ -46,7 +48,7 @@ class NothingCompiledError(RequestError):
 class PreparedWork(Protocol):
     """The fleet that did the first half of the job."""
 
-    def job_record(self, job_id: str) -> JobRecord: ...
+    def job_record(self, job: str) -> JobRecord: ...
     def chunks(self, digest: Digest) -> Iterator[bytes]: ...
 
 
@@ -65,7 +67,8 @@ def write_job_bundle(
             f"The server has ireefleet {record.build}, and this machine {own_build()}. To make a "
             "bundle, install the same on both."
         )
-    job, works = _second_half(record.definition), [_as_bundled(each) for each in record.works]
+    job = _second_half(record.definition)
+    works = [_as_bundled(each) for each in record.works]
     if any(target.toolchain != installed_toolchain().version for target in job.targets):
         raise RequestError(
             f"The fleet has IREE {job.targets[0].toolchain}, and the bundle would get this "
@@ -108,7 +111,7 @@ def _require_verdicts(prepared: Report) -> None:
 
 
 def _second_half(job: Job) -> Job:
-    """Without what ties it to the fleet: its labels, its nodes, and paths of this machine."""
+    """Strip a job of what ties it to the fleet: its labels, its nodes and this machine's paths."""
     targets = (
         target.replace(compile_on={}, on={k: v for k, v in target.on.items() if k in _OF_A_DEVICE})
         for target in job.targets
@@ -165,7 +168,7 @@ def _needed_to_run(job: Job, works: Iterable[TaskRecord]) -> Iterator[Digest]:
 
 def _write_store(home: Path, job: Job, works: Sequence[TaskRecord], fleet: PreparedWork) -> None:
     with closing(Store.open(Settings(home))) as store:
-        add_to_cache(store.database, {key_of(work.request, own_build()): work for work in works})
+        add_to_cache(store.database, {key_of(work.request): work for work in works})
         for batch in in_batches(sorted(set(_needed_to_run(job, works)) - {""})):
             store.artifacts.commit([store.artifacts.stage(fleet.chunks(d)) for d in batch])
     for path in home.glob("fleet.db?*"):  # Its lock and its reserve of space.
@@ -173,7 +176,7 @@ def _write_store(home: Path, job: Job, works: Sequence[TaskRecord], fleet: Prepa
 
 
 def _write_known_good(folder: Path, job: Job, codes: Sequence[CodeTarget]) -> None:
-    """One module serves all devices of a kind, except AMD's, which need their very own."""
+    """Compile the known-good suite for each kind of device, and for each architecture of AMD's."""
     kinds = {program.compile_target_for(target).backend.kind for _, program, target in job.pairs()}
     kinds |= {code.kind for code in codes}
     wanted: dict[str, tuple[str, str | None]] = {kind: (kind, None) for kind in kinds - {"rocm"}}
@@ -205,3 +208,51 @@ def _write_archive(file: IO[bytes], folders: dict[str, Path]) -> None:
         archive.writestr(
             launcher.INDEX, json.dumps({"machine": os.uname().machine, "files": index})
         )
+
+
+_TARGETS: dict[str, dict[str, tuple[str, str | None]]] = {
+    "local-task": {machine: ("cpu", machine) for machine in ("x86_64", "aarch64")},
+    "vulkan": {"any": ("vulkan", None)},
+    "cuda": {"any": ("cuda", None)},  # The driver compiles this PTX for any later GPU.
+    "hip": {arch: ("rocm", arch) for arch in _ROCM},
+}
+_MAIN = "from ireefleet_workers.known_good.bare import main\n\nmain()\n"
+
+
+def write_device_check(path: Path) -> None:
+    """A zip that Python runs: the runner, and the known-good suite compiled for every driver."""
+    workers = resources.files("ireefleet_workers")
+    with (
+        replacing_archive(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle,
+    ):
+        bundle.comment = ARCHIVE_COMMENT
+        bundle.writestr("__main__.py", _MAIN)
+        bundle.writestr("ireefleet_workers/__init__.py", "")
+        for package in ("runner", "known_good"):
+            for source in (workers / package).iterdir():
+                if source.name.endswith(".py"):
+                    bundle.writestr(
+                        f"ireefleet_workers/{package}/{source.name}", source.read_bytes()
+                    )
+        modules = {
+            driver: {key: f"{driver}.{key}.vmfb" for key in each}
+            for driver, each in _TARGETS.items()
+        }
+        for driver, names in modules.items():
+            for key, name in names.items():
+                bundle.writestr(name, compile_suite(*_TARGETS[driver][key]))
+        manifest = {"toolchain": installed_toolchain().version, "modules": modules}
+        bundle.writestr("manifest.json", json.dumps(manifest))
+
+
+def compile_suite(kind: str, arch: str | None) -> bytes:
+    flags = CompileTarget.of(kind, arch, ()).compiler_flags(None)
+    command = [str(installed_toolchain().compiler), "-", *flags]
+    compiled = subprocess.run(command, input=SUITE.read_bytes(), capture_output=True, check=False)
+    if compiled.returncode:
+        problem = compiler_problem(compiled.stderr.decode(errors="replace"))
+        raise UnavailableError(
+            f"The known-good suite does not compile for {arch or kind}: {problem}"
+        )
+    return compiled.stdout

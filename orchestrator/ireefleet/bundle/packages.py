@@ -18,6 +18,7 @@ _OURS = ("ireefleet", "ireefleet_workers", "ireefleet_jobs")
 _FOR_ANY_PYTHON = (
     *("annotated-types", "jinja2", "landlockpy", "markupsafe", "nvidia-ml-py", "packaging"),
     *("platformdirs", "pydantic", "rich", "sqlalchemy", "typing-extensions", "typing-inspection"),
+    "tomli",
 )
 """Those that have compiled parts also work without them."""
 _FOR_ONE_PYTHON = ("iree-base-runtime", "ml-dtypes", "numpy", "psutil", "pydantic-core")
@@ -56,7 +57,7 @@ def for_any_python() -> Iterator[Member]:
 
 
 def for_one_python(version: str, scratch: Path) -> Iterator[Member]:
-    """In the releases that are installed here. For another Python than this, pip fetches them."""
+    """Yield the packages for one Python, in the releases that are installed here."""
     if version == THIS_PYTHON:
         for name in _FOR_ONE_PYTHON:
             yield from _installed(name)

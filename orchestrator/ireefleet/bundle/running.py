@@ -17,12 +17,11 @@ from ireefleet.base.saving import STANDARD_OUTPUT, has_content, not_ours, write,
 from ireefleet.base.settings import Settings
 from ireefleet.base.terminal import say
 from ireefleet.bundle.contents import HOME, KNOWN_GOOD, MANIFEST, Manifest, skipping
-from ireefleet.bundle.report import BundleReport
 from ireefleet.executors.executor import ExecutorSettings
-from ireefleet.executors.local.executor import InProcessExecutor
+from ireefleet.executors.local import InProcessExecutor
 from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import print_all
-from ireefleet.reports.saved_reports import begins_as_report, require_separate
+from ireefleet.reports.saved import SavedReport, begins_as_report, require_separate
 from ireefleet.scheduler.leader import Leader
 from ireefleet.store import Store
 from ireefleet_jobs.base.confinement import ConfinementMode
@@ -30,8 +29,8 @@ from ireefleet_jobs.base.errors import FleetError, RequestError, SchedulerError,
 from ireefleet_jobs.base.units import parse_duration
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_workers.base.software import RUNTIME
-from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
-from ireefleet_workers.node.endpoint import Endpoint
+from ireefleet_workers.machine.probe import PrebuiltSoftware
+from ireefleet_workers.node.order_queue import Endpoint
 from ireefleet_workers.node.settings import AgentSettings
 from ireefleet_workers.node.worker import Worker
 
@@ -42,7 +41,8 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> int:
     options = _parser(program).parse_args(arguments)
     with at("--time-limit"):
         seconds = parse_duration(options.time_limit) if options.time_limit else math.inf
-    deadline, stopping = time.monotonic() + seconds, threading.Event()
+    deadline = time.monotonic() + seconds
+    stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # The launcher passes on any as this.
     manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     job = _only_on(manifest.job, options.target)
@@ -111,8 +111,9 @@ def _only_on(job: Job, wanted: Sequence[str] | None) -> Job:
 
 def _run(
     job: Job, worker: Worker, settings: Settings, stopping: threading.Event, deadline: float
-) -> BundleReport:
-    store, leaving = Store.open(settings), threading.Event()
+) -> SavedReport:
+    store = Store.open(settings)
+    leaving = threading.Event()
     job_id = store.jobs.submit(job, (), "bundle")
     term = store.leases.acquire("bundle")
     assert term
@@ -126,7 +127,8 @@ def _run(
         leaving=leaving,
         for_server=False,
     )
-    (scheduler := threading.Thread(target=leader.run, daemon=True)).start()
+    scheduler = threading.Thread(target=leader.run, daemon=True)
+    scheduler.start()
     next_progress, last_wait = time.monotonic() + _PROGRESS_EVERY, ""
     while not store.views.state(job_id).is_finished:
         if stopping.wait(0.1) or time.monotonic() > deadline:
@@ -140,7 +142,7 @@ def _run(
             done, total = progress.tasks.get("verify", (0, 0))
             waiting = progress.waiting or store.leases.state().pause
             say(f"verify {done}/{total}  {waiting}", sys.stderr)
-    report = BundleReport(
+    report = SavedReport(
         **dict(store.views.report(job_id).replace(waiting=last_wait)),
         nodes=[worker.node],
         devices=store.devices.statuses([worker.node]),

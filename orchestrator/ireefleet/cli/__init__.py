@@ -1,126 +1,204 @@
-"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+"""The command line: the table of commands, and the way from the arguments to one of them."""
 
-import atexit
-import gc
 import os
+import pkgutil
 import signal
 import sys
+from collections.abc import Sequence
+from contextlib import closing
+from importlib import metadata
 from itertools import filterfalse
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-import typer
+from cyclopts import App, CycloptsError, Group, Parameter
 
-from ireefleet.base.module_process import allow_forking
+from ireefleet.base.processes import HeadStart
+from ireefleet.base.startup import tune_interpreter
 from ireefleet.base.terminal import say
-from ireefleet.cli import admin, browse, changes, explain, machine, run, speed, toolchains, webhooks
-from ireefleet.cli.hangup import end_on_hangup
-from ireefleet.cli.help import CommandsByTask, examples_of
-from ireefleet.cli.options import with_fleet_options
+from ireefleet.cli.invocation import INTERRUPTED_STATUS, FleetOptions, Invocation, end_on_hangup
 from ireefleet_jobs.base.errors import FleetError, RequestError
 from ireefleet_jobs.base.text import is_unicode
 
-app = typer.Typer(
-    help="Compile models with IREE, check them on the hardware you have, and keep the results.",
-    no_args_is_help=True,
-    cls=CommandsByTask,
-    epilog=examples_of(""),
-    context_settings={"max_content_width": 120},
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    run.run,
-    run.submit,
-    run.wait,
-    run.cancel,
-    run.retry,
-    run.resubmit,
-    run.pin,
-    run.unpin,
-    browse.show,
-    browse.jobs,
-    browse.logs,
-    browse.inspect,
-    browse.fetch,
-    browse.repro,
-    browse.trace,
-    explain.explain,
-    changes.diff,
-    changes.history,
-    speed.compare,
-    speed.bisect,
-    machine.node,
-    machine.doctor,
-    admin.serve,
-    admin.gc,
-):
-    app.command(epilog=examples_of(command.__name__))(with_fleet_options(command))
-for name, group in (
-    ("devices", machine.devices),
-    ("toolchain", toolchains.toolchain),
-    ("token", admin.tokens),
-    ("webhook", webhooks.webhooks),
-):
-    app.add_typer(group, name=name, epilog=examples_of(name))
-    for each in group.registered_commands:
-        assert each.callback
-        each.epilog = examples_of(f"{name} {each.name or each.callback.__name__}")
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"ireefleet {version('ireefleet')}")
-        raise typer.Exit
-
-
-@app.callback()
-@with_fleet_options
-def _before_any_command(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
+COMMANDS: dict[str, dict[str, tuple[str, ...]]] = {
+    "Run models": {
+        "run": (
+            "run:run",
+            "run model.onnx",
+            "run model.onnx --target cpu --target cuda --benchmark",
+            "run models --baseline branch=main --markdown summary.md",
         ),
-    ] = False,
-) -> None:
-    """Takes the fleet's options before a command's name, as each command does after it."""
+        "submit": ("run:submit", "submit job.toml --name nightly"),
+        "wait": ("run:wait", "wait nightly --html report.html"),
+        "cancel": ("run:cancel", "cancel nightly"),
+        "retry": ("run:retry", "retry nightly --wait"),
+        "resubmit": ("run:resubmit", "resubmit nightly --toolchain 3.12.0"),
+    },
+    "Read results": {
+        "show": ("results:show", "show nightly", "show report.json --html report.html"),
+        "jobs": ("results:jobs", "jobs --label branch=main --since 7d"),
+        "logs": ("results:logs", "logs nightly compile"),
+        "inspect": ("results:inspect", "inspect model.onnx"),
+        "fetch": ("results:fetch", "fetch nightly --out nightly.zip"),
+        "trace": ("results:trace", "trace nightly --out trace.json"),
+    },
+    "Find the cause of a failure": {
+        "explain": ("causes:explain", "explain nightly", "explain nightly resnet --budget 10m"),
+        "repro": ("causes:repro", "repro nightly resnet --out repro"),
+        "bisect": ("causes:bisect", "bisect model.onnx --good 3.11.0 --bad 3.14.0"),
+    },
+    "See what changed": {
+        "diff": (
+            "changes:diff",
+            "diff yesterday today",
+            "diff main.json fix.json --fail-on worse,slower",
+        ),
+        "history": ("changes:history", "history resnet --label branch=main"),
+        "compare": (
+            "changes:compare",
+            "compare model.onnx --target cpu --target vulkan",
+            "compare yesterday today",
+        ),
+    },
+    "Look after machines": {
+        "doctor": ("machines:doctor", "doctor"),
+        "devices": ("machines:list_devices", "devices", "devices drain gpu-box"),
+        "devices drain": ("machines:drain", "devices drain gpu-box/cuda"),
+        "devices restore": ("machines:restore", "devices restore gpu-box/cuda"),
+        "devices check": ("machines:check", "devices check gpu-box"),
+        "devices bundle": (
+            "machines:bundle",
+            "devices bundle job.pyz model.onnx --target cuda:sm_80",
+        ),
+        "toolchain list": ("machines:list_toolchains", "toolchain list"),
+        "toolchain releases": ("machines:releases", "toolchain releases"),
+        "toolchain add": ("machines:add_toolchain", "toolchain add my-branch ../iree-build"),
+        "toolchain remove": ("machines:remove_toolchain", "toolchain remove my-branch"),
+        "node": ("machines:node", "node --head", "node --join 10.0.0.5 --label pool=gpu"),
+    },
+    "Run a server": {
+        "serve": ("server:serve", "serve", "serve --port 8340 --retain-age 30d"),
+        "token create": ("server:create_token", "token create ci --role submit"),
+        "token list": ("server:list_tokens", "token list"),
+        "token revoke": ("server:revoke_token", "token revoke ci"),
+        "webhook add": (
+            "server:add_webhook",
+            "webhook add team https://example.com/hook --label branch=main",
+        ),
+        "webhook list": ("server:list_webhooks", "webhook list"),
+        "webhook test": ("server:try_webhook", "webhook test team"),
+        "webhook remove": ("server:remove_webhook", "webhook remove team"),
+        "gc": ("server:gc", "gc --older-than 30d --dry-run"),
+        "pin": ("run:pin", "pin nightly"),
+        "unpin": ("run:unpin", "unpin nightly"),
+    },
+}
+"""By task: each command's function, as `MODULE:NAME` within this package, and its examples."""
+GROUPS = {
+    "toolchain": "List IREE's releases, and register your own builds.",
+    "token": "Manage the tokens that a server accepts.",
+    "webhook": "Have a server tell others what happens.",
+}
+"""The help of each command that only has others below it."""
+_STARTS_A_JOB = (("run",), ("explain",))
+_AS_IS_USUAL = Parameter(
+    negative=(),
+    json_list=False,
+    allow_repeating=True,
+    allow_leading_hyphen=True,
+    show_default=False,
+)
+
+
+def build_app(arguments: Sequence[str] = ()) -> App:
+    """Make the commands that these arguments may call, or if they name none, all."""
+    named = {path.split()[0] for each in COMMANDS.values() for path in each}.intersection(arguments)
+    if "__complete" in arguments:
+        named.clear()
+    app = App(
+        "ireefleet",
+        help="Compile models with IREE, check them on the hardware you have, and keep the results.",
+        help_epilogue=_examples("run model.onnx", "run --help"),
+        version=lambda: f"ireefleet {metadata.version('ireefleet')}",
+        default_parameter=_AS_IS_USUAL,
+        help_flags="--help",
+        help_format="plaintext",
+        group_commands=Group("Other", sort_key=len(COMMANDS)),
+        print_error=False,
+        exit_on_error=False,
+        result_action="return_value",
+    )
+    for order, (task, commands) in enumerate(COMMANDS.items()):
+        heading = Group(task, sort_key=order)
+        for place, (path, (function, *examples)) in enumerate(commands.items()):
+            first, _, second = path.partition(" ")
+            if named and first not in named:
+                continue
+            command: Any = f"{__name__}.{function}"  # It is imported when it is called.
+            if second or not named:  # A list of commands needs each one's help.
+                command = pkgutil.resolve_name(command)
+            options: dict[str, Any] = {"help_epilogue": _examples(*examples), "sort_key": place}
+            if second and first not in app:
+                app.command(App(first, help=GROUPS[first], group=heading, **options))
+            if second:
+                app[first].command(command, name=second, **options)
+            else:
+                app.command(command, name=first, group=heading, **options)
+    app.register_install_completion_command(help="Install completion for your shell.")
+
+    @app.command(name="--show-completion")
+    def show_completion(shell: Literal["bash", "zsh", "fish"] | None = None, /) -> None:
+        """Print the script that --install-completion would install."""
+        print(app.generate_completion(shell=shell))
+
+    return app
+
+
+def _examples(*examples: str) -> str:
+    heading = "Example:" if len(examples) == 1 else "Examples:"
+    return "\n".join([heading, *(f"  ireefleet {each}" for each in examples)])
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     end_on_hangup()
-    allow_forking()
-    # numpy would start a thread for each core, which takes time, and rules out a fork.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # Searching for them is slow.
+    tune_interpreter()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    gc.set_threshold(500_000)  # Most commands are over before there is garbage worth a search.
-    sys.modules["httpx._main"] = None  # type: ignore[assignment]  # Its command line is slow to load.
-    # Typer would build the options of every command, where only one's are needed.
-    if wanted := [
-        c for c in app.registered_commands if c.callback and [c.callback.__name__] == sys.argv[1:2]
-    ]:
-        app.registered_commands, app.registered_groups = wanted, []
-    atexit.register(gc.freeze)  # Spares the interpreter a last search as it ends.
     try:
-        sys.exit(call(sys.argv[1:]))
+        sys.exit(call(sys.argv[1:], HeadStart()))
     except BrokenPipeError:
         os._exit(1)
 
 
-def call(arguments: list[str]) -> int:
+def call(arguments: list[str], head_start: HeadStart | None = None) -> int:
     """Carry out one command in this process, and give its exit status."""
+    app = build_app(arguments)
+
+    @app.meta.default
+    def dispatch(
+        *words: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)],
+        options: FleetOptions = FleetOptions(),
+    ) -> object:
+        with closing(Invocation(options, head_start)) as invocation:
+            if words[:1] in _STARTS_A_JOB:
+                invocation.start_agent()
+            command, bound, unparsed = app.parse_args(words)
+            return command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, invocation))
+
     try:
         if word := next(filterfalse(is_unicode, arguments), None):
             raise RequestError(f"{word!a} is not UTF-8. Change it, or set PYTHONUTF8=1.")
-        app(arguments, prog_name="ireefleet")
+        status = app.meta(arguments)
+        return int(status or 0) if arguments else 2
+    except CycloptsError as error:
+        error.verbose = False
+        say(f"error: {error} To see what a command takes, add --help.", sys.stderr)
+        return 2
     except FleetError as error:
         say(f"error: {error}", sys.stderr)
         return 2 if isinstance(error, RequestError) else 3
-    except SystemExit as end:  # Typer ends every command so.
+    except KeyboardInterrupt:
+        return INTERRUPTED_STATUS
+    except SystemExit as end:
         return int(end.code or 0)
-    return 0

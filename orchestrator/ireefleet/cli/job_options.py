@@ -1,193 +1,259 @@
-"""The options that `run` and `submit` share."""
+"""The options that change a job, which `run` shares with the other commands that submit one."""
 
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
-import typer
+from cyclopts import Group, Parameter
 
-from ireefleet.cli.completion import device_kinds
-from ireefleet.cli.options import Labels, labels_of
+from ireefleet.cli.options import LabelOptions, Threshold, labels_of
+from ireefleet.client.fleet import Fleet
+from ireefleet.client.handle import JobHandle
+from ireefleet.submission.sources import Adjust, is_job_file
+from ireefleet_jobs.base.errors import Place, RequestError, SpecError, at
+from ireefleet_jobs.iree.backends import BACKENDS
+from ireefleet_jobs.iree.flags import split_flags
+from ireefleet_jobs.resolve.retargeting import with_only_targets
+from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Target, target_spelled
+from ireefleet_jobs.timing.comparison_jobs import with_versions
 
-if TYPE_CHECKING:
-    from ireefleet.cli.overrides import Overrides
+_OPTION_OF_KEY = {
+    "inputs": "--input",
+    "expect": "--expect",
+    "flags": "--flag",
+    "target": "--target",
+}
+_KEYS_OF_OPTIONS = (
+    *("rtol", "atol", "keep_ir", "tags", "exported_names", "import_type", "input_type"),
+    *("function", "name", "priority", "toolchain", "threads", "time", "threshold"),
+    *("accept", "reference", "frontend"),
+)
+_OF_A_PROGRAM = ("input_type", "import_type", "tags", "exported_names", "rtol", "atol", "frontend")
+_OF_TIMING = ("benchmark", "streamed", "threads", "time", "threshold", "profile")
+_Texts = tuple[str, ...]
 
-Sources = Annotated[
-    list[str], typer.Argument(metavar="SOURCE...", help="Job files, models, or folders of them.")
-]
-Texts = list[str] | None
 
-
-def overrides_from_options(
+@Parameter(name="*", group=Group("The job", sort_key=1))
+@dataclass(frozen=True, kw_only=True)
+class JobOptions:
     target: Annotated[
-        Texts,
-        typer.Option(
-            metavar="DEVICE[:ARCH]",
-            help="What to compile for, such as cpu or cuda:sm_80, or a target of the job file by"
-            " name. Repeatable.",
-            autocompletion=device_kinds,
-        ),
-    ] = None,
-    config: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="A suite's config. Repeatable.")
-    ] = None,
-    select: Annotated[
-        str | None,
-        typer.Option(
-            "-k",
-            "--select",
-            metavar="EXPR",
-            help="Run only the cases whose names fit, such as 'conv and not int8'.",
-        ),
-    ] = None,
-    toolchain: Annotated[
-        Texts,
-        typer.Option(
-            metavar="VERSION|NAME",
-            help="A release of IREE or your own build, for every target. Two are timed against "
-            "each other.",
-        ),
-    ] = None,
-    function: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The function to call.")
-    ] = None,
-    input: Annotated[
-        Texts,
-        typer.Option(
-            metavar="TENSOR",
-            help="An input, such as '2xf32=1 2', @x.npy or NAME:@x.npy. Repeatable.",
-        ),
-    ] = None,
-    expect: Annotated[
-        Texts, typer.Option(metavar="TENSOR", help="An expected output. Repeatable.")
-    ] = None,
-    flag: Annotated[
-        Texts, typer.Option(metavar="FLAG", help="A compiler flag. Repeatable.")
-    ] = None,
-    input_type: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="The compiler's input type.")
-    ] = None,
-    import_type: Annotated[
-        str | None, typer.Option(metavar="v1|v2", help="How to read a SavedModel.")
-    ] = None,
-    tags: Annotated[
-        Texts, typer.Option("--tags", metavar="TAGS", help="The tags of a SavedModel's graph.")
-    ] = None,
-    exported_names: Annotated[
-        Texts, typer.Option(metavar="NAMES", help="What to import of a SavedModel.")
-    ] = None,
-    keep_ir: Annotated[
-        Texts,
-        typer.Option(metavar="framework|input|phases", help="Intermediate IR to keep. Repeatable."),
-    ] = None,
-    rtol: Annotated[
-        float | None, typer.Option(help="Relative tolerance, where a case states none.")
-    ] = None,
-    atol: Annotated[
-        float | None, typer.Option(help="Absolute tolerance, where a case states none.")
-    ] = None,
-    accept: Annotated[
-        Texts,
-        typer.Option(
-            metavar="METRIC=LIMIT",
-            help="Judge whole outputs in place of elements, as with cosine=0.999. Repeatable.",
-        ),
-    ] = None,
-    reference: Annotated[
-        str | None,
-        typer.Option(metavar="FILE.py:NAME|TARGET", help="What gives the right outputs."),
-    ] = None,
-    frontend: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="What reads the source, such as torch or jax."),
-    ] = None,
-    benchmark: Annotated[
-        bool, typer.Option("--benchmark", help="Time each case that verifies.")
-    ] = False,
-    streamed: Annotated[
-        bool, typer.Option("--streamed", help="Time many calls that are waited for once.")
-    ] = False,
-    threads: Annotated[
-        int | None,
-        typer.Option(help="The CPU threads to time it with. Default: the physical cores."),
-    ] = None,
-    time: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How long to time each case [1s].")
-    ] = None,
-    threshold: Annotated[
-        str | None,
-        typer.Option(metavar="SHARE", help="The least difference in time that counts [5%]."),
-    ] = None,
-    profile: Annotated[
-        bool, typer.Option("--profile", help="Keep each dispatch's time, and a device profile.")
-    ] = False,
-    emulate: Annotated[
-        bool, typer.Option("--emulate", help="Let qemu stand in where no real device fits.")
-    ] = False,
-    compile_only: Annotated[
-        bool, typer.Option("--compile-only", help="Stop after compiling.")
-    ] = False,
-    import_only: Annotated[
-        bool, typer.Option("--import-only", help="Stop after importing.")
-    ] = False,
-    keep_outputs: Annotated[
-        bool, typer.Option("--keep-outputs", help="Keep the outputs of cases that pass, too.")
-    ] = False,
-    no_cache: Annotated[
-        bool,
-        typer.Option("--no-cache", help="Import and compile again, and replace what was cached."),
-    ] = False,
-    name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
-    label: Labels = None,
-    priority: Annotated[
-        int | None, typer.Option(help="A job with a higher priority goes first [0].")
-    ] = None,
-) -> "Overrides":
-    from ireefleet.cli.overrides import Overrides
+        _Texts, Parameter(metavar="DEVICE[:ARCH]", completer=lambda _: BACKENDS.keys())
+    ] = ()
+    """What to compile for, such as cpu or cuda:sm_80, or a target of the job file by name.
+    Repeatable."""
+    config: Annotated[tuple[Path, ...], Parameter(metavar="FILE")] = ()
+    """A suite's config. Repeatable."""
+    select: Annotated[str | None, Parameter(alias="-k", metavar="EXPR")] = None
+    """Run only the cases whose names fit, such as 'conv and not int8'."""
+    toolchain: Annotated[_Texts, Parameter(metavar="VERSION|NAME")] = ()
+    """A release of IREE or your own build, for every target. Two are timed against each other."""
+    function: Annotated[str | None, Parameter(metavar="NAME")] = None
+    """The function to call."""
+    input: Annotated[_Texts, Parameter(metavar="TENSOR")] = ()
+    """An input, such as '2xf32=1 2', @x.npy or NAME:@x.npy. Repeatable."""
+    expect: Annotated[_Texts, Parameter(metavar="TENSOR")] = ()
+    """An expected output. Repeatable."""
+    flag: Annotated[_Texts, Parameter(metavar="FLAG")] = ()
+    """A compiler flag. Repeatable."""
+    input_type: Annotated[str | None, Parameter(metavar="TYPE")] = None
+    """The compiler's input type."""
+    import_type: Annotated[str | None, Parameter(metavar="v1|v2")] = None
+    """How to read a SavedModel."""
+    tags: Annotated[_Texts, Parameter(metavar="TAGS")] = ()
+    """The tags of a SavedModel's graph."""
+    exported_names: Annotated[_Texts, Parameter(metavar="NAMES")] = ()
+    """What to import of a SavedModel."""
+    keep_ir: Annotated[_Texts, Parameter(metavar="framework|input|phases")] = ()
+    """Intermediate IR to keep. Repeatable."""
+    rtol: float | None = None
+    """Relative tolerance, where a case states none."""
+    atol: float | None = None
+    """Absolute tolerance, where a case states none."""
+    accept: Annotated[_Texts, Parameter(metavar="METRIC=LIMIT")] = ()
+    """Judge whole outputs in place of elements, as with cosine=0.999. Repeatable."""
+    reference: Annotated[str | None, Parameter(metavar="FILE.py:NAME|TARGET")] = None
+    """What gives the right outputs."""
+    frontend: Annotated[str | None, Parameter(metavar="NAME")] = None
+    """What reads the source, such as torch or jax."""
+    benchmark: bool = False
+    """Time each case that verifies."""
+    streamed: bool = False
+    """Time many calls that are waited for once."""
+    threads: int | None = None
+    """The CPU threads to time it with. Default: the physical cores."""
+    time: Annotated[str | None, Parameter(metavar="DURATION")] = None
+    """How long to time each case [1s]."""
+    threshold: Threshold = None
+    profile: bool = False
+    """Keep each dispatch's time, and a device profile."""
+    emulate: bool = False
+    """Let qemu stand in where no real device fits."""
+    compile_only: bool = False
+    """Stop after compiling."""
+    import_only: bool = False
+    """Stop after importing."""
+    keep_outputs: bool = False
+    """Keep the outputs of cases that pass, too."""
+    no_cache: bool = False
+    """Import and compile again, and replace what was cached."""
+    name: str | None = None
+    """The job's name."""
+    label: LabelOptions = ()
+    priority: int | None = None
+    """A job with a higher priority goes first [0]."""
 
-    timing: dict[str, object] = {
-        "threads": threads,
-        "time": time,
-        "threshold": threshold,
-        "mode": "streamed" * streamed or None,
-    }
-    timing |= dict.fromkeys(("dispatches", "profile") if profile else (), True)
-    timing = {key: value for key, value in timing.items() if value is not None}
-    return Overrides(
-        toolchains=toolchain or [],
-        targets=target or [],
-        configs=config or [],
-        select=select,
-        function=function,
-        inputs=input,
-        expect=expect,
-        flags=flag or [],
-        program={
-            "input_type": input_type,
-            "import_type": import_type,
-            "tags": tags,
-            "exported_names": exported_names,
-            "keep_ir": keep_ir and ",".join(keep_ir).split(","),
-            "rtol": rtol,
-            "atol": atol,
-            "accept": accept
-            and dict(
-                each.partition("=")[::2] for each in ",".join(accept).replace(" ", "").split(",")
-            ),
-            "reference": reference and _reference(reference),
-            "frontend": frontend,
-        },
-        benchmark=timing if benchmark or timing else None,
-        emulate=emulate,
-        compile_only=compile_only,
-        import_only=import_only,
-        keep_outputs=keep_outputs,
-        no_cache=no_cache,
-        name=name,
-        labels=labels_of(label),
-        priority=priority,
-    )
+    @property
+    def timing(self) -> dict[str, object] | None:
+        """The settings to replace in each benchmark. With any, even none, every case is timed."""
+        given = {"threads": self.threads, "time": self.time, "threshold": self.threshold}
+        timing: dict[str, object] = {key: each for key, each in given.items() if each is not None}
+        if self.streamed:
+            timing["mode"] = "streamed"
+        if self.profile:
+            timing |= {"dispatches": True, "profile": True}
+        return timing if timing or self.benchmark else None
+
+    @property
+    def changes_more_than_timing(self) -> bool:
+        return self != JobOptions(**{name: getattr(self, name) for name in _OF_TIMING})
+
+    def submit(self, fleet: Fleet, sources: Sequence[str], *, detach: bool = False) -> JobHandle:
+        with self.applied_to(sources) as options:
+            return fleet.submit(*sources, **options, detach=detach)
+
+    @contextmanager
+    def applied_to(
+        self, sources: Sequence[str], then: Adjust = lambda spec: spec
+    ) -> Iterator[dict[str, Any]]:
+        """Give the options for `Fleet.submit`. A problem in the block is put down to its option."""
+        if self._states_a_case and any(map(is_job_file, sources)):
+            raise RequestError(
+                "--function, --input and --expect go with a model. A job file has cases."
+            )
+        if self.timing is not None and (self.compile_only or self.import_only):
+            raise RequestError(
+                "--benchmark needs to run the program. Drop it, or the --…-only option."
+            )
+        labels = labels_of(self.label)
+
+        def adjust(spec: JobSpec) -> JobSpec:
+            return then(self._applied(spec.replace(labels=spec.labels | labels)))
+
+        try:
+            yield {"configs": self.config, "select": self.select, "adjust": adjust}
+        except SpecError as error:
+            if error.origin:
+                raise
+            raise SpecError(error.problem, origin=_option_at(error.place)) from None
+
+    @property
+    def _states_a_case(self) -> bool:
+        return bool(self.function or self.input or self.expect)
+
+    def _applied(self, spec: JobSpec) -> JobSpec:
+        targets = self._targets_of(spec)
+        programs = [self._program(program, targets) for program in spec.program]
+        priority = spec.priority if self.priority is None else self.priority
+        checked = JobSpec(name=self.name or spec.name, priority=priority, program=())
+        spec = spec.replace(
+            name=checked.name,
+            priority=checked.priority,
+            cache=spec.cache and not self.no_cache,
+            import_only=spec.import_only or self.import_only,
+            keep_outputs=spec.keep_outputs or self.keep_outputs,
+            target=tuple(targets),
+            program=tuple(program for program in programs if program),
+        )
+        if len(self.toolchain) < 2:
+            return spec
+        return with_versions(spec, by_name((each, {"toolchain": each}) for each in self.toolchain))
+
+    def _targets_of(self, spec: JobSpec) -> list[Target]:
+        stated = {target.label: target for target in reversed(spec.target)}
+        with at("target"):
+            targets = [stated.get(text) or target_spelled(text) for text in self.target]
+        if self.config or not targets:
+            targets = [*spec.target, *(each for each in targets if each not in spec.target)]
+        changes: dict[str, object] = {}
+        if self.compile_only:
+            changes["run"] = False
+        if self.emulate:
+            changes["emulate"] = True
+        if len(self.toolchain) == 1:
+            changes["toolchain"] = Target(toolchain=self.toolchain[0]).toolchain
+        return [each.replace(**changes) for each in targets or [Target()]] if changes else targets
+
+    def _keys_of_a_program(self) -> dict[str, object]:
+        keys = {key: getattr(self, key) for key in _OF_A_PROGRAM}
+        if self.keep_ir:
+            keys["keep_ir"] = ",".join(self.keep_ir).split(",")
+        if self.accept:
+            limits = ",".join(self.accept).replace(" ", "").split(",")
+            keys["accept"] = dict(each.partition("=")[::2] for each in limits)
+        if self.reference and ".py" in self.reference:  # From here, and not from a job's folder.
+            keys["reference"] = {"function": str(Path(self.reference).absolute())}
+        elif self.reference:
+            keys["reference"] = {"target": self.reference}
+        return {key: value for key, value in keys.items() if value not in (None, ())}
+
+    def _program(self, program: Program, targets: Sequence[Target]) -> Program | None:
+        if stated := self._keys_of_a_program():
+            program = Program.of(
+                {key: getattr(program, key) for key in program.model_fields_set} | stated
+            )
+        is_given = {
+            "priority": self.priority is not None,
+            "cache": self.no_cache,
+            "import_only": self.import_only,
+            "keep_outputs": self.keep_outputs,
+        }
+        own = (key for key in is_given if is_given[key] and getattr(program, key) is not None)
+        program = program.replace(**dict.fromkeys(own))  # The option holds for the whole job.
+        if self._states_a_case:
+            case = Case(
+                function=self.function, inputs=_named(self.input), expect=_named(self.expect)
+            )
+            program = program.replace(case=(case,))
+        if self.timing is not None:
+            program = self._timed(program)
+        if self.target:  # What the file says of targets that are no longer there falls away.
+            names = {target.label for target in targets}
+            if program.targets and names.isdisjoint(program.targets):
+                return None
+            program = with_only_targets(program, names)
+        with at("flags"):
+            return program.replace(flags=(*program.flags, *split_flags(self.flag)))
+
+    def _timed(self, program: Program) -> Program:
+        def changed(own: Benchmark | None) -> Benchmark:
+            stated = own.model_dump(exclude_unset=True) if own else {}
+            return Benchmark.of(stated | (self.timing or {}))
+
+        cases = (
+            c.replace(benchmark=changed(c.benchmark or program.benchmark)) for c in program.case
+        )
+        return program.replace(benchmark=changed(program.benchmark), case=tuple(cases))
 
 
-def _reference(text: str) -> dict[str, str]:
-    """A file is meant from here, not from the folder of a job file."""
-    return {"function": str(Path(text).absolute())} if ".py" in text else {"target": text}
+def by_name(versions: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Mapping[str, Any]]:
+    named: dict[str, Mapping[str, Any]] = {}
+    for name, keys in versions:
+        named[f"{name}#{len(named) + 1}" if name in named else name] = keys
+    return named
+
+
+def _named(tensors: Sequence[str]) -> object:
+    """`NAME:TENSOR` gives a tensor by name."""
+    named = [re.fullmatch(r"([^=@]+):(.+)", text, re.DOTALL) for text in tensors]
+    if any(named) and not all(named):
+        raise SpecError("give every tensor by name, as NAME:TENSOR, or none.")
+    return {match[1]: match[2] for match in named if match} or tensors or None
+
+
+def _option_at(place: Place) -> str:
+    renamed = [option for key, option in _OPTION_OF_KEY.items() if key in place]
+    same = [f"--{key.replace('_', '-')}" for key in _KEYS_OF_OPTIONS if key in place]
+    return next(iter(renamed + same), "")

@@ -3,202 +3,235 @@
 import errno
 import signal
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
-import typer
+from cyclopts import Group, Parameter
 
+from ireefleet.base.saving import STANDARD_OUTPUT
 from ireefleet.base.terminal import say
-from ireefleet.cli.explain import DEFAULT_FOLDER, follow_explanation
-from ireefleet.cli.gate_options import GateOptions, Judge, gate_from_options
-from ireefleet.cli.hangup import leave_the_terminal
-from ireefleet.cli.job_options import Sources, overrides_from_options
-from ireefleet.cli.options import JobReference, Labels, labels_of, open_fleet, with_options
-from ireefleet.cli.report_options import (
-    Destinations,
+from ireefleet.cli.causes import DEFAULT_FOLDER, follow_explanation
+from ireefleet.cli.invocation import INTERRUPTED_STATUS, Cli, Invocation, leave_the_terminal
+from ireefleet.cli.job_options import JobOptions
+from ireefleet.cli.options import (
+    Budget,
     FailIfFlaky,
-    destinations_from_options,
-    status_of,
+    FailOnOption,
+    JobReference,
+    LabelOptions,
+    Retime,
+    Sources,
+    job_names,
+    labels_of,
 )
-from ireefleet_jobs.base.errors import RequestError
+from ireefleet.cli.outputs import Destinations, wait_showing_progress
+from ireefleet.client.diffs import Differ, record_gate
+from ireefleet.client.handle import JobHandle
+from ireefleet.submission.sources import is_job_file
+from ireefleet_jobs.base.errors import RequestError, SpecError
 from ireefleet_jobs.base.outcomes import is_failure
+from ireefleet_jobs.results.changes import kinds_to_fail_on
+from ireefleet_jobs.results.report import Report
 
-if TYPE_CHECKING:
-    from ireefleet.cli.overrides import Overrides
-    from ireefleet.client.fleet import Fleet
-    from ireefleet.client.handle import JobHandle
-    from ireefleet_jobs.results.report import Report
+Judge = Callable[[Report], Report]
 
 
-@with_options(destinations_from_options, "to")
-@with_options(gate_from_options, "gate")
-@with_options(overrides_from_options, "overrides")
+@Parameter(name="*", group=Group("Against a baseline", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class GateOptions:
+    baseline: Annotated[
+        tuple[str, ...], Parameter(metavar="JOB|FILE|KEY=VALUE", completer=job_names)
+    ] = ()
+    """Fail only on what is worse than in this job. Labels are repeatable."""
+    fail_on: FailOnOption = ()
+    retime: Retime = False
+    budget: Budget = None
+
+    def judge(self, cli: Invocation, to: Destinations, threshold: str | None = None) -> Judge:
+        """Make what gives a report its changes. A wrong option is refused now, before any job."""
+        if not self.baseline and (self.fail_on or self.retime):
+            option = "--fail-on" if self.fail_on else "--retime"
+            raise RequestError(
+                f"{option} needs a baseline. Add one, such as --baseline branch=main."
+            )
+        if self.budget and not self.retime:
+            raise RequestError("--budget bounds --retime. Add that, or drop it.")
+        if not self.baseline:
+            return lambda report: report
+        if to.json and any(to.json.resolve() == Path(each).resolve() for each in self.baseline):
+            raise RequestError(
+                f"{to.json} is the baseline, so this job's failures would excuse the next one's. "
+                "Give --json another name, and move that file into place once you accept it."
+            )
+        kinds = kinds_to_fail_on(self.fail_on or "worse")
+        differ = differ_for(cli, retime=self.retime, threshold=threshold, budget=self.budget)
+        baseline = differ.look_up(self.baseline)
+        return lambda report: differ.gate(report, baseline, kinds)
+
+
+def differ_for(cli: Invocation, **options: Any) -> Differ:
+    def wait_for_retiming(job: JobHandle) -> Report:
+        say(f"Job {job.id} times the doubtful cases again.", sys.stderr)
+        return wait_showing_progress(job)
+
+    try:
+        return Differ(lambda: cli.connection, **options, wait=wait_for_retiming)
+    except SpecError as error:
+        raise SpecError(error.problem, origin=f"--{error.place[0]}") from None
+
+
 def run(
-    overrides: "Overrides",
-    sources: Sources,
-    to: Destinations,
-    gate: GateOptions,
+    *sources: Sources,
+    options: JobOptions = JobOptions(),
+    gate: GateOptions = GateOptions(),
+    to: Destinations = Destinations(),
     fail_if_flaky: FailIfFlaky = False,
-    update_expected: Annotated[
-        bool,
-        typer.Option("--update-expected", help="Rewrite the expected failures to fit the results."),
-    ] = False,
-    explain: Annotated[
-        bool,
-        typer.Option("--explain", help="Then find the operations at fault, as `explain` does."),
-    ] = False,
-) -> None:
-    """Submit a job, show its progress, and print its results. Ctrl-C cancels it."""
-    from ireefleet.base.agent_process import early_agent
+    update_expected: bool = False,
+    explain: bool = False,
+    cli: Cli,
+) -> int:
+    """Submit a job, show its progress, and print its results. Ctrl-C cancels it.
 
-    if update_expected:
-        overrides.require_lists(sources)
-    with early_agent():
-        from ireefleet.cli.output import prepare_outputs, write_reports
-
-        prepare_outputs(to)
-        with open_fleet() as fleet, fleet.holding():
-            judge = gate.judge(lambda: fleet, to, (overrides.benchmark or {}).get("threshold"))
-            report = follow(fleet, overrides.submit(fleet, sources), to, judge, owns_job=True)
-            if explain and any(is_failure(result.outcome) for result in report.results):
-                is_aside = Path("-") in (to.json, *to.files.values())
-                job = fleet.submit_explanation(report.job)
-                if (
-                    follow_explanation(fleet, job, to.out or DEFAULT_FOLDER, is_aside=is_aside)
-                    == 130
-                ):
-                    raise typer.Exit(130)
-                if (page := to.files.get("html")) and page != Path("-"):  # Now with the findings.
-                    write_reports(fleet, report, Destinations(files={"html": page}))
+    Args:
+        update_expected: Rewrite the expected failures to fit the results.
+        explain: Then find the operations at fault, as `explain` does.
+    """
+    if update_expected and not options.config and not any(map(is_job_file, sources)):
+        raise RequestError("--update-expected rewrites a job file or a --config. Give one.")
+    cli.outputs.prepare(to)
+    judge = gate.judge(cli, to, options.threshold)
+    with cli.fleet.holding():
+        report = follow(cli, options.submit(cli.fleet, sources), to, judge, owns_job=True)
+        if explain and any(is_failure(result.outcome) for result in report.results):
+            _explain_failures(cli, report, to)
     if update_expected:
         from ireefleet.submission.expectations import update_lists
 
         for line in update_lists(
-            sources, overrides.configs, report.results, import_only=overrides.import_only
+            sources, options.config, report.results, import_only=options.import_only
         ):
             say(line, sys.stderr)
-    raise typer.Exit(status_of(report, fail_if_flaky))
+    return status_of(report, fail_if_flaky)
 
 
-@with_options(overrides_from_options, "overrides")
-def submit(overrides: "Overrides", sources: Sources) -> None:
+def _explain_failures(cli: Invocation, report: Report, to: Destinations) -> None:
+    job = cli.fleet.submit_explanation(report.job)
+    out = to.out or DEFAULT_FOLDER
+    if follow_explanation(cli, job, out, is_aside=to.takes_standard_output) == INTERRUPTED_STATUS:
+        raise KeyboardInterrupt
+    if to.html and to.html != STANDARD_OUTPUT:  # Now with the findings.
+        cli.outputs.write_reports(cli.fleet, report, Destinations(html=to.html))
+
+
+def submit(*sources: Sources, options: JobOptions = JobOptions(), cli: Cli) -> None:
     """Queue a job, print its id, and return."""
-    with open_fleet() as fleet:
-        _announce(overrides.submit(fleet, sources, detach=True))
+    _announce(options.submit(cli.fleet, sources, detach=True))
 
 
-@with_options(destinations_from_options, "to")
-@with_options(gate_from_options, "gate")
 def resubmit(
     job: JobReference,
-    to: Destinations,
-    gate: GateOptions,
-    toolchain: Annotated[
-        str | None,
-        typer.Option(
-            metavar="VERSION|NAME", help="A release of IREE or your own build, for every target."
-        ),
-    ] = None,
-    target: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="DEVICE[:ARCH]",
-            help="A new target, or one of the job's own by name. Repeatable.",
-        ),
-    ] = None,
-    name: Annotated[str | None, typer.Option(help="The new job's name.")] = None,
-    label: Labels = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Only queue it and print its id, as `submit` does.")
-    ] = False,
-) -> None:
-    """Run a stored job again as a new one, without its original files."""
-    from ireefleet.cli.output import prepare_outputs
+    /,
+    *,
+    toolchain: Annotated[str | None, Parameter(metavar="VERSION|NAME")] = None,
+    target: Annotated[tuple[str, ...], Parameter(metavar="DEVICE[:ARCH]")] = (),
+    name: str | None = None,
+    label: LabelOptions = (),
+    detach: bool = False,
+    gate: GateOptions = GateOptions(),
+    to: Destinations = Destinations(),
+    cli: Cli,
+) -> int:
+    """Run a stored job again as a new one, without its original files.
 
+    Args:
+        toolchain: A release of IREE or your own build, for every target.
+        target: A new target, or one of the job's own by name. Repeatable.
+        name: The new job's name.
+        detach: Only queue it and print its id, as `submit` does.
+    """
     if detach and (gate.baseline or to != Destinations()):
         raise RequestError("--detach gives no report. Give the other options to `ireefleet wait`.")
-    prepare_outputs(to)
-    with open_fleet() as fleet, fleet.holding():
-        judge = gate.judge(lambda: fleet, to)
-        handle = fleet.resubmit(
-            job,
-            toolchain=toolchain,
-            targets=target or (),
-            name=name,
-            labels=labels_of(label),
-            detach=detach,
+    cli.outputs.prepare(to)
+    judge = gate.judge(cli, to)
+    labels = labels_of(label)
+    with cli.fleet.holding():
+        handle = cli.fleet.resubmit(
+            job, toolchain=toolchain, targets=target, name=name, labels=labels, detach=detach
         )
-        if not detach:
-            raise typer.Exit(follow(fleet, handle, to, judge, owns_job=True).exit_status)
-        _announce(handle)
+        if detach:
+            _announce(handle)
+            return 0
+        return follow(cli, handle, to, judge, owns_job=True).exit_status
 
 
-@with_options(destinations_from_options, "to")
-@with_options(gate_from_options, "gate")
 def wait(
-    job: JobReference, to: Destinations, gate: GateOptions, fail_if_flaky: FailIfFlaky = False
-) -> None:
-    """Follow a job to its end, and print its results. Ctrl-C only detaches."""
-    from ireefleet.cli.output import prepare_outputs
-
-    with open_fleet() as fleet:
-        handle = fleet.job(job)
-        prepare_outputs(to)
-        with fleet.holding(handle):
-            report = follow(fleet, handle, to, gate.judge(lambda: fleet, to), owns_job=False)
-    raise typer.Exit(status_of(report, fail_if_flaky))
-
-
-def cancel(job: JobReference) -> None:
-    """Stop a job. Its results so far stay."""
-    with open_fleet() as fleet:
-        (handle := fleet.job(job)).cancel()
-        say(f"Job {handle.id} is {handle.state}.")
-
-
-def retry(
     job: JobReference,
-    wait: Annotated[bool, typer.Option("--wait", help="Follow it, as `wait` does.")] = False,
-) -> None:
-    """Queue a finished job again, to run what was not as expected."""
-    with open_fleet() as fleet:
-        handle = fleet.job(job).retry()
-        if wait:
-            raise typer.Exit(follow(fleet, handle, Destinations(), owns_job=False).exit_status)
-        _announce(handle)
+    /,
+    *,
+    gate: GateOptions = GateOptions(),
+    to: Destinations = Destinations(),
+    fail_if_flaky: FailIfFlaky = False,
+    cli: Cli,
+) -> int:
+    """Follow a job to its end, and print its results. Ctrl-C only detaches."""
+    handle = cli.fleet.job(job)
+    cli.outputs.prepare(to)
+    with cli.fleet.holding(handle):
+        report = follow(cli, handle, to, gate.judge(cli, to), owns_job=False)
+    return status_of(report, fail_if_flaky)
 
 
-def pin(job: JobReference) -> None:
+def cancel(job: JobReference, /, *, cli: Cli) -> None:
+    """Stop a job. Its results so far stay."""
+    handle = cli.fleet.job(job)
+    handle.cancel()
+    say(f"Job {handle.id} is {handle.state}.")
+
+
+def retry(job: JobReference, /, *, wait: bool = False, cli: Cli) -> int:
+    """Queue a finished job again, to run what was not as expected.
+
+    Args:
+        wait: Follow it, as `wait` does.
+    """
+    handle = cli.fleet.job(job).retry()
+    if wait:
+        return follow(cli, handle, Destinations(), owns_job=False).exit_status
+    _announce(handle)
+    return 0
+
+
+def pin(job: JobReference, /, *, cli: Cli) -> None:
     """Keep a job whole, whatever `gc` and retention remove."""
-    with open_fleet() as fleet:
-        (handle := fleet.job(job)).pin()
-        say(f"Job {handle.id} is pinned.")
+    handle = cli.fleet.job(job)
+    handle.pin()
+    say(f"Job {handle.id} is pinned.")
 
 
-def unpin(job: JobReference) -> None:
+def unpin(job: JobReference, /, *, cli: Cli) -> None:
     """Let a pinned job be removed in its time."""
-    with open_fleet() as fleet:
-        (handle := fleet.job(job)).unpin()
-        say(f"Job {handle.id} is not pinned.")
+    handle = cli.fleet.job(job)
+    handle.unpin()
+    say(f"Job {handle.id} is not pinned.")
 
 
-def _announce(job: "JobHandle") -> None:
+def _announce(job: JobHandle) -> None:
     print(job.id, flush=True)
     if waiting := job.progress().waiting:
         say(f"It is queued. {waiting.replace('JOB', job.id)}", sys.stderr)
 
 
-def follow(
-    fleet: "Fleet",
-    job: "JobHandle",
-    to: Destinations,
-    judge: Judge | None = None,
-    *,
-    owns_job: bool,
-) -> "Report":
-    """Show a job's progress and then its results. Ctrl-C ends the command."""
-    from ireefleet.cli.output import emit_report, wait_showing_progress
+def status_of(report: Report, fail_if_flaky: bool) -> int:
+    is_flaky = fail_if_flaky and any(result.is_flaky for result in report.results)
+    return report.exit_status or int(is_flaky)
 
+
+def follow(
+    cli: Invocation, job: JobHandle, to: Destinations, judge: Judge | None = None, *, owns_job: bool
+) -> Report:
+    """Show a job's progress and then its results. Ctrl-C ends the command."""
     try:
         report = wait_showing_progress(job)
     except (KeyboardInterrupt, OSError) as error:
@@ -209,14 +242,11 @@ def follow(
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second one must not cut the clean-up.
         if owns_job:
             job.cancel()
-            emit_report(fleet, job.report(), to)
+            cli.outputs.emit_report(cli.fleet, job.report(), to)
         else:
             say(f"Detached. To follow it again: ireefleet wait {job.id}", sys.stderr)
-        raise typer.Exit(130) from None
+        raise KeyboardInterrupt from None
     report = judge(report) if judge else report
-    if report.gate:
-        from ireefleet.client.diffs import record_gate
-
-        record_gate(fleet, report)
-    emit_report(fleet, report, to)
+    record_gate(cli.connection, report)
+    cli.outputs.emit_report(cli.fleet, report, to)
     return report

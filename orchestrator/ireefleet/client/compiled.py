@@ -13,6 +13,7 @@ from typing import Any
 from ireefleet.base.saving import has_content, replacing
 from ireefleet_jobs.base.errors import InputError, RequestError, suggest
 from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.protocol.calls import encode_array
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.signatures import Argument, Function
@@ -23,7 +24,7 @@ _PARAMETERS = "parameters/"
 
 
 class CompiledModule:
-    """Each function is an attribute. A module with one function can be called itself.
+    """A compiled module whose functions are its attributes. With only one, it is callable.
 
     It keeps its state between calls, and outlives the fleet that made it.
     """
@@ -36,14 +37,17 @@ class CompiledModule:
         download: Callable[[str, Path], None],
     ) -> None:
         assert result.artifact
-        self.result, self.functions, self._driver = result, {f.name: f for f in functions}, driver
+        self.result = result
+        self.functions = {f.name: f for f in functions}
+        self._driver = driver
         self._folder = Path(tempfile.mkdtemp(prefix="ireefleet-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         download(result.artifact, self._folder / "module.vmfb")
         self._archives: list[Header] = []
         for name, digest in result.files.items():
             if name.startswith(_PARAMETERS):
-                download(digest, path := self._folder / Path(name).name)
+                path = self._folder / Path(name).name
+                download(digest, path)
                 self._archives.append({"scope": path.stem, "path": str(path), "format": "irpa"})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,9 +71,10 @@ class CompiledModule:
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write the module, and beside it the archive of its weights if it has one."""
-        copies = {Path(path): self._folder / "module.vmfb"}
-        copies |= {Path(path).with_suffix(".irpa"): each["path"] for each in self._archives}
         weights = Path(path).with_suffix(".irpa")
+        copies = {Path(path): self._folder / "module.vmfb"}
+        if self._archives:
+            copies[weights] = self._archives[-1]["path"]
         if self._archives and has_content(weights) and not Path(path).exists():
             raise RequestError(
                 f"The module's weights would overwrite {weights}, which has no module beside it. "
@@ -85,7 +90,7 @@ class CompiledModule:
 
     @cached_property
     def _loaded(self) -> Any:
-        """Only at the first call, so that one for a device which is not here can still be saved."""
+        """Load the module at the first call, so that one for another device can still be saved."""
         from ireefleet_workers.runner.execute import LoadedModule
 
         module = str(self._folder / "module.vmfb")
@@ -107,20 +112,12 @@ class CompiledModule:
             arrays = list(map(_fitted, _in_order(function, args, kwargs), function.inputs))
         except InputError as error:
             raise RequestError(f"{error} Make the call fit {function}.") from None
-        inputs = [
-            {"number": array.item()}
-            if argument.scalar
-            else {"shape": array.shape, "element": TensorType.of(array).dtype.hal_code}
-            for array, argument in zip(arrays, function.inputs, strict=True)
-        ]
+        inputs = list(map(encode_array, arrays, function.inputs))
         tensors = (raw_bytes(a) for a, i in zip(arrays, inputs, strict=True) if "shape" in i)
-        described, data = self._loaded.call_now(
-            {"function": function.name, "inputs": inputs}, tensors
-        )
-        buffers, declared = (
-            map(bytearray, data),
-            (*function.outputs, *[Argument()] * len(described)),
-        )
+        call = {"function": function.name, "inputs": inputs}
+        described, data = self._loaded.call_now(call, tensors)
+        buffers = map(bytearray, data)
+        declared = (*function.outputs, *[Argument()] * len(described))
         outputs = [output_array(each, buffers, declared[i]) for i, each in enumerate(described)]
         return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 

@@ -1,68 +1,83 @@
-"""A fleet's connection to its store or its server, which its jobs' handles use too."""
+"""What a `Fleet` and its jobs' handles talk to: a store on this machine, or a server."""
 
-import os
+import secrets
+import threading
 import weakref
-from typing import Self
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
 
-from ireefleet.base.settings import Settings
-from ireefleet.client.transports import Transport
-from ireefleet_jobs.base.errors import RequestError
+from ireefleet.service.operations import Operations
+from ireefleet_jobs.base.errors import FleetError, RequestError
+from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.results.administration import HOLD_LASTS, JobHold
+
+CHUNK = 1 << 20
 
 
-class FleetConnection:
-    def __init__(
-        self,
-        server: str | None = None,
-        *,
-        token: str | None = None,
-        home: str | os.PathLike[str] | None = None,
-        db: str | None = None,
-        artifacts: str | None = None,
-        executor: str | None = None,
-        attach: str | os.PathLike[str] | None = None,
-    ) -> None:
-        """Each argument takes the place of a setting. See docs/settings.md."""
-        settings = Settings.resolve(home, db, artifacts, executor, attach)
-        if not (server or home or db):
-            server = os.environ.get("IREEFLEET_SERVER")
-        self._transport = _connect(server, token or os.environ.get("IREEFLEET_TOKEN"), settings)
-        self._close = weakref.finalize(self, self._transport.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """With no server, this cancels the unfinished jobs that it submitted, unless detached."""
-        self._close()
+class Transport(Protocol):
+    """The way to a fleet's operations, with the few things that differ between the two ways."""
 
     @property
-    def is_remote(self) -> bool:
-        """Whether it talks to a server."""
-        return not self._transport.is_embedded
+    def api(self) -> Operations: ...
 
-    def read(self, digest: str) -> bytes:
-        """An artifact's bytes, checked against its digest."""
-        return b"".join(self._transport.chunks(digest))
+    @property
+    def is_embedded(self) -> bool: ...
 
-    def _require_open(self) -> None:
-        if not self._close.alive:
+    def upload(self, files: Mapping[Digest, Path]) -> None: ...
+
+    def chunks(self, digest: Digest) -> Iterator[bytes]:
+        """Give an artifact's bytes, checked against its digest."""
+
+    def keep_running(self, own_job: str | None = None) -> None:
+        """See to it that a scheduler runs. An embedded one takes its own jobs with it."""
+
+    def close(self) -> None: ...
+
+
+class Connection:
+    """An open transport, which is closed once nobody has a fleet or a handle of it."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.close = weakref.finalize(self, transport.close)
+
+    @property
+    def api(self) -> Operations:
+        return self.transport.api
+
+    def require_open(self) -> None:
+        if not self.close.alive:
             raise RequestError("This fleet is closed. Make a new Fleet().")
 
+    def read(self, digest: Digest) -> bytes:
+        return b"".join(self.transport.chunks(digest))
 
-def _connect(server: str | None, token: str | None, settings: Settings) -> Transport:
-    """Imports only the side that is used: SQLAlchemy alone takes a third of a second."""
-    if server and settings.attach:
-        raise RequestError(
-            "Only a node's owner attaches devices. Give --attach to `serve` or `node`, not here."
-        )
-    if server:
-        from ireefleet.client.transports.connection import HttpConnection
-        from ireefleet.client.transports.remote import HttpTransport
+    @contextmanager
+    def holding(self, job_id: str | None) -> Iterator[None]:
+        """Keep `gc` from this job, and from those that are submitted within the block."""
+        holder = secrets.token_hex(8)
+        hold = JobHold(job=job_id)
+        ended = threading.Event()
 
-        return HttpTransport(HttpConnection(server, token, settings))
-    from ireefleet.client.transports.embedded import EmbeddedTransport
+        def renew() -> None:
+            while not ended.wait(HOLD_LASTS / 5):
+                with suppress(FleetError):  # The wait itself reports an outage.
+                    self.api.hold_jobs(holder, hold)
 
-    return EmbeddedTransport(settings)
+        self.require_open()
+        self.api.hold_jobs(holder, hold)
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            with suppress(FleetError):  # It then runs out by itself.
+                self.api.release_jobs(holder)
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            yield chunk

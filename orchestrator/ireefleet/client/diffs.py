@@ -7,15 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ireefleet.bundle.report import read_report
-from ireefleet.client.connection import FleetConnection
+from ireefleet.client.connection import Connection
 from ireefleet.client.handle import JobHandle
+from ireefleet.reports.saved import read_report
 from ireefleet_jobs.base.errors import FleetError, NotFoundError, RequestError, at
 from ireefleet_jobs.changes.diffing import diff_reports
 from ireefleet_jobs.changes.gating import gated, judged_by_itself
 from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
-from ireefleet_jobs.results.administration import BaselineFilter, rematches_of
 from ireefleet_jobs.results.changes import Diff, FailOn, GateRecord, kinds_to_fail_on
+from ireefleet_jobs.results.filters import BaselineFilter, rematches_of
 from ireefleet_jobs.results.report import JobState, Report
 from ireefleet_jobs.spec.labels import label_words
 from ireefleet_jobs.spec.requests import JobComparison
@@ -41,30 +41,27 @@ class MissingBaseline:
 
 
 class Differ:
-    """`fleet` is called only when a job is needed, so that two files need no store."""
+    """`connection` is called only when a job is needed, so that two files need no store."""
 
     def __init__(
         self,
-        fleet: Callable[[], FleetConnection],
+        connection: Callable[[], Connection],
         *,
         retime: bool = False,
         threshold: float | str | None = None,
         budget: float | str | None = None,
         wait: Callable[[JobHandle], Report] = JobHandle.wait,
     ) -> None:
-        self._fleet, self._retime, self._wait = fleet, retime, wait
+        self._connection, self._retime, self._wait = connection, retime, wait
         self._settings = retiming_settings(threshold, budget)
 
     def diff(self, before: Side, after: Side) -> Diff:
         old, new = self.report_of(before), self.report_of(after)
         threshold = self._settings.threshold
         if not self._retime:
-            are_stored = not any(
-                isinstance(s, Report) or is_saved_report(s) for s in (before, after)
-            )
-            return diff_reports(
-                old, new, threshold, self._last_rematch(old, new) if are_stored else None
-            )
+            is_saved = any(isinstance(s, Report) or is_saved_report(s) for s in (before, after))
+            rematch = None if is_saved else self._last_rematch(old, new)
+            return diff_reports(old, new, threshold, rematch)
         if not doubtful_pairs(old, new, threshold):
             diff = diff_reports(old, new, threshold)
             return diff.replace(notes=[*diff.notes, "There is no case to time again."])
@@ -77,14 +74,14 @@ class Differ:
             return side.report()
         if is_saved_report(side):
             return read_report(Path(side))
-        fleet = self._fleet()
+        connection = self._connection()
         try:
-            return JobHandle(fleet, fleet._transport.summary(str(side)).id).report()
+            return JobHandle(connection, connection.api.summary(str(side)).id).report()
         except NotFoundError as error:
             raise NotFoundError(f"{error} A saved report's name must end in .json.") from None
 
     def look_up(self, baseline: Baseline) -> Report | BaselineFilter | MissingBaseline:
-        """All that can be known of a baseline before the job runs, so that a typo costs no run."""
+        """Look up what can be known of a baseline before the job runs, so a typo costs no run."""
         if isinstance(baseline, Mapping):
             baseline = label_words(baseline)
         if isinstance(baseline, Sequence) and not isinstance(baseline, str):
@@ -118,14 +115,15 @@ class Differ:
         try:
             diff, obstacle = self.diff(baseline, report), ""
         except CannotRetimeError as error:  # The job's verdicts must not be lost over that.
-            diff, obstacle = diff_reports(baseline, report, self._settings.threshold), str(error)
+            diff = diff_reports(baseline, report, self._settings.threshold)
+            obstacle = str(error)
         return gated(report, diff, kinds, obstacle, doubt)
 
     def _search(
         self, report: Report, wanted: BaselineFilter
     ) -> tuple[Report | MissingBaseline, str]:
         """Find a baseline, and why it excuses no failure, if so."""
-        if found := self._fleet()._transport.baseline(report.job, wanted):
+        if found := self._connection().api.baseline(report.job, wanted):
             return self.report_of(found.id), found.doubt
         if wanted.name:
             return MissingBaseline(f"no earlier finished job is called {wanted.name}"), ""
@@ -134,12 +132,12 @@ class Differ:
 
     def _last_rematch(self, before: Report, after: Report) -> Report | None:
         wanted = rematches_of(before.job, after.job).replace(state=JobState.SUCCEEDED)
-        found = self._fleet()._transport.jobs(wanted)
+        found = self._connection().api.jobs(wanted)
         return self.report_of(found[0].id) if found else None
 
     def _require_stored(self, report: Report) -> None:
         try:
-            self._fleet()._transport.summary(report.job)
+            self._connection().api.summary(report.job)
         except NotFoundError:
             raise CannotRetimeError(_NOT_STORED) from None
 
@@ -147,33 +145,34 @@ class Differ:
         """A word that may be the start of one is a name if a job has that name."""
         if not re.fullmatch(r"[0-9a-f]{4,12}", reference):
             return False
-        return self._fleet()._transport.summary(reference).name != reference
+        return self._connection().api.summary(reference).name != reference
 
     def _timed_in_turns(self, before: Report, after: Report) -> Report:
-        fleet = self._fleet()
+        connection = self._connection()
         wanted = JobComparison(
             before=before.job, after=after.job, benchmark=self._settings, only_doubtful=True
         )
         try:
-            job_id = fleet._transport.compare_jobs(wanted, None)
+            job_id = connection.api.compare_jobs(wanted).id
         except NotFoundError:
             raise CannotRetimeError(_NOT_STORED) from None
         except RequestError as error:
             raise CannotRetimeError(f"The jobs cannot be timed again. {error}") from None
-        fleet._transport.keep_running(job_id)
+        connection.transport.keep_running(job_id)
         try:
-            return self._wait(job := JobHandle(fleet, job_id))
+            job = JobHandle(connection, job_id)
+            return self._wait(job)
         except KeyboardInterrupt:
             job.cancel()
             raise
 
 
-def record_gate(fleet: FleetConnection, report: Report) -> None:
+def record_gate(connection: Connection, report: Report) -> None:
     """Have the job's page show its gate. That of another user's job, or of a file, is not kept."""
     if report.gate and report.state.is_finished:
         with suppress(FleetError):  # The verdict must not be lost over that.
             record = GateRecord(gate=report.gate, changes=report.changes)
-            fleet._transport.record_gate(report.job, record)
+            connection.api.record_gate(report.job, record)
 
 
 class CannotRetimeError(RequestError):
@@ -190,7 +189,7 @@ def _with_labels(words: Sequence[str]) -> BaselineFilter:
 
 
 def _saved_baseline(path: Path) -> Report | MissingBaseline:
-    """On its first run, CI has no such file yet."""
+    """Read a saved baseline, which on CI's first run does not exist yet."""
     if not path.exists():
         return MissingBaseline(f"{path} does not exist")
     if (report := read_report(path)).state not in _HAS_VERDICTS or report.conclusion:

@@ -2,31 +2,42 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from ireefleet.base.processes import HeadStart
 from ireefleet.base.saving import replacing, replacing_archive, save_archive
-from ireefleet.client.administration import FleetAdministration
-from ireefleet.client.bisection import follow_bisection
+from ireefleet.base.settings import Settings
 from ireefleet.client.compiled import CompiledModule
-from ireefleet.client.compiling import compile_module
-from ireefleet.client.explanations import with_folders
+from ireefleet.client.connection import Connection, Transport
 from ireefleet.client.handle import JobHandle
-from ireefleet.client.holding import holding
+from ireefleet.client.workflows import follow_bisection, with_folders
+from ireefleet.service.operations import Operations
 from ireefleet.submission.ci_labels import ci_labels
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import Adjust, PreparedSubmission, Source
-from ireefleet_jobs.base.errors import MissingFilesError, RequestError, at
+from ireefleet_jobs.base.errors import MissingFilesError, RequestError, WaitTimeoutError, at
 from ireefleet_jobs.changes.history import CaseHistory, Series
+from ireefleet_jobs.devices.inventory import DeviceStatus, Node
+from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.results.administration import CaseFilter, JobFilter
+from ireefleet_jobs.results.administration import (
+    Collected,
+    StatedRetention,
+    User,
+    Webhook,
+    WebhookSpec,
+)
 from ireefleet_jobs.results.bisection import Bisection, Trial
 from ireefleet_jobs.results.changes import Diff, FailOn
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
+from ireefleet_jobs.results.filters import CaseFilter, JobFilter
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
-from ireefleet_jobs.spec.job_spec import Benchmark, Target
+from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Target, target_spelled
 from ireefleet_jobs.spec.labels import label_words
 from ireefleet_jobs.spec.requests import JobComparison, Resubmission, WorkflowRequest
 
@@ -37,12 +48,71 @@ _WORTH_A_CHECK = 16 << 20
 """Bytes. A job is checked here first, not only by the fleet, if so much would go up in vain."""
 
 
-class Fleet(FleetAdministration):
-    """With a server's address, or `IREEFLEET_SERVER`, that server; else a fleet on this machine.
+def connect(
+    server: str | None, token: str | None, settings: Settings, head_start: HeadStart | None = None
+) -> Connection:
+    """Import only the side that is used: SQLAlchemy alone takes a third of a second."""
+    if server and settings.attach:
+        raise RequestError(
+            "Only a node's owner attaches devices. Give --attach to `serve` or `node`, not here."
+        )
+    if server:
+        from ireefleet.client.remote import HttpTransport
+
+        return Connection(HttpTransport(server, token, settings))
+    from ireefleet.client.embedded import EmbeddedTransport
+
+    return Connection(EmbeddedTransport(settings, head_start))
+
+
+class Fleet:
+    """A fleet: a server's, given its address or `IREEFLEET_SERVER`, or else this machine's.
 
     Leaving the block of an embedded fleet cancels the unfinished jobs that it submitted. Leaving
     that of a remote one only disconnects.
     """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        token: str | None = None,
+        home: str | os.PathLike[str] | None = None,
+        db: str | None = None,
+        artifacts: str | None = None,
+        executor: str | None = None,
+        attach: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Each argument takes the place of a setting. See docs/settings.md."""
+        settings = Settings.resolve(home, db, artifacts, executor, attach)
+        if not (server or home or db):
+            server = os.environ.get("IREEFLEET_SERVER")
+        self._connection = connect(server, token or os.environ.get("IREEFLEET_TOKEN"), settings)
+
+    @classmethod
+    def _over(cls, connection: Connection) -> Self:
+        fleet = cls.__new__(cls)
+        fleet._connection = connection
+        return fleet
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close it. With no server, this cancels its unfinished jobs, unless they are detached."""
+        self._connection.close()
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it talks to a server."""
+        return not self._transport.is_embedded
+
+    def read(self, digest: str) -> bytes:
+        """An artifact's bytes, checked against its digest."""
+        return self._connection.read(digest)
 
     def submit(
         self,
@@ -61,18 +131,15 @@ class Fleet(FleetAdministration):
         With `detach`, an embedded fleet only queues the job, and leaves it queued when it closes.
         Inside GitHub Actions or GitLab CI, the job gets the labels that it lacks from there.
         """
-        job_id = self._submit(sources, configs, select, adjust, key, ci_labels(os.environ))
-        if not detach:
-            self._transport.keep_running(job_id)
-        return JobHandle(self, job_id)
+        job = self._submit(sources, configs, select, adjust, key, ci_labels(os.environ))
+        return self._started(job, detach=detach)
 
     def holding(self, job: JobHandle | None = None) -> AbstractContextManager[None]:
         """Give a block in which `gc` and retention spare this job, and all that you submit.
 
         Wait for a job and read its outputs within one, if `gc` may run meanwhile.
         """
-        self._require_open()
-        return holding(self._transport, job.id if job else None)
+        return self._connection.holding(job.id if job else None)
 
     def resubmit(
         self,
@@ -88,12 +155,10 @@ class Fleet(FleetAdministration):
 
         Each of `targets` is the name of one of its own, or else DEVICE[:ARCH].
         """
-        self._require_open()
+        self._connection.require_open()
         stated = {"toolchain": toolchain, "targets": targets, "name": name, "labels": labels or {}}
-        job_id = self._transport.resubmit(self.job(job).id, Resubmission.of(stated), None)
-        if not detach:
-            self._transport.keep_running(job_id)
-        return JobHandle(self, job_id)
+        new = self._api.resubmit(self.job(job).id, Resubmission.of(stated))
+        return self._started(new, detach=detach)
 
     def diff(
         self,
@@ -111,7 +176,7 @@ class Fleet(FleetAdministration):
         """
         from ireefleet.client.diffs import Differ
 
-        differ = Differ(lambda: self, retime=retime, threshold=threshold, budget=budget)
+        differ = Differ(lambda: self._connection, retime=retime, threshold=threshold, budget=budget)
         return differ.diff(before, after)
 
     def gate(
@@ -129,9 +194,9 @@ class Fleet(FleetAdministration):
         """
         from ireefleet.client.diffs import Differ, record_gate
 
-        differ = Differ(lambda: self, retime=retime, threshold=threshold)
+        differ = Differ(lambda: self._connection, retime=retime, threshold=threshold)
         report = differ.gate(differ.report_of(job), differ.look_up(baseline), fail_on)
-        record_gate(self, report)
+        record_gate(self._connection, report)
         return report
 
     def compile(
@@ -142,8 +207,18 @@ class Fleet(FleetAdministration):
         `model` is any source of a `Program`, and `program` has that class's other keys. `inputs`
         are examples, for a model that must be traced. A failure raises `JobFailedError`.
         """
+        target = target_spelled(target) if isinstance(target, str) else target
+        if target.sweep or program.get("parameters"):
+            raise RequestError("`compile` takes neither `sweep` nor `parameters`. Use `submit`.")
+        cases = {} if inputs is None else {"case": Case(inputs=inputs)}
+        stated = Program.of({"source": model, **cases, **program})
+        spec = JobSpec(target=(target.replace(run=False),), program=(stated,))
+        backend = CompileTarget.of(target.device, None, (*target.flags, *stated.flags)).backend
         with self.holding():
-            return compile_module(self, model, target, inputs, program)
+            (result,) = self.submit(spec).wait().raise_for_status().results
+            assert result.artifact
+            functions = self.artifact(result.artifact).functions
+            return CompiledModule(result, functions, backend.driver, self.download)
 
     def bundle(
         self,
@@ -167,20 +242,16 @@ class Fleet(FleetAdministration):
 
         versions = sorted({*map(packages.python_version, pythons or packages.PYTHONS)})
         with replacing_archive(Path(path)) as file, self.holding():
-            job_id = self._submit(sources, configs, select, adjust, for_bundle=True)
-            self._transport.keep_running(job_id)
-            report = wait(JobHandle(self, job_id))
-            making.write_job_bundle(
-                file, report, self._transport, versions, only_compiled=only_compiled
-            )
+            job = self._submit(sources, configs, select, adjust, for_bundle=True)
+            report = wait(self._started(job))
+            making.write_job_bundle(file, report, self._api, versions, only_compiled=only_compiled)
         return report
 
     def compare(self, before: str, after: str, settings: Benchmark | None = None) -> JobHandle:
         """Queue a job that times two others in turns. Its results have a `comparison`."""
-        self._require_open()
+        self._connection.require_open()
         wanted = JobComparison(before=before, after=after, benchmark=settings or Benchmark())
-        self._transport.keep_running(job_id := self._transport.compare_jobs(wanted, None))
-        return JobHandle(self, job_id)
+        return self._started(self._api.compare_jobs(wanted))
 
     def bisect(
         self,
@@ -213,10 +284,8 @@ class Fleet(FleetAdministration):
         """Queue what `bisect` waits for. The job's report has the answer as its `conclusion`."""
         settings = {"good": good, "bad": bad, "between": between and list(between)}
         workflow = WorkflowRequest(kind="bisect", settings=settings)
-        job_id = self._submit(sources, configs, select, adjust, key, workflow=workflow)
-        if not detach:
-            self._transport.keep_running(job_id)
-        return JobHandle(self, job_id)
+        job = self._submit(sources, configs, select, adjust, key, workflow=workflow)
+        return self._started(job, detach=detach)
 
     def explain(
         self,
@@ -239,42 +308,41 @@ class Fleet(FleetAdministration):
         self, reference: str, text: str = "", *, budget: float | str = "5m"
     ) -> JobHandle:
         """Queue what `explain` waits for."""
-        self._require_open()
+        self._connection.require_open()
         wanted = ExplainSettings.of({"reference": reference, "text": text, "budget": budget})
-        self._transport.keep_running(job_id := self._transport.explain(wanted, None))
-        return JobHandle(self, job_id)
+        return self._started(self._api.explain(wanted))
 
     def explanations(self, job: str, *, out: str | os.PathLike[str] | None = None) -> Explanations:
         """What the job of an explanation has found, so far or in the end."""
-        found = self._transport.explanations(self.job(job).id)
-        return found if out is None else with_folders(self._transport, found, Path(out))
+        found = self._api.explanations(self.job(job).id)
+        return found if out is None else with_folders(self._api, found, Path(out))
 
     def history(
         self, name: str, target: str | None = None, *, labels: Mapping[str, str] | None = None
     ) -> list[Series]:
         """The times of a program, or of PROGRAM/CASE, in each line and on each device."""
         stated = {"name": name, "target": target, "label": label_words(labels or {})}
-        return self._transport.history(CaseFilter.of(stated))
+        return self._api.history(CaseFilter.of(stated))
 
     def case_history(
         self, name: str, target: str | None = None, *, labels: Mapping[str, str] | None = None
     ) -> list[CaseHistory]:
         """The verdicts on a program, or on PROGRAM/CASE, in each job that has these labels."""
         stated = {"name": name, "target": target, "label": label_words(labels or {})}
-        return self._transport.case_history(CaseFilter.of(stated))
+        return self._api.case_history(CaseFilter.of(stated))
 
     def releases(self) -> list[str]:
         """The versions of IREE that nodes can install, oldest first."""
-        return self._transport.releases()
+        return self._api.releases()
 
     def toolchains(self) -> list[RegisteredToolchain]:
         """The toolchains that users have registered."""
-        return self._transport.toolchains()
+        return self._api.toolchains()
 
     def add_toolchain(self, name: str, *wheels: str | os.PathLike[str]) -> None:
         """Register a toolchain for targets to name: a compiler's wheel and its runtime's, or a
         folder that IREE was built or installed in, with further ones for other machines."""
-        from ireefleet.submission.builds import build_files
+        from ireefleet.submission.toolchains import build_files
 
         paths = [Path(each).expanduser() for each in wheels]
         if absent := [path for path in paths if not path.exists()]:
@@ -286,22 +354,17 @@ class Fleet(FleetAdministration):
         packer = FilePacker(Path())
         with at("wheels"):
             digests = {each: packer.files[packer.add(str(path))] for each, path in files.items()}
-        self._transport.upload(
-            {d: Path(packer.paths[d]) for d in self._transport.missing(packer.paths)}
-        )
-        self._transport.add_toolchain(
-            Toolchain(name=name, build=digests)
-            if is_build
-            else Toolchain(name=name, wheels=digests)
-        )
+        self._transport.upload(self._missing_of(packer))
+        contents = {"build" if is_build else "wheels": digests}
+        self._api.add_toolchain(Toolchain(name=name, **contents))
 
     def remove_toolchain(self, name: str) -> None:
         """Forget a registered toolchain. Jobs that have it keep it."""
-        self._transport.remove_toolchain(name)
+        self._api.remove_toolchain(name)
 
     def job(self, reference: str) -> JobHandle:
         """A job by its id or the start of it, or the latest with this name, your own first."""
-        return JobHandle(self, self._transport.summary(reference).id)
+        return JobHandle(self._connection, self._api.summary(reference).id)
 
     def jobs(
         self,
@@ -319,34 +382,138 @@ class Fleet(FleetAdministration):
 
         `since` and `older_than` are ages, such as `"7d"`.
         """
-        stated = {
-            "limit": limit,
-            "state": state,
-            "name": name,
-            "submitter": submitter,
-            "before": before,
-            "label": label_words(labels or {}),
-            "since": since,
-            "older_than": older_than,
-        }
-        return self._transport.jobs(JobFilter.of(stated))
+        stated = {"limit": limit, "state": state, "name": name, "submitter": submitter}
+        when = {"before": before, "since": since, "older_than": older_than}
+        return self._api.jobs(JobFilter.of(stated | when | {"label": label_words(labels or {})}))
 
     def logs(self, reference: str) -> list[AttemptLog]:
         """Every attempt behind a result, or all those of a job."""
-        return self._transport.logs(reference)
+        return self._api.logs(reference)
 
     def reproduce(self, result_id: str, path: str | os.PathLike[str]) -> None:
         """Write a folder, or a `.zip`, whose `repro.sh` repeats a result with stock IREE tools."""
-        save_archive(self._transport.reproducer(result_id), Path(path))
+        save_archive(self._api.reproducer(result_id), Path(path))
 
     def artifact(self, digest: str) -> ArtifactRecord:
         """A compiled module's source, command, toolchain and signatures."""
-        return self._transport.module(digest)
+        return self._api.module(digest)
 
     def download(self, digest: str, path: str | os.PathLike[str]) -> None:
         """Write an artifact to a file, which appears only once it is whole."""
         with replacing(Path(path)) as file:
             file.writelines(self._transport.chunks(digest))
+
+    def nodes(self) -> list[Node]:
+        """The nodes that are up, with their devices."""
+        return self._api.nodes()
+
+    def devices(self) -> list[DeviceStatus]:
+        """Every device that the fleet has seen, with its health and history."""
+        return self._api.devices()
+
+    def drain(self, *devices: str) -> list[str]:
+        """Give no more work to these devices, or to all of these nodes. Gives their ids."""
+        return self._api.tend_devices("drain", list(devices))
+
+    def restore(self, *devices: str) -> list[str]:
+        """End a drain or a quarantine. Each device is checked before it takes work."""
+        return self._api.tend_devices("restore", list(devices))
+
+    def check(self, *devices: str, timeout: float = 300) -> list[DeviceStatus]:
+        """Run the known-good suite on these devices, or on all, and give their health after it."""
+        ids = self._api.tend_devices("check", list(devices))
+        deadline = time.monotonic() + timeout
+        while True:
+            self._transport.keep_running()
+            found = [each for each in self.devices() if each.id in ids]
+            if not (pending := [each.id for each in found if each.is_up and each.is_check_pending]):
+                return found
+            if time.monotonic() > deadline:
+                raise WaitTimeoutError(f"{pending[0]} is not checked yet. See `ireefleet devices`.")
+            time.sleep(0.25)
+
+    def gc(
+        self,
+        older_than: float | str | timedelta | None = None,
+        max_size: int | str | None = None,
+        *,
+        logs_older_than: float | str | timedelta | None = None,
+        results_older_than: float | str | timedelta | None = None,
+        dry_run: bool = False,
+    ) -> Collected:
+        """Remove artifacts, by age or down to a size.
+
+        `logs_older_than` removes the tasks and attempts of the jobs that ended that long ago, and
+        `results_older_than` the jobs themselves. Each age and size but 0 needs a unit, as in
+        `"30d"` and `"50GiB"`. Open jobs, held jobs, pinned jobs and baselines stay whole.
+        """
+        stated = {"older_than": older_than, "max_size": max_size, "dry_run": dry_run}
+        stated |= {"logs_older_than": logs_older_than, "results_older_than": results_older_than}
+        return self._api.collect_garbage(StatedRetention.of(stated))
+
+    def create_token(
+        self,
+        name: str,
+        role: str = "submit",
+        *,
+        max_priority: int | None = None,
+        speaks_for: str | Sequence[str] = (),
+    ) -> str:
+        """A new token. Only its hash is kept, so this is the one time that it can be seen.
+
+        On the branches of `speaks_for`, its jobs are everybody's baselines.
+        """
+        stated = {"name": name, "role": role, "max_priority": max_priority}
+        return self._api.create_token(User.of(stated | {"speaks_for": speaks_for})).token
+
+    def revoke_token(self, name: str) -> None:
+        """Stop accepting a token, and end its sessions."""
+        self._api.revoke_token(name)
+
+    def tokens(self) -> list[User]:
+        """The name and the role of each token."""
+        return self._api.users()
+
+    def add_webhook(
+        self,
+        name: str,
+        url: str,
+        *,
+        events: Sequence[str] = (),
+        labels: Mapping[str, str] | None = None,
+        format: str = "json",
+    ) -> str:
+        """Have a server post these events, by default all, for the jobs that have these labels.
+
+        Gives the secret that signs its messages, which is shown this once.
+        """
+        stated = {"name": name, "url": url, "events": events, "labels": labels or {}}
+        return self._api.add_webhook(WebhookSpec.of(stated | {"format": format})).secret
+
+    def remove_webhook(self, name: str) -> None:
+        """Forget a webhook, with the messages that wait for it."""
+        self._api.remove_webhook(name)
+
+    def test_webhook(self, name: str) -> None:
+        """Queue a message for it. `webhooks` tells how its delivery went."""
+        self._api.test_webhook(name)
+
+    def webhooks(self) -> list[Webhook]:
+        """The registered webhooks, with how their deliveries go."""
+        return self._api.webhooks()
+
+    @property
+    def _transport(self) -> Transport:
+        return self._connection.transport
+
+    @property
+    def _api(self) -> Operations:
+        return self._connection.api
+
+    def _started(self, job: JobSummary, *, detach: bool = False) -> JobHandle:
+        if not detach:
+            self._transport.keep_running(job.id)
+        return JobHandle(self._connection, job.id)
 
     def _submit(
         self,
@@ -357,30 +524,28 @@ class Fleet(FleetAdministration):
         key: str | None = None,
         default_labels: Mapping[str, str] | None = None,
         **purpose: object,
-    ) -> str:
-        """`purpose` has further fields of the `Submission`."""
-        self._require_open()
+    ) -> JobSummary:
+        """Read the sources, and send them. `purpose` has further fields of the `Submission`."""
+        self._connection.require_open()
         with tempfile.TemporaryDirectory(prefix="ireefleet-") as scratch:
-            prepared = PreparedSubmission(
-                sources, FilePacker(Path(scratch)), adjust, configs, select
-            )
+            packer = FilePacker(Path(scratch))
+            prepared = PreparedSubmission(sources, packer, adjust, configs, select)
             spec = prepared.submission.spec
-            spec = (
-                spec.replace(labels={**labels})
-                if (labels := {**(default_labels or {}), **spec.labels})
-                else spec
-            )
+            if default_labels:
+                spec = spec.replace(labels={**default_labels, **spec.labels})
             prepared.submission = prepared.submission.replace(spec=spec, **purpose)
             try:
                 return self._send(prepared, key)
             except MissingFilesError:  # `gc` took one between the question and the submission.
                 return self._send(prepared, key)
 
-    def _send(self, prepared: PreparedSubmission, key: str | None) -> str:
-        paths, with_flags = prepared.packer.paths, self._transport.is_embedded
-        missing = {digest: Path(paths[digest]) for digest in self._transport.missing(paths)}
+    def _send(self, prepared: PreparedSubmission, key: str | None) -> JobSummary:
+        missing = self._missing_of(prepared.packer)
         if sum(path.stat().st_size for path in missing.values()) > _WORTH_A_CHECK:
-            prepared.check(with_flags=with_flags)
+            prepared.check(with_flags=not self.is_remote)
         self._transport.upload(missing)
-        with prepared.placing_problems(with_flags=with_flags):
-            return self._transport.submit(prepared.submission, key)
+        with prepared.placing_problems(with_flags=not self.is_remote):
+            return self._api.submit(prepared.submission, key)
+
+    def _missing_of(self, packer: FilePacker) -> dict[str, Path]:
+        return {each: Path(packer.paths[each]) for each in self._api.missing(list(packer.paths))}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ireefleet.base.saving import replacing_archive
-from ireefleet.client.connection import FleetConnection
+from ireefleet.client.connection import Connection
 from ireefleet.reports.files import job_files, zipped
 from ireefleet_jobs.base.errors import SchedulerError, UnavailableError, WaitTimeoutError
 from ireefleet_jobs.results.evidence import Evidence
@@ -20,8 +20,9 @@ _TICK = 0.25
 class JobHandle:
     """One job of a fleet, to wait for, to read and to stop."""
 
-    def __init__(self, fleet: FleetConnection, id: str) -> None:
-        self._fleet, self._transport = fleet, fleet._transport
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection = connection
+        self._api = connection.api
         self.id = id
 
     def __repr__(self) -> str:
@@ -29,17 +30,17 @@ class JobHandle:
 
     @property
     def state(self) -> JobState:
-        return self._transport.await_end(self.id, 0)
+        return self._api.await_end(self.id, 0)
 
     def progress(self) -> Progress:
         """How many tasks are done, and why the job waits if it does."""
-        return self._transport.progress(self.id)
+        return self._api.progress(self.id)
 
     def report(self) -> Report:
         """The results so far."""
-        report = self._transport.report(self.id)
+        report = self._api.report(self.id)
         for output in (output for result in report.results for output in result.outputs):
-            output.read_through(self._fleet.read)
+            output.read_through(self._connection.read)
         return report
 
     def wait(
@@ -50,30 +51,28 @@ class JobHandle:
         progress_every: float = 0.25,
     ) -> Report:
         """The report, once the job has finished. Rides out an outage of up to ten minutes."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         last_heard = time.monotonic()
-        state, patience, next_progress = JobState.QUEUED, 0.0, last_heard + progress_every - _TICK
+        deadline = last_heard + (math.inf if timeout is None else timeout)
+        next_progress = last_heard + progress_every - _TICK
+        state = JobState.QUEUED
+        patience = 0.0
         while True:
             try:
-                if (state := self._transport.await_end(self.id, patience)).is_finished:
+                state = self._api.await_end(self.id, patience)
+                if state.is_finished:
                     return self.report()
-                self._fleet._require_open()
-                self._transport.keep_running()
-                last_heard, patience = (
-                    time.monotonic(),
-                    min(1.0, progress_every, max(0.0, deadline - time.monotonic())),
-                )
+                self._connection.require_open()
+                self._connection.transport.keep_running()
+                last_heard = time.monotonic()
+                patience = min(1.0, progress_every, max(0.0, deadline - last_heard))
                 if on_progress and last_heard >= next_progress:
                     on_progress(self.progress())
                     # Counting a huge job's tasks takes time, which must stay a small share.
-                    next_progress = last_heard + max(
-                        progress_every, 20 * (time.monotonic() - last_heard)
-                    )
+                    counting = time.monotonic() - last_heard
+                    next_progress = last_heard + max(progress_every, 20 * counting)
             except UnavailableError as error:
-                if (
-                    isinstance(error, SchedulerError)
-                    or time.monotonic() - last_heard > _LONGEST_OUTAGE
-                ):
+                has_lasted = time.monotonic() - last_heard > _LONGEST_OUTAGE
+                if has_lasted or isinstance(error, SchedulerError):
                     raise
                 if on_progress and time.monotonic() >= next_progress:
                     next_progress = time.monotonic() + progress_every
@@ -85,29 +84,29 @@ class JobHandle:
     def download(self, path: str | os.PathLike[str]) -> None:
         """Write the report and all of its artifacts as one zip."""
         with replacing_archive(Path(path)) as file:
-            file.writelines(zipped(job_files(self.report(), self._transport.chunks)))
+            file.writelines(zipped(job_files(self.report(), self._connection.transport.chunks)))
 
     def timeline(self) -> list[Span]:
         """The job's attempts, with when and where each ran."""
-        return self._transport.timeline(self.id)
+        return self._api.timeline(self.id)
 
     def evidence(self) -> list[Evidence]:
-        """For each failure: its source line, its wrong values, its attempts and its explanation."""
-        return self._transport.evidence(self.id)
+        """Give each failure's source line, wrong values, attempts and explanation."""
+        return self._api.evidence(self.id)
 
     def pin(self) -> None:
         """Keep the job whole, whatever `gc` and retention remove."""
-        self._transport.pin(self.id, is_pinned=True)
+        self._api.pin(self.id)
 
     def unpin(self) -> None:
         """Let the job be removed in its time."""
-        self._transport.pin(self.id, is_pinned=False)
+        self._api.unpin(self.id)
 
     def cancel(self) -> None:
         """Stop the job. Its results so far stay, and the rest are `cancelled`."""
-        self._transport.cancel(self.id)
+        self._api.cancel(self.id)
 
     def retry(self) -> "JobHandle":
         """Queue a finished job again, to run what was not as expected. The other results stand."""
-        self._transport.retry(self.id)
+        self._api.retry(self.id)
         return self

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ireefleet.store.artifacts import StagedArtifact
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Node
-from ireefleet_jobs.protocol.orders import Reply
+from ireefleet_jobs.protocol.tasks import Reply
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,29 @@
-"""The interface between the scheduler and its nodes: start, orders in, events out."""
+"""The interface between the scheduler and its nodes: start, orders and demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ireefleet.executors.demand import Demand
 from ireefleet.executors.events import Event
 from ireefleet.executors.link import NodeLink
 from ireefleet.store.artifacts import Artifacts
-from ireefleet_jobs.protocol.orders import Order
+from ireefleet_jobs.devices.inventory import Pairs
+from ireefleet_jobs.protocol.tasks import Order
 from ireefleet_workers.node.settings import AgentSettings
+
+
+@dataclass(frozen=True)
+class ResourceShape:
+    """One CPU, and maybe one GPU, on a node with these labels."""
+
+    has_gpu: bool
+    labels: Pairs
+    fits_a_node: bool
+    """Whether some node of the fleet has what the work needs, which Ray cannot be told."""
+
+
+Demand = Mapping[ResourceShape, int]
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,7 @@ class SchedulerAccess:
 
 
 class Executor(ABC):
-    """It finds the nodes and keeps a link to each. It decides nothing: no placing, no retrying.
+    """Finds the nodes and keeps a link to each. It decides nothing: no placing, no retrying.
 
     One is made before its scheduler has a thread, a database or the lease. It may prepare then, but
     must touch no node's folder before `start`.

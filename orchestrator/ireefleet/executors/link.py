@@ -1,26 +1,28 @@
-"""The conversation with one node's agent: orders out and messages back, both in batches."""
+"""The conversation with one agent: orders and messages in batches, large artifacts in chunks."""
 
+import logging
 import math
+import os
 import pickle
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, pairwise
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
-from ireefleet.executors import events
-from ireefleet.executors.events import Event, InputDamaged, OrderReplied, OrderReturned
-from ireefleet.executors.handles import AgentError, AgentHandle, AgentLostError, reason_of
-from ireefleet.executors.transfers import TransferError, Transfers
-from ireefleet.store.artifacts import Artifacts, DamagedError, StagedArtifact
+from ireefleet.executors.events import Event, InputDamaged, OrderReplied, OrderReturned, OrderWaits
+from ireefleet.store.artifacts import CHUNK, Artifacts, DamagedError, StagedArtifact
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Node
-from ireefleet_jobs.protocol.orders import Order, Reply
+from ireefleet_jobs.protocol.tasks import Order, Reply
 from ireefleet_workers.node.messages import (
     InputsMissing,
     NodeMessage,
@@ -30,14 +32,80 @@ from ireefleet_workers.node.messages import (
     decode,
 )
 
+log = logging.getLogger(__name__)
+
+_AT_ONCE = threading.BoundedSemaphore(6)
+"""Over all nodes. It is what bounds the scheduler's memory."""
 _SILENCE = 15.0
 """An agent answers every second, so this finds a frozen one however Ray is set up."""
 _MOST_KNOWN = 200_000
 _TRANSFER_THREADS = ThreadPoolExecutor(1024, "transfer")
 
 
+class AgentError(Exception):
+    """A call failed. The text says why, in words that can follow "because"."""
+
+
+class AgentLostError(AgentError):
+    """The agent is gone, so no later call will work either."""
+
+
+class AgentHandle(Protocol):
+    def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any: ...
+
+    def tell(self, method: str, *arguments: object) -> None:
+        """Call a method of the agent without waiting for it, and without ever failing."""
+
+    def kill(self) -> None: ...
+
+
+def reason_of(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+class TransferError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class Transfers:
+    def __init__(self, agent: AgentHandle, artifacts: Artifacts, node: str) -> None:
+        self._agent, self._artifacts, self._node = agent, artifacts, node
+        self._lock = threading.Lock()
+        self._turns = WeakValueDictionary[Digest, threading.Semaphore]()
+
+    def send(self, digest: Digest) -> None:
+        """Orders that lack the same artifact take turns, so that only the first sends it."""
+        with self._lock:
+            turn = self._turns.setdefault(digest, threading.Semaphore())
+        with turn:
+            if self._agent.call("has", digest):
+                return
+            with _AT_ONCE:
+                transfer, size = os.urandom(8).hex(), 0
+                for chunk, following in pairwise(chain(self._artifacts.chunks(digest), [None])):
+                    assert chunk is not None
+                    last = digest if following is None else None
+                    if failure := self._agent.call("receive", transfer, chunk, last):
+                        raise TransferError(Failure.model_validate_json(failure))
+                    size += len(chunk)
+        log.info("artifact sent", extra={"node": self._node, "digest": digest, "size": size})
+
+    def fetch(self, digest: Digest, size: int) -> StagedArtifact:
+        def chunks() -> Iterator[bytes]:
+            for offset in range(0, size, CHUNK):
+                yield self._agent.call("read", digest, offset, CHUNK)
+
+        with _AT_ONCE:
+            if (staged := self._artifacts.stage(chunks())).digest != digest:
+                message = f"An artifact was damaged on its way from {self._node}."
+                raise TransferError(Failure.of(Fault.NODE_ERROR, message))
+        return staged
+
+
 class GpuReservations(Protocol):
-    """On a cluster that others use too, a GPU must be granted before work goes to it."""
+    """Asks for GPUs on a cluster that others use too, before work goes to them."""
 
     def holds(self, device_id: str | None) -> bool: ...
     def acquire(self, device_id: str | None) -> bool: ...
@@ -67,7 +135,7 @@ class NodeLink:
 
     @property
     def busy_devices(self) -> list[str | None]:
-        """One for each order that is open."""
+        """List the device of each order that is open."""
         return [order.device_id for order in list(self._open.values())]
 
     def send(self, order: Order) -> None:
@@ -95,7 +163,7 @@ class NodeLink:
         self._agent.kill()
 
     def serve(self) -> str:
-        """Until the agent is lost. Gives the reason."""
+        """Take in the agent's messages until it is lost, and give the reason."""
         threading.Thread(target=self._send_batches, daemon=True).start()
         busy_at = time.monotonic()
         while not self._fault:
@@ -134,7 +202,7 @@ class NodeLink:
         return node
 
     def _send_batches(self) -> None:
-        """One call at a time, which keeps an abort behind its order and lets batches form."""
+        """Send one call at a time, which keeps an abort behind its order and lets batches form."""
         while True:
             batch = [self._outbox.get() for _ in range(max(1, self._outbox.qsize()))]
             if None in batch:
@@ -177,7 +245,7 @@ class NodeLink:
             return
         if isinstance(message, OrderBlocked):
             reason = message.reason and f"On node {self.node.name}: {message.reason}"
-            self._emit(events.OrderWaits(message.order_id, reason))
+            self._emit(OrderWaits(message.order_id, reason))
             return
         if isinstance(message, OrderFinished):
             self._known.update(message.reply.artifacts)

@@ -1,16 +1,15 @@
 """A close look at one failure: the source at its diagnostic, and where its outputs differ."""
 
 import io
-import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
 from ireefleet_jobs.base.text import shorten
-from ireefleet_jobs.protocol.records import TaskRecord
-from ireefleet_jobs.protocol.steps.compile import CompileRequest
-from ireefleet_jobs.protocol.steps.verify import VerifyRequest
+from ireefleet_jobs.protocol.building import CompileRequest
+from ireefleet_jobs.protocol.records import TaskRecord, deciding_task
+from ireefleet_jobs.protocol.running import VerifyRequest
 from ireefleet_jobs.results.evidence import Excerpt, MismatchGrid, WrongElement
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.comparison import Bounds, bounds_for, excess_of, precision_of
@@ -26,16 +25,17 @@ _MOST_PICTURES, _MOST_LISTED = 4, 8
 
 
 def excerpt_of(result: Result, work: Sequence[TaskRecord], open: Opener) -> Excerpt | None:
-    place = re.search(r"^(?:\./)?(.+?):(\d{1,9}):(\d{1,9}): error", result.message, re.MULTILINE)
-    files = next((w.request.files for w in work if isinstance(w.request, CompileRequest)), {})
-    if not place or place[1] not in files or not (line := int(place[2])):
+    request, compiled = deciding_task(CompileRequest, result.step, work)
+    place = compiled.failure.location if compiled and compiled.failure else None
+    if not (request and place and place.line and place.file in request.files):
         return None
-    with open(files[place[1]]) as file:
+    line = place.line
+    with open(request.files[place.file]) as file:
         text = io.BytesIO(file.read(_LARGEST_SOURCE))
     near = islice(enumerate(text, start=1), max(0, line - 1 - _CONTEXT), line + _CONTEXT)
     lines = [(n, shorten(each[:2000].decode(errors="replace").rstrip(), 400)) for n, each in near]
     is_text = not text.getvalue().startswith(b"ML\xefR")
-    excerpt = Excerpt(file=place[1], line=line, column=int(place[3]), lines=lines)
+    excerpt = Excerpt(file=place.file, line=line, column=place.column, lines=lines)
     return excerpt if lines and is_text else None
 
 

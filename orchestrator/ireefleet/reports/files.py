@@ -45,8 +45,11 @@ def job_files(report: Report, read: Reader) -> Iterator[Member]:
 
 
 def products(report: Report) -> dict[str, Digest]:
-    """What `--out` writes: modules or imported MLIR, their weights, and the IR that was kept."""
-    return _without_clashes(each for result in report.results for each in _products(result))
+    """What `--out` writes: modules or imported MLIR, weights, kept IR, and a workflow's files."""
+    concluded = report.conclusion.files if report.conclusion else {}
+    named = [("/".join(map(file_name, name.split("/"))), d) for name, d in concluded.items()]
+    named += (each for result in report.results for each in _products(result))
+    return _without_clashes(named)
 
 
 def everything(report: Report) -> dict[str, Digest]:

@@ -1,8 +1,8 @@
 """The files that a job's report can be written as. A new one is a module and a line here."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 
 from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.report import Report, Span
@@ -23,8 +23,7 @@ class ReportFormat:
         timeline: Callable[[], Sequence[Span]],
         evidence: Callable[[], Sequence[Evidence]] = tuple,
     ) -> bytes:
-        module, _, function = self.writer.partition(":")
-        writer = getattr(import_module(f"{__package__}.{module}"), function)
+        writer = pkgutil.resolve_name(f"{__package__}.{self.writer}")
         details = (timeline(), evidence()) if self.is_detailed else ()
         return str(writer(report, *details)).encode()
 

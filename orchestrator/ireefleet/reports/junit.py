@@ -7,7 +7,7 @@ Against a baseline, a case fails if and only if it fails the gate, and a known f
 import re
 from xml.etree import ElementTree
 
-from ireefleet.reports.diff_wording import detail_of
+from ireefleet.reports.diffs import detail_of
 from ireefleet.reports.wording import owner_of, verdict_of
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.base.text import printable
@@ -82,7 +82,7 @@ def _add_case(suite: ElementTree.Element, name: str, result: Result, tag: str, n
         suite, "testcase", classname=_text(result.column), name=_text(name)
     )
     if tag:
-        first_line = result.message.partition("\n")[0]
+        first_line = result.summary
         if result.outcome == Outcome.RAN and not first_line:
             first_line = "Nothing said which outputs are right."
         headline = note or f"{verdict_of(result)}: {first_line}".removesuffix(": ")

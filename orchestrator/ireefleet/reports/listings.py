@@ -2,20 +2,15 @@
 
 from collections.abc import Sequence
 
-from rich.text import Text
-
-from ireefleet.reports.printing import Rendered, in_a_terminal
-from ireefleet.reports.tables import table
+from ireefleet.reports.printing import Line, Rendered, TextTable, in_a_terminal
 from ireefleet.reports.wording import cost_of
-from ireefleet_jobs.base.text import counted, printable
+from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.units import show_duration, show_size
 from ireefleet_jobs.changes.history import CaseHistory, Series
-from ireefleet_jobs.devices.health import DeviceStatus, Health
-from ireefleet_jobs.devices.inventory import Node
+from ireefleet_jobs.devices.inventory import DeviceStatus, Health, Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain
-from ireefleet_jobs.results.administration import Collected
+from ireefleet_jobs.results.administration import Collected, Webhook
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary
-from ireefleet_jobs.results.webhooks import Webhook
 from ireefleet_jobs.spec.labels import label_words, show_labels
 from ireefleet_jobs.tensors.signatures import Function
 
@@ -24,7 +19,7 @@ _HEALTH_STYLES = {Health.HEALTHY: "green", Health.QUARANTINED: "red", Health.UNU
 
 def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool, is_filtered: bool) -> Rendered:
     if not jobs:
-        yield Text(
+        yield Line(
             "No job fits." if is_filtered else "No jobs. Start one with: ireefleet run MODEL"
         )
         return
@@ -46,27 +41,27 @@ def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool, is_filtered: bool)
     )
     headings = ("JOB", "NAME", "STATE", "BY", "SUBMITTED", "TOOK", "RESULTS", "UNEXPECTED")
     notes = ("WAITING", "LABELS", "KEPT")
-    yield table((*headings, *notes), rows, below=notes, optional=("TOOK", "RESULTS", "BY"))
+    yield TextTable((*headings, *notes), rows, notes=notes, optional=("TOOK", "RESULTS", "BY"))
     if is_full:
-        yield Text(f"For older jobs, add: --before {jobs[-1].id}", "dim")
+        yield Line(f"For older jobs, add: --before {jobs[-1].id}", "dim")
 
 
 def render_collected(collected: Collected) -> Rendered:
     verb = "Would remove" if collected.dry_run else "Removed"
     removed = f"{counted(collected.artifacts, 'artifact')} ({show_size(collected.freed)})"
-    yield Text(f"{verb} {removed}, leaving {show_size(collected.remaining)}.")
+    yield Line(f"{verb} {removed}, leaving {show_size(collected.remaining)}.")
     if collected.tasks:
-        yield Text(f"{verb} {counted(collected.tasks, 'task')}, with their attempts and logs.")
+        yield Line(f"{verb} {counted(collected.tasks, 'task')}, with their attempts and logs.")
     if collected.jobs:
-        yield Text(f"{verb} {counted(collected.jobs, 'job')}, with their verdicts and times.")
+        yield Line(f"{verb} {counted(collected.jobs, 'job')}, with their verdicts and times.")
     if collected.kept_jobs:
         kept = counted(collected.kept_jobs, "job")
-        yield Text(f"{kept} stayed whole: those that are open, waited for, pinned or baselines.")
+        yield Line(f"{kept} stayed whole: those that are open, waited for, pinned or baselines.")
 
 
 def render_webhooks(webhooks: Sequence[Webhook]) -> Rendered:
     if not webhooks:
-        yield Text("No webhooks. Add one with: ireefleet webhook add NAME URL")
+        yield Line("No webhooks. Add one with: ireefleet webhook add NAME URL")
         return
     rows = (
         (
@@ -80,40 +75,41 @@ def render_webhooks(webhooks: Sequence[Webhook]) -> Rendered:
         )
         for each in webhooks
     )
-    yield table(
+    yield TextTable(
         ("NAME", "HOST", "FORMAT", "EVENTS", "LABELS", "WAITING", "GIVEN UP"),
         rows,
-        below=("EVENTS", "LABELS"),
+        notes=("EVENTS", "LABELS"),
     )
     for each in (each for each in webhooks if each.last_try_at):
         assert each.last_try_at
-        at, how = each.last_try_at.astimezone(), each.last_error or "It was delivered."
-        yield Text(printable(f"The last try of {each.name} was at {at:%Y-%m-%d %H:%M:%S}. {how}"))
+        at = each.last_try_at.astimezone()
+        how = each.last_error or "It was delivered."
+        yield Line(f"The last try of {each.name} was at {at:%Y-%m-%d %H:%M:%S}. {how}")
 
 
 def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
     if not attempts:
-        yield Text("There are no logs of that: nothing was attempted, or `gc` has removed them.")
+        yield Line("There are no logs of that: nothing was attempted, or `gc` has removed them.")
     for number, each in enumerate(attempts):
-        yield from in_a_terminal(Text()) if number else ()
+        yield from in_a_terminal(Line()) if number else ()
         took = f" in {show_duration(each.seconds)}" if each.seconds else ""
         heading = (
             f"== {each.step} {each.task}, attempt {each.number} on {each.node}: {each.outcome}"
         )
         whose = f" ({each.owner}: {each.code})" if each.owner else ""
-        yield Text(printable(heading + took + whose), "bold")
+        yield Line(heading + took + whose, "bold")
         message = "" if each.message in each.log else each.message
         for text in filter(
             None, (each.command and f"$ {each.command}", each.log.rstrip(), message)
         ):
-            yield Text(printable(text))
+            yield Line(text)
 
 
 def render_devices(
     devices: Sequence[DeviceStatus], nodes: Sequence[Node] = (), *, has_a_store: bool = True
 ) -> Rendered:
     if not devices:
-        yield Text("The fleet has no devices yet. Add a machine with: ireefleet node --join HEAD")
+        yield Line("The fleet has no devices yet. Add a machine with: ireefleet node --join HEAD")
     rows = (
         (
             device.id,
@@ -122,31 +118,31 @@ def render_devices(
             device.name
             + " (software)" * ("software" in device.facts)
             + " (emulated)" * device.is_emulated,
-            Text(device.health.value, _HEALTH_STYLES.get(device.health, "yellow")),
+            Line(device.health.value, _HEALTH_STYLES.get(device.health, "yellow")),
             str(device.running or ""),
         )
         for device in devices
     )
-    yield table(("DEVICE", "KIND", "ARCH", "NAME", "HEALTH", "RUNNING"), rows, below=("NAME",))
+    yield TextTable(("DEVICE", "KIND", "ARCH", "NAME", "HEALTH", "RUNNING"), rows, notes=("NAME",))
     for device in devices:
         if device.evidence:
-            yield Text(printable(f"\n{device.id} is {device.health}. {device.evidence}"))
+            yield Line(f"\n{device.id} is {device.health}. {device.evidence}")
         if device.health is Health.QUARANTINED and has_a_store:
             advice = f"It is checked again by itself. Or: ireefleet devices restore {device.id}"
-            yield Text(printable(f"  {advice}"), "dim")
+            yield Line(f"  {advice}", "dim")
     for node in (node for node in nodes if not node.unusable):
         labels = [f"{key}={value}" for key, value in node.labels.items()]
         has = [counted(node.slots, "slot"), show_size(node.memory), *labels, *node.software]
-        yield Text(printable(f"\n{node.name}: {', '.join(has)}"))
+        yield Line(f"\n{node.name}: {', '.join(has)}")
         if node.confinement:
-            yield Text(printable(f"  confinement: {node.confinement}"), "dim")
-        yield from (Text(printable(f"  no {note}"), "dim") for note in node.notes)
+            yield Line(f"  confinement: {node.confinement}", "dim")
+        yield from (Line(f"  no {note}", "dim") for note in node.notes)
 
 
 def render_history(found: Sequence[Series]) -> Rendered:
     for series in found:
-        yield Text(printable(f"{series.name} on {series.target}, {series.device_id}"), "bold")
-        yield Text(printable(f"{series.line}; {series.method}"), "dim")
+        yield Line(f"{series.name} on {series.target}, {series.device_id}", "bold")
+        yield Line(f"{series.line}; {series.method}", "dim")
         rows = (
             (
                 f"{point.at.astimezone():%Y-%m-%d %H:%M:%S}",
@@ -159,35 +155,35 @@ def render_history(found: Sequence[Series]) -> Rendered:
             for point in series.points
         )
         headings = ("WHEN", "JOB", "TOOLCHAIN", "MEDIAN", "INTERVAL", "NOTE")
-        yield table(headings, rows, optional=("INTERVAL",))
-        yield Text(series.finding)
+        yield TextTable(headings, rows, optional=("INTERVAL",))
+        yield Line(series.finding)
         for point in (point for point in series.points if point.changed):
             job = f"{point.job} {show_labels(point.labels)}".strip()
-            yield Text(printable(f"  At job {job}: {' '.join(point.changed)}"))
-        yield Text()
+            yield Line(f"  At job {job}: {' '.join(point.changed)}")
+        yield Line()
 
 
 def render_case_histories(found: Sequence[CaseHistory], most_runs: int) -> Rendered:
     for history in found:
-        yield Text(printable(f"{history.label}: {history.line}"), "bold")
+        yield Line(f"{history.label}: {history.line}", "bold")
         if (hidden := len(history.runs) - most_runs) > 0:
-            yield Text(f"{counted(hidden, 'earlier run')} left out; raise --limit for more", "dim")
+            yield Line(f"{counted(hidden, 'earlier run')} left out; raise --limit for more", "dim")
         rows = (
             (
                 f"{run.at.astimezone():%Y-%m-%d %H:%M}",
                 run.job,
-                Text(run.verdict + " (flaky)" * run.is_flaky, "red" if run.has_failed else ""),
+                Line(run.verdict + " (flaky)" * run.is_flaky, "red" if run.has_failed else ""),
                 run.toolchain or "",
                 show_labels(run.labels),
             )
             for run in history.runs[-most_runs:]
         )
-        yield table(("WHEN", "JOB", "VERDICT", "TOOLCHAIN", "LABELS"), rows, below=("LABELS",))
-        yield Text(printable(history.finding))
+        yield TextTable(("WHEN", "JOB", "VERDICT", "TOOLCHAIN", "LABELS"), rows, notes=("LABELS",))
+        yield Line(history.finding)
         if history.failing_since and history.last_good:
             jobs = f"{history.last_good.job} {history.failing_since.job}"
-            yield Text(f"To see what changed there: ireefleet diff {jobs}", "dim")
-        yield Text()
+            yield Line(f"To see what changed there: ireefleet diff {jobs}", "dim")
+        yield Line()
 
 
 def contents_of(toolchain: RegisteredToolchain) -> str:
@@ -196,7 +192,7 @@ def contents_of(toolchain: RegisteredToolchain) -> str:
         by_machine.setdefault(machine, []).extend([] if below else [name])
     listed = [f"{', '.join(names)} for {machine}" for machine, names in by_machine.items()]
     files = "; ".join(listed) or ", ".join(toolchain.wheels)
-    return printable(f"build {toolchain.content_id} ({files})")
+    return f"build {toolchain.content_id} ({files})"
 
 
 def render_toolchains(own: Sequence[str], registered: Sequence[RegisteredToolchain]) -> Rendered:
@@ -204,12 +200,12 @@ def render_toolchains(own: Sequence[str], registered: Sequence[RegisteredToolcha
     for each in registered:
         added = f"by {each.added_by}, {each.added_at.astimezone():%Y-%m-%d}"
         rows.append((each.name, f"{added}: {contents_of(each)}"))
-    yield table(("TOOLCHAIN", "FROM"), rows)
-    yield Text("Nodes install any release on demand: see `ireefleet toolchain releases`.", "dim")
+    yield TextTable(("TOOLCHAIN", "FROM"), rows)
+    yield Line("Nodes install any release on demand: see `ireefleet toolchain releases`.", "dim")
 
 
 def render_functions(functions: Sequence[Function]) -> Rendered:
-    return (Text(printable(str(function))) for function in functions)
+    return (Line(str(function)) for function in functions)
 
 
 def render_record(record: ArtifactRecord) -> Rendered:
@@ -221,6 +217,6 @@ def render_record(record: ArtifactRecord) -> Rendered:
         ("command", record.command),
         ("cost", cost_of(record.cost) if record.cost else ""),
     ):
-        yield Text.assemble((f"{label:11}", "bold"), printable(value))
-    yield Text()
+        yield Line(f"{label:11}{value}")
+    yield Line()
     yield from render_functions(record.functions)

@@ -1,9 +1,9 @@
-"""A report as Markdown, short enough for a CI summary."""
+"""A report or a diff as Markdown, short enough for a CI summary. Users' text stays text."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
-from ireefleet.reports.diff_markdown import diff_blocks
-from ireefleet.reports.markdown_text import plain, table
+from ireefleet.reports.diffs import difference_lines, sections, side_words, tally_of_changes
 from ireefleet.reports.wording import (
     needs_attention,
     tally_of,
@@ -12,8 +12,12 @@ from ireefleet.reports.wording import (
     urgency,
     verdict_of,
 )
+from ireefleet_jobs.base.text import printable, shorten
+from ireefleet_jobs.results.changes import Diff
 from ireefleet_jobs.results.report import Report
 from ireefleet_jobs.timing.speeds import comparison_of
+
+MOST_ROWS = 100
 
 
 def markdown(report: Report) -> str:
@@ -31,10 +35,7 @@ def markdown(report: Report) -> str:
         *table(
             "Unexpected or changed",
             ("Case", "Outcome", "Owner", "Message"),
-            [
-                (r.label, verdict_of(r), r.owner or "", r.message.partition("\n")[0])
-                for r in notable
-            ],
+            [(r.label, verdict_of(r), r.owner or "", r.summary) for r in notable],
         ),
         *table(
             "Failures by cause",
@@ -57,9 +58,48 @@ def _summary(report: Report) -> list[str]:
 
 
 def _gate(report: Report) -> Iterator[str]:
-    """It comes first, since it is the verdict."""
+    """Write the gate's part, which comes first since it is the verdict."""
     if report.gate:
         yield f"## {plain(report.name)}: what changed"
         yield plain(report.gate.message)
     if diff := report.diff:
         yield from diff_blocks(diff)
+
+
+def diff_markdown(diff: Diff, *, has_a_store: bool = True) -> str:
+    return "\n\n".join(["## What changed", *diff_blocks(diff, has_a_store=has_a_store)]) + "\n"
+
+
+def diff_blocks(diff: Diff, *, has_a_store: bool = True) -> Iterator[str]:
+    yield f"**{plain(tally_of_changes(diff))}**"
+    yield (
+        f"- Before: {plain(side_words(diff.before, diff.before_job))}\n"
+        f"- After: {plain(side_words(diff.after, diff.after_job))}"
+    )
+    yield from map(plain, diff.notes)
+    for section in sections(diff):
+        yield from table(section.title, ("Case", "Detail"), section.rows, section.most_rows)
+        if section.advice and has_a_store:
+            yield plain(section.advice)
+    if differences := list(difference_lines(diff.differences)):
+        yield "### Between the jobs"
+        yield "\n".join(f"- {plain(line)}" for line in differences[:MOST_ROWS])
+
+
+def table(
+    title: str, headings: Sequence[str], rows: Sequence[Iterable[str]], most: int = MOST_ROWS
+) -> Iterator[str]:
+    if rows and title:
+        yield f"### {plain(title)}"
+    if rows:
+        lines = [headings, ["---"] * len(headings), *(map(plain, row) for row in rows[:most])]
+        yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    if len(rows) > most:
+        yield f"And {len(rows) - most:,} more."
+
+
+def plain(text: str) -> str:
+    """Escape text as entities, which no dialect reads as markup, a mention or a cell's end."""
+    line = " ".join(printable(shorten(text, 300)).split())
+    marks = r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", line)

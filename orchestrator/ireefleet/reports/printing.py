@@ -1,14 +1,79 @@
-"""Print what was rendered for people, to a terminal or a pipe."""
+"""Print lines and tables for people, to a terminal or a pipe.
 
-from collections.abc import Callable, Iterable, Iterator
+This is where users' text is made safe for a terminal, so that no renderer has to think of it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from ireefleet.base.terminal import fitted, width_of
-from ireefleet.reports.tables import TextTable
+from ireefleet_jobs.base.text import printable
+
+_GAP = 2
+
+
+class Line(NamedTuple):
+    text: str = ""
+    style: str = ""
+
+    def escaped(self) -> Text:
+        return Text(printable(self.text), self.style)
+
+
+class TextTable:
+    """A table that leaves out its empty columns, and in a terminal wraps and cuts off nothing."""
+
+    def __init__(
+        self,
+        headings: Sequence[str],
+        rows: Iterable[Sequence[str | Line]],
+        *,
+        optional: Sequence[str] = (),
+        notes: Sequence[str] = (),
+    ) -> None:
+        """Where a terminal is too narrow, the columns of `notes` are first put under the widest
+        of the others. Then those of `optional` are left out, one after the other."""
+        cells = [[Line(each) if isinstance(each, str) else each for each in row] for row in rows]
+        self._columns = {
+            heading: [row[index].escaped() for row in cells]
+            for index, heading in enumerate(headings)
+            if any(row[index].text for row in cells)
+        }
+        self._optional = optional
+        self._notes = notes
+
+    def laid_out(self, width: int | None) -> Table:
+        columns = dict(self._columns)
+        widths = {
+            heading: max(len(heading), *(cell_len(each.plain) for each in cells))
+            for heading, cells in columns.items()
+        }
+        notes = {}
+        for heading in (*self._notes, *self._optional):
+            if (
+                width
+                and heading in columns
+                and sum(widths[e] + _GAP for e in columns) > width + _GAP
+            ):
+                notes[heading] = columns.pop(heading)
+        widest = max(columns, key=widths.__getitem__, default="")
+        for heading in filter(notes.__contains__, self._notes):
+            columns[widest] = [
+                Text.assemble(cell, (f"\n{heading.lower()}: {note}", "dim")) if note else cell
+                for cell, note in zip(columns[widest], notes[heading], strict=True)
+            ]
+        table = Table(box=None, pad_edge=False, header_style="bold")
+        for heading in columns:
+            table.add_column(heading, overflow="fold")
+        for row in zip(*columns.values(), strict=True):
+            table.add_row(*row)
+        return table
 
 
 @dataclass(frozen=True)
@@ -19,10 +84,10 @@ class ByStream:
     in_a_pipe: Callable[[], "Rendered"]
 
 
-Rendered = Iterable[Text | TextTable | ByStream]
+Rendered = Iterable[Line | TextTable | ByStream]
 
 
-def in_a_terminal(*parts: Text) -> Rendered:
+def in_a_terminal(*parts: Line) -> Rendered:
     return [ByStream(lambda: parts, tuple)]
 
 
@@ -30,23 +95,16 @@ def print_all(rendered: Rendered, stream: TextIO) -> None:
     width = width_of(stream)
     console = Console(file=stream, highlight=False, width=width or 10_000)
     with console.capture() as captured:
-        for part in _parts(rendered, width):
-            if isinstance(part, TextTable):
-                console.print(part.whole())
-            else:
-                console.print(part, soft_wrap=True)
+        _print(rendered, console, width)
     stream.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 
 
-def _parts(rendered: Rendered, width: int | None) -> Iterator[Text | TextTable]:
+def _print(rendered: Rendered, console: Console, width: int | None) -> None:
     for part in rendered:
         if isinstance(part, ByStream):
-            yield from _parts(part.in_a_terminal() if width else part.in_a_pipe(), width)
-        elif not width:
-            yield part
+            _print(part.in_a_terminal() if width else part.in_a_pipe(), console, width)
         elif isinstance(part, TextTable):
-            yield from part.lines(width)
+            console.print(part.laid_out(width))
         else:
-            for line in part.split(allow_blank=True):
-                text = fitted(line.plain, width)
-                yield line if text == line.plain else Text(text, part.style)
+            text = printable(part.text)
+            console.print(Text(fitted(text, width) if width else text, part.style), soft_wrap=True)

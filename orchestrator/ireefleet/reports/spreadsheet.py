@@ -15,7 +15,8 @@ _LAST = ("owner", "code", "is_flaky", "emulated", "build")
 
 
 def csv_table(report: Report) -> str:
-    writer = csv.writer(text := io.StringIO())
+    text = io.StringIO()
+    writer = csv.writer(text)
     writer.writerow((*_OF_A_RESULT, *_OF_A_TIMING, "compared", "ratio", "is_unlike", *_LAST))
     for result in report.results:
         timing = (getattr(result.timing, key, None) for key in _OF_A_TIMING)

@@ -1,13 +1,9 @@
-"""A report for a terminal or a pipe. Users' text goes in as `Text`, so it is never markup."""
+"""A report for a terminal or a pipe. A terminal gets a large one in brief."""
 
 from collections.abc import Iterator, Sequence
 
-from rich.text import Text
-
-from ireefleet.reports import terminal_summary
-from ireefleet.reports.diff_terminal import render_gate
-from ireefleet.reports.printing import ByStream, Rendered
-from ireefleet.reports.tables import TextTable, table
+from ireefleet.reports.diffs import render_gate
+from ireefleet.reports.printing import ByStream, Line, Rendered, TextTable
 from ireefleet.reports.wording import (
     method_of,
     needs_attention,
@@ -19,8 +15,8 @@ from ireefleet.reports.wording import (
     verdict_of,
 )
 from ireefleet_jobs.base.faults import Fault
-from ireefleet_jobs.base.outcomes import FINE, is_failure
-from ireefleet_jobs.base.text import counted, printable, shorten
+from ireefleet_jobs.base.outcomes import AS_IT_IS, FINE, Outcome, is_failure
+from ireefleet_jobs.base.text import counted, shorten
 from ireefleet_jobs.base.units import show_duration
 from ireefleet_jobs.results.report import Report, Result
 from ireefleet_jobs.timing.speeds import comparison_of
@@ -35,30 +31,31 @@ _HEADINGS = (
     *("PROGRAM", "CASE", "TARGET", "DEVICE", "OUTCOME", "OWNER"),
     *("TIME", "FRAMEWORK", "SPEED-UP", "COMPARED"),
 )
+_MOST_CAUSES, _MOST_EXAMPLES = 8, 2
 
 
 def render_report(report: Report, *, has_a_store: bool = True) -> Rendered:
-    """Without a store, it names no command that would need one."""
+    """Render a report. Without a store, it names no command that would need one."""
     if len(report.results) <= _MOST_IN_A_TERMINAL:
         return _in_full(report, has_a_store)
     return [ByStream(lambda: _in_brief(report, has_a_store), lambda: _in_full(report, has_a_store))]
 
 
 def _in_brief(report: Report, has_a_store: bool) -> Rendered:
-    """Against a baseline only what changed matters, and the gate says that."""
+    """Render a long report briefly. Against a baseline, the gate says all that matters."""
     results = report.results
     if timed := sorted((r for r in results if r.timing), key=_most_telling):
         yield _results_table(timed[:_MOST_TIMES_IN_A_TERMINAL], results)
         if (more := len(timed) - _MOST_TIMES_IN_A_TERMINAL) > 0:
-            yield Text(f"and {more:,} more times; --csv lists them all", "dim")
+            yield Line(f"and {more:,} more times; --csv lists them all", "dim")
         yield from _timing_notes(results)
-        yield Text()
+        yield Line()
     if not report.diff:
-        yield from terminal_summary.unexpected_by_cause(results)
-    yield from terminal_summary.warnings_in_brief(results)
-    yield _summary(report)
+        yield from unexpected_by_cause(results)
+    yield from warnings_in_brief(results)
+    yield from _summary(report)
     if not report.diff:
-        yield from terminal_summary.next_commands(report, has_a_store=has_a_store)
+        yield from next_commands(report, has_a_store=has_a_store)
     yield from render_gate(report, has_a_store=has_a_store)
 
 
@@ -70,7 +67,7 @@ def _results_table(shown: Sequence[Result], of_all: Sequence[Result]) -> TextTab
     places = {(result.target, result.device_id) for result in of_all if result.device_id}
     rows = [_row(result, with_device=len(places) > len(dict(places))) for result in shown]
     repeats = ["CASE"] * all(result.name == result.program for result in shown)
-    return table(_HEADINGS, rows, below=("COMPARED",), optional=(*repeats, "FRAMEWORK"))
+    return TextTable(_HEADINGS, rows, notes=("COMPARED",), optional=(*repeats, "FRAMEWORK"))
 
 
 def _in_full(report: Report, has_a_store: bool) -> Rendered:
@@ -84,19 +81,19 @@ def _in_full(report: Report, has_a_store: bool) -> Rendered:
     yield from _timing_notes(results)
     yield from _routes(notable[:_MOST_DESCRIBED])
     if sum(group.count for group in report.groups) >= _GROUPED_FROM:
-        yield Text()
+        yield Line()
         yield _groups(report)
     for note in report.notes[:_MOST_NOTES]:
-        yield Text()
-        yield Text(printable(note), "yellow")
+        yield Line()
+        yield Line(note, "yellow")
     if report.conclusion:
-        yield Text(printable(report.conclusion.text))
-    yield Text()
-    yield _summary(report)
+        yield Line(report.conclusion.text)
+    yield Line()
+    yield from _summary(report)
     yield from render_gate(report, has_a_store=has_a_store)
 
 
-def _row(result: Result, with_device: bool) -> list[str | Text]:
+def _row(result: Result, with_device: bool) -> list[str | Line]:
     style = "red" if not result.as_expected else "green" if result.outcome in FINE else "yellow"
     timing = result.timing
     return [
@@ -104,7 +101,7 @@ def _row(result: Result, with_device: bool) -> list[str | Text]:
         result.case or "-",
         result.column,
         (with_device and result.device_id) or "",
-        Text(verdict_of(result), style),
+        Line(verdict_of(result), style),
         "" if result.as_expected else result.owner or "",
         time_of(timing) if timing else "",
         show_duration(timing.reference_ms / 1e3) if timing and timing.reference_ms else "",
@@ -118,27 +115,30 @@ def _groups(report: Report) -> TextTable:
     rows = (
         (
             str(group.count),
-            Text(str(group.unexpected or ""), "red"),
+            Line(str(group.unexpected or ""), "red"),
             group.step,
             shorten(group.cause, 120),
             shorten(programs[group.results[0]], 40),
         )
         for group in report.groups
     )
-    return table(("FAILURES", "UNEXPECTED", "STEP", "CAUSE", "SUCH AS"), rows, below=("SUCH AS",))
+    return TextTable(
+        ("FAILURES", "UNEXPECTED", "STEP", "CAUSE", "SUCH AS"), rows, notes=("SUCH AS",)
+    )
 
 
 def _names(results: Sequence[Result]) -> str:
     labels = list(dict.fromkeys(result.label for result in results))
-    more, named = len(labels) - _MOST_NAMED, ", ".join(labels[:_MOST_NAMED])
+    more = len(labels) - _MOST_NAMED
+    named = ", ".join(labels[:_MOST_NAMED])
     return named + (f" and {more} more" if more > 0 else "")
 
 
-def _indented(text: str, style: str = "") -> Text:
-    return Text("\n".join(f"  {line}" for line in printable(text).splitlines()), style)
+def _indented(text: str, style: str = "") -> Line:
+    return Line("\n".join(f"  {line}" for line in text.splitlines()), style)
 
 
-def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Text]:
+def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Line]:
     """What went wrong, once for all the results that share it, and outputs that were kept."""
     groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
@@ -155,9 +155,9 @@ def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Text]:
     for group in list(groups.values())[:_MOST_NOTES]:
         first = group[0]
         owner = f" ({owner_of(first)})" if first.owner else ""
-        yield Text()
-        yield Text(
-            printable(f"{_names(group)}: {first.outcome}{owner}"),
+        yield Line()
+        yield Line(
+            f"{_names(group)}: {first.outcome}{owner}",
             "bold" if first.as_expected else "bold red",
         )
         if first.message:
@@ -168,20 +168,18 @@ def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Text]:
         for output in first.outputs:
             kept = f", kept as {output.artifact}" if output.values is None else f"={output.values}"
             yield _indented(f"{output.name} was {output.type}{kept}")
-        if first.outcome == "disagreed" or (first.metrics and "(rtol" in first.message):
-            yield _indented("If this is close enough, state `rtol` and `atol`.", "dim")
         if has_a_store and not first.as_expected:
             yield from _next_commands(first)
     yield from _left_out(len(groups), "message")
 
 
-def _left_out(count: int, what: str) -> Iterator[Text]:
+def _left_out(count: int, what: str) -> Iterator[Line]:
     if count > _MOST_NOTES:
-        yield Text()
-        yield Text(f"And {counted(count - _MOST_NOTES, f'other {what}')}; --csv has all.", "dim")
+        yield Line()
+        yield Line(f"And {counted(count - _MOST_NOTES, f'other {what}')}; --csv has all.", "dim")
 
 
-def _next_commands(result: Result) -> Iterator[Text]:
+def _next_commands(result: Result) -> Iterator[Line]:
     was_placed = result.code not in (Fault.NO_DEVICE, Fault.NO_NODE)
     if (
         result.owner
@@ -194,32 +192,32 @@ def _next_commands(result: Result) -> Iterator[Text]:
 
 
 def _is_merely_cancelled(result: Result) -> bool:
-    """One whose message goes on had met a failure by then."""
-    return result.outcome == "cancelled" and "\n" not in result.message
+    """Whether it was cancelled before it had met any failure."""
+    return result.outcome == Outcome.CANCELLED and not result.cause
 
 
 def _shows_outputs(result: Result) -> bool:
     return bool(result.outputs) and not result.listed and not result.timing
 
 
-def _warnings(results: Sequence[Result]) -> Iterator[Text]:
+def _warnings(results: Sequence[Result]) -> Iterator[Line]:
     groups: dict[str, list[Result]] = {}
     for result in results:
         for warning in result.warnings:
             groups.setdefault(warning, []).append(result)
     for warning, group in list(groups.items())[:_MOST_NOTES]:
-        yield Text()
-        yield Text(printable(f"Warning for {_names(group)}:"), "yellow")
+        yield Line()
+        yield Line(f"Warning for {_names(group)}:", "yellow")
         yield _indented(warning)
     yield from _left_out(len(groups), "warning")
 
 
-def _timing_notes(results: Sequence[Result]) -> Iterator[Text]:
+def _timing_notes(results: Sequence[Result]) -> Iterator[Line]:
     overheads: dict[str, float] = {}
     for timing in (result.timing for result in results if result.timing):
         overheads.setdefault(method_of(timing), timing.overhead_ms or 0)
     lines = [
-        Text(printable(f"Timed on {method}. The harness adds {show_duration(ms / 1e3)}."), "dim")
+        Line(f"Timed on {method}. The harness adds {show_duration(ms / 1e3)}.", "dim")
         for method, ms in overheads.items()
     ]
     by_note: dict[str, list[Result]] = {}
@@ -229,30 +227,83 @@ def _timing_notes(results: Sequence[Result]) -> Iterator[Text]:
     for note, group in by_note.items():
         if note:
             whose = f"{_names(group)}: " if len(by_note) > 1 else ""
-            lines.append(Text(printable(whose + note), "yellow"))
+            lines.append(Line(whose + note, "yellow"))
     for result in (result for result in results if result.is_winner):
-        lines.append(
-            Text(printable(f"The winner is {result.label}: {comparison_of(result)}"), "bold")
-        )
-    yield from [Text(), *lines] if lines else ()
+        lines.append(Line(f"The winner is {result.label}: {comparison_of(result)}", "bold"))
+    yield from [Line(), *lines] if lines else ()
 
 
-def _routes(results: Sequence[Result]) -> Iterator[Text]:
-    routes = dict.fromkeys((result.program, result.route) for result in results if result.route)
+def _routes(results: Sequence[Result]) -> Iterator[Line]:
+    unusual = (each for each in results if each.route and not each.route.endswith(AS_IT_IS))
+    routes = dict.fromkeys((result.program, result.route) for result in unusual)
     if routes:
-        yield Text()
+        yield Line()
     for program, route in routes:
-        yield Text(printable(f"{program} came by {route}"), "dim")
+        yield Line(f"{program} was imported by {route}", "dim")
 
 
-def _summary(report: Report) -> Text:
-    trends = trends_of(report)
+def _summary(report: Report) -> Iterator[Line]:
     work = ", ".join(f"{step} {n.ran} ran / {n.cached} cached" for step, n in report.steps.items())
-    return Text.assemble(
-        (f"Tasks: {work}\n" if work else "", "dim"),
-        f"{trends}\n" if trends else "",
-        printable(f"{report.waiting}\n" if report.waiting else ""),
-        printable(f"Job {report.job} ({report.name}) "),
-        (report.state.value, "bold green" if report.state == "succeeded" else "bold red"),
-        "" if report.conclusion and not report.results else f": {tally_of(report.results)}",
+    if work:
+        yield Line(f"Tasks: {work}", "dim")
+    yield from map(Line, filter(None, (trends_of(report), report.waiting)))
+    tally = "" if report.conclusion and not report.results else f": {tally_of(report.results)}"
+    style = "bold green" if report.state == "succeeded" else "bold red"
+    yield Line(f"Job {report.job} ({report.name}) {report.state}{tally}", style)
+
+
+def unexpected_by_cause(results: Sequence[Result]) -> Iterator[Line]:
+    groups = _unexpected_groups(results)
+    for title, members in groups[:_MOST_CAUSES]:
+        yield Line(f"{len(members):,} × {title}", "bold red")
+        for each in members[:_MOST_EXAMPLES]:
+            yield Line(f"  {each.id}  {each.label}")
+        if members[0].outcome == Outcome.MISMATCH:  # Its cause has none of the values.
+            first_line = shorten(members[0].summary, 200)
+            yield Line(f"  The first: {first_line}", "dim")
+        if len(members) > _MOST_EXAMPLES:
+            yield Line(f"  and {len(members) - _MOST_EXAMPLES:,} more", "dim")
+        yield Line()
+    if rest := groups[_MOST_CAUSES:]:
+        count = counted(sum(len(members) for _, members in rest), "unexpected result")
+        yield Line(f"And {count} with {counted(len(rest), 'other cause')}.\n", "red")
+
+
+def warnings_in_brief(results: Sequence[Result]) -> Iterator[Line]:
+    if warned := [result for result in results if result.warnings]:
+        example = shorten(f"{warned[0].label}: {warned[0].warnings[0]}", 300)
+        said = f"Warnings on {counted(len(warned), 'result')}, such as {example}\n"
+        yield Line(said, "yellow")
+
+
+def next_commands(report: Report, *, has_a_store: bool) -> Iterator[Line]:
+    unexpected = [result for result in report.results if not result.as_expected]
+    if not has_a_store:
+        yield Line("For every result, write a page with --html FILE.", "dim")
+        return
+    if any(is_failure(result.outcome) for result in unexpected):
+        yield Line(f"To find the operations at fault: ireefleet explain {report.job}", "dim")
+    elif any(result.outcome not in FINE for result in unexpected):
+        yield Line(f"To run what is missing: ireefleet retry {report.job} --wait", "dim")
+    yield Line(
+        f"For every result, pipe this, or: ireefleet show {report.job} --html report.html", "dim"
     )
+
+
+def _unexpected_groups(results: Sequence[Result]) -> list[tuple[str, list[Result]]]:
+    """The largest first."""
+    groups: dict[str, list[Result]] = {}
+    for result in (result for result in results if not result.as_expected):
+        groups.setdefault(_title(result), []).append(result)
+    return sorted(groups.items(), key=lambda group: -len(group[1]))
+
+
+def _title(result: Result) -> str:
+    if result.outcome in FINE:
+        return f"{result.outcome}, though listed as failing. --update-expected mends the lists."
+    if result.outcome == Outcome.CANCELLED:
+        return result.outcome
+    whose = f" ({owner_of(result)})" if result.owner not in (None, "program") else ""
+    if is_failure(result.outcome):
+        return f"{result.outcome} at {result.step}{whose}: {result.cause}"
+    return f"{result.outcome}{whose}: {shorten(result.summary, 200)}"

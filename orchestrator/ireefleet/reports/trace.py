@@ -7,7 +7,7 @@ from ireefleet_jobs.results.report import Span
 
 
 def trace_json(spans: Sequence[Span]) -> str:
-    """Each node is a process, and each of its slots a thread."""
+    """Write a trace in which each node is a process, and each of its slots a thread."""
     origin = min((span.start for span in spans), default=0)
     pids = {node: pid for pid, node in enumerate(sorted({span.node for span in spans}), start=1)}
     lanes = {

@@ -17,7 +17,7 @@ _WHOSE = {
 
 
 def verdict_of(result: Result) -> str:
-    """Such as `error at compile (expected)` or `mismatch at verify (new)`."""
+    """Word a verdict, such as `error at compile (expected)` or `mismatch at verify (new)`."""
     is_fine = result.outcome in FINE
     notes = []
     if result.emulated:
@@ -31,7 +31,7 @@ def verdict_of(result: Result) -> str:
 
 
 def owner_of(result: Result) -> str:
-    """Such as `the node's fault: killed`. Empty for what is no failure."""
+    """Word whose fault a failure is, such as `the node's fault: killed`."""
     if result.code == Fault.UNSUPPORTED:
         return f"not checked: {result.code}"
     if result.code == Fault.BAD_SOURCE:

@@ -1,21 +1,47 @@
-"""The nodes, and what is booked on each. No Ray, no SQL, no clock."""
+"""The nodes, what is booked on each, and how much of a slot a task takes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
-from ireefleet.scheduler.durations import DurationEstimates
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.devices.inventory import Device, Needs, Node, Site
-from ireefleet_jobs.planning.matching import sites_for
+from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.devices.inventory import Device, Needs, Node, Placement
+from ireefleet_jobs.planning.matching import placements_for
 
+_AHEAD = 0.4
+"""Seconds of work that a slot may have queued."""
+_LEAST_SHARE = 1 / 256
+_MOST_KINDS = 10_000
 _USABLE_MEMORY = 0.85
+
+
+class DurationEstimates:
+    """Lets a quick task book only a share of a slot, and queue on its node.
+
+    A node that got one at a time would idle through each round trip and each commit.
+    """
+
+    def __init__(self) -> None:
+        self._seconds: dict[tuple[Step, Needs], float] = {}
+
+    def record(self, step: Step, needs: Needs, seconds: float) -> None:
+        if len(self._seconds) > _MOST_KINDS:
+            self._seconds.clear()
+        usual = self._seconds.get((step, needs), _AHEAD)
+        self._seconds[step, needs] = 0.7 * usual + 0.3 * min(seconds, 10 * _AHEAD)
+
+    def share(self, step: Step, needs: Needs) -> float:
+        """A power of two, so that sums of shares are exact."""
+        share = min(1.0, max(_LEAST_SHARE, self._seconds.get((step, needs), _AHEAD) / _AHEAD))
+        return 2.0 ** math.ceil(math.log2(share))
 
 
 @dataclass(frozen=True)
 class SlotBooking:
-    site: Site
+    placement: Placement
     slots: float
     memory: int
     is_exclusive: bool
@@ -23,12 +49,12 @@ class SlotBooking:
 
     @property
     def physical(self) -> str:
-        return self.site.device.physical if self.site.device else "cpu"
+        return self.placement.device.physical if self.placement.device else "cpu"
 
 
 @dataclass
 class DeviceUsage:
-    """Of one physical device, whichever API its tasks use."""
+    """What is booked on one physical device, whichever API its tasks use."""
 
     tasks: int = 0
     slots: float = 0
@@ -40,7 +66,7 @@ class DeviceUsage:
 
 @dataclass(eq=False)
 class NodeUsage:
-    """One node's books."""
+    """What is booked on one node."""
 
     node: Node
     slots: int
@@ -72,7 +98,7 @@ class NodeUsage:
 
     def gpu_holds(self, booking: SlotBooking) -> bool:
         """An idle GPU takes any task, since only running it can show that it does not fit."""
-        device, usage = booking.site.device, self.usage[booking.physical]
+        device, usage = booking.placement.device, self.usage[booking.physical]
         if not (device and device.card and usage.tasks):
             return True
         memory = _USABLE_MEMORY * float(device.facts.get("memory", "inf"))
@@ -83,10 +109,10 @@ class NodeUsage:
 
 
 @dataclass(frozen=True)
-class FittingSites:
+class FittingPlacements:
     """Where tasks with some needs can run."""
 
-    sites: dict[str, list[Site]]
+    placements: dict[str, list[Placement]]
     most_memory: int
 
 
@@ -101,7 +127,7 @@ class Capacity:
         """Those among them whose checks keep ending without a finding, with why."""
         self.durations = DurationEstimates()
         self._out_of_service: Mapping[str, str] = {}
-        self._fits: dict[Needs, FittingSites] = {}
+        self._fits: dict[Needs, FittingPlacements] = {}
         self._turns = count(1)
 
     @property
@@ -116,7 +142,7 @@ class Capacity:
         self._reopen(node_usage)
 
     def update(self, name: str, device: Device) -> Node | None:
-        """Gives the node, if the device is not as it was known."""
+        """Take in a device's new state, and give its node if anything has changed."""
         node_usage = self.usage_by_node[name]
         if device in node_usage.node.devices:
             return None
@@ -135,7 +161,7 @@ class Capacity:
             self._reopen(node_usage)
 
     def set_trouble(self, name: str, trouble: str) -> None:
-        """With none, the node is back in service. Plans count on it all the while."""
+        """Take a node out of service, or with no trouble put it back. Plans still count on it."""
         self.usage_by_node[name].trouble = trouble
         self._fits.clear()
         self._reopen(self.usage_by_node[name])
@@ -144,28 +170,36 @@ class Capacity:
         return self.usage_by_node[name].tasks
 
     def serves(self, needs: Needs) -> bool:
-        """Whether some site that fits is in service, however busy."""
+        """Whether some placement that fits is in service, however busy."""
         return any(
-            not self._trouble_at(site) for sites in self.fit(needs).sites.values() for site in sites
+            not self._trouble_at(placement)
+            for placements in self.fit(needs).placements.values()
+            for placement in placements
         )
 
     def first_if_all_unproven(self, needs: Needs) -> str:
         """The first device that fits, if none of them has passed its check."""
         ids = []
-        for site in (site for sites in self.fit(needs).sites.values() for site in sites):
-            if not site.device or site.device.id not in self.unproven:
+        for placement in (
+            placement
+            for placements in self.fit(needs).placements.values()
+            for placement in placements
+        ):
+            if not placement.device or placement.device.id not in self.unproven:
                 return ""
-            ids.append(site.device.id)
+            ids.append(placement.device.id)
         return ids[0] if ids else ""
 
     def has_the_like_of(self, needs: Needs) -> bool:
-        """Whether some site would fit, in service or not."""
-        return bool(self.fit(needs).sites or self._sites_in_any_state(needs))
+        """Whether some placement would fit, in service or not."""
+        return bool(self.fit(needs).placements or self._placements_in_any_state(needs))
 
     def trouble_with(self, needs: Needs) -> Failure | None:
-        """What is wrong with the first site that fits and is out of service."""
-        sites = (site for each in self.fit(needs).sites.values() for site in each)
-        return next(filter(None, map(self._trouble_at, sites)), None)
+        """What is wrong with the first placement that fits and is out of service."""
+        placements = (
+            placement for each in self.fit(needs).placements.values() for placement in each
+        )
+        return next(filter(None, map(self._trouble_at, placements)), None)
 
     def set_out_of_service(self, reasons: Mapping[str, str]) -> None:
         if reasons != self._out_of_service:
@@ -174,36 +208,36 @@ class Capacity:
                 node_usage.node = self._as_in_service(node_usage.node)
             self._fits.clear()
 
-    def fit(self, needs: Needs) -> FittingSites:
+    def fit(self, needs: Needs) -> FittingPlacements:
         if (fit := self._fits.get(needs)) is None:
-            sites: dict[str, list[Site]] = {}
-            fitting = sites_for(needs, self.nodes)
+            placements: dict[str, list[Placement]] = {}
+            fitting = placements_for(needs, self.nodes)
             # Work waits for a GPU that fits, however busy that is.
-            for site in [each for each in fitting if not _is_software(each)] or fitting:
-                sites.setdefault(site.node.name, []).append(site)
-            most = max((self.usage_by_node[name].memory for name in sites), default=0)
-            fit = self._fits[needs] = FittingSites(sites, most)
+            for placement in [each for each in fitting if not _is_software(each)] or fitting:
+                placements.setdefault(placement.node.name, []).append(placement)
+            most = max((self.usage_by_node[name].memory for name in placements), default=0)
+            fit = self._fits[needs] = FittingPlacements(placements, most)
         return fit
 
     def book(self, booking: SlotBooking) -> None:
-        self.open.pop(booking.site.node.name, None)
+        self.open.pop(booking.placement.node.name, None)
         self._enter(booking, +1)
 
     def give_back(self, booking: SlotBooking) -> None:
         self._enter(booking, -1)
 
     def note_turn(self, booking: SlotBooking) -> None:
-        """Its task has run, so among idle GPUs, the others come first."""
-        self.usage_by_node[booking.site.node.name].usage[booking.physical].last_turn = next(
+        """Note that a device has had a task, so that other idle GPUs come first."""
+        self.usage_by_node[booking.placement.node.name].usage[booking.physical].last_turn = next(
             self._turns
         )
 
-    def _sites_in_any_state(self, needs: Needs) -> list[Site]:
+    def _placements_in_any_state(self, needs: Needs) -> list[Placement]:
         nodes = [node.replace(out_of_service={}) for node in self.nodes]
-        return sites_for(needs.replace(avoided_node=""), nodes)
+        return placements_for(needs.replace(avoided_node=""), nodes)
 
     def _enter(self, booking: SlotBooking, sign: int) -> None:
-        node_usage = self.usage_by_node[booking.site.node.name]
+        node_usage = self.usage_by_node[booking.placement.node.name]
         node_usage.tasks += sign
         node_usage.used += sign * booking.slots
         node_usage.memory_used += sign * booking.memory
@@ -214,12 +248,12 @@ class Capacity:
         usage.is_exclusive ^= booking.is_exclusive
         self._reopen(node_usage)
 
-    def _trouble_at(self, site: Site) -> Failure | None:
-        if trouble := self.usage_by_node[site.node.name].trouble:
+    def _trouble_at(self, placement: Placement) -> Failure | None:
+        if trouble := self.usage_by_node[placement.node.name].trouble:
             return Failure.of(
-                Fault.NODES_GONE, f"Node {site.node.name} is out of service. {trouble}"
+                Fault.NODES_GONE, f"Node {placement.node.name} is out of service. {trouble}"
             )
-        return self.uncheckable.get(site.device.id) if site.device else None
+        return self.uncheckable.get(placement.device.id) if placement.device else None
 
     def _reopen(self, node_usage: NodeUsage) -> None:
         if node_usage.is_open:
@@ -232,5 +266,5 @@ class Capacity:
         return node.replace(out_of_service={id: self._out_of_service[id] for id in ids})
 
 
-def _is_software(site: Site) -> bool:
-    return site.device is not None and site.device.is_software
+def _is_software(placement: Placement) -> bool:
+    return placement.device is not None and placement.device.is_software

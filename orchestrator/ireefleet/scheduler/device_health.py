@@ -8,11 +8,10 @@ from itertools import count
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.store.scheduler_transaction import SchedulerTransaction
 from ireefleet_jobs.base.faults import Failure, Fault, Owner
-from ireefleet_jobs.devices import health
+from ireefleet_jobs.devices import inventory
 from ireefleet_jobs.devices.inventory import Device, Needs, Node
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.device_check import DeviceChecked, DeviceCheckRequest
-from ireefleet_jobs.protocol.orders import Order
+from ireefleet_jobs.protocol.running import DeviceChecked, DeviceCheckRequest
+from ireefleet_jobs.protocol.tasks import Answer, Order
 from ireefleet_jobs.resolve.job import JobLimits
 
 log = logging.getLogger(__name__)
@@ -134,10 +133,15 @@ class DeviceHealth:
         unchecked = self._capacity.unproven - self._entering.keys()
         wanted = [needs for needs in wanted if needs.may_emulate or not self._is_eager]
         if wanted and (dormant := self._idle(unchecked)):
-            sites = (
-                s for n in wanted for each in self._capacity.fit(n).sites.values() for s in each
+            placements = (
+                s
+                for n in wanted
+                for each in self._capacity.fit(n).placements.values()
+                for s in each
             )
-            for device_id in dormant & {site.device.id for site in sites if site.device}:
+            for device_id in dormant & {
+                placement.device.id for placement in placements if placement.device
+            }:
                 self.suspect(device_id)
         orders = []
         for device_id in self._due.keys() - {device for device, _ in self._running.values()}:
@@ -162,17 +166,18 @@ class DeviceHealth:
         return orders
 
     def node_of_check(self, order_id: str) -> str | None:
-        """None if the order is no check that is running."""
+        """Give the node of a running check, or None if the order is no such check."""
         running = self._running.get(order_id)
         return self._records[running[0]].node if running else None
 
     def check_ended(
         self, transaction: SchedulerTransaction, order_id: str, answer: Answer | None, now: float
     ) -> CheckResult | None:
-        """None where the check, or its lack of an answer, says nothing about the device yet."""
+        """Take in the end of a check, and give what it says about the device, if anything yet."""
         device_id, check = self._running.pop(order_id)
         record, failure = self._records[device_id], answer.failure if answer else None
-        was_new, record.is_new = record.is_new, False
+        was_new = record.is_new
+        record.is_new = False
         if answer is None or (failure and failure.in_used_child):
             self._repeat(device_id, check, now + 2 * (answer is None))
             return None
@@ -220,7 +225,7 @@ class DeviceHealth:
         failure: Failure,
         now: float,
     ) -> CheckResult | None:
-        """It is repeated, less and less often. After a few, tasks stop waiting for it."""
+        """Repeat an unfinished check, ever less often. After a few, tasks stop waiting for it."""
         record = self._records[device_id]
         usage = self._capacity.usage_by_node[record.node].usage[record.device.physical]
         is_short = failure.code in _SHORT_OF_MEMORY
@@ -239,7 +244,8 @@ class DeviceHealth:
             code, f"{device_id} takes no work. {why}"
         )
         transaction.devices.record_check(device_id, "", why, is_offline=is_offline)
-        held_tasks, self._due[device_id].held_tasks = self._due[device_id].held_tasks, []
+        held_tasks = self._due[device_id].held_tasks
+        self._due[device_id].held_tasks = []
         return CheckResult(device_id, "", held_tasks, is_conclusive=False)
 
     def _failed(
@@ -294,14 +300,16 @@ class DeviceHealth:
 
     def _read_service(self, transaction: SchedulerTransaction) -> None:
         reasons = transaction.devices.out_of_service()
-        self._quarantined = {id for id, why in reasons.items() if why == health.Health.QUARANTINED}
+        self._quarantined = {
+            id for id, why in reasons.items() if why == inventory.Health.QUARANTINED
+        }
         self._capacity.set_out_of_service(reasons)
 
     def _devices_of(self, name: str) -> set[str]:
         return {device for device, record in self._records.items() if record.node == name}
 
     def _idle(self, device_ids: Iterable[str]) -> set[str]:
-        """Those that are here, with no check due or running."""
+        """Pick the devices that are here, and have no check due or running."""
         busy = self._due.keys() | {device for device, _ in self._running.values()}
         return {each for each in device_ids if each in self._records} - busy
 

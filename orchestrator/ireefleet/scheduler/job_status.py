@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.lifecycle import TaskClaim
-from ireefleet.scheduler.open_jobs import OpenJob
 from ireefleet.scheduler.passes import SchedulerPass
-from ireefleet.scheduler.planner import Planner
+from ireefleet.scheduler.planner import OpenJob, Planner
 from ireefleet.scheduler.task_table import TaskTable
-from ireefleet.scheduler.waiting import STARTING, why_fleet_is_idle, why_job_waits
 from ireefleet_jobs.devices.inventory import join_with_and
+
+STARTING = "The nodes are starting."
 
 
 class JobStatus:
@@ -24,8 +24,8 @@ class JobStatus:
     def why_idle(self) -> str:
         return why_fleet_is_idle(self._capacity) if self.are_nodes_probed else self.why_unprobed
 
-    def publish(self, this: SchedulerPass, *, of_all_jobs: bool) -> None:
-        """Or else only of those that run, which costs little."""
+    def publish(self, tick: SchedulerPass, *, of_all_jobs: bool) -> None:
+        """Store why each job waits. Unless `of_all_jobs`, update only the running jobs."""
         jobs, running = self._planner.jobs, dict[str, TaskClaim]()
         for order_id, task in self._table.running.items():
             if order_id not in self.blocked:
@@ -33,23 +33,23 @@ class JobStatus:
         for job_id in list(jobs if of_all_jobs else running):
             job, why = jobs[job_id], ""
             if job_id not in running:
-                with self._planner.ending_on_error(this, [job_id]):
+                with self._planner.ending_on_error(tick, [job_id]):
                     why = self._why_waiting(job, running.values())
             elif not job.has_started:
                 job.has_started = True
-                this.transaction.mark_started(job_id)
+                tick.transaction.mark_started(job_id)
             if why != job.waiting:
                 job.waiting = why
-                this.transaction.note_waiting(job_id, why)
+                tick.transaction.note_waiting(job_id, why)
         if of_all_jobs:
-            self._publish_unplanned(this)
+            self._publish_unplanned(tick)
 
-    def _publish_unplanned(self, this: SchedulerPass) -> None:
+    def _publish_unplanned(self, tick: SchedulerPass) -> None:
         changed = {}
         for job_id, job in self._planner.jobs.items():
-            if job.unplanned != job.plan.window.unplanned:
-                changed[job_id] = job.unplanned = job.plan.window.unplanned
-        this.transaction.note_unplanned(changed)
+            if job.unplanned != job.plan.unstarted.unplanned:
+                changed[job_id] = job.unplanned = job.plan.unstarted.unplanned
+        tick.transaction.note_unplanned(changed)
 
     def _why_waiting(self, job: OpenJob, running: Collection[TaskClaim]) -> str:
         if not self.are_nodes_probed:
@@ -72,3 +72,43 @@ class JobStatus:
         return [
             why for id, why in self.blocked.items() if id in tasks and job_id in tasks[id].claims
         ]
+
+
+def why_job_waits(
+    claim: TaskClaim,
+    lack: str,
+    unchecked: str,
+    blocked: Collection[str],
+    running: Collection[TaskClaim],
+    fleet: Capacity,
+) -> str:
+    """`unchecked` is a device whose check it waits for. `blocked` has the reasons of the orders
+    that wait on their nodes, the job's own first."""
+    if lack:
+        return f"It waits for a device or a node. {lack}"
+    if blocked:
+        return f"It waits for a device. {next(iter(blocked))}"
+    # A GPU that another user of Ray holds is not checked meanwhile, and that is the reason to give.
+    if unchecked and not any(
+        unchecked in node_usage.taken_devices for node_usage in fleet.usage_by_node.values()
+    ):
+        return f"It waits for {unchecked} to pass its check."
+    if any(each.priority > claim.priority for each in running):
+        return "It waits behind jobs of higher priority."
+    if running:
+        return "It waits for its turn: the slots that fit it are busy."
+    if any(
+        node_usage.taken_devices or not node_usage.slots
+        for node_usage in fleet.usage_by_node.values()
+    ):
+        return "It waits for CPUs or GPUs that other users of Ray hold."
+    return ""
+
+
+def why_fleet_is_idle(fleet: Capacity) -> str:
+    """Say why no work can start, if so. A fleet with no node can: its demand may bring one."""
+    if fleet.usage_by_node and all(
+        node_usage.trouble for node_usage in fleet.usage_by_node.values()
+    ):
+        return "Every node is out of service."
+    return ""

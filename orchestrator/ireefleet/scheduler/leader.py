@@ -10,8 +10,8 @@ from queue import Empty, SimpleQueue
 
 from ireefleet.executors.events import Event, NodeJoined, NodeLeft, NodesProbed, ResourcesOffered
 from ireefleet.executors.executor import Executor, ExecutorSettings, SchedulerAccess
-from ireefleet.scheduler.audits import CacheAudited, CacheAuditor
 from ireefleet.scheduler.engine import SchedulerEngine
+from ireefleet.scheduler.passes import CacheAudited, CacheAuditor
 from ireefleet.store import Store
 from ireefleet.store.scheduler_transaction import open_jobs, scheduler_transaction
 from ireefleet_jobs.base.errors import UnavailableError
@@ -47,7 +47,7 @@ class Leader:
         """What a new engine must hear: the latest of each kind, about each node."""
 
     def run(self) -> None:
-        """Until it is told to leave, or yields to a server."""
+        """Run the queue until it is told to leave, or yields to a server."""
         pause = 0.5
         while True:
             started = time.monotonic()
@@ -121,7 +121,7 @@ class Leader:
         return True
 
     def _take_events(self, patience: float) -> list[Event | CacheAudited]:
-        """All that has happened, so that a busy scheduler commits in batches."""
+        """Take all the events that have come, so that a busy scheduler commits in batches."""
         try:
             taken = [self._events.get(timeout=patience)]
         except Empty:

@@ -83,12 +83,12 @@ class Task:
 
     @property
     def node(self) -> str | None:
-        """Of the latest attempt, as is `device_id`."""
-        return self.booking.site.node.name if self.booking else None
+        """Give the node of its latest attempt."""
+        return self.booking.placement.node.name if self.booking else None
 
     @property
     def device_id(self) -> str | None:
-        device = self.booking and self.booking.site.device
+        device = self.booking and self.booking.placement.device
         return device.id if device else None
 
     @property

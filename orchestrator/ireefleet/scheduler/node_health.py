@@ -9,9 +9,8 @@ from ireefleet.scheduler.device_health import CHECK_LIMITS
 from ireefleet.scheduler.lifecycle import Task
 from ireefleet.store.scheduler_transaction import SchedulerTransaction
 from ireefleet_jobs.base.faults import Failure, Fault, Owner
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
-from ireefleet_jobs.protocol.orders import Order
+from ireefleet_jobs.protocol.running import DeviceCheckRequest
+from ireefleet_jobs.protocol.tasks import Answer, Order
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class _NodeRecord:
 
     @property
     def is_the_nodes_fault(self) -> bool:
-        """One job's tasks may be their own cause, and must not take a node from the others."""
+        """Say whether to blame the node. One job's tasks alone must not take it from the others."""
         if len(set(self.failing_tasks.values())) > 1:
             return len(self.failing_tasks) >= _MOST_FAILING_TASKS
         return len(self.cleared_tasks) >= _MOST_FAILING_TASKS
@@ -70,7 +69,7 @@ class NodeHealth:
             record = self._records.setdefault(name, _NodeRecord())
             record.failing_tasks[task.id] = next(iter(task.claims), "")
             record.latest_message = failure.message
-        elif not failure or failure.is_programs:
+        elif not failure or failure.blames_program:
             self._records.pop(name, None)
             for record in self._records.values():
                 if task.id in record.failing_tasks:
@@ -107,7 +106,7 @@ class NodeHealth:
         name = self._running.pop(order_id)
         if answer is None:
             self._keep_out(transaction, name, self._capacity.usage_by_node[name].trouble, now)
-        elif answer.failure and not answer.failure.is_programs:
+        elif answer.failure and not answer.failure.blames_program:
             self._keep_out(transaction, name, answer.failure.message, now)
         else:
             log.info("node back in service", extra={"node": name})
@@ -119,7 +118,8 @@ class NodeHealth:
         record = self._records.setdefault(name, _NodeRecord())
         record.failing_tasks.clear()
         record.cleared_tasks.clear()
-        record.check_at, record.pause = now + record.pause, min(2 * record.pause, _LONGEST_PAUSE)
+        record.check_at = now + record.pause
+        record.pause = min(2 * record.pause, _LONGEST_PAUSE)
         if evidence != self._capacity.usage_by_node[name].trouble:
             log.warning("node out of service", extra={"node": name, "evidence": evidence})
             self._set_trouble(transaction, name, evidence)

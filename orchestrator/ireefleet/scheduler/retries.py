@@ -8,7 +8,7 @@ from ireefleet.scheduler.lifecycle import Task
 from ireefleet_jobs.base.faults import Failure, Fault, Retry
 from ireefleet_jobs.base.outcomes import INTERRUPTED, Outcome
 from ireefleet_jobs.devices.inventory import Needs
-from ireefleet_jobs.protocol.answers import Answer
+from ireefleet_jobs.protocol.tasks import Answer
 
 MOST_LOSSES = 5
 """Of those that count. One counts if the task had its node to itself, in a calm fleet."""
@@ -53,9 +53,10 @@ class RecentLosses:
             self.disturb(now)
 
     def clear(self, task: Task, now: float) -> None:
-        """It ran through. Once all the suspects of a loss have, something else caused that."""
+        """Clear a task that ran through. Once all suspects are, their loss had another cause."""
         while task.suspected_with:
-            (suspects := task.suspected_with.pop()).discard(task.id)
+            suspects = task.suspected_with.pop()
+            suspects.discard(task.id)
             if not suspects:
                 self.disturb(now)
 
@@ -111,8 +112,7 @@ def final_answer(task: Task, answer: Answer) -> Answer:
     answer = answer.replace(warnings=(*answer.warnings, *task.warnings))
     if task.first_failure and not answer.failure:
         if task.first_failure.code is Fault.WRONG_OUTPUT:
-            message = f"{task.first_failure.message}\n{_WRONG_ONCE}"
-            failure = task.first_failure.replace(message=message)
+            failure = task.first_failure.followed_by(_WRONG_ONCE)
             return type(answer)(failure=failure, warnings=answer.warnings, is_flaky=True)
         warning = (
             f"Flaky: it gave {task.first_failure.outcome} in a process that had run other work, "
@@ -120,9 +120,8 @@ def final_answer(task: Task, answer: Answer) -> Answer:
         )
         return answer.replace(warnings=(*answer.warnings, warning), is_flaky=True)
     if answer.failure and answer.failure.policy.retry in (Retry.COUNTED, Retry.FREE):
-        alone = (
-            f", {task.counted_losses} of them with a node to itself" if task.counted_losses else ""
-        )
-        message = f"{answer.failure.message} It was tried {len(task.outcomes)} times{alone}."
-        return answer.replace(failure=answer.failure.replace(message=message))
+        tries = f"It was tried {len(task.outcomes)} times"
+        if task.counted_losses:
+            tries += f", {task.counted_losses} of them with a node to itself"
+        return answer.replace(failure=answer.failure.followed_by(f"{tries}."))
     return answer

@@ -8,8 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
-from ireefleet.base.agent_process import AgentProcess, take_early_agent
-from ireefleet.base.process_sessions import SupervisedProcess
+from ireefleet.base.processes import AgentProcess, HeadStart, SupervisedProcess
 from ireefleet.base.settings import Settings
 from ireefleet.store import Store
 from ireefleet_jobs.base.confinement import ConfinementMode
@@ -32,6 +31,7 @@ class SchedulerSupervisor:
         ray: str | None = None,
         ray_ports: range | None = None,
         keys: Sequence[str] = (),
+        head_start: HeadStart | None = None,
     ) -> None:
         """`ray` is the address of a cluster to use, in place of a private Ray. `keys` are files
         outside the home that children must not read."""
@@ -49,6 +49,7 @@ class SchedulerSupervisor:
             "keys": keys,
             "attach": str(settings.attach or ""),
         }
+        self._head_start = head_start
         self._log = settings.scheduler_log
         self._lock = threading.Lock()
         self._process: SupervisedProcess | None = None
@@ -67,7 +68,8 @@ class SchedulerSupervisor:
             if self._failures >= _MOST_FAILURES:
                 self._failures = 0
                 raise SchedulerError(self._explain_failures())
-            self._holder, self._started_at = secrets.token_hex(8), time.monotonic()
+            self._holder = secrets.token_hex(8)
+            self._started_at = time.monotonic()
             try:
                 self._process = self._start()
             except (UnavailableError, OSError) as error:
@@ -80,10 +82,10 @@ class SchedulerSupervisor:
     def _start(self) -> SupervisedProcess:
         given = self._given | {"holder": self._holder}
         # Ray would hand a forked driver's module path on to its workers.
-        may_fork = not self._for_server and given["executor"] == "local"
+        may_fork = self._head_start is not None and given["executor"] == "local"
         if may_fork:
             self._store.close()  # A connection must not cross a fork. The next use opens another.
-        self._early_agent = agent = take_early_agent()
+        self._early_agent = agent = self._head_start.take_agent() if self._head_start else None
         handover, fds = (agent.handover(), agent.fds) if agent else ({}, [])
         try:
             if not self._for_server:
@@ -97,7 +99,8 @@ class SchedulerSupervisor:
                 os.close(fd)
 
     def _end(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
             try:
                 process.end()

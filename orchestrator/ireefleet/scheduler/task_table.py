@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ireefleet.executors.events import OrderReplied
-from ireefleet.scheduler.backlog import Backlog
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.device_health import CheckResult, DeviceHealth
 from ireefleet.scheduler.lifecycle import Task, TaskClaim, TaskState
-from ireefleet.scheduler.placement import place
+from ireefleet.scheduler.placement import Backlog, place
 from ireefleet.scheduler.retries import (
     NextAction,
     RecentLosses,
@@ -27,9 +26,7 @@ from ireefleet.store.scheduler_transaction import SchedulerTransaction
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.base.faults import Failure, Fault, Retry
 from ireefleet_jobs.base.outcomes import INTERRUPTED, Outcome
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.orders import Order, Reply
-from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec, key_of
+from ireefleet_jobs.protocol.tasks import Answer, FinishedTask, Order, Reply, TaskSpec, key_of
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +38,8 @@ class TaskTable:
     listener: Listener
     """The planner sets it."""
 
-    def __init__(self, term: int, build: str, capacity: Capacity, health: DeviceHealth) -> None:
-        self._term, self._build, self._capacity, self._health = term, build, capacity, health
+    def __init__(self, term: int, capacity: Capacity, health: DeviceHealth) -> None:
+        self._term, self._capacity, self._health = term, capacity, health
         self.running: dict[str, Task] = {}
         """By order id. A cancelled task stays here, and keeps its slot, until its child is gone."""
         self.running_by_job = Counter[str]()
@@ -51,7 +48,8 @@ class TaskTable:
         self._claimed: dict[str, set[Task]] = {}
         self._held: dict[int, OrderReplied] = {}
         self._out_last_time: set[str] = set()
-        self._unserved, self.recent_losses = UnservedWork(capacity), RecentLosses()
+        self._unserved = UnservedWork(capacity)
+        self.recent_losses = RecentLosses()
 
     def request(
         self, transaction: SchedulerTransaction, claim: TaskClaim, specs: dict[str, TaskSpec]
@@ -125,22 +123,25 @@ class TaskTable:
         for task, booking in place(self.backlog, self._capacity, must_pause):
             task.move(TaskState.RUNNING)
             task.was_joined_midway = False
-            task.booking, task.granted, site = booking, task.limits, booking.site
-            task.started_at, claim = time.time(), next(iter(task.claims.values()))
+            task.booking = booking
+            task.granted = task.limits
+            placement = booking.placement
+            task.started_at = time.time()
+            claim = next(iter(task.claims.values()))
             order = Order(
                 id=self._order_id(task),
                 request=task.spec.request,
                 limits=task.limits,
-                device_id=site.device.id if site.device else None,
+                device_id=placement.device.id if placement.device else None,
                 fresh=task.first_failure is not None,
                 frees_memory=task.was_refused_memory,
                 alone=task.spec.needs.alone,
                 job=claim.job_id,
                 submitter=claim.submitter,
             )
-            transaction.attempts.start(task.id, task.attempt, site.node.name, order.device_id)
+            transaction.attempts.start(task.id, task.attempt, placement.node.name, order.device_id)
             self.running[order.id] = task
-            orders.append((site.node.name, order))
+            orders.append((placement.node.name, order))
         return orders
 
     def attempt_ended(
@@ -165,11 +166,11 @@ class TaskTable:
         failure = event.reply.answer.failure
         if failure and failure.code is Fault.STORE_AWAY:
             raise UnavailableError(failure.message)
-        if (span := event.reply.span) and (not failure or failure.is_programs):
+        if (span := event.reply.span) and (not failure or failure.blames_program):
             self._capacity.durations.record(task.spec.request.step, task.needs, span[1] - span[0])
         is_loss = failure is not None and failure.policy.retry is Retry.COUNTED
         counts = is_loss and was_alone and self.recent_losses.holds(now)
-        if not failure or failure.is_programs:
+        if not failure or failure.blames_program:
             self.recent_losses.clear(task, now)
         task.counted_losses += counts
         self._close_attempt(transaction, task, outcome_of(failure), event.reply, is_counted=counts)
@@ -277,7 +278,7 @@ class TaskTable:
         """Give up on tasks whose devices have been gone for longer than their jobs allow."""
         for needs in self._unserved.update(self.backlog.all_needs(), now):
             for task in list(self.backlog.with_needs(needs)):
-                if needs.avoided_node or task.first_failure:  # Any site is better than none.
+                if needs.avoided_node or task.first_failure:  # Any placement is better than none.
                     self.backlog.discard(task)
                     task.first_failure = None
                     self._narrow(task)
@@ -370,8 +371,7 @@ class TaskTable:
         is_cached = request.cacheable and is_final and not answer.read_outside
         transaction.attempts.finish_task(done, made, cache=is_cached)
         if request.cacheable and task.spec.ignores_cache:
-            key = key_of(request, self._build)
-            transaction.attempts.replace_cached(key, task.id, is_cached=is_cached)
+            transaction.attempts.replace_cached(key_of(request), task.id, is_cached=is_cached)
         task.move(TaskState.DONE)
         del self.tasks[task.id]
         for job_id in task.claims:

@@ -11,8 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ireefleet.server import browsers
 from ireefleet.server.problems import respond
-from ireefleet.store.sessions import Sessions
-from ireefleet.store.tokens import Tokens, hash_of
+from ireefleet.store.tokens import Sessions, Tokens, hash_of
 from ireefleet_jobs.base.errors import FleetError, ForbiddenError, TooLargeError, UnauthorizedError
 from ireefleet_jobs.base.units import show_size
 from ireefleet_jobs.results.administration import ADMIN, Role, User
@@ -50,7 +49,7 @@ class Authenticator:
 
 @dataclass
 class AuthMiddleware:
-    """Around the whole app, so that a new route cannot forget to ask for a token."""
+    """Checks every request of the app, so that a new route cannot forget to ask for a token."""
 
     app: ASGIApp
     keys: Authenticator
@@ -60,7 +59,8 @@ class AuthMiddleware:
         if scope["type"] != "http" or scope["path"] in ("/healthz", "/readyz"):
             await self.app(scope, receive, send)
             return
-        request, start = Request(scope), time.monotonic()
+        request = Request(scope)
+        start = time.monotonic()
         limit, received = self._limit_for(scope), 0
 
         async def counting_receive() -> Message:
@@ -99,9 +99,8 @@ class AuthMiddleware:
     def _limit_for(self, scope: Scope) -> int:
         if scope["path"] == browsers.SIGN_IN:
             return _MAX_SIGN_IN
-        return (
-            self.max_upload if scope["method"] == "PUT" or scope["path"] == _SUBMIT else MAX_REQUEST
-        )
+        is_upload = scope["method"] == "PUT" or scope["path"] == _SUBMIT
+        return self.max_upload if is_upload else MAX_REQUEST
 
 
 def _require_within(size: int, limit: int, path: str) -> None:

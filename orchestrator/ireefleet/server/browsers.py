@@ -1,16 +1,18 @@
-"""What holds for every page: the cookie, the proof against forged requests, and the headers."""
+"""What every page shares: the cookie, the proof against forged requests, headers and paging."""
 
 import hashlib
 import hmac
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
-from fastapi import Request
+from fastapi import Depends, Query, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from ireefleet.reports.html import POLICY, render
-from ireefleet.store.sessions import LIFETIME
-from ireefleet_jobs.base.errors import ForbiddenError
+from ireefleet.store.tokens import LIFETIME
+from ireefleet_jobs.base.errors import ForbiddenError, RequestError
 
 COOKIE = "ireefleet"
 SIGN_IN, SIGN_OUT = "/signin", "/signout"
@@ -22,6 +24,9 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+T = TypeVar("T")
+PAGE_SIZE = 100
+Page = Annotated[int, Query(ge=1, le=1_000_000)]
 
 
 def is_page(path: str) -> bool:
@@ -36,14 +41,7 @@ def session_of(request: Request) -> str:
 def remember(response: Response, request: Request, session: str) -> None:
     """Lax, so that a link from a mail or from CI opens its page. No link changes anything."""
     is_secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
-    response.set_cookie(
-        COOKIE,
-        session,
-        max_age=LIFETIME,
-        httponly=True,
-        samesite="lax",
-        secure=is_secure,
-    )
+    response.set_cookie(COOKIE, session, LIFETIME, httponly=True, samesite="lax", secure=is_secure)
 
 
 def require_own_origin(headers: Mapping[str, str]) -> None:
@@ -51,19 +49,16 @@ def require_own_origin(headers: Mapping[str, str]) -> None:
     if site := headers.get("sec-fetch-site"):
         is_ours = site in ("same-origin", "none")
     else:
-        is_ours = "origin" not in headers or urlsplit(headers["origin"]).netloc == headers.get(
-            "host"
-        )
+        origin = headers.get("origin")
+        is_ours = origin is None or urlsplit(origin).netloc == headers.get("host")
     if not is_ours:
         raise ForbiddenError(_FORGED)
 
 
 async def require_proof(request: Request) -> None:
-    """Each form carries a value that only one who knows the session's secret can make."""
-    given = (await request.form()).get("proof")
-    if not isinstance(given, str) or not hmac.compare_digest(
-        given.encode(errors="replace"), _proof(request).encode()
-    ):
+    """Refuse a form that lacks the value which only the session's secret can make."""
+    given = str((await request.form()).get("proof"))
+    if not hmac.compare_digest(given.encode(errors="replace"), _proof(request).encode()):
         raise ForbiddenError(_FORGED)
 
 
@@ -78,3 +73,23 @@ def go_to(path: str) -> RedirectResponse:
 
 def _proof(request: Request) -> str:
     return hmac.new(session_of(request).encode(), b"form", hashlib.sha256).hexdigest()
+
+
+PROVEN = [Depends(require_proof)]
+"""For every route that changes something."""
+
+
+def paged(items: Sequence[T], page: int, size: int = PAGE_SIZE) -> Sequence[T]:
+    return items[(page - 1) * size : page * size]
+
+
+def filled_in(**fields: str) -> dict[str, str]:
+    return {name: value.strip() for name, value in fields.items() if value.strip()}
+
+
+def words_in(text: str) -> list[str]:
+    """Split a field of several labels. One with a space goes in quotes, as in a shell."""
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise RequestError("The labels have a quote that is not closed. Close it.") from None

@@ -54,9 +54,8 @@ def respond(request: Request, error: errors.FleetError, status: int | None = Non
 def _as_page(request: Request, error: errors.FleetError, status: int) -> Response:
     if status == 401:
         here = f"{request.url.path}?{request.url.query}".removesuffix("?")
-        return browsers.go_to(
-            f"{browsers.SIGN_IN}?{urlencode({'next': here if request.method == 'GET' else '/'})}"
-        )
+        query = urlencode({"next": here if request.method == "GET" else "/"})
+        return browsers.go_to(f"{browsers.SIGN_IN}?{query}")
     message = error.problem if isinstance(error, errors.SpecError) else str(error)
     heading = _HEADINGS.get(status, "That did not work")
     return browsers.show(request, "error", status, heading=heading, message=message)
@@ -76,10 +75,8 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(UnicodeError)
     @app.exception_handler(PydanticSerializationError)
     def not_text(request: Request, error: Exception) -> Response:
-        return respond(
-            request,
-            errors.RequestError("The request has text that is not valid Unicode. Remove it."),
-        )
+        problem = "The request has text that is not valid Unicode. Remove it."
+        return respond(request, errors.RequestError(problem))
 
     @app.exception_handler(HTTPException)
     def no_route(request: Request, error: HTTPException) -> Response:

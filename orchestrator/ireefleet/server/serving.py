@@ -1,10 +1,11 @@
-"""`serve`: the web server in this process, and a supervised scheduler beside it."""
+"""`serve`: the web server in this process, its chores, and a supervised scheduler beside it."""
 
 import logging
 import os
 import socket
 import ssl
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,16 +16,15 @@ import uvicorn
 from ireefleet.base.confining import require_confinement
 from ireefleet.base.logs import configure_logs
 from ireefleet.base.own_servers import is_loopback, recorded_as_own
-from ireefleet.base.process_sessions import locks_setting
+from ireefleet.base.processes import locks_setting
 from ireefleet.base.settings import Settings, write_secret
 from ireefleet.scheduler.supervisor import SchedulerSupervisor
-from ireefleet.server import chores
 from ireefleet.server.app import create_app
-from ireefleet.server.webhooks.sending import WebhookSender
+from ireefleet.server.webhooks import WebhookSender
 from ireefleet.service.service import FleetService
 from ireefleet.store import Store
+from ireefleet.store.blob_stores import require_usable
 from ireefleet.store.database import pinned_url
-from ireefleet.store.location import require_usable
 from ireefleet.store.tokens import new_secret
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
 from ireefleet_jobs.results.administration import ADMIN, Retention
@@ -51,7 +51,7 @@ def serve(
     ray_ports: range | None = None,
     retention: Retention | None = None,
 ) -> None:
-    """Until SIGTERM or Ctrl-C, which drain the scheduler."""
+    """Serve until SIGTERM or Ctrl-C, which drain the scheduler."""
     configure_logs(verbose=True)
     _require_tls_beyond_loopback(listening)
     settings = replace(settings, db=pinned_url(settings))
@@ -83,10 +83,10 @@ def serve(
     stopping = threading.Event()
     supervising = threading.Thread(target=_keep_scheduler, args=(supervisor, stopping))
     supervising.start()
-    chores.repeat(WebhookSender(store, listening.public_url).start_what_is_due, 0.5, stopping)
+    repeat(WebhookSender(store, listening.public_url).start_what_is_due, 0.5, stopping)
     if retention:
-        prune = partial(chores.prune, FleetService(store, settings, ADMIN, False), retention)
-        chores.repeat(prune, chores.pause_between_prunings(retention), stopping)
+        service = FleetService(store, settings, ADMIN, False)
+        repeat(partial(prune, service, retention), pause_between_prunings(retention), stopping)
     host, port = listener.getsockname()[:2]
     scheme = "https" if listening.tls_cert else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
@@ -127,7 +127,8 @@ def _ensure_admin_token(store: Store, path: Path) -> None:
     """The file comes first, so that a crash cannot leave an admin whose token nobody has."""
     if ADMIN in store.tokens.users():
         return
-    write_secret(path, secret := new_secret())
+    secret = new_secret()
+    write_secret(path, secret)
     try:
         store.tokens.add(ADMIN, secret)
     except RequestError:  # Another server on this store was quicker.
@@ -146,3 +147,35 @@ def _keep_scheduler(supervisor: SchedulerSupervisor, stopping: threading.Event) 
             pause = 2
         if stopping.wait(pause):
             return
+
+
+def pause_between_prunings(rule: Retention) -> float:
+    """Ten minutes, or less where the rule's own age is short."""
+    return max(1.0, min(600.0, (rule.older_than or 6000.0) / 10))
+
+
+def prune(service: FleetService, rule: Retention) -> None:
+    tally = service.collect_garbage(rule)
+    if tally.dry_run or tally.artifacts or tally.tasks or tally.jobs:
+        what = "retention would remove" if tally.dry_run else "retention removed"
+        log.info(what, extra=tally.model_dump())
+
+
+def repeat(chore: Callable[[], None], pause: float, stopping: threading.Event) -> None:
+    """Repeat a chore in a thread that the server does not wait for. It must be safe to cut off."""
+
+    def loop() -> None:
+        while True:
+            wait = pause
+            try:
+                chore()
+            except UnavailableError as error:
+                log.warning("a chore waits for the store", extra={"reason": str(error)})
+                wait = max(pause, 5)
+            except Exception:
+                log.exception("a chore failed")
+                wait = max(pause, 60)
+            if stopping.wait(wait):
+                return
+
+    threading.Thread(target=loop, daemon=True).start()

@@ -2,15 +2,15 @@
 
 from itertools import pairwise
 
-from ireefleet.reports.diff_wording import difference_lines
+from ireefleet.reports.diffs import difference_lines
 from ireefleet.store import Store
 from ireefleet_jobs.base.errors import NotFoundError, RequestError, suggest
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.changes.differences import differences
+from ireefleet_jobs.changes.diffing import differences
 from ireefleet_jobs.changes.history import CaseHistory, Point, Series
 from ireefleet_jobs.changes.retiming import doubtful_pairs, narrowed_to
 from ireefleet_jobs.resolve.job import Job
-from ireefleet_jobs.results.administration import CaseFilter
+from ireefleet_jobs.results.filters import CaseFilter
 from ireefleet_jobs.spec.labels import REMATCH_OF
 from ireefleet_jobs.spec.requests import JobComparison
 from ireefleet_jobs.timing.comparison_jobs import compare_jobs
@@ -52,13 +52,12 @@ def time_history(store: Store, wanted: CaseFilter, user: str) -> list[Series]:
 
 
 def _with_shifts_explained(store: Store, series: Series) -> Series:
-    """Each shift gets what differs between its job and the one before it."""
+    """Add to each shift what differs between its job and the one before it."""
 
     def explained(before: Point, after: Point) -> Point:
         try:
-            (old_job, old), (new_job, new) = (
-                store.records.result(p.result) for p in (before, after)
-            )
+            old_job, old = store.records.result(before.result)
+            new_job, new = store.records.result(after.result)
         except NotFoundError:  # Its job is being retried or removed.
             return after
         found = differences(store.views.setup(old_job), store.views.setup(new_job), [(old, new)])

@@ -1,34 +1,45 @@
 """What one user may do with a store. A server and an embedded fleet both go through this."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import wraps
+from typing import IO, Any, TypeVar
 
-from ireefleet.reports.files import zipped
-from ireefleet.service.administration import AdministrationService
+from ireefleet.base.settings import Settings
+from ireefleet.service.operations import OPERATIONS, Download, NewToken, NewWebhook
+from ireefleet.store import Store, garbage
+from ireefleet.store.tokens import new_secret
+from ireefleet.submission.toolchains import check_toolchain
 from ireefleet_jobs.base.errors import (
+    ForbiddenError,
     MissingFilesError,
     NotFoundError,
     RequestError,
 )
 from ireefleet_jobs.base.value import Digest
+from ireefleet_jobs.changes.diffing import THRESHOLD, diff_reports
 from ireefleet_jobs.changes.history import CaseHistory, Series
-from ireefleet_jobs.planning.workflows import job_of, workflow_job
-from ireefleet_jobs.protocol.records import JobRecord
+from ireefleet_jobs.devices.inventory import DeviceAction, DeviceStatus, Node
+from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
+from ireefleet_jobs.protocol.records import JobRecord, TaskRecord
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.resolve.resolver import Resolver
-from ireefleet_jobs.resolve.resubmitting import resubmitted
+from ireefleet_jobs.resolve.retargeting import resubmitted
 from ireefleet_jobs.results.administration import (
-    BaselineFilter,
-    CaseFilter,
-    JobFilter,
+    Collected,
     JobHold,
+    Retention,
     Role,
-    rematches_of,
+    User,
+    Webhook,
+    WebhookSpec,
 )
 from ireefleet_jobs.results.changes import Diff, GateRecord
 from ireefleet_jobs.results.evidence import Evidence
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
+from ireefleet_jobs.results.filters import BaselineFilter, CaseFilter, JobFilter, rematches_of
 from ireefleet_jobs.results.report import (
     NO_SCHEDULER,
     ArtifactRecord,
@@ -38,31 +49,62 @@ from ireefleet_jobs.results.report import (
     JobSummary,
     Progress,
     Report,
+    Result,
     Span,
 )
 from ireefleet_jobs.spec.frontends import is_mlir_text
-from ireefleet_jobs.spec.job_spec import JobSpec
 from ireefleet_jobs.spec.labels import REMATCH_OF
-from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission
+from ireefleet_jobs.spec.requests import JobComparison, Resubmission, Submission, WorkflowRequest
+from ireefleet_jobs.workflows import prepare_workflow
+from ireefleet_jobs.workflows.workflow import WorkflowInputs
 from ireefleet_workers.attempts.blobs import lack_of_room
+from ireefleet_workers.attempts.toolchains import published_releases
 from ireefleet_workers.base.software import installed_toolchain, known_flags, own_build
 
+T = TypeVar("T")
 W = TypeVar("W", JobSummary, Progress, Report)
 
 _DEVICE_TIMEOUT_ON_A_SERVER = 600.0
 _SCHEDULER_STARTS = "No scheduler is running. The server is starting one."
 
 
-class FleetService(AdministrationService):
-    """Jobs and their files."""
+def _checking_roles(service: type[T]) -> type[T]:
+    """Have each operation refuse a user who lacks the role that it is declared with."""
 
-    def missing(self, digests: Iterable[Digest]) -> set[Digest]:
-        self._require(Role.SUBMIT)
-        self.store.artifacts.hold(digests := list(digests), self.user.name)
-        return self.store.artifacts.missing(digests)
+    def checked(method: Callable[..., Any], role: Role) -> Callable[..., Any]:
+        @wraps(method)
+        def call(self: "FleetService", *args: Any, **kwargs: Any) -> Any:
+            self.require_role(role)
+            return method(self, *args, **kwargs)
+
+        return call
+
+    for name, declared in OPERATIONS.items():
+        setattr(service, name, checked(vars(service)[name], declared.role))
+    return service
+
+
+@_checking_roles
+@dataclass
+class FleetService:
+    """Does the `Operations`, which describes each, for one user."""
+
+    store: Store
+    settings: Settings
+    user: User
+    is_embedded: bool
+    idle_nodes: Callable[[], list[Node]] = list
+    """Finds the nodes that would work, while none is up."""
+
+    def missing(self, digests: list[Digest]) -> list[Digest]:
+        self.store.artifacts.hold(digests, self.user.name)
+        return sorted(self.store.artifacts.missing(digests))
+
+    def receive_small(self, files: Mapping[Digest, bytes]) -> None:
+        self.receive({digest: [data] for digest, data in files.items()})
 
     def receive(self, files: Mapping[Digest, Iterable[bytes]]) -> None:
-        self._require(Role.SUBMIT)
+        self.require_role(Role.SUBMIT)
         staged = [self.store.artifacts.stage(chunks) for chunks in files.values()]
         if wrong := files.keys() - {each.digest for each in staged}:
             raise RequestError(
@@ -77,46 +119,38 @@ class FleetService(AdministrationService):
     def module(self, digest: Digest) -> ArtifactRecord:
         return self.store.records.module(digest)
 
-    def submit(self, submission: Submission, key: str | None) -> str:
-        self._require(Role.SUBMIT)
+    def submit(self, submission: Submission, key: str | None = None) -> JobSummary:
         submission = self._with_text_as_files(submission)
-        try:
-            resolver = self._resolver(submission)
-            if submission.workflow:
-                job, files = workflow_job(submission.workflow, resolver)
-                return self._queue(job, [*submission.files.values(), *files], key)
-            job = resolver.job()
-        except NotFoundError:
-            raise MissingFilesError(
-                "The store lacks files of this job. Upload them, and submit it again."
-            ) from None
+        resolver = self._resolver(submission)
+        if wanted := submission.workflow:
+            stored = StoredJobs(self.store, self.user.name)
+            inputs = WorkflowInputs(wanted.settings, resolver, stored, self.user.max_priority)
+            workflow, job = prepare_workflow(wanted.kind, inputs)
+            files = [*submission.files.values(), *workflow.files()]
+            return self._queue(job, files, key, result_ids=workflow.result_ids())
+        job = resolver.job()
         tools = (digest for target in job.targets for digest in target.whole_toolchain.digests)
         is_named = submission.spec.name or submission.spec.program[0].name
         origin = submission.origin or ("" if is_named else job.programs[0].path)
         return self._queue(job, [*submission.files.values(), *tools], key, origin)
 
-    def compare_jobs(self, wanted: JobComparison, key: str | None) -> str:
-        """Queue a job that times two others against each other."""
+    def compare_jobs(self, wanted: JobComparison, key: str | None = None) -> JobSummary:
         from ireefleet.service import changes
 
-        self._require(Role.SUBMIT)
         job, files = changes.rematch(self.store, wanted, self.user.name)
         return self._queue_again(job, files, key)
 
-    def resubmit(self, reference: str, wanted: Resubmission, key: str | None) -> str:
-        """Queue a stored job again, as a new job of this user's."""
-        self._require(Role.SUBMIT)
-        job, files = self.store.jobs.definition(job_id := self.find(reference))
-        resolver = self._resolver(Submission(spec=JobSpec(program=())))
-        job = resubmitted(job, job_id, wanted, resolver)
-        tools = (digest for target in job.targets for digest in target.whole_toolchain.digests)
+    def resubmit(self, job: str, wanted: Resubmission, key: str | None = None) -> JobSummary:
+        job_id = self.find(job)
+        earlier, files = self.store.jobs.definition(job_id)
+        new = resubmitted(earlier, job_id, wanted, self._resolver(Submission()))
+        tools = (digest for target in new.targets for digest in target.whole_toolchain.digests)
         origin = "" if wanted.name else self.store.views.origin(job_id)
-        return self._queue_again(job, [*files, *tools], key, origin)
+        return self._queue_again(new, [*files, *tools], key, origin)
 
-    def diff(self, before: str, after: str, threshold: float, retimed: str | None = None) -> Diff:
-        """`retimed` is a job that `compare_jobs` has made of the two, by default the latest."""
-        from ireefleet_jobs.changes.diffing import diff_reports
-
+    def diff(
+        self, before: str, after: str, threshold: float = THRESHOLD, retimed: str | None = None
+    ) -> Diff:
         old, new = self.report(before), self.report(after)
         again = self.report(retimed) if retimed else self.last_rematch(old.job, new.job)
         if again is not None and again.labels.get(REMATCH_OF) != f"{old.job} {new.job}":
@@ -127,18 +161,18 @@ class FleetService(AdministrationService):
         found = self.jobs(rematches_of(before, after).replace(state=JobState.SUCCEEDED))
         return self.report(found[0].id) if found else None
 
-    def baseline(self, job_id: str, wanted: BaselineFilter) -> FoundBaseline | None:
+    def baseline(self, job: str, wanted: BaselineFilter) -> FoundBaseline | None:
         self.store.lines.remember(wanted)
-        if found := self.store.lines.baseline(self.find(job_id), wanted):
+        if found := self.store.lines.baseline(self.find(job), wanted):
             return FoundBaseline(**dict(self.summary(found[0])), doubt=found[1])
         return None
 
-    def record_gate(self, job_id: str, record: GateRecord) -> None:
-        self.store.jobs.record_gate(self._own_job(job_id).id, record)
+    def record_gate(self, job: str, record: GateRecord) -> None:
+        self.store.jobs.record_gate(self._own_job(job).id, record)
 
-    def gated_report(self, job_id: str) -> Report:
+    def gated_report(self, job: str) -> Report:
         """Give its report with the latest gate that its owner held it to, as its page shows it."""
-        report = self.report(job_id)
+        report = self.report(job)
         return report.replace(**dict(self.store.jobs.gate_of(report.job) or {}))
 
     def case_history(self, wanted: CaseFilter) -> list[CaseHistory]:
@@ -146,63 +180,59 @@ class FleetService(AdministrationService):
 
         return changes.case_history(self.store, wanted, self.user.name)
 
-    def pin(self, job_id: str, *, is_pinned: bool) -> None:
-        self.store.jobs.pin(self._own_job(job_id).id, is_pinned=is_pinned)
+    def pin(self, job: str) -> None:
+        self.store.jobs.pin(self._own_job(job).id, is_pinned=True)
+
+    def unpin(self, job: str) -> None:
+        self.store.jobs.pin(self._own_job(job).id, is_pinned=False)
 
     def hold_jobs(self, holder: str, hold: JobHold) -> None:
-        """Any role may, since any may wait for a job and then fetch its files."""
         self.store.holds.renew(holder, self.user.name, hold.job)
 
     def release_jobs(self, holder: str) -> None:
         self.store.holds.release(holder, self.user.name)
 
-    def explain(self, wanted: ExplainSettings, key: str | None) -> str:
-        from ireefleet.service import explaining  # Here, to spare every other command its time.
+    def explain(self, wanted: ExplainSettings, key: str | None = None) -> JobSummary:
+        workflow = WorkflowRequest(kind="explain", settings=wanted.model_dump())
+        return self.submit(Submission(workflow=workflow), key)
 
-        self._require(Role.SUBMIT)
-        user = self.user
-        workflow = explaining.explain_workflow(self.store, wanted, user.name, user.max_priority)
-        results = [subject.result.id for subject in workflow.subjects]
-        return self._queue(job_of("explain", workflow), workflow.files(), key, explains=results)
+    def explanations(self, job: str) -> Explanations:
+        from ireefleet.service import evidence
 
-    def explanations(self, job_id: str) -> Explanations:
-        from ireefleet.service import explaining
+        return evidence.explanations_in(self.store, self.find(job))
 
-        return explaining.explanations_in(self.store, self.find(job_id))
+    def explanation_folder(self, job: str, result: str) -> Download:
+        from ireefleet.service import evidence
 
-    def explanation_folder(self, job_id: str, result_id: str) -> Iterator[bytes]:
-        from ireefleet.service import explaining
+        return evidence.explanation_folder(self.store, self.find(job), result)
 
-        return explaining.explanation_folder(self.store, self.find(job_id), result_id)
+    def cancel(self, job: str) -> None:
+        self.store.jobs.cancel(self._own_job(job).id)
 
-    def cancel(self, job_id: str) -> None:
-        self.store.jobs.cancel(self._own_job(job_id).id)
-
-    def retry(self, job_id: str) -> None:
-        self._require_priority((job := self._own_job(job_id)).priority)
-        self.store.jobs.retry(job.id)
+    def retry(self, job: str) -> None:
+        found = self._own_job(job)
+        self._require_priority(found.priority)
+        self.store.jobs.retry(found.id)
 
     def find(self, reference: str) -> str:
         return self.store.views.find(reference, self.user.name)
 
     def summary(self, reference: str) -> JobSummary:
-        return self._explained(self.store.views.summary(self.find(reference)))
+        return self._with_reason(self.store.views.summary(self.find(reference)))
 
     def jobs(self, wanted: JobFilter) -> list[JobSummary]:
-        return [
-            self._explained(summary) for summary in self.store.views.latest(wanted, self.user.name)
-        ]
+        return list(map(self._with_reason, self.store.views.latest(wanted, self.user.name)))
 
-    def progress(self, job_id: str) -> Progress:
-        return self._explained(self.store.views.progress(self.find(job_id)))
+    def progress(self, job: str) -> Progress:
+        return self._with_reason(self.store.views.progress(self.find(job)))
 
-    def report(self, job_id: str) -> Report:
-        return self._explained(self.store.views.report(self.find(job_id)))
+    def report(self, job: str) -> Report:
+        return self._with_reason(self.store.views.report(self.find(job)))
 
-    def await_end(self, job_id: str, seconds: float) -> JobState:
-        deadline = time.monotonic() + seconds
+    def await_end(self, job: str, wait: float = 0) -> JobState:
+        deadline = time.monotonic() + wait
         while True:
-            state, pause = self.store.views.poll(job_id)
+            state, pause = self.store.views.poll(job)
             if state.is_finished or time.monotonic() >= deadline:
                 return state
             time.sleep(pause)
@@ -212,53 +242,126 @@ class FleetService(AdministrationService):
         of_result = records.attempts_of_result(reference) if reference.isalnum() else None
         return records.attempts_of_job(self.find(reference)) if of_result is None else of_result
 
-    def timeline(self, job_id: str) -> list[Span]:
-        return self.store.records.timeline(self.find(job_id))
+    def timeline(self, job: str) -> list[Span]:
+        return self.store.records.timeline(self.find(job))
 
-    def evidence(self, job_id: str) -> list[Evidence]:
-        from ireefleet.service.evidence import evidence_of_job  # It loads numpy.
+    def evidence(self, job: str) -> list[Evidence]:
+        from ireefleet.service import evidence
 
-        return evidence_of_job(self.store, self.find(job_id))
+        return evidence.evidence_of_job(self.store, self.find(job))
 
-    def job_record(self, job_id: str) -> JobRecord:
-        job_id = self._own_job(job_id).id
-        job, tasks = self.store.jobs.definition(job_id)[0], self.store.records.work_of_job(job_id)
-        return JobRecord(build=own_build(), job=job.model_dump_json(), tasks=tasks)
+    def job_record(self, job: str) -> JobRecord:
+        job_id = self._own_job(job).id
+        definition, _ = self.store.jobs.definition(job_id)
+        tasks = self.store.records.work_of_job(job_id)
+        return JobRecord(build=own_build(), job=definition.model_dump_json(), tasks=tasks)
 
-    def reproducer(self, result_id: str) -> Iterator[bytes]:
-        """A zip."""
-        from ireefleet.reports.reproducer import Reproducer  # It loads numpy.
+    def reproducer(self, result: str) -> Download:
+        from ireefleet.service import evidence
 
-        records, artifacts = self.store.records, self.store.artifacts
-        job_id, result = records.result(result_id)
-        programs = self.store.jobs.definition(job_id)[0].programs
-        limits = next(program.limits for program in programs if program.name == result.program)
-        reproducer = Reproducer(
-            result, records.work_behind(result_id), self.logs(result_id), limits
-        )
-        self.require_stored(reproducer.digests())
-        return zipped(reproducer.members(artifacts.chunks, artifacts.open))
-
-    def require_stored(self, digests: Iterable[Digest]) -> None:
-        """Before a download begins, since it can only break off later."""
-        if gone := self.store.artifacts.missing(digests):
-            raise NotFoundError(f"`gc` has removed {min(gone)}, which it needs. Run its job again.")
+        return evidence.reproducer_of(self.store, result)
 
     def history(self, wanted: CaseFilter) -> list[Series]:
         from ireefleet.service import changes
 
         return changes.time_history(self.store, wanted, self.user.name)
 
+    def nodes(self) -> list[Node]:
+        return self.store.devices.live_nodes() or self.idle_nodes()
+
+    def devices(self) -> list[DeviceStatus]:
+        return self.store.devices.statuses(self.nodes())
+
+    def tend_devices(self, action: DeviceAction, references: Sequence[str]) -> list[str]:
+        """A check with no device named is of all that are up."""
+        up = [each.id for each in self.devices() if each.is_up]
+        devices = self.store.devices
+        ids = devices.find(references) if references or action != "check" else up
+        acts = {"drain": devices.drain, "restore": devices.restore, "check": devices.request_check}
+        acts[action](ids, self.user.name)
+        return ids
+
+    def toolchains(self) -> list[RegisteredToolchain]:
+        return self.store.toolchains.all()
+
+    def releases(self) -> list[str]:
+        return published_releases()
+
+    def add_toolchain(self, toolchain: Toolchain) -> None:
+        self._own_toolchain(toolchain.name)
+        if toolchain.build:  # Its programs run on boards too, where nothing confines them.
+            self.require_role(Role.ADMIN)
+        check_toolchain(toolchain, self.store.artifacts.open)
+        added = RegisteredToolchain(
+            **dict(toolchain), added_by=self.user.name, added_at=datetime.now(UTC)
+        )
+        self.store.toolchains.put(added)
+
+    def remove_toolchain(self, name: str) -> None:
+        if not self._own_toolchain(name):
+            raise NotFoundError(f"There is no toolchain {name!r}. See `ireefleet toolchain list`.")
+        self.store.toolchains.remove(name)
+
+    def collect_garbage(self, retention: Retention) -> Collected:
+        if not retention.with_units():
+            raise RequestError(
+                "Say what to remove: --older-than 30d, --max-size 50GiB, --logs-older-than 90d, "
+                "--results-older-than 2y, or several of them."
+            )
+        tally, removed = garbage.collect(self.store, retention)
+        copies = self.settings.node_folder / "blobs"  # This machine keeps them as a node.
+        for digest in removed:
+            (copies / digest.removeprefix("sha256:")).unlink(missing_ok=True)
+        return tally
+
+    def create_token(self, user: User) -> NewToken:
+        secret = new_secret()
+        self.store.tokens.add(user, secret)
+        return NewToken(token=secret)
+
+    def revoke_token(self, name: str) -> None:
+        self.store.tokens.revoke(name)
+
+    def users(self) -> list[User]:
+        return self.store.tokens.users()
+
+    def webhooks(self) -> list[Webhook]:
+        return self.store.webhooks.all()
+
+    def add_webhook(self, spec: WebhookSpec) -> NewWebhook:
+        return NewWebhook(secret=self.store.webhooks.add(spec))
+
+    def remove_webhook(self, name: str) -> None:
+        self.store.webhooks.remove(name)
+
+    def test_webhook(self, name: str) -> None:
+        self.store.webhooks.queue_test(name)
+
+    def _own_toolchain(self, name: str) -> bool:
+        """Refuse another's toolchain, and say whether there is one of this name."""
+        if found := next((each for each in self.toolchains() if each.name == name), None):
+            self._require_owner(f"Toolchain {name}", found.added_by)
+        return bool(found)
+
     def _own_job(self, reference: str) -> JobSummary:
-        self._require(Role.SUBMIT)
         job = self.summary(reference)
         self._require_owner(f"Job {job.id}", job.submitter)
         return job
 
     def _resolver(self, submission: Submission) -> Resolver:
+        open_stored = self.store.artifacts.opener(submission.files.values())
+
+        def open_upload(digest: Digest) -> IO[bytes]:
+            try:
+                return open_stored(digest)
+            except NotFoundError:
+                raise MissingFilesError(
+                    "The store lacks files of this job. Upload them, and submit it again."
+                ) from None
+
         return Resolver(
             submission,
-            self.store.artifacts.opener(submission.files.values()),
+            open_upload,
             installed_toolchain().version,
             0 if self.is_embedded else _DEVICE_TIMEOUT_ON_A_SERVER,
             known_flags,
@@ -268,7 +371,7 @@ class FleetService(AdministrationService):
 
     def _queue_again(
         self, job: Job, files: Iterable[Digest], key: str | None, origin: str = ""
-    ) -> str:
+    ) -> JobSummary:
         """A job that was made from stored ones, whose priority may be another user's."""
         if self.user.max_priority is not None:
             job = job.replace(priority=min(job.priority, self.user.max_priority))
@@ -286,28 +389,32 @@ class FleetService(AdministrationService):
         files: Iterable[Digest],
         key: str | None,
         origin: str = "",
-        explains: Iterable[str] = (),
-    ) -> str:
+        result_ids: Iterable[str] = (),
+    ) -> JobSummary:
         if job.priority == 0:  # A cap below the default must not refuse jobs that ask for nothing.
             job = job.replace(priority=min(0, self.user.max_priority or 0))
         self._require_priority(job.highest_priority)
-        return self.store.jobs.submit(
+        job_id = self.store.jobs.submit(
             job,
             files,
             self.user.name,
             key,
             via_server=not self.is_embedded,
             origin=origin,
-            explains=explains,
+            result_ids=result_ids,
         )
+        return self.summary(job_id)
 
     def _with_text_as_files(self, submission: Submission) -> Submission:
-        files, programs, texts = dict(submission.files), [], []
+        files = dict(submission.files)
+        programs = []
+        texts = []
         for program in submission.spec.program:
             if is_mlir_text(program.source):
                 staged = self.store.artifacts.stage([program.source.encode(errors="replace")])
                 texts.append(staged)
-                files[path := f"/{staged.digest}/module.mlir"] = staged.digest
+                path = f"/{staged.digest}/module.mlir"
+                files[path] = staged.digest
                 program = program.replace(source=path)
             programs.append(program)
         if texts:
@@ -316,7 +423,24 @@ class FleetService(AdministrationService):
             spec=submission.spec.replace(program=tuple(programs)), files=files
         )
 
-    def _explained(self, job: W) -> W:
+    def require_role(self, role: Role) -> None:
+        if not self.user.role.covers(role):
+            raise ForbiddenError(
+                f"That needs the role {role}, and this token has {self.user.role}. Ask an admin."
+            )
+
+    def _require_owner(self, what: str, owner: str) -> None:
+        if owner != self.user.name and self.user.role is not Role.ADMIN:
+            raise ForbiddenError(f"{what} belongs to {owner}. Ask them, or an admin.")
+
+    def _require_priority(self, priority: int) -> None:
+        if (cap := self.user.max_priority) is not None and priority > cap:
+            raise ForbiddenError(
+                f"The job, or a program in it, has priority {priority:,}, and this token may ask "
+                f"for {cap:,} at most. Lower all of it with --priority, or ask an admin."
+            )
+
+    def _with_reason(self, job: W) -> W:
         """Say why a job waits, where the scheduler could not have written that itself."""
         if job.state.is_finished:
             return job.replace(waiting="")
@@ -327,3 +451,27 @@ class FleetService(AdministrationService):
         if not lease.is_held:
             return job.replace(waiting=NO_SCHEDULER if self.is_embedded else _SCHEDULER_STARTS)
         return job
+
+
+@dataclass
+class StoredJobs:
+    """The `StoredResults` that a workflow is prepared from."""
+
+    store: Store
+    user: str
+
+    def result(self, result_id: str) -> tuple[str, Result]:
+        return self.store.records.result(result_id)
+
+    def report(self, reference: str) -> Report:
+        return self.store.views.report(self.store.views.find(reference, self.user))
+
+    def definition(self, job_id: str) -> Job:
+        return self.store.jobs.definition(job_id)[0]
+
+    def work_behind(self, result_id: str) -> dict[int, TaskRecord]:
+        ids = self.store.records.tasks_behind(result_id)
+        return dict(zip(ids, self.store.records.work(ids), strict=True))
+
+    def missing(self, digests: Iterable[Digest]) -> set[Digest]:
+        return self.store.artifacts.missing(digests)

@@ -4,18 +4,17 @@ from dataclasses import dataclass
 
 from ireefleet.base.settings import Settings
 from ireefleet.store.artifacts import Artifacts
+from ireefleet.store.blob_stores import open_blob_store
 from ireefleet.store.database import Database
 from ireefleet.store.devices import Devices
 from ireefleet.store.history import History
-from ireefleet.store.job_holds import JobHolds
 from ireefleet.store.jobs import Jobs
+from ireefleet.store.kept_jobs import JobHolds
 from ireefleet.store.lease import Leases
 from ireefleet.store.lines import Lines
-from ireefleet.store.location import open_blob_store
 from ireefleet.store.outbox import Webhooks
 from ireefleet.store.records import TaskRecords
-from ireefleet.store.sessions import Sessions
-from ireefleet.store.tokens import Tokens
+from ireefleet.store.tokens import Sessions, Tokens
 from ireefleet.store.toolchains import Toolchains
 from ireefleet.store.views import JobViews
 

@@ -59,7 +59,8 @@ class Artifacts:
                 for chunk in chain([head], rest):
                     hasher.update(chunk)
                     size += file.write(chunk)
-            self.blob_store.put(blob_name(digest := f"sha256:{hasher.hexdigest()}"), path)
+            digest = f"sha256:{hasher.hexdigest()}"
+            self.blob_store.put(blob_name(digest), path)
         return StagedArtifact(digest, size, None)
 
     def add(self, connection: sa.Connection, staged: Iterable[StagedArtifact]) -> None:
@@ -80,7 +81,7 @@ class Artifacts:
             self.add(connection, staged)
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
-        """Those that are not here whole, and so are worth uploading."""
+        """Pick the artifacts that are not here whole, and so are worth uploading."""
         absent, damaged = self._find_unsound(list(set(digests)))
         if damaged:
             with self._database.writing() as connection:
@@ -88,14 +89,14 @@ class Artifacts:
         return absent | damaged
 
     def _find_unsound(self, digests: Sequence[Digest]) -> tuple[set[Digest], set[Digest]]:
-        """Those that have no row, and those whose bytes do not match it."""
-        absent, damaged = set(digests), set()
+        """Find the artifacts that have no row, and those whose bytes do not match it."""
+        absent = set(digests)
+        damaged = set()
         for batch in in_batches(digests):
             query = sa.select(*artifacts.c["digest", "size", "data"]).where(
                 artifacts.c.digest.in_(batch)
             )
-            with self._database.reading() as connection:
-                rows = connection.execute(query).all()
+            rows = self._database.read(query).all()
             for each in (StagedArtifact(*row) for row in rows):
                 absent.discard(each.digest)
                 if not self._seems_whole(each):
@@ -113,8 +114,7 @@ class Artifacts:
 
     def open(self, digest: Digest) -> IO[bytes]:
         """The bytes for random access, unverified."""
-        with self._database.reading() as connection:
-            row = connection.execute(sa.select(artifacts.c.data).filter_by(digest=digest)).first()
+        row = self._database.read(sa.select(artifacts.c.data).filter_by(digest=digest)).first()
         if row is None:
             raise DamagedError(
                 f"There is no artifact {digest}. If `gc` removed it, run its job again."
@@ -129,16 +129,18 @@ class Artifacts:
             raise self._condemn(digest) from None
 
     def opener(self, digests: Iterable[Digest]) -> Callable[[Digest], IO[bytes]]:
-        """As `open`, but quicker for many that are opened in about this order."""
+        """Give a quicker `open` for artifacts that are opened in about this order."""
         order = list(dict.fromkeys(digests))
-        places, ahead = {digest: index for index, digest in enumerate(order)}, dict[Digest, bytes]()
+        places = {digest: index for index, digest in enumerate(order)}
+        ahead = dict[Digest, bytes]()
         unread = set(order)
 
         def open_(digest: Digest) -> IO[bytes]:
             if digest in unread:
                 if sum(map(len, ahead.values())) > 8 * CHUNK:
                     ahead.clear()
-                unread.difference_update(batch := order[places[digest] :][:500])
+                batch = order[places[digest] :][:500]
+                unread.difference_update(batch)
                 ahead.update(self.read_small(batch))
             return io.BytesIO(ahead[digest]) if digest in ahead else self.open(digest)
 
@@ -151,7 +153,8 @@ class Artifacts:
             while chunk := file.read(CHUNK):
                 if held:
                     yield held
-                hasher.update(held := chunk)
+                held = chunk
+                hasher.update(held)
         if f"sha256:{hasher.hexdigest()}" != digest:
             raise self._condemn(digest)
         yield held
@@ -160,17 +163,16 @@ class Artifacts:
         return b"".join(self.chunks(digest))
 
     def read_small(self, digests: Collection[Digest]) -> dict[Digest, bytes]:
-        """Those among them that are in SQL, and whole."""
+        """Read those of the artifacts that are in SQL, and whole."""
         found: dict[Digest, bytes] = {}
         for batch in in_batches(digests):
             query = sa.select(*artifacts.c["digest", "data"]).where(artifacts.c.digest.in_(batch))
-            with self._database.reading() as connection:
-                rows = connection.execute(query.where(artifacts.c.data.is_not(None)))
-                found |= {digest: data for digest, data in rows if digest_of(data) == digest}
+            rows = self._database.read(query.where(artifacts.c.data.is_not(None)))
+            found |= {digest: data for digest, data in rows if digest_of(data) == digest}
         return found
 
     def _seems_whole(self, artifact: StagedArtifact) -> bool:
-        """By its digest where that is quick, and else by its size: reading checks the rest."""
+        """Check a digest where that is quick, and else the size. Reading checks the rest."""
         if artifact.data is not None:
             return digest_of(artifact.data) == artifact.digest
         try:

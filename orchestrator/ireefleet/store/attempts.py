@@ -10,9 +10,7 @@ from ireefleet.store.artifacts import Artifacts, StagedArtifact
 from ireefleet.store.database import Database, SupersededError
 from ireefleet.store.schema import attempts, task_artifacts, tasks
 from ireefleet_jobs.base.text import printable
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.orders import Reply
-from ireefleet_jobs.protocol.tasks import FinishedTask
+from ireefleet_jobs.protocol.tasks import Answer, FinishedTask, Reply
 
 _Row = dict[str, object]
 _THE_ATTEMPT = (attempts.c.task_id == sa.bindparam("task")) & (
@@ -130,7 +128,7 @@ class AttemptWriter:
         self._replacing.append({"task": task_id, "key": key, "is_cached": is_cached})
 
     def flush(self) -> None:
-        """Raises `SupersededError` unless each attempt that ended was running, in this term."""
+        """Write all, or raise `SupersededError` if an attempt was not running in this term."""
         if not self._touched:
             return
         self.unwritable |= self._database.together_or_apart(
@@ -142,15 +140,16 @@ class AttemptWriter:
             )
         for rows in (self._forgotten, self._ended, self._started, self._finished, self._replacing):
             rows.clear()
-        self._moved, self._made, self._touched = {}, [], set()
+        self._moved = {}
+        self._made = []
+        self._touched = set()
 
     def _write(self, task_ids: Collection[int]) -> None:
         def write(statement: sa.Executable, rows: Iterable[_Row], key: str = "task") -> int:
-            """Gives how many rows it failed to find."""
+            """Write these tasks' rows, and give how many of them it failed to find."""
             chosen = [row for row in rows if row[key] in task_ids]
-            return (
-                len(chosen) - self._connection.execute(statement, chosen).rowcount if chosen else 0
-            )
+            found = self._connection.execute(statement, chosen).rowcount if chosen else 0
+            return len(chosen) - found
 
         write(_FORGET, self._forgotten)
         if write(_END, self._ended):

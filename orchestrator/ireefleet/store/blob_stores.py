@@ -1,4 +1,4 @@
-"""Where the bytes of large artifacts lie: a folder, or an S3 bucket."""
+"""Where the bytes of large artifacts lie: a folder or an S3 bucket, which the store records."""
 
 import io
 import math
@@ -12,10 +12,17 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import sqlalchemy as sa
+
+from ireefleet.base.settings import Settings
+from ireefleet.store.database import Database
+from ireefleet.store.schema import artifacts, properties
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
 
 _SMALLEST_PART, _MOST_PARTS = 5 << 20, 10_000
 """What S3 allows of an upload in parts."""
+_MARK = "ireefleet-artifacts"
+"""A file that tells the artifacts' place from an empty mount point or a mistyped bucket."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +33,14 @@ class BlobInfo:
 
 
 class BlobStore:
-    """Its methods raise `FileNotFoundError` for a missing name, and else `UnavailableError`."""
+    """A place for files. It raises `FileNotFoundError` for a missing one, or `UnavailableError`."""
 
     location: str
     staging: Path
     """A local folder for files on their way to `put`."""
 
     def put(self, name: str, path: Path) -> None:
-        """Durably, and all or nothing. The file may be moved."""
+        """Store a file durably, and all or nothing. The file may be moved."""
         raise NotImplementedError
 
     def open(self, name: str) -> IO[bytes]:
@@ -142,7 +149,7 @@ class S3BlobStore(BlobStore):
             self._store.put(name, path, chunk_size=part)
 
     def open(self, name: str) -> IO[bytes]:
-        """Without a download, so that checking a file's header costs one request."""
+        """Open a file without downloading it, so that checking its header costs one request."""
         from obstore import open_reader
 
         translating = partial(self._translating_errors, self._errors)
@@ -197,3 +204,41 @@ def _sync(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def open_blob_store(database: Database, settings: Settings) -> BlobStore:
+    """The recorded place. Another that is asked for replaces it, if the artifacts are there."""
+    query = sa.select(properties.c.value).filter_by(name="artifacts")
+    recorded = database.scalar(query)
+    if recorded is not None and settings.artifacts in (None, recorded):
+        return blob_store_at(recorded, settings.home)
+
+    # Several homes may share a database that is not inside one of them.
+    location = settings.artifacts or (str(settings.home / "artifacts") if settings.db else "")
+    require_usable(database, blob_store_at(location, settings.home))
+    with database.writing() as connection:
+        if recorded is not None:
+            connection.execute(sa.delete(properties).filter_by(name="artifacts"))
+        connection.execute(
+            database.insert_new(properties), {"name": "artifacts", "value": location}
+        )
+        return blob_store_at(connection.execute(query).scalar_one(), settings.home)
+
+
+def require_usable(database: Database, blob_store: BlobStore) -> None:
+    try:
+        blob_store.entry(_MARK)
+    except FileNotFoundError:
+        if database.scalar(sa.select(sa.exists().where(artifacts.c.data.is_(None)))):
+            raise UnavailableError(
+                f"This store's artifacts are not in {blob_store.location}. Mount or restore "
+                "them there, or give their place with --artifacts. To go on without them, make "
+                f"an empty file called {_MARK} there."
+            ) from None
+        with blob_store.staged_file() as path:
+            try:
+                blob_store.put(_MARK, path)
+            except FileNotFoundError:
+                raise UnavailableError(
+                    f"{blob_store.location} does not exist. Create it."
+                ) from None

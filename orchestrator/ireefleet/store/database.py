@@ -3,18 +3,17 @@
 import fcntl
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
 from ireefleet.base.settings import Settings
-from ireefleet.store import disk_reserve
-from ireefleet.store.network_disks import keep_to_this_machine
+from ireefleet.store.disks import adjust_reserve, keep_to_this_machine
 from ireefleet.store.schema import REVISION
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
 from ireefleet_workers.base.privacy import close_to_others, make_home, make_private_file
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql
 
 T = TypeVar("T")
+Rows: TypeAlias = "sa.Result[*tuple[Any, ...]]"
 Row = Any
 """One that a query gave, whose columns are attributes."""
 
@@ -70,7 +70,7 @@ class Database:
             if database.is_sqlite:
                 keep_to_this_machine(Path(str(url.database)))
                 _make_private(Path(str(url.database)))
-                disk_reserve.adjust(Path(str(url.database)))
+                adjust_reserve(Path(str(url.database)))
             if database._revision() != REVISION:
                 database._migrate()
         except ImportError:
@@ -98,10 +98,26 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _END_IF_FROZEN)
             yield connection
 
+    def read(self, query: sa.Executable, values: Mapping[str, Any] | None = None) -> Rows:
+        """Run one query by itself, and fetch all of its rows."""
+        with self.reading() as connection:
+            return connection.execute(query, values).freeze()()
+
+    def scalar(self, query: sa.Executable) -> Any:
+        return self.read(query).scalar()
+
+    def scalars(self, query: sa.Executable) -> list[Any]:
+        return list(self.read(query).scalars())
+
+    def write(self, statement: sa.Executable, rows: Any = None) -> None:
+        """Run one statement in a transaction of its own."""
+        with self.writing() as connection:
+            connection.execute(statement, rows)
+
     @contextmanager
     def writing_in_the_background(self) -> Iterator[sa.Connection]:
-        """It then rests for as long as it wrote. SQLite's writers form no queue, so a row of
-        batches would else keep the scheduler out."""
+        """Write, and then rest for as long. SQLite's writers form no queue, so a row of batches
+        would else keep the scheduler out."""
         with self.writing() as connection:
             start = time.monotonic()
             yield connection
@@ -109,7 +125,7 @@ class Database:
 
     @contextmanager
     def all_or_nothing(self, connection: sa.Connection) -> Iterator[None]:
-        """Within a transaction, which goes on without the block's writes if the block fails."""
+        """Undo the block's writes if it fails, and let the transaction around it go on."""
         with self._translating_errors():
             connection.exec_driver_sql("SAVEPOINT part")
             try:
@@ -149,7 +165,7 @@ class Database:
         return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 
     def lock_artifacts(self, connection: sa.Connection) -> None:
-        """Until the commit, keep apart those who remove artifacts and those who claim them."""
+        """Keep those who remove artifacts from those who claim them, until the commit."""
         self._lock(connection, _ARTIFACT_LOCK)
 
     def get_past_frozen_writers(self, connection: sa.Connection, table: sa.Table) -> None:
@@ -226,6 +242,13 @@ class Database:
             self._lock(connection, _MIGRATION_LOCK)
             alembic.attributes["connection"] = connection
             command.upgrade(alembic, "head")
+
+
+class StorePart:
+    """The base of the classes that read and write one kind of thing in the store."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
 
 def database_url(settings: Settings) -> sa.URL:

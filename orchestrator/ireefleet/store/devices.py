@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
+from ireefleet.store.database import Database, StorePart
 from ireefleet.store.outbox import note_quarantine
 from ireefleet.store.schema import attempts, device_events, devices, lease, nodes, tasks
 from ireefleet_jobs.base.errors import NotFoundError, suggest
 from ireefleet_jobs.base.text import printable
-from ireefleet_jobs.devices.health import DeviceEvent, DeviceStatus, Health
-from ireefleet_jobs.devices.inventory import Device, Node
+from ireefleet_jobs.devices.inventory import Device, DeviceEvent, DeviceStatus, Health, Node
 
 _EVENTS_SHOWN = 20
 
@@ -25,7 +23,8 @@ class DeviceWriter:
         self._execute = connection.execute
 
     def record_node(self, node: Node) -> None:
-        had, has = set(self._present_on(node.name)), {device.id for device in node.devices}
+        had = set(self._present_on(node.name))
+        has = {device.id for device in node.devices}
         if not node.unusable:
             self._note(sorted(had - has), "gone", "Its node no longer finds it.")
         self._execute(sa.delete(nodes).filter_by(name=node.name))
@@ -55,7 +54,7 @@ class DeviceWriter:
         self._note(self._present_on(name), "lost", reason)
 
     def record_absences(self) -> None:
-        """Of the nodes that were up under an earlier scheduler, and have not joined this one."""
+        """Record as lost the nodes of an earlier scheduler that have not joined this one."""
         absent = sa.select(nodes.c.name).where(nodes.c.term != self._term)
         for name in self._connection.scalars(absent).all():
             self.record_departure(name, "Its node was not there when the scheduler started.")
@@ -74,7 +73,7 @@ class DeviceWriter:
     def record_check(
         self, device_id: str, fault: str, not_run: str, *, is_offline: bool = False
     ) -> None:
-        """One pass does not end a quarantine."""
+        """Record the end of a device's check. One pass does not end a quarantine."""
         device = sa.update(devices).filter_by(id=device_id)
         self._execute(device.values(wants_check=False, checked_at=time.time()))
         health = Health.QUARANTINED if fault else Health.UNCHECKED if not_run else Health.HEALTHY
@@ -99,12 +98,9 @@ class DeviceWriter:
         self._execute(sa.update(devices).where(devices.c.id.in_(ids)).values(values))
         self._note(ids, what, f"by {user}")
 
-    def _last_event(self, device_id: str) -> str | None:
+    def _last_event(self, device_id: str) -> object:
         query = sa.select(device_events.c.what).filter_by(device_id=device_id)
-        what: str | None = self._connection.scalar(
-            query.order_by(device_events.c.id.desc()).limit(1)
-        )
-        return what
+        return self._connection.scalar(query.order_by(device_events.c.id.desc()).limit(1))
 
     def _present_on(self, name: str) -> Sequence[str]:
         present = sa.select(devices.c.id).filter_by(node=name, is_present=True)
@@ -116,21 +112,16 @@ class DeviceWriter:
             self._execute(sa.insert(device_events), [event | {"device_id": id} for id in ids])
 
 
-class Devices:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Devices(StorePart):
     def live_nodes(self) -> list[Node]:
         query = sa.select(nodes.c.facts).join(lease, lease.c.term == nodes.c.term)
         query = query.where(lease.c.expires_at > self._database.now()).order_by(nodes.c.name)
-        with self._database.reading() as connection:
-            return [Node.model_validate_json(facts) for facts in connection.scalars(query)]
+        return [Node.model_validate_json(facts) for facts in self._database.scalars(query)]
 
     def await_nodes(self) -> bool:
         """Whether a new scheduler has yet to hear from nodes that the last one had."""
         query = sa.select(nodes.c.name).join(lease, lease.c.term != nodes.c.term)
-        with self._database.reading() as connection:
-            return connection.scalar(query.limit(1)) is not None
+        return self._database.scalar(query.limit(1)) is not None
 
     def register(self, node: Node) -> None:
         """Record a machine that was probed with no scheduler there to do so."""
@@ -154,10 +145,8 @@ class Devices:
             device = Device.model_validate_json(row.facts)
             if "on_demand" in device.facts and not row.checked_at:  # Nobody has wanted it yet.
                 continue
-            health, evidence = (
-                Health.DRAINED if row.is_drained else Health(row.health),
-                row.evidence,
-            )
+            health = Health.DRAINED if row.is_drained else Health(row.health)
+            evidence = row.evidence
             node = usable.get(row.node)
             is_up = row.is_present and node is not None
             if row.health == Health.QUARANTINED:
@@ -176,7 +165,7 @@ class Devices:
                 is_up=is_up,
                 is_drained=row.is_drained,
                 evidence=evidence,
-                checked_at=row.checked_at and datetime.fromtimestamp(row.checked_at, UTC),
+                checked_at=row.checked_at,
                 is_check_pending=row.wants_check and health is not Health.UNUSABLE,
                 running=load.get(row.id, 0),
                 history=history.get(row.id, []),
@@ -186,8 +175,7 @@ class Devices:
 
     def find(self, references: Sequence[str]) -> list[str]:
         """The ids of the devices named by id, by the start of one up to a slash, or by node."""
-        with self._database.reading() as connection:
-            ids = connection.scalars(sa.select(devices.c.id).order_by(devices.c.id)).all()
+        ids = self._database.scalars(sa.select(devices.c.id).order_by(devices.c.id))
         found: list[str] = []
         for reference in references:
             below = [id for id in ids if id.startswith(f"{reference}/")]
@@ -205,7 +193,7 @@ class Devices:
             )
 
     def restore(self, ids: Sequence[str], user: str) -> None:
-        """It is checked again before it takes work."""
+        """Put devices back in service. Each is checked again before it takes work."""
         cleared = {"health": Health.UNCHECKED.value, "evidence": "", "is_drained": False}
         self._change(ids, "restored", user, **cleared, wants_check=True)
 
@@ -213,8 +201,7 @@ class Devices:
         self._change(ids, "check requested", user, wants_check=True)
 
     def has_pending_checks(self) -> bool:
-        with self._database.reading() as connection:
-            return bool(DeviceWriter(self._database, connection, None).pending_checks())
+        return bool(self._database.scalars(sa.select(devices.c.id).filter_by(wants_check=True)))
 
     def _change(self, ids: Sequence[str], what: str, user: str, **values: object) -> None:
         with self._database.writing() as connection:
@@ -229,9 +216,7 @@ class Devices:
         query = sa.select(events).where(events.c.rank <= _EVENTS_SHOWN).order_by(events.c.rank)
         history: dict[str, list[DeviceEvent]] = {}
         for row in connection.execute(query):
-            at = datetime.fromtimestamp(row.at, UTC)
-            event = DeviceEvent(at=at, what=row.what, detail=row.detail)
-            history.setdefault(row.device_id, []).append(event)
+            history.setdefault(row.device_id, []).append(DeviceEvent(**row._asdict()))
         return history
 
 

@@ -1,4 +1,4 @@
-"""Free space: artifacts first, then logs, and then whole jobs, each by its own rule."""
+"""Free space: artifacts first, then tasks with their logs, and then whole jobs."""
 
 import re
 import time
@@ -9,26 +9,29 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store import Store, disk_reserve
+from ireefleet.store import Store, schema
 from ireefleet.store.artifacts import HOLD_SECONDS, blob_name
 from ireefleet.store.blob_stores import BlobInfo
+from ireefleet.store.database import Database
+from ireefleet.store.disks import adjust_reserve
 from ireefleet.store.kept_jobs import KeptJobs, kept_jobs
-from ireefleet.store.old_jobs import remove_old_jobs
-from ireefleet.store.pruning import prune_logs
 from ireefleet.store.schema import (
     artifact_holds,
     artifacts,
+    attempts,
+    device_events,
     job_artifacts,
     job_tasks,
     jobs,
     lease,
     task_artifacts,
+    tasks,
 )
 from ireefleet.store.toolchains import read_toolchains
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.results.administration import Collected, Retention
 
-_BATCH = 50
+_ARTIFACTS_AT_ONCE = 50
 """Small, so that a batch's writes fit in the room that is set aside for a full disk."""
 _GRACE = HOLD_SECONDS
 """For an upload whose job is yet to come, and for a file whose row is."""
@@ -39,12 +42,14 @@ _USES = sa.union_all(
         task_artifacts, job_tasks, job_tasks.c.task_id == task_artifacts.c.task_id
     ),
 ).subquery()
+_ROWS_AT_ONCE = 500
+_OF_A_JOB = [table for table in schema.metadata.sorted_tables if "job_id" in table.c]
 
 
 def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]]:
     """The tally, and what was removed."""
     if store.database.is_sqlite:
-        disk_reserve.adjust(Path(str(store.database.name)))
+        adjust_reserve(Path(str(store.database.name)))
     kept = kept_jobs(store.database)
     sizes, total = _choose(store, retention, kept)
     strays, removed = list(_strays(store)), []
@@ -52,16 +57,14 @@ def collect(store: Store, retention: Retention) -> tuple[Collected, list[Digest]
         for stray in strays:
             store.artifacts.blob_store.delete(stray.name)
         largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)  # Those free the disk.
-        for start in range(0, len(sizes), _BATCH):
-            removed += _remove(store, largest_first[start : start + _BATCH], kept)
-        with store.database.writing() as connection:
-            connection.execute(
-                sa.delete(artifact_holds).where(artifact_holds.c.until < time.time())
+        for start in range(0, len(sizes), _ARTIFACTS_AT_ONCE):
+            removed += _remove_artifacts(
+                store, largest_first[start : start + _ARTIFACTS_AT_ONCE], kept
             )
+        store.database.write(sa.delete(artifact_holds).where(artifact_holds.c.until < time.time()))
     counted = list(sizes) if retention.dry_run else removed
     freed = sum(sizes[digest] for digest in counted)
-    with store.database.reading() as connection:
-        kept_count = connection.scalar(sa.select(sa.func.count()).select_from(kept.subquery()))
+    kept_count = store.database.scalar(sa.select(sa.func.count()).select_from(kept.subquery()))
     tally = Collected(
         artifacts=len(counted) + len(strays),
         freed=freed + sum(stray.size for stray in strays),
@@ -78,12 +81,11 @@ def _in_use(kept: KeptJobs) -> sa.Select[Any]:
     return sa.select(_USES.c.digest).where(_USES.c.job_id.in_(kept))
 
 
-def _remove(store: Store, batch: list[Digest], kept: KeptJobs) -> list[Digest]:
-    """Gives those that were still unused."""
+def _remove_artifacts(store: Store, batch: list[Digest], kept: KeptJobs) -> list[Digest]:
+    """Remove those of the artifacts that are still unused, and list them."""
     blob_store = store.artifacts.blob_store
-    with store.database.reading() as connection:
-        is_large = artifacts.c.digest.in_(batch) & artifacts.c.data.is_(None)
-        large = connection.scalars(sa.select(artifacts.c.digest).where(is_large)).all()
+    is_large = artifacts.c.digest.in_(batch) & artifacts.c.data.is_(None)
+    large = store.database.scalars(sa.select(artifacts.c.digest).where(is_large))
     before = {digest: _entry_of(store, digest) for digest in large}
     with store.database.writing_in_the_background() as connection:
         # With the scheduler and submissions shut out, look again at what is in use.
@@ -146,10 +148,84 @@ def _toolchain_files(connection: sa.Connection) -> set[Digest]:
 
 def _strays(store: Store) -> Iterator[BlobInfo]:
     """Files of ours that no row names, as a crash between the two leaves them."""
-    with store.database.reading() as connection:
-        large = connection.scalars(sa.select(artifacts.c.digest).where(artifacts.c.data.is_(None)))
-        named = set(map(blob_name, large))
+    large = store.database.scalars(sa.select(artifacts.c.digest).where(artifacts.c.data.is_(None)))
+    named = set(map(blob_name, large))
     for entry in store.artifacts.blob_store.entries():
         is_ours = re.fullmatch(r"[0-9a-f]{2}/[0-9a-f]{64}|tmp\w+\.part", entry.name)
         if is_ours and entry.name not in named and time.time() - entry.modified_at > _GRACE:
             yield entry
+
+
+def prune_logs(database: Database, retention: Retention, kept: KeptJobs) -> int:
+    """Remove old tasks, and count them. One that a newer job shares stays, and so stays cached."""
+    ages = (retention.logs_older_than, retention.results_older_than)
+    if (age := min((each for each in ages if each is not None), default=None)) is None:
+        return 0
+    is_recent = (jobs.c.finished_at > time.time() - age) | jobs.c.id.in_(kept)
+    is_wanted = sa.exists().where(
+        job_tasks.c.task_id == tasks.c.id, jobs.c.id == job_tasks.c.job_id, is_recent
+    )
+    # The last task stays, or its id would be handed out again while old results still name it.
+    last_id = sa.select(sa.func.max(tasks.alias().c.id)).scalar_subquery()
+    old = sa.select(tasks.c.id).where(
+        tasks.c.state.in_(["done", "cancelled"]), tasks.c.id < last_id, ~is_wanted
+    )
+    count, after = 0, 0
+    while True:
+        following = old.where(tasks.c.id > after).order_by(tasks.c.id).limit(_ROWS_AT_ONCE)
+        if not (batch := database.scalars(following)):
+            return count
+        after = batch[-1]
+        chosen = old.where(tasks.c.id.in_(batch))
+        count += len(batch) if retention.dry_run else _remove_tasks(database, chosen)
+
+
+def _remove_tasks(database: Database, chosen: sa.Select[int]) -> int:
+    with database.writing_in_the_background() as connection:
+        # With the scheduler shut out, look again: it may have given one of them to a new job.
+        connection.execute(sa.select(lease.c.id).with_for_update())
+        ids = connection.scalars(chosen).all()
+        for table in (attempts, job_tasks, task_artifacts):
+            connection.execute(sa.delete(table).where(table.c.task_id.in_(ids)))
+        connection.execute(sa.delete(tasks).where(tasks.c.id.in_(ids)))
+    return len(ids)
+
+
+def remove_old_jobs(database: Database, retention: Retention, kept: KeptJobs) -> int:
+    """Remove old jobs and any whose removal was cut short, and count them."""
+    age = retention.results_older_than
+    cutoff = 0.0 if age is None else time.time() - age
+    is_old = (jobs.c.finished_at <= cutoff) & jobs.c.id.not_in(kept)
+    query = sa.select(jobs.c.id).where(is_old | jobs.c.is_removed)
+    job_ids = database.scalars(query.order_by(jobs.c.submitted_at))
+    if retention.dry_run:
+        return len(job_ids)
+    removed = sum(_remove_job(database, job_id, is_old) for job_id in job_ids)
+    if age is not None:
+        _delete(database, device_events, device_events.c.at <= cutoff)
+    return removed
+
+
+def _remove_job(database: Database, job_id: str, is_old: sa.ColumnElement[bool]) -> bool:
+    """Hide a job and then delete it, so nobody reads a part. False if it is wanted after all."""
+    job = sa.select(jobs.c.id).filter_by(id=job_id)
+    with database.writing_in_the_background() as connection:
+        connection.execute(job.with_for_update())  # A pin or a retry now waits, or came first.
+        if not connection.scalar(job.where(is_old | jobs.c.is_removed)):
+            return False
+        hiding = sa.update(jobs).filter_by(id=job_id)
+        connection.execute(hiding.values(is_removed=True, submission_key=job_id))
+    for table in _OF_A_JOB:
+        _delete(database, table, table.c.job_id == job_id)
+    with database.writing_in_the_background() as connection:
+        connection.execute(sa.delete(jobs).filter_by(id=job_id))
+    return True
+
+
+def _delete(database: Database, table: sa.Table, condition: sa.ColumnElement[bool]) -> None:
+    key: Any = sa.tuple_(*table.primary_key)
+    batch = sa.select(*table.primary_key).where(condition).limit(_ROWS_AT_ONCE).correlate(None)
+    while True:
+        with database.writing_in_the_background() as connection:
+            if connection.execute(sa.delete(table).where(key.in_(batch))).rowcount < _ROWS_AT_ONCE:
+                return

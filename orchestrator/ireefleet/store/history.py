@@ -7,16 +7,15 @@ from functools import cache
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database, in_batches
-from ireefleet.store.labels import has_labels
+from ireefleet.store.database import StorePart, in_batches
+from ireefleet.store.definitions import has_labels
 from ireefleet.store.lines import IS_IN_A_SUITE, Condition, earlier_in_line, line_jobs
 from ireefleet.store.schema import jobs, replaced_results, results
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.base.outcomes import Outcome, is_failure
 from ireefleet_jobs.changes.history import CaseHistory, Series, case_histories, time_series
-from ireefleet_jobs.changes.lines import JobResults, LineJob
-from ireefleet_jobs.changes.trends import REMEMBERED_RUNS, with_trends
-from ireefleet_jobs.results.administration import CaseFilter
+from ireefleet_jobs.changes.lines import REMEMBERED_RUNS, JobResults, LineJob, with_trends
+from ireefleet_jobs.results.filters import CaseFilter
 from ireefleet_jobs.results.pairing import UNNAMED
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.spec.labels import is_experiment, parse_labels
@@ -37,10 +36,7 @@ def outdate_later_trends(connection: sa.Connection, job_id: str) -> None:
         connection.execute(sa.update(jobs).where(jobs.c.id.in_(ids)).values(previous=None))
 
 
-class History:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class History(StorePart):
     def trace(self, job_id: str) -> tuple[str | None, dict[str, Result]]:
         """Work out a job's trends, unless they are stored. A finished job's are then stored.
 
@@ -68,8 +64,7 @@ class History:
             with self._database.writing() as connection:
                 if connection.execute(unchanged.values(previous=None)).rowcount:
                     connection.execute(_REWRITE, bodies)
-        with self._database.writing() as connection:
-            connection.execute(unchanged.values(previous=previous))
+        self._database.write(unchanged.values(previous=previous))
 
     def verdicts(self, wanted: CaseFilter, user: str, near: str | None = None) -> list[CaseHistory]:
         """Give a history for each case and line. `near` keeps to the suite and branch of a job."""
@@ -140,7 +135,7 @@ class History:
 
 
 def _trace(connection: sa.Connection, job: LineJob) -> tuple[str | None, list[Result]]:
-    """Only a program that fails now, did of late, or has a trend already needs a look."""
+    """Work out trends, for the programs that fail now, did of late, or have a trend already."""
     earlier = earlier_in_line(connection, job)
     is_own = (jobs.c.suite == job.suite) & (jobs.c.submitter == job.submitter)
     own = line_jobs(connection, is_own, jobs.c.number < job.number, limit=REMEMBERED_RUNS)
@@ -176,7 +171,7 @@ def _read_results(
 
 
 def _readings_of(name: str) -> Iterator[tuple[str, str | None]]:
-    """As a program, or as PROGRAM/CASE. Both may have slashes in their names."""
+    """Yield each way to read a name as a program or as PROGRAM/CASE. Both may have slashes."""
     yield name, None
     for index in reversed(range(len(name))):
         if name[index] == "/":

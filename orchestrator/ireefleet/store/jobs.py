@@ -4,45 +4,49 @@ import json
 import secrets
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from ireefleet.store.database import Database, in_batches
+from ireefleet.store.database import StorePart, in_batches
+from ireefleet.store.definitions import add_definition, add_labels, read_definition
 from ireefleet.store.history import outdate_later_trends
-from ireefleet.store.labels import add_labels
 from ireefleet.store.lines import NEXT_NUMBER, place_in_line
 from ireefleet.store.outbox import note_end_of_job
-from ireefleet.store.provisional import drop_provisional, promote_provisional, was_promoted
-from ireefleet.store.results import add_bare_result, add_results
+from ireefleet.store.results import (
+    add_bare_result,
+    add_results,
+    drop_provisional,
+    promote_provisional,
+    was_promoted,
+)
 from ireefleet.store.schema import (
     artifact_holds,
     artifacts,
-    explanations,
     job_artifacts,
-    job_definitions,
     job_findings,
     job_gates,
     job_notes,
-    job_setups,
     job_tasks,
     jobs,
     replaced_results,
     results,
     tasks,
+    workflow_results,
 )
-from ireefleet.store.setups import read_definition
 from ireefleet_jobs.base.errors import ConflictError, MissingFilesError, NotFoundError, RequestError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.devices.inventory import Site
-from ireefleet_jobs.planning.flow import FallbackNote, Verdict
+from ireefleet_jobs.devices.inventory import Placement
+from ireefleet_jobs.planning.flow import FallbackNote, Position, Verdict
 from ireefleet_jobs.planning.verdicts import closing_verdicts, closing_verdicts_elsewhere
-from ireefleet_jobs.protocol.steps.importing import Imported
+from ireefleet_jobs.protocol.building import Imported
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.changes import GateRecord
 from ireefleet_jobs.results.report import JobState, Result
@@ -50,45 +54,44 @@ from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.tensors.signatures import Function
 
 IS_OPEN = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
-SITES = TypeAdapter(list[Site])
+PLACEMENTS = TypeAdapter(list[Placement])
+_ON_A_FALLBACK = "ended while another route was tried"
 
 
-def read_findings(connection: sa.Connection, job_id: str) -> dict[str, list[Site]]:
-    """The sites that its plans have spread targets over."""
+def read_findings(connection: sa.Connection, job_id: str) -> dict[str, list[Placement]]:
+    """The placements that its plans have spread targets over."""
     found = connection.execute(sa.select(job_findings).filter_by(job_id=job_id))
-    return {each.key: SITES.validate_json(each.sites) for each in found}
+    return {each.key: PLACEMENTS.validate_json(each.sites) for each in found}
 
 
-def case_of(position: str) -> str:
-    """A result's position without its device."""
-    return position.partition("|")[0]
-
-
-def decided_cases(connection: sa.Connection, job_id: str) -> set[str]:
+def decided_cases(connection: sa.Connection, job_id: str) -> set[Position]:
     positions = connection.scalars(sa.select(results.c.position).filter_by(job_id=job_id))
-    return set(map(case_of, positions))
+    return {Position.parse(each).on_any_device for each in positions}
 
 
 def open_notes(connection: sa.Connection, job_id: str) -> list[FallbackNote]:
-    """Those of the cases that have no result yet."""
+    """Read the notes on fallbacks, for the cases that have no result yet."""
     query = sa.select(job_notes).filter_by(job_id=job_id).order_by(job_notes.c.position)
     rows = connection.execute(query).all()
     decided = decided_cases(connection, job_id) if rows else set()
-    return [
-        FallbackNote(row.position, row.case, row.label, row.text, tuple(json.loads(row.task_ids)))
-        for row in rows
-        if case_of(row.position) not in decided
-    ]
+    notes = []
+    for row in rows:
+        position = Position.parse(row.position)
+        if position.on_any_device not in decided:
+            task_ids = tuple(json.loads(row.task_ids))
+            notes.append(FallbackNote(position, row.case, row.label, row.text, task_ids))
+    return notes
 
 
 def _known_functions(
     connection: sa.Connection, job_id: str, job: Job
 ) -> dict[int, Sequence[Function]]:
-    """By the index of each program that states no cases, and has a result for a default one."""
+    """Find the functions of each program that has a result for a default case, by its index."""
     programs: dict[int, int] = {}
     query = sa.select(*results.c["position", "task_ids"]).filter_by(job_id=job_id)
     for position, task_ids in connection.execute(query.where(results.c.case_name != "")):
-        if not job.programs[index := int(position.partition(".")[0])].cases:
+        index = Position.parse(position).program
+        if not job.programs[index].cases:
             programs |= dict.fromkeys(json.loads(task_ids), index)
     found: dict[int, Sequence[Function]] = {}
     imports = sa.select(*tasks.c["id", "answer"]).filter_by(step=Step.IMPORT.value, state="done")
@@ -100,20 +103,18 @@ def _known_functions(
 
 
 def _with_notes(verdicts: Iterable[Verdict], notes: list[FallbackNote]) -> Iterator[Verdict]:
-    """A failure that was already seen must not be lost with the job's end."""
-    by_pair: dict[str, dict[str, FallbackNote]] = {}
+    """Add the failures that were already seen, which must not be lost with the job's end."""
+    # By program and target, since default cases are known only from their notes.
+    by_pair = defaultdict[tuple[int, int], dict[Position, FallbackNote]](dict)
     for note in notes:
-        pair = case_of(note.position).rpartition(".")[0]
-        by_pair.setdefault(pair, {})[case_of(note.position)] = note
-    noted = set()
+        by_pair[note.position[:2]][note.position.on_any_device] = note
+    noted = {note.position.on_any_device for note in notes}
     for verdict in verdicts:
-        # By pair, since the cases of a program that states none are known only from its notes.
-        for case, note in by_pair.pop(case_of(verdict.position).rpartition(".")[0], {}).items():
-            noted.add(case)
+        for note in by_pair.pop(verdict.position[:2], {}).values():
             message = f"{verdict.result.message}\n{note.text}"
-            result = verdict.result.replace(case=note.case, message=message)
+            result = verdict.result.replace(case=note.case, message=message, cause=_ON_A_FALLBACK)
             yield replace(verdict, position=note.position, result=result, task_ids=note.task_ids)
-        if case_of(verdict.position) not in noted:
+        if verdict.position not in noted:
             yield verdict
 
 
@@ -150,8 +151,7 @@ def add_child(connection: sa.Connection, parent_id: str, key: str, job: Job) -> 
     connection.execute(
         sa.insert(jobs), row | {"via_server": parent.via_server, "parent": parent_id}
     )
-    definition = {"job_id": row["id"], "body": job.model_dump_json()}
-    connection.execute(sa.insert(job_definitions), definition)
+    add_definition(connection, str(row["id"]), job, Setup.of(job))
     files = sa.select(sa.literal(row["id"]), job_artifacts.c.digest).filter_by(job_id=parent_id)
     connection.execute(sa.insert(job_artifacts).from_select(["job_id", "digest"], files))
     return str(row["id"])
@@ -161,10 +161,7 @@ def _open_children(connection: sa.Connection, job_id: str) -> list[str]:
     return list(connection.scalars(sa.select(jobs.c.id).filter_by(parent=job_id).where(IS_OPEN)))
 
 
-class Jobs:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Jobs(StorePart):
     def submit(
         self,
         job: Job,
@@ -174,33 +171,33 @@ class Jobs:
         *,
         via_server: bool = False,
         origin: str = "",
-        explains: Iterable[str] = (),
+        result_ids: Iterable[str] = (),
     ) -> str:
-        """The job's id. A submitter's repeat of a job, with the same key, is the first again."""
+        """Queue a job, and give its id. A repeat with the same key is the first job again.
+
+        `result_ids` are the results that its workflow is about.
+        """
         row = _new_row(job, submitter, key) | {"via_server": via_server, "origin": origin}
         job_id = str(row["id"])
-        definition = {"job_id": job_id, "body": job.model_dump_json()}
         setup = Setup.of(job)
         with self._database.writing() as connection:
             row |= place_in_line(connection, job_id, job, setup, submitter, origin)
             if not connection.scalar(self._database.insert_new(jobs).returning(jobs.c.id), row):
                 earlier = sa.select(jobs.c.id).filter_by(submitter=submitter, submission_key=key)
                 first = str(connection.execute(earlier).scalar_one())
-                if not read_definition(connection, first).asks_the_same_as(
-                    Job.model_validate_json(definition["body"])
-                ):
+                reread = Job.model_validate_json(job.model_dump_json())
+                if not read_definition(connection, first).asks_the_same_as(reread):
                     raise ConflictError(
                         f"The key {key!r} was used for job {first}, which differs from this one. "
                         "Give each job a key of its own."
                     )
                 return first
-            connection.execute(sa.insert(job_definitions), definition)
-            connection.execute(
-                sa.insert(job_setups), {"job_id": job_id, "body": setup.model_dump_json()}
-            )
+            add_definition(connection, job_id, job, setup)
             add_labels(connection, job_id, job.labels)
-            if explained := [{"result_id": each, "job_id": job_id} for each in explains]:
-                connection.execute(sa.insert(explanations), explained)
+            for result_id in result_ids:
+                assert job.workflow
+                about = {"result_id": result_id, "job_id": job_id, "kind": job.workflow.kind}
+                connection.execute(sa.insert(workflow_results), about)
             for batch in in_batches(list(set(files))):
                 connection.execute(
                     sa.insert(job_artifacts), [{"job_id": job_id, "digest": d} for d in batch]
@@ -213,7 +210,7 @@ class Jobs:
         return job_id
 
     def definition(self, job_id: str) -> tuple[Job, list[Digest]]:
-        """With the files that came with it."""
+        """Read a job, and the files that came with it."""
         with self._database.reading() as connection:
             job = read_definition(connection, job_id)
             files = connection.scalars(sa.select(job_artifacts.c.digest).filter_by(job_id=job_id))
@@ -228,12 +225,10 @@ class Jobs:
 
     def record_gate(self, job_id: str, record: GateRecord) -> None:
         row = {"job_id": job_id, "body": record.model_dump_json()}
-        with self._database.writing() as connection:
-            connection.execute(self._database.insert_or_replace(job_gates), row)
+        self._database.write(self._database.insert_or_replace(job_gates), row)
 
     def gate_of(self, job_id: str) -> GateRecord | None:
-        with self._database.reading() as connection:
-            body = connection.scalar(sa.select(job_gates.c.body).filter_by(job_id=job_id))
+        body = self._database.scalar(sa.select(job_gates.c.body).filter_by(job_id=job_id))
         return GateRecord.model_validate_json(body) if body else None
 
     def cancel(self, job_id: str) -> None:
@@ -276,12 +271,8 @@ class Jobs:
         Planning it again then finds all that succeeded, and runs only the rest. Those failures
         also leave the cache, so that the new answers take their place.
         """
-        job = (
-            sa.update(jobs)
-            .filter_by(id=job_id, is_removed=False)
-            .where(~IS_OPEN, jobs.c.state != JobState.SUCCEEDED.value)
-        )
-        reopening = job.values(
+        job = sa.update(jobs).filter_by(id=job_id, is_removed=False)
+        reopening = job.where(~IS_OPEN, jobs.c.state != JobState.SUCCEEDED.value).values(
             state=JobState.QUEUED.value,
             finished_at=None,
             idle_seconds=jobs.c.idle_seconds + (time.time() - jobs.c.finished_at),
@@ -290,11 +281,11 @@ class Jobs:
             conclusion=None,
             deadline=None,
         )
-        unexpected, definition = results.c.job_id == job_id, self.definition(job_id)[0]
+        unexpected = results.c.job_id == job_id
+        definition, _ = self.definition(job_id)
         # A comparison depends on all that are compared, so all are decided anew.
-        if not any(
-            definition.is_compared(program, target) for _, program, target in definition.pairs()
-        ):
+        pairs = definition.pairs()
+        if not any(definition.is_compared(program, target) for _, program, target in pairs):
             unexpected &= ~results.c.as_expected | was_promoted(job_id)
         with self._database.writing() as connection:
             if (round := connection.scalar(reopening.returning(jobs.c.round))) is None:
@@ -324,7 +315,7 @@ class Jobs:
 
     @staticmethod
     def _close(connection: sa.Connection, job_id: str, state: JobState) -> bool:
-        """False if the job had ended already."""
+        """End a job in this state, and say whether it was still open."""
         ending = sa.update(jobs).filter_by(id=job_id).where(IS_OPEN)
         ended = connection.execute(ending.values(state=state.value, finished_at=time.time()))
         if ended.rowcount:
@@ -338,13 +329,12 @@ class Jobs:
         job, decided = read_definition(connection, job_id), decided_cases(connection, job_id)
         verdicts = closing_verdicts(job, failure, _known_functions(connection, job_id, job))
         noted = _with_notes(verdicts, open_notes(connection, job_id))
-        undecided = [each for each in noted if case_of(each.position) not in decided]
-        if sites := [site for each in read_findings(connection, job_id).values() for site in each]:
-            rows = connection.execute(
-                sa.select(*results.c["position", "body"]).filter_by(job_id=job_id)
-            )
-            so_far = {position: Result.model_validate_json(body) for position, body in rows}
-            undecided += closing_verdicts_elsewhere(job, so_far, sites, failure)
+        undecided = [each for each in noted if each.position.on_any_device not in decided]
+        if placements := list(chain(*read_findings(connection, job_id).values())):
+            query = sa.select(*results.c["position", "body"]).filter_by(job_id=job_id)
+            rows = connection.execute(query)
+            so_far = {Position.parse(at): Result.model_validate_json(body) for at, body in rows}
+            undecided += closing_verdicts_elsewhere(job, so_far, placements, failure)
         add_results(connection, ((job_id, each) for each in undecided))
 
     def _require_files(self, connection: sa.Connection, job_id: str, advice: str) -> None:

@@ -24,7 +24,7 @@ class LeaseState:
 
     @property
     def why_unready(self) -> str:
-        """Empty while work can start. Each pass renews the lease, so a stuck scheduler loses it."""
+        """Say why no work can start, if so. A stuck scheduler soon loses the lease."""
         return (self.pause or self.idle) if self.is_held else "No scheduler is running."
 
 
@@ -44,8 +44,7 @@ class Leases:
             lease.c.pause,
             lease.c.idle,
         )
-        with self._database.reading() as connection:
-            return LeaseState(*connection.execute(query).one())
+        return LeaseState(*self._database.read(query).one())
 
     def acquire(self, holder: str, *, as_server: bool = False) -> int | None:
         """The new term, if the lease was free. A refused server asks the holder to yield."""
@@ -71,9 +70,8 @@ class Leases:
         The row stays locked until the commit, so no successor can start before it: whatever
         the transaction writes, it writes as the holder.
         """
-        if not connection.execute(
-            self._renewal, {"held": term, "pause": pause, "idle": idle}
-        ).rowcount:
+        renewed = connection.execute(self._renewal, {"held": term, "pause": pause, "idle": idle})
+        if not renewed.rowcount:
             raise SupersededError(f"term {term} is over")
 
     def pause(self, term: int, reason: str) -> None:
@@ -81,5 +79,4 @@ class Leases:
             self.prove(connection, term, reason)
 
     def release(self, holder: str) -> None:
-        with self._database.writing() as connection:
-            connection.execute(sa.update(lease).filter_by(holder=holder).values(expires_at=0))
+        self._database.write(sa.update(lease).filter_by(holder=holder).values(expires_at=0))

@@ -11,10 +11,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
-from ireefleet.store.labels import has_labels, read_labels
+from ireefleet.store.database import StorePart
+from ireefleet.store.definitions import has_labels, read_labels, read_setup
 from ireefleet.store.schema import baseline_searches, jobs, results, speakers, tokens
-from ireefleet.store.setups import read_setup
 from ireefleet_jobs.base.outcomes import NO_VERDICT
 from ireefleet_jobs.changes.lines import (
     LineJob,
@@ -26,7 +25,8 @@ from ireefleet_jobs.changes.lines import (
     targets_of,
 )
 from ireefleet_jobs.resolve.job import Job
-from ireefleet_jobs.results.administration import ADMIN, BaselineFilter, Role
+from ireefleet_jobs.results.administration import ADMIN, Role
+from ireefleet_jobs.results.filters import BaselineFilter
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.spec.labels import (
@@ -161,7 +161,7 @@ def _trusted_by(job: LineJob) -> list[Condition]:
 def _before(
     connection: sa.Connection, job: LineJob, condition: Condition, authors: Sequence[Condition]
 ) -> list[LineJob]:
-    """Of the first authors who have any."""
+    """Find the earlier jobs of the first authors who have any."""
     for author in authors:
         found = line_jobs(connection, condition, author, _HAS_VERDICTS, jobs.c.number < job.number)
         if earlier := jobs_before(job, found):
@@ -223,10 +223,7 @@ def baselines_to_keep(connection: sa.Connection, pending: Sequence[int]) -> set[
     return kept
 
 
-class Lines:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Lines(StorePart):
     def previous(self, job_id: str) -> str | None:
         """Find the job before it in its line."""
         with self._database.reading() as connection:

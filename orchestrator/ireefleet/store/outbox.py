@@ -9,18 +9,17 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
-from ireefleet.store.labels import read_labels
+from ireefleet.store.database import StorePart
+from ireefleet.store.definitions import read_labels
 from ireefleet.store.schema import jobs, outbox, webhooks
 from ireefleet_jobs.base.errors import NotFoundError, RequestError
 from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.results.administration import Event, Webhook, WebhookSpec
 from ireefleet_jobs.results.report import JobState
-from ireefleet_jobs.results.webhooks import Event, Webhook, WebhookSpec
 from ireefleet_jobs.spec.labels import BRANCH, is_experiment
 
 _SPECS = sa.select(webhooks.c.spec)
@@ -86,12 +85,9 @@ def _add(
         connection.execute(sa.insert(outbox), rows)
 
 
-class Webhooks:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Webhooks(StorePart):
     def add(self, spec: WebhookSpec) -> str:
-        """Gives its secret, in the form that Standard Webhooks sets."""
+        """Register a webhook, and give its secret, in the form that Standard Webhooks sets."""
         secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
         row = {"name": spec.name, "spec": spec.model_dump_json(), "secret": secret}
         adding = self._database.insert_new(webhooks).returning(webhooks.c.name)
@@ -116,15 +112,14 @@ class Webhooks:
     def all(self) -> list[Webhook]:
         waiting = sa.select(sa.func.count()).where(outbox.c.webhook == webhooks.c.name)
         query = sa.select(webhooks, waiting.scalar_subquery().label("waiting"))
-        with self._database.reading() as connection:
-            rows = connection.execute(query.order_by(webhooks.c.name)).all()
+        rows = self._database.read(query.order_by(webhooks.c.name)).all()
         return [
             Webhook(
                 **spec.model_dump(exclude={"url"}),
                 host=urlsplit(spec.url).netloc.rpartition("@")[2],
                 waiting=row.waiting,
                 given_up=row.given_up,
-                last_try_at=row.last_try_at and datetime.fromtimestamp(row.last_try_at, UTC),
+                last_try_at=row.last_try_at,
                 last_error=row.last_error,
             )
             for row, spec in ((row, WebhookSpec.model_validate_json(row.spec)) for row in rows)
@@ -132,8 +127,7 @@ class Webhooks:
 
     def with_messages_due(self, now: float) -> Sequence[str]:
         is_due = sa.exists().where(outbox.c.webhook == webhooks.c.name, outbox.c.due_at <= now)
-        with self._database.reading() as connection:
-            return connection.scalars(sa.select(webhooks.c.name).where(is_due)).all()
+        return self._database.scalars(sa.select(webhooks.c.name).where(is_due))
 
     def claim(self, name: str, now: float, seconds: float) -> Message | None:
         """The webhook's oldest message that is due, which no other server gets for so long."""
@@ -156,12 +150,11 @@ class Webhooks:
             connection.execute(keeping.values(body=body, due_at=held_until))
 
     def drop(self, message: Message) -> None:
-        """One that turned out to have nothing to say."""
-        with self._database.writing() as connection:
-            connection.execute(sa.delete(outbox).filter_by(id=message.id))
+        """Delete a message that turned out to have nothing to say."""
+        self._database.write(sa.delete(outbox).filter_by(id=message.id))
 
     def record_try(self, message: Message, now: float, error: str, again_at: float | None) -> None:
-        """With no `again_at`, it is delivered, or with an error given up."""
+        """Record a try. With no `again_at`, the message is delivered, or with an error given up."""
         given_up = webhooks.c.given_up + int(bool(error) and again_at is None)
         state = {"last_try_at": now, "last_error": printable(error), "given_up": given_up}
         with self._database.writing() as connection:

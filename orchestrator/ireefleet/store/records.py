@@ -3,94 +3,76 @@
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
+from ireefleet.store.database import Database, StorePart
 from ireefleet.store.schema import (
     artifacts,
     attempts,
-    explanations,
     job_tasks,
     jobs,
     properties,
     results,
     task_artifacts,
     tasks,
+    workflow_results,
 )
 from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.faults import POLICIES, Fault, Owner
 from ireefleet_jobs.base.outcomes import Outcome, Step
 from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.protocol.building import Compiled, CompileRequest
 from ireefleet_jobs.protocol.records import StoredTaskRecord, TaskRecord
-from ireefleet_jobs.protocol.steps.compile import Compiled, CompileRequest
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, Result, Span
 
 _JITTER = 0.002
 """Seconds by which our reading of a node's clock may be off."""
 
 
-class TaskRecords:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class TaskRecords(StorePart):
     def attempts_of_job(self, job_id: str) -> list[AttemptLog]:
         own = tasks.c.id.in_(sa.select(job_tasks.c.task_id).filter_by(job_id=job_id))
         return self._attempts(own) + self._failure_to_handle(job_id)
 
     def attempts_of_result(self, result_id: str) -> list[AttemptLog] | None:
         query = sa.select(*results.c["job_id", "outcome", "task_ids"]).filter_by(id=result_id)
-        with self._database.reading() as connection:
-            if (row := connection.execute(query).first()) is None:
-                return None
+        if (row := self._database.read(query).first()) is None:
+            return None
         found = self._attempts(tasks.c.id.in_(json.loads(row.task_ids)))
         is_ours = row.outcome == Outcome.INTERNAL_ERROR
         return found + self._failure_to_handle(row.job_id) if is_ours else found
 
     def timeline(self, job_id: str) -> list[Span]:
         """The attempts that were made for the job, by their starts. The cache's make none."""
-        query = (
-            sa.select(
-                *tasks.c["label", "step"],
-                *attempts.c["node", "device_id", "outcome", "started_at", "finished_at"],
-            )
-            .join_from(job_tasks, tasks)
-            .join(attempts)
-            .where(job_tasks.c.job_id == job_id, ~job_tasks.c.cached)
-            .order_by(attempts.c.started_at)
-        )
-        spans, busy_until = [], dict[str, list[float]]()
-        with self._database.reading() as connection:
-            for task, step, node, device_id, outcome, start, end in connection.execute(query):
-                lanes, end = busy_until.setdefault(node, []), end or max(start, time.time())
-                lane = next(
-                    (i for i, until in enumerate(lanes) if until <= start + _JITTER), len(lanes)
-                )
-                start = min(end, max([start, *lanes[lane : lane + 1]]))
-                lanes[lane : lane + 1] = [end]
-                place = {"node": node, "lane": lane, "device_id": device_id}
-                spans.append(
-                    Span(
-                        task=task,
-                        step=step,
-                        outcome=outcome or "running",
-                        start=start,
-                        end=end,
-                        **place,
-                    )
-                )
+        columns = attempts.c["node", "device_id", "outcome", "started_at", "finished_at"]
+        query = sa.select(*tasks.c["label", "step"], *columns).join_from(job_tasks, tasks)
+        query = query.join(attempts).where(job_tasks.c.job_id == job_id, ~job_tasks.c.cached)
+        spans = []
+        busy_until = defaultdict[str, list[float]](list)
+        rows = self._database.read(query.order_by(attempts.c.started_at))
+        for task, step, node, device_id, outcome, start, end in rows:
+            lanes = busy_until[node]
+            end = end or max(start, time.time())
+            free = (index for index, until in enumerate(lanes) if until <= start + _JITTER)
+            lane = next(free, len(lanes))
+            start = min(end, max([start, *lanes[lane : lane + 1]]))
+            lanes[lane : lane + 1] = [end]
+            place = {"node": node, "lane": lane, "device_id": device_id}
+            outcome = outcome or "running"
+            spans.append(Span(task=task, step=step, outcome=outcome, start=start, end=end, **place))
         return spans
 
     def result(self, result_id: str) -> tuple[str, Result]:
-        """With its job's id."""
+        """Read a result, with its job's id."""
         query = sa.select(*results.c["job_id", "body"]).filter_by(id=printable(result_id))
         query = query.join(jobs).where(~jobs.c.is_removed)
-        with self._database.reading() as connection:
-            if (row := connection.execute(query).first()) is None:
-                raise NotFoundError(
-                    f"{result_id!r} is not a result. `ireefleet show JOB` has their ids."
-                )
+        if (row := self._database.read(query).first()) is None:
+            raise NotFoundError(
+                f"{result_id!r} is not a result. `ireefleet show JOB` has their ids."
+            )
         return row.job_id, Result.model_validate_json(row.body)
 
     def work_behind(self, result_id: str) -> list[TaskRecord]:
@@ -98,14 +80,12 @@ class TaskRecords:
         return self.work(self.tasks_behind(result_id))
 
     def tasks_behind(self, result_id: str) -> list[int]:
-        with self._database.reading() as connection:
-            ids = connection.scalar(sa.select(results.c.task_ids).filter_by(id=result_id))
+        ids = self._database.scalar(sa.select(results.c.task_ids).filter_by(id=result_id))
         return list(json.loads(ids or "[]"))
 
     def work(self, ids: Sequence[int]) -> list[TaskRecord]:
         query = sa.select(*tasks.c["id", "step", "request", "answer"]).where(tasks.c.id.in_(ids))
-        with self._database.reading() as connection:
-            rows = {row.id: row for row in connection.execute(query)}
+        rows = {row.id: row for row in self._database.read(query)}
         if rows.keys() != set(ids):
             raise NotFoundError("`gc` has removed the work behind this result. Run its job again.")
         return [StoredTaskRecord.model_validate(rows[id]._asdict()).parsed() for id in ids]
@@ -113,23 +93,19 @@ class TaskRecords:
     def attempts_of_tasks(self, ids: Sequence[int]) -> list[AttemptLog]:
         return self._attempts(tasks.c.id.in_(ids))
 
-    def latest_to_explain(self, result_id: str) -> str | None:
-        """The id of a job."""
-        query = sa.select(jobs.c.id).filter_by(is_removed=False).join(explanations)
-        query = query.where(explanations.c.result_id == result_id)
-        with self._database.reading() as connection:
-            latest: str | None = connection.scalar(
-                query.order_by(jobs.c.submitted_at.desc()).limit(1)
-            )
+    def latest_workflow_about(self, result_id: str, kind: str) -> str | None:
+        """Find the id of its job."""
+        query = sa.select(jobs.c.id).filter_by(is_removed=False).join(workflow_results)
+        query = query.filter_by(result_id=result_id, kind=kind).order_by(jobs.c.number.desc())
+        latest: str | None = self._database.scalar(query.limit(1))
         return latest
 
     def work_of_job(self, job_id: str) -> list[StoredTaskRecord]:
         query = sa.select(*tasks.c["step", "request", "answer"]).join_from(job_tasks, tasks)
         query = query.where(job_tasks.c.job_id == job_id, tasks.c.state == "done")
-        with self._database.reading() as connection:
-            return [
-                StoredTaskRecord.model_validate(row._asdict()) for row in connection.execute(query)
-            ]
+        return [
+            StoredTaskRecord.model_validate(row._asdict()) for row in self._database.read(query)
+        ]
 
     def module(self, digest: str) -> ArtifactRecord:
         """The first compile that gave the module with this digest."""
@@ -143,8 +119,7 @@ class TaskRecords:
             .where(task_artifacts.c.digest == printable(digest))
             .where(tasks.c.step == Step.COMPILE.value, attempts.c.outcome == "done")
         )
-        with self._database.reading() as connection:
-            row = connection.execute(query.order_by(tasks.c.id)).first()
+        row = self._database.read(query.order_by(tasks.c.id)).first()
         if row is None or Compiled.model_validate_json(row.answer).digest != digest:
             raise NotFoundError(f"{digest} is no module compiled here. Take a result's `artifact`.")
         request = CompileRequest.model_validate_json(row.request)
@@ -172,10 +147,9 @@ class TaskRecords:
 
     def _failure_to_handle(self, job_id: str) -> list[AttemptLog]:
         """The scheduler's own exception, which no attempt on a node has in its log."""
-        with self._database.reading() as connection:
-            job = connection.execute(
-                sa.select(*jobs.c["name", "traceback"]).filter_by(id=job_id)
-            ).one()
+        job = self._database.read(
+            sa.select(*jobs.c["name", "traceback"]).filter_by(id=job_id)
+        ).one()
         entry = AttemptLog(
             task=job.name,
             step="schedule",
@@ -193,22 +167,40 @@ class TaskRecords:
 
     def _attempts(self, condition: sa.ColumnElement[bool]) -> list[AttemptLog]:
         query = sa.select(*tasks.c["step", "label"], attempts).join_from(tasks, attempts)
-        with self._database.reading() as connection:
-            return [
-                AttemptLog(
-                    task=row.label,
-                    step=row.step,
-                    number=row.number,
-                    node=row.node,
-                    outcome=row.outcome or "running",
-                    seconds=row.finished_at and row.finished_at - row.started_at,
-                    message=row.message or "",
-                    command=row.command or "",
-                    log=row.log or "",
-                    code=row.code,
-                    owner=POLICIES[Fault(row.code)].owner if row.code else None,
-                )
-                for row in connection.execute(
-                    query.where(condition).order_by(tasks.c.id, attempts.c.number)
-                )
-            ]
+        return [
+            AttemptLog(
+                task=row.label,
+                step=row.step,
+                number=row.number,
+                node=row.node,
+                outcome=row.outcome or "running",
+                seconds=row.finished_at and row.finished_at - row.started_at,
+                message=row.message or "",
+                command=row.command or "",
+                log=row.log or "",
+                code=row.code,
+                owner=POLICIES[Fault(row.code)].owner if row.code else None,
+            )
+            for row in self._database.read(
+                query.where(condition).order_by(tasks.c.id, attempts.c.number)
+            )
+        ]
+
+
+def add_to_cache(database: Database, works: Mapping[str, TaskRecord]) -> None:
+    """Cache tasks by their keys, for a bundle. Failures stand too, as it can do nothing again."""
+    rows = [
+        {
+            "id": id,
+            "shared_key": key,
+            "step": work.request.step.value,
+            "label": "",
+            "state": "done",
+            "has_failed": work.answer.failure is not None,
+            "created_at": time.time(),
+            "request": work.request.model_dump_json(),
+            "answer": work.answer.model_dump_json(),
+        }
+        for id, (key, work) in enumerate(works.items(), start=1)
+    ]
+    database.write(sa.insert(tasks), rows)

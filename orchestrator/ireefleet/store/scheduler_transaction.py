@@ -12,14 +12,13 @@ import sqlalchemy as sa
 
 from ireefleet.store import Store
 from ireefleet.store.attempts import AttemptWriter, EndedAttempt
-from ireefleet.store.counters import CounterUpdates
 from ireefleet.store.database import in_batches
+from ireefleet.store.definitions import read_definition
 from ireefleet.store.devices import DeviceWriter
 from ireefleet.store.history import outdate_later_trends
-from ireefleet.store.jobs import IS_OPEN, SITES, add_child, read_findings
+from ireefleet.store.jobs import IS_OPEN, PLACEMENTS, add_child, read_findings
 from ireefleet.store.outbox import note_end_of_job
-from ireefleet.store.provisional import add_provisional, drop_provisional
-from ireefleet.store.results import add_results
+from ireefleet.store.results import add_provisional, add_results, drop_provisional
 from ireefleet.store.schema import (
     attempts,
     job_findings,
@@ -30,15 +29,14 @@ from ireefleet.store.schema import (
     task_artifacts,
     tasks,
 )
-from ireefleet.store.setups import read_definition
+from ireefleet.store.statistics import CounterUpdates
 from ireefleet_jobs.base.outcomes import INTERRUPTED, Step
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.devices.inventory import Site
+from ireefleet_jobs.devices.inventory import Placement
 from ireefleet_jobs.planning.flow import FallbackNote, Verdict
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.registry import request_type
-from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
+from ireefleet_jobs.protocol.records import REQUEST_TYPES
+from ireefleet_jobs.protocol.tasks import Answer, FinishedTask, TaskSpec
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.results.report import Conclusion, JobState
 
@@ -69,14 +67,14 @@ class KnownTask:
 
 
 def open_jobs(store: Store, *, for_server: bool) -> dict[str, int]:
-    """Each one's round, by id, the most urgent first. A server's jobs are left to a server."""
+    """Give each open job's round, the most urgent first. A server's jobs are left to a server."""
     with store.database.reading() as connection:
         rows = connection.execute(_OPEN_JOBS)
         return {id: round for id, round, via_server in rows if for_server or not via_server}
 
 
-def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Site]]]:
-    """Its definition, its submitter, and the findings of its earlier plans."""
+def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Placement]]]:
+    """Read a job's definition, its submitter, and the findings of its earlier plans."""
     with store.database.reading() as connection:
         job = read_definition(connection, job_id)
         submitter = connection.execute(
@@ -89,14 +87,15 @@ def read_job(store: Store, job_id: str) -> tuple[Job, str, dict[str, list[Site]]
 def scheduler_transaction(
     store: Store, term: int, idle: str = ""
 ) -> Iterator["SchedulerTransaction"]:
-    """One transaction. Raises `SupersededError` if the term is over.
+    """Open a transaction, or raise `SupersededError` if the term is over.
 
     `idle` is why the scheduler has nowhere to start work, if it has not.
     """
     with store.database.writing() as connection:
         store.leases.prove(connection, term, idle=idle)
         start = time.monotonic()
-        yield (transaction := SchedulerTransaction(store, connection, term))
+        transaction = SchedulerTransaction(store, connection, term)
+        yield transaction
         transaction.flush()
         if time.monotonic() - start > 1:
             store.leases.prove(connection, term, idle=idle)
@@ -114,7 +113,7 @@ class SchedulerTransaction:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """For one job's writes, which must not take the others' with them if they fail."""
+        """Keep one job's writes apart, so that their failure takes no other's with them."""
         self.attempts.flush()
         with self._store.database.all_or_nothing(self._connection):
             yield
@@ -185,14 +184,19 @@ class SchedulerTransaction:
             job = sa.update(jobs).where(jobs.c.id == sa.bindparam("job"))
             self._execute(job.values(unplanned=sa.bindparam("count")), rows)
 
-    def add_findings(self, job_id: str, findings: dict[str, list[Site]]) -> None:
-        for key, sites in findings.items():
-            row = {"job_id": job_id, "key": key, "sites": SITES.dump_json(sites).decode()}
+    def add_findings(self, job_id: str, findings: dict[str, list[Placement]]) -> None:
+        for key, placements in findings.items():
+            row = {"job_id": job_id, "key": key, "sites": PLACEMENTS.dump_json(placements).decode()}
             self._execute(self._store.database.insert_new(job_findings), row)
 
     def add_notes(self, job_id: str, notes: Iterable[FallbackNote]) -> None:
         rows = [
-            {**vars(note), "job_id": job_id, "task_ids": json.dumps(note.task_ids)}
+            vars(note)
+            | {
+                "job_id": job_id,
+                "position": str(note.position),
+                "task_ids": json.dumps(note.task_ids),
+            }
             for note in notes
         ]
         if rows:
@@ -211,7 +215,7 @@ class SchedulerTransaction:
     def add_results(
         self, job_id: str, round: int, verdicts: Sequence[Verdict], *, is_last: bool
     ) -> None:
-        """They are written with those of all other jobs, as the transaction ends."""
+        """Note results, which are written with those of all other jobs as the transaction ends."""
         self._verdicts.setdefault((job_id, round), []).extend(verdicts)
         if is_last:
             self._complete.add(job_id)
@@ -263,7 +267,7 @@ class SchedulerTransaction:
             own = own.where(job_tasks.c.job_id == job_id, job_tasks.c.key.in_(batch))
             for is_linked, query in ((False, shared), (True, own)):
                 for key, id, step, answer, node, device_id, created_at in self._execute(query):
-                    answer_type = request_type(Step(step)).answer_type
+                    answer_type = REQUEST_TYPES[Step(step)].answer_type
                     done = answer and FinishedTask(
                         id, answer_type.model_validate_json(answer), node, device_id
                     )
@@ -282,7 +286,7 @@ class SchedulerTransaction:
         return made
 
     def add_tasks(self, specs: dict[str, TaskSpec]) -> dict[str, int]:
-        """Their ids, which only the holder of the lease hands out."""
+        """Add tasks and give their ids, which only the holder of the lease hands out."""
         last = self._connection.scalar(sa.select(sa.func.max(tasks.c.id))) or 0
         ids = {key: id for id, key in enumerate(specs, start=last + 1)}
         rows = [
@@ -318,7 +322,7 @@ class SchedulerTransaction:
         return bool(self._execute(links).rowcount)
 
     def past_attempts(self, task_ids: Iterable[int]) -> dict[int, list[EndedAttempt]]:
-        """Of each one, in order."""
+        """Read the ended attempts of each task, in order."""
         past = defaultdict[int, list[EndedAttempt]](list)
         query = sa.select(*attempts.c["task_id", "outcome", "is_counted"])
         for batch in in_batches(task_ids):

@@ -17,7 +17,7 @@ from sqlalchemy import (
     types,
 )
 
-REVISION = "0008"
+REVISION = "0009"
 
 
 class Text(TypeDecorator[str]):
@@ -163,12 +163,14 @@ job_labels = Table(
     Index(None, "key", "value"),
 )
 
+# The results of earlier jobs that a workflow is about.
 # A result keeps its id when its job is retried, but not its row, so that is no foreign key.
-explanations = Table(
-    "explanations",
+workflow_results = Table(
+    "workflow_results",
     metadata,
     Column("result_id", Text, primary_key=True),
     Column("job_id", Text, ForeignKey("jobs.id"), primary_key=True),
+    Column("kind", Text, nullable=False),
 )
 
 job_artifacts = Table(

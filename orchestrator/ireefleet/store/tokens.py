@@ -1,17 +1,20 @@
-"""Tokens, of which only hashes are kept. They are random and long, so a plain hash is enough."""
+"""Tokens and browsers' sessions. Only hashes of their long, random secrets are kept."""
 
 import hashlib
+import hmac
 import secrets
 import time
 import unicodedata
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
-from ireefleet.store.schema import speakers, tokens
+from ireefleet.store.database import StorePart
+from ireefleet.store.schema import sessions, speakers, tokens
 from ireefleet_jobs.base.errors import NotFoundError, RequestError
 from ireefleet_jobs.base.text import is_one_line
 from ireefleet_jobs.results.administration import User
+
+LIFETIME = 14 * 86400
 
 
 def new_secret() -> str:
@@ -28,10 +31,7 @@ def _as_it_looks(name: str) -> str:
     return " ".join("".join(seen).split())
 
 
-class Tokens:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Tokens(StorePart):
     def add(self, user: User, secret: str) -> None:
         if user.name != (plain := _as_it_looks(user.name)):
             raise RequestError(
@@ -56,16 +56,13 @@ class Tokens:
 
     def revoke(self, name: str) -> None:
         with self._database.writing() as connection:
-            if (
-                not is_one_line(name)
-                or not connection.execute(sa.delete(tokens).filter_by(name=name)).rowcount
-            ):
+            removal = sa.delete(tokens).filter_by(name=name)
+            if not (is_one_line(name) and connection.execute(removal).rowcount):
                 raise NotFoundError(f"There is no token for {name!r}. See `ireefleet token list`.")
             connection.execute(sa.delete(speakers).filter_by(name=name))
 
     def users(self) -> list[User]:
-        with self._database.reading() as connection:
-            grants = connection.execute(sa.select(speakers).order_by(speakers.c.branch)).all()
+        grants = self._database.read(sa.select(speakers).order_by(speakers.c.branch)).all()
         return [
             user.replace(speaks_for=tuple(branch for name, branch in grants if name == user.name))
             for user in self._users(sa.true())
@@ -78,10 +75,37 @@ class Tokens:
         return next(iter(self._users(tokens.c.hash == hash)), None)
 
     def _users(self, condition: sa.ColumnElement[bool]) -> list[User]:
-        query = (
-            sa.select(*tokens.c["name", "role", "max_priority"])
-            .where(condition)
-            .order_by(tokens.c.name)
+        query = sa.select(*tokens.c["name", "role", "max_priority"]).where(condition)
+        query = query.order_by(tokens.c.name)
+        return [User.of(row._asdict()) for row in self._database.read(query)]
+
+
+class Sessions(StorePart):
+    def begin(self, name: str, token: str) -> str:
+        """Begin a session, and give its secret."""
+        secret = secrets.token_urlsafe(32)
+        now = time.time()
+        row = {"hash": hash_of(secret), "name": name, "seal": _seal(secret, hash_of(token))}
+        with self._database.writing() as connection:
+            connection.execute(sa.delete(sessions).where(sessions.c.expires_at < now))
+            connection.execute(sa.insert(sessions), row | {"expires_at": now + LIFETIME})
+        return secret
+
+    def end(self, secret: str) -> None:
+        self._database.write(sa.delete(sessions).filter_by(hash=hash_of(secret)))
+
+    def token_hash(self, secret: str, unstored_token: str | None) -> str | None:
+        """Give the hash of the token that a session was begun with, while both are good."""
+        query = sa.select(sessions.c.seal, tokens.c.hash).outerjoin_from(
+            sessions, tokens, sessions.c.name == tokens.c.name
         )
-        with self._database.reading() as connection:
-            return [User.of(row._asdict()) for row in connection.execute(query)]
+        query = query.where(sessions.c.hash == hash_of(secret), sessions.c.expires_at > time.time())
+        if (row := self._database.read(query).first()) is None:
+            return None
+        hashes = filter(None, (row.hash, unstored_token and hash_of(unstored_token)))
+        return next((h for h in hashes if hmac.compare_digest(row.seal, _seal(secret, h))), None)
+
+
+def _seal(secret: str, token_hash: str) -> str:
+    """Tie a session to its token. Without the cookie, it tells nothing of a weak token."""
+    return hmac.digest(secret.encode(), token_hash.encode(), "sha256").hex()

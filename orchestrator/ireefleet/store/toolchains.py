@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
+from ireefleet.store.database import StorePart
 from ireefleet.store.schema import artifacts, toolchains
 from ireefleet_jobs.base.errors import MissingFilesError
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain
@@ -13,10 +13,7 @@ def read_toolchains(connection: sa.Connection) -> list[RegisteredToolchain]:
     return [RegisteredToolchain.model_validate_json(body) for body in bodies]
 
 
-class Toolchains:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Toolchains(StorePart):
     def all(self) -> list[RegisteredToolchain]:
         with self._database.reading() as connection:
             return read_toolchains(connection)
@@ -33,5 +30,4 @@ class Toolchains:
             connection.execute(self._database.insert_or_replace(toolchains), row)
 
     def remove(self, name: str) -> None:
-        with self._database.writing() as connection:
-            connection.execute(sa.delete(toolchains).filter_by(name=name))
+        self._database.write(sa.delete(toolchains).filter_by(name=name))

@@ -1,20 +1,19 @@
 """Reading jobs: their summaries, their progress and their reports."""
 
 import time
-from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from ireefleet.store.database import Database
+from ireefleet.store.database import StorePart
+from ireefleet.store.definitions import has_labels, read_labels, read_setup
 from ireefleet.store.history import History
 from ireefleet.store.jobs import open_notes
-from ireefleet.store.labels import has_labels, read_labels
 from ireefleet.store.schema import job_tasks, jobs, results, tasks
-from ireefleet.store.setups import read_setup
 from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.text import is_one_line
-from ireefleet_jobs.results.administration import JobFilter
+from ireefleet_jobs.results.causes import group_failures
+from ireefleet_jobs.results.filters import JobFilter
 from ireefleet_jobs.results.report import (
     Conclusion,
     JobState,
@@ -25,7 +24,6 @@ from ireefleet_jobs.results.report import (
     StepCount,
 )
 from ireefleet_jobs.results.setup import Setup
-from ireefleet_jobs.results.triage import group_failures
 from ireefleet_jobs.spec.labels import parse_labels
 
 _NEWEST_FIRST = (jobs.c.number.desc(), jobs.c.id.desc())
@@ -34,12 +32,9 @@ _NEWEST_FIRST = (jobs.c.number.desc(), jobs.c.id.desc())
 _STATE = sa.select(*jobs.c["state", "submitted_at"]).where(jobs.c.id == sa.bindparam("job"))
 
 
-class JobViews:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class JobViews(StorePart):
     def find(self, reference: str, user: str = "") -> str:
-        """By its id, else by its name, else by the start of its id.
+        """Find a job by its id, else by its name, else by the start of its id.
 
         A name means the user's own latest job of that name, and only with none another's.
         """
@@ -49,12 +44,11 @@ class JobViews:
             (jobs.c.name == reference, 1),
             (jobs.c.id.startswith(reference, autoescape=True), 2),
         )
-        with self._database.reading() as connection:
-            for condition, limit in ways if reference and is_one_line(reference) else ():
-                query = sa.select(jobs.c.id).where(condition, ~jobs.c.is_removed)
-                query = query.order_by(*_NEWEST_FIRST).limit(limit)
-                if len(found := connection.scalars(query).all()) == 1:
-                    return str(found[0])
+        for condition, limit in ways if reference and is_one_line(reference) else ():
+            query = sa.select(jobs.c.id).where(condition, ~jobs.c.is_removed)
+            query = query.order_by(*_NEWEST_FIRST).limit(limit)
+            if len(found := self._database.scalars(query)) == 1:
+                return str(found[0])
         raise NotFoundError(
             f"{reference!r} is not a job, or fits several. `ireefleet jobs` lists them."
         )
@@ -63,15 +57,13 @@ class JobViews:
         return self.poll(job_id)[0]
 
     def poll(self, job_id: str) -> tuple[JobState, float]:
-        """With the seconds until it is worth asking again: a small share of the job's age."""
-        with self._database.reading() as connection:
-            state, submitted_at = connection.execute(_STATE, {"job": job_id}).one()
+        """Give a job's state, and the seconds until it is worth asking again."""
+        state, submitted_at = self._database.read(_STATE, {"job": job_id}).one()
         return JobState(state), min(0.125, max(0.008, (time.time() - submitted_at) / 80))
 
     def origin(self, job_id: str) -> str:
         """The file or folder that it is named after. Empty if its name was stated."""
-        with self._database.reading() as connection:
-            return connection.scalar(sa.select(jobs.c.origin).filter_by(id=job_id)) or ""
+        return self._database.scalar(sa.select(jobs.c.origin).filter_by(id=job_id)) or ""
 
     def setup(self, job_id: str) -> Setup:
         with self._database.reading() as connection:
@@ -99,13 +91,7 @@ class JobViews:
         return self._summaries(conditions, wanted.limit)
 
     def report(self, job_id: str) -> Report:
-        with self._database.reading() as connection:
-            # The state comes first: once it says finished, every result is there to be read.
-            job = connection.execute(
-                sa.select(
-                    *jobs.c["name", "state", "waiting", "conclusion", "toolchains"]
-                ).filter_by(id=job_id)
-            ).one()
+        job = self._database.read(sa.select(jobs).filter_by(id=job_id)).one()
         previous, traced = History(self._database).trace(job_id)
         with self._database.reading() as connection:
             its_toolchain = connection.scalar(sa.select(jobs.c.toolchains).filter_by(id=previous))
@@ -144,11 +130,7 @@ class JobViews:
         running = sa.select(tasks.c.step + " " + tasks.c.label).join_from(job_tasks, tasks)
         running = running.where(job_tasks.c.job_id == job_id, tasks.c.state == "running")
         with self._database.reading() as connection:
-            job = connection.execute(
-                sa.select(*jobs.c["state", "waiting", "conclusion", "unplanned"]).filter_by(
-                    id=job_id
-                )
-            ).one()
+            job = connection.execute(sa.select(jobs).filter_by(id=job_id)).one()
             counts = _count_tasks(connection, job_id)
             notes = _notes(connection, job_id, job.state)
             labels = list(connection.scalars(running.order_by(tasks.c.id).limit(8)))
@@ -170,37 +152,15 @@ class JobViews:
     def _summaries(self, conditions: list[sa.ColumnElement[bool]], limit: int) -> list[JobSummary]:
         count = sa.select(sa.func.count()).where(results.c.job_id == jobs.c.id)
         query = sa.select(
-            *jobs.c[
-                "id",
-                "name",
-                "state",
-                "priority",
-                "submitter",
-                "waiting",
-                "submitted_at",
-                "finished_at",
-                "is_pinned",
-                "idle_seconds",
-            ],
+            *(column for column in jobs.c if column.name in JobSummary.model_fields),
             count.scalar_subquery().label("results"),
             count.where(~results.c.as_expected).scalar_subquery().label("unexpected"),
         )
+        query = query.where(*conditions).order_by(*_NEWEST_FIRST).limit(limit)
         with self._database.reading() as connection:
-            rows = connection.execute(
-                query.where(*conditions).order_by(*_NEWEST_FIRST).limit(limit)
-            ).all()
+            rows = connection.execute(query).all()
             labels = read_labels(connection, (row.id for row in rows))
-            return [
-                JobSummary.model_validate(
-                    row._asdict()
-                    | {
-                        "submitted_at": _time(row.submitted_at),
-                        "finished_at": _time(row.finished_at),
-                        "labels": labels[row.id],
-                    }
-                )
-                for row in rows
-            ]
+        return [JobSummary(**row._asdict(), labels=labels[row.id]) for row in rows]
 
 
 def _conclusion(stored: str | None) -> Conclusion | None:
@@ -217,7 +177,3 @@ def _count_tasks(connection: sa.Connection, job_id: str) -> dict[tuple[str, str,
     query = sa.select(*groups, sa.func.count()).join_from(job_tasks, tasks).group_by(*groups)
     rows = connection.execute(query.where(job_tasks.c.job_id == job_id))
     return {(step, state, cached): count for step, state, cached, count in rows}
-
-
-def _time(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)

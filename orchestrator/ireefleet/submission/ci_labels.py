@@ -21,7 +21,7 @@ def ci_labels(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _of_github(environment: Mapping[str, str]) -> dict[str, str | None]:
-    """In a pull request, the commit is the one that merges it, which is what was tested."""
+    """Read GitHub's labels. A pull request's commit is its merge, which is what was tested."""
     get = environment.get
     kind, _, name = get("GITHUB_REF", "").removeprefix("refs/").partition("/")
     head = get("GITHUB_HEAD_REF")
@@ -42,7 +42,7 @@ def _of_github(environment: Mapping[str, str]) -> dict[str, str | None]:
 
 
 def _of_a_request_in_disguise(environment: Mapping[str, str], branch: str) -> dict[str, str | None]:
-    """These runs test a pull request, though their ref is that of a branch."""
+    """Give the labels of a run that tests a pull request, though its ref is that of a branch."""
     if queued := re.fullmatch(rf"{MERGE_QUEUE}(.+)/(?:pr-(\d+)-)?[^/]*", branch):
         return {BRANCH: None, BASE: queued[1], PULL_REQUEST: queued[2] or "queued"}
     event: dict[str, Any] = {}

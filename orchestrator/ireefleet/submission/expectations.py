@@ -10,9 +10,14 @@ import tomlkit
 
 from ireefleet.base.saving import replacing
 from ireefleet.submission.sources import read_parts
-from ireefleet.submission.suites.config import FAILURE_LISTS, SuiteConfig, read_configs, tails_of
+from ireefleet.submission.suites.config import (
+    FAILURE_LISTS,
+    SuiteConfig,
+    edit_list,
+    read_configs,
+    tails_of,
+)
 from ireefleet.submission.suites.discovery import default_name
-from ireefleet.submission.suites.list_editing import edit_list
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, Step, is_failure
 from ireefleet_jobs.base.text import counted, encoding_of
 from ireefleet_jobs.results.report import Result
@@ -48,7 +53,7 @@ def _update_config(
     depths = Counter(tail.count("/") for each in config.lists.values() for tail in each)
 
     def spelled(name: str) -> str:
-        """As deep as the other entries are, and deep enough to mean no other case."""
+        """Spell a case as deep as the other entries are, and deep enough to mean no other."""
         depth = max([name.count("/"), *(depth for depth, _ in depths.most_common(1))])
         return next(
             (t for t in tails[name] if t.count("/") >= depth and owners[t] == 1), tails[name][-1]
@@ -59,7 +64,8 @@ def _update_config(
         if target == config.target.label and name in tails:
             steps = {Step.COMPILE if s is Step.IMPORT else s for s in map(_failing_step, group)}
             if len(steps) == 1 and steps <= {None, *FAILURE_LISTS}:
-                failing[name], tried[name] = steps.pop(), _furthest_step(group)
+                failing[name] = steps.pop()
+                tried[name] = _furthest_step(group)
             else:
                 unlisted += sum(not result.as_expected for result in group)
     text, tally = config.text, Counter(unlisted=unlisted)
@@ -81,7 +87,9 @@ def _update_config(
 
 
 def _update_job_file(file: JobFile, results: Sequence[Result], import_only: bool) -> str:
-    is_toml, spec, tally = file.path.suffix.lower() == ".toml", file.spec(), Counter[str]()
+    is_toml = file.path.suffix.lower() == ".toml"
+    spec = file.spec()
+    tally = Counter[str]()
     document: Any = tomlkit.parse(file.text) if is_toml else json.loads(file.text)
     programs = dict(zip(map(default_name, spec.program), _listed(document["program"]), strict=True))
     targets = {target.label for target in spec.target or (Target(),) if not target.sweep}
@@ -102,7 +110,7 @@ def _update_job_file(file: JobFile, results: Sequence[Result], import_only: bool
 
 
 def _by_pair(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
-    """Only the pairs that all say something of their program."""
+    """Group results by program and target, leaving out each group that has one with no verdict."""
     pairs: dict[tuple[str, str], list[Result]] = {}
     for result in results:
         pairs.setdefault((result.program, result.target), []).append(result)
@@ -129,8 +137,9 @@ def _failing_step(result: Result) -> Step | None:
 
 
 def _listings(program: Any, results: Sequence[Result]) -> Iterator[tuple[Any, Step | None]]:
-    """Each table of a program with what it should list: the program's own where all agree."""
-    cases, steps = _listed(program.get("case", [])), {_failing_step(each) for each in results}
+    """Yield each table of a program with what it should list: its own where all cases agree."""
+    cases = _listed(program.get("case", []))
+    steps = {_failing_step(each) for each in results}
     names = list(dict.fromkeys(result.case for result in results))
     if len(names) != len(cases):  # Some were left out, so only their own names can tell.
         names = [case.get("name") or case.get("function") for case in cases]
@@ -169,7 +178,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _save(path: Path, text: str, tally: Counter[str]) -> str:
-    """In the encoding, and with the line ends and the mode, that the file had."""
+    """Save a file in the encoding, and with the line ends and the mode, that it had."""
     rest = ""
     if tally["unlisted"]:
         rest = (

@@ -78,7 +78,7 @@ class HubSource:
         return shlex.join(["hf", "download", self.repository, file, *revision, "--local-dir", "."])
 
     def fetch(self) -> tuple[list[Path], str]:
-        """Its files, of which the first is the model's file or config, and its full name."""
+        """Fetch its files, the model's file or config first, and give them with its full name."""
         try:
             import huggingface_hub as hub
         except ImportError:
@@ -103,7 +103,7 @@ class HubSource:
         return weights
 
     def _names(self, commit: str | None, snapshot: Path | None = None) -> list[str]:
-        """With no network, what the cache has of that commit."""
+        """List a commit's files, or with no network, those that the cache has."""
         import huggingface_hub as hub
 
         try:
@@ -115,7 +115,7 @@ class HubSource:
             return [str(each.relative_to(snapshot)) for each in snapshot.rglob("*")]
 
     def _refuse_remote_code(self, config_path: Path) -> None:
-        """Before its weights are fetched. Only the node can tell, if this machine cannot."""
+        """Refuse a model that needs its own code before we fetch its weights, if we can tell."""
         config = json.loads(config_path.read_bytes())
         if not config.get("auto_map"):
             return

@@ -30,23 +30,29 @@ def _save(model: Any, stem: Path, calls: Callable[[], Sequence[InputTypes]]) -> 
     """Whoever holds a live model has imported its framework already."""
     loaded = sys.modules.get
     if (keras := loaded("keras")) and isinstance(model, keras.Model):
-        model.export(str(path := stem.with_name(model.name)), verbose=False)
+        path = stem.with_name(model.name)
+        model.export(str(path), verbose=False)
     elif (tf := loaded("tensorflow")) and isinstance(model, tf.Module):
-        tf.saved_model.save(model, str(path := stem))
+        path = stem
+        tf.saved_model.save(model, str(path))
     elif (onnx := loaded("onnx")) and isinstance(model, onnx.ModelProto):
-        _save_onnx(onnx, model, path := stem.with_name("model.onnx"))
+        path = stem.with_name("model.onnx")
+        _save_onnx(onnx, model, path)
     elif (torch := loaded("torch")) and isinstance(model, torch.export.ExportedProgram):
         from ireefleet_workers.frontends.torch.exporting import save_program
 
-        save_program(model, path := stem.with_name("model.pt2"))
+        path = stem.with_name("model.pt2")
+        save_program(model, path)
     elif torch and _is_pytorch(model, torch):
         from ireefleet_workers.frontends.torch.exporting import save_module
 
-        save_module(model, calls(), path := stem.with_suffix(".pt2"))
+        path = stem.with_suffix(".pt2")
+        save_module(model, calls(), path)
     elif (jax := loaded("jax")) and (callable(model) or isinstance(model, jax.export.Exported)):
-        from ireefleet_workers.frontends.jax.exporting import save_function
+        from ireefleet_workers.frontends.jax import save_function
 
-        save_function(model, calls(), path := stem.with_suffix(".jaxexport"))
+        path = stem.with_suffix(".jaxexport")
+        save_function(model, calls(), path)
     else:
         raise _NotAModelError(
             "a source is a path, MLIR text, a tf.Module, a Keras model, a torch.nn.Module, an "
@@ -73,5 +79,6 @@ def _save_onnx(onnx: Any, model: Any, path: Path) -> None:
     if sum(len(each.raw_data) for each in model.graph.initializer) < 1 << 30:
         onnx.save(model, path)
     else:
-        (copy := onnx.ModelProto()).CopyFrom(model)
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
         onnx.save(copy, path, save_as_external_data=True, location="model.data")

@@ -14,9 +14,9 @@ from ireefleet.submission.live_models import save_live_model
 from ireefleet_jobs.base.errors import at, forgiving, suggest
 from ireefleet_jobs.base.value import Digest, digest_of_file
 from ireefleet_jobs.iree.flags import split_flags, with_file
-from ireefleet_jobs.resolve.cases import input_types_of, resolve_calls, stated_input_types
+from ireefleet_jobs.resolve.context import Uploads
 from ireefleet_jobs.resolve.job import InputTypes
-from ireefleet_jobs.resolve.uploads import Uploads
+from ireefleet_jobs.resolve.programs import input_types_of, resolve_calls, stated_input_types
 from ireefleet_jobs.spec.frontends import (
     HUB_CONFIG,
     HUB_PREFIX,
@@ -24,14 +24,7 @@ from ireefleet_jobs.spec.frontends import (
     is_mlir_text,
     split_source,
 )
-from ireefleet_jobs.spec.job_spec import (
-    Call,
-    Case,
-    JobSpec,
-    Program,
-    Reference,
-    Target,
-)
+from ireefleet_jobs.spec.job_spec import Call, Case, JobSpec, Program, Reference, Target
 from ireefleet_jobs.spec.jobfile import read_text
 from ireefleet_jobs.spec.tensors import Formula, Random
 from ireefleet_jobs.tensors.lazy import np
@@ -133,11 +126,12 @@ class FilePacker:
         return owner.replace(reference=Reference(function=function))
 
     def _fetched(self, program: Program) -> Program:
-        """With a folder of links to just the files of this model, whatever else the cache has."""
+        """Fetch a hub's model, as a folder of links to its own files in the cache."""
         wanted = HubSource.parse(program.source)
         wanted.require_only_data(program.frontend)
         paths, origin = wanted.fetch()
-        (folder := self._new_folder() / wanted.repository.rpartition("/")[2]).mkdir()
+        folder = self._new_folder() / wanted.repository.rpartition("/")[2]
+        folder.mkdir()
         for path in paths:
             (folder / path.name).symlink_to(path)
         source = folder / paths[0].name if wanted.file else folder
@@ -252,7 +246,8 @@ class FilePacker:
             self.paths[self.files[path]] = path
 
     def _new_folder(self) -> Path:
-        (folder := self.scratch / uuid.uuid4().hex).mkdir()
+        folder = self.scratch / uuid.uuid4().hex
+        folder.mkdir()
         return folder
 
 
@@ -285,12 +280,12 @@ def _runs(program: Program, spec: JobSpec) -> bool:
 
 
 def locate(written: str, base: Path) -> str:
-    """Without following links, which would lead away from a model's name and neighbours."""
+    """Make a path absolute without following links, which would lead away from its neighbours."""
     return os.path.abspath(os.path.join(base, os.path.expanduser(written)))
 
 
 def flags_from(flags: Sequence[str], base: Path) -> list[str]:
-    """With each `@FILE` replaced by its flags, and the files that flags read by full paths."""
+    """Replace each `@FILE` by its flags, and make the paths of files that flags read absolute."""
     expanded = []
     for flag in flags:
         lines = (

@@ -72,7 +72,8 @@ def _part_of(source: Source) -> SpecPart:
     if isinstance(source, JobSpec):
         is_named = source.name or not source.program or source.program[0].name
         return SpecPart(source, origin="" if is_named else _origin_of(source.program[0].source))
-    spec = (file := JobFile.read(Path(source))).spec()
+    file = JobFile.read(Path(source))
+    spec = file.spec()
     if spec.name:
         return SpecPart(spec, file)
     return SpecPart(spec.replace(name=as_name(file.path.stem)), file, _origin_of(source))
@@ -181,7 +182,7 @@ def _spelled(types: InputTypes) -> tuple[str, ...] | dict[str, str]:
 
 
 def _merge(specs: Sequence[JobSpec]) -> JobSpec:
-    """One job in which each program keeps the targets, the limits and the settings of its spec."""
+    """Merge specs into one, in which each program keeps its targets, limits and settings."""
     if not specs:
         raise RequestError("There is nothing to submit. Give a job file or a model.")
     if len(specs) == 1:

@@ -11,7 +11,7 @@ from support import CASES
 def test_quick_commands_import_neither_ray_nor_a_framework(cli, command):
     traced = cli("-X", "importtime", "-m", "ireefleet", command, program=sys.executable)
     imported = set(re.findall(r"\| +(\w+)", traced.stderr))
-    assert "typer" in imported
+    assert "cyclopts" in imported
     assert imported.isdisjoint({"ray", "tensorflow", "iree", "ml_dtypes"})
 
 

@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from services import Server, answers, free_ports
 from support import CASES, IREEFLEET, adds, eventually, temporary_folder
 
-from ireefleet.cli.help import EXAMPLES
+from ireefleet.cli import COMMANDS
 
 LONG = "bert_encoder_layer_11_attention_self_query_MatMul_output_0_QuantizeLinear_模型_fused_v2"
 CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -100,7 +100,7 @@ def test_every_command_fits_80_columns(tmp_path):
     serving[0].terminate()
     too_wide["serve"] = [each for each in lines_of(*serving) if cell_len(each) > 80]
     assert {line: wide for line, wide in too_wide.items() if wide} == {}
-    assert set(EXAMPLES) - tried == {"", "serve"}
+    assert {path for each in COMMANDS.values() for path in each} - tried == {"serve"}
 
 
 def test_a_large_job_shows_its_causes_and_what_to_run_and_a_pipe_gets_its_rows(cli, tmp_path):
@@ -125,10 +125,11 @@ def test_bash_completes_commands_options_and_jobs(cli, tmp_path):
     (tmp_path / "a.mlir").write_text(adds(1.0))
     for name in ("nightly", "night $(touch ran)"):
         cli("submit", "a.mlir", "--name", name)
-    script = f"""source <({IREEFLEET} --show-completion; :)
+    script = f"""source <({IREEFLEET} --show-completion bash)
+    PATH=$(dirname {IREEFLEET}):$PATH
     for line in 'ex' 'run --base' 'show nig' 'devices dr' 'run --target vu'; do
       COMP_WORDS=(ireefleet $line); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
-      _ireefleet_completion {IREEFLEET}; echo "${{COMPREPLY[*]}}"
+      _ireefleet; echo "${{COMPREPLY[*]}}"
     done"""
     done = cli("-c", script, program="bash")
     assert done.stdout.split("\n")[:-1] == ["explain", "--baseline", "nightly", "drain", "vulkan"]

@@ -17,7 +17,7 @@ from standin import MANY, Gpus, twice
 from support import CASES, EXAMPLES, Cli, adds, eventually, job_of, require
 
 from ireefleet import Report, RequestError
-from ireefleet.bundle.device_check import write_device_check
+from ireefleet.bundle.making import write_device_check
 from ireefleet.bundle.packages import THIS_PYTHON
 from ireefleet.reports.files import zipped
 

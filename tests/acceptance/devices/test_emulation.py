@@ -10,7 +10,7 @@ from boards import require_qemu
 from support import CASES, adds, job_of, only
 
 from ireefleet.reports.formats import FORMATS
-from ireefleet_workers.attached import emulators
+from ireefleet_workers.attached.devices import USUAL_EMULATOR, emulator_command, emulator_lack
 from ireefleet_workers.base.software import RUNTIME
 
 RIGHT = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
@@ -77,7 +77,7 @@ def test_the_reproducer_asks_for_the_runtime_and_then_shows_the_failure(
     result = only(run(job_of(adds(1.0), RIGHT | {"expect": ["2xf32=2 4"]}, target=EMULATED)))
     fleet.reproduce(result.id, tmp_path / "repro")
     tool = next(fleet_home.glob(f"node/toolchains/*-aarch64/{RUNTIME}/iree-run-module"))
-    runtime = " ".join([*emulators.command_of(emulators.USUAL), str(tool)])
+    runtime = " ".join([*emulator_command(USUAL_EMULATOR), str(tool)])
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     ended = [
         subprocess.run([tmp_path / "repro/repro.sh"], env=path | more, capture_output=True)
@@ -103,4 +103,4 @@ def test_an_attached_emulator_has_its_own_cpu_and_tools(cli, run, fleet_home):
 
 def test_a_machine_without_qemu_is_told_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
-    assert emulators.lack(emulators.USUAL).endswith("apt install qemu-user-static")
+    assert emulator_lack(USUAL_EMULATOR).endswith("apt install qemu-user-static")

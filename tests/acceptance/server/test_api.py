@@ -15,11 +15,7 @@ import trustme
 from services import Server, suspend
 from support import CASES, adds, eventually, job_of, only
 
-from ireefleet import (
-    Fleet,
-    ForbiddenError,
-    UnavailableError,
-)
+from ireefleet import Fleet, ForbiddenError, UnavailableError
 
 ONE_TWO = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 FOREVER = job_of(CASES / "spin.mlir", {"inputs": ["i32=0"]}, limits={"run_timeout": "1h"})

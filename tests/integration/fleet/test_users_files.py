@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from support import EXAMPLES, adds
 
-from ireefleet.cli import output
+from ireefleet.cli import causes, outputs, run
 from ireefleet.store import garbage
 from ireefleet_jobs.results.administration import Retention
 
@@ -36,7 +36,7 @@ def files(tmp_path):
         ("compare --html a.mlir b.mlir --flag-set=-O1", "a.mlir would be overwritten"),
         ("inspect --json a.mlir b.mlir", "a.mlir would be overwritten"),
         ("devices bundle b.mlir.pyz --json a.mlir b.mlir", "a.mlir would be overwritten"),
-        ("run a.mlir --junit F --json ./F", "--junit and --json both name F"),
+        ("run a.mlir --junit F --json ./F", "--json and --junit both name F"),
         ("diff old.json new.json --json old.json", "would overwrite the report"),
         ("gc --older-than 30", "seconds or days"),
         ("gc --results-older-than 6M", "6 minutes or 6 months"),
@@ -96,14 +96,15 @@ def test_imported_mlir_never_replaces_what_was_written_or_edited_by_hand(fleet_c
 
 def test_a_jobs_files_outlive_the_command_that_waits_for_it(cli, own_home, tmp_path, monkeypatch):
     """`gc` runs at the worst moment: after each job has ended, and before its files are fetched."""
-    wait = output.wait_showing_progress
+    wait = outputs.wait_showing_progress
 
     def wait_and_collect(job):
         report = wait(job)
-        garbage.collect(job._transport.store, Retention(older_than=0, results_older_than=0))
+        garbage.collect(job._api.store, Retention(older_than=0, results_older_than=0))
         return report
 
-    monkeypatch.setattr(output, "wait_showing_progress", wait_and_collect)
+    for module in (run, causes):
+        monkeypatch.setattr(module, "wait_showing_progress", wait_and_collect)
     wrong = ("--input", "2xf32=1", "--expect", "2xf32=5")
     done = cli("run", "a.mlir", *ON_VMVX, *wrong, "--out", "build", "--explain")
     assert done.returncode == 1, done.stderr

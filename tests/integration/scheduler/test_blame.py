@@ -7,7 +7,7 @@ from support import adds, job_of, only
 from ireefleet.executors.events import NodeJoined, NodeLeft
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import CodeTarget, Device
-from ireefleet_jobs.protocol.steps.verify import Verified
+from ireefleet_jobs.protocol.running import Verified
 
 PASSED = Verified(compared=True)
 CRASHED = Verified(failure=Failure.of(Fault.CRASH, "It died."))

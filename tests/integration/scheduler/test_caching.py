@@ -5,11 +5,11 @@ from stage import COMPILED, IMPORTED, VMVX, Stage, node
 from support import adds, job_of, only
 
 from ireefleet.executors.events import OrderReplied
-from ireefleet.scheduler import engine, open_jobs
 from ireefleet.store.artifacts import INLINE_LIMIT
 from ireefleet_jobs.base.faults import POLICIES, Fault, Owner, Retry
 from ireefleet_jobs.base.outcomes import NO_VERDICT
-from ireefleet_jobs.protocol.orders import Reply
+from ireefleet_jobs.protocol.building import CompileRequest
+from ireefleet_jobs.protocol.tasks import Reply
 from ireefleet_jobs.tensors.signatures import Function, parse_arguments
 
 
@@ -26,9 +26,9 @@ def test_only_the_programs_own_failures_are_verdicts_and_only_diagnostics_are_ca
     assert POLICIES.keys() == set(Fault)
     assert [code for code, policy in POLICIES.items() if policy.is_cached] == [Fault.DIAGNOSTIC]
     for policy in POLICIES.values():
-        is_programs = policy.owner is Owner.PROGRAM
-        assert policy.outcome is None or (policy.outcome in NO_VERDICT) != is_programs
-        assert not (is_programs and policy.retry in (Retry.FREE, Retry.COUNTED))
+        blames_program = policy.owner is Owner.PROGRAM
+        assert policy.outcome is None or (policy.outcome in NO_VERDICT) != blames_program
+        assert not (blames_program and policy.retry in (Retry.FREE, Retry.COUNTED))
 
 
 @pytest.mark.parametrize(
@@ -79,14 +79,13 @@ def test_a_timeout_without_the_cache_leaves_a_cached_module(stage, submit):
     assert stage.step() == []
 
 
-def test_another_build_of_ireefleet_uses_nothing_that_this_one_cached(stage, submit, monkeypatch):
+def test_a_new_revision_of_a_step_uses_nothing_that_it_cached_before(stage, submit, monkeypatch):
     submit(compile_only())
     stage.answer(stage.up_to_compile(), COMPILED)
-    for module in (engine, open_jobs):
-        monkeypatch.setattr(module, "own_build", lambda: "with a fix")
+    monkeypatch.setattr(CompileRequest, "revision", CompileRequest.revision + 1)
     stage.restart()
     submit(compile_only())
-    assert stage.up_to_compile().request.step == "compile"
+    assert [order.request.step for order in stage.step()] == ["compile"]
 
 
 def test_cached_artifacts_are_checked_outside_the_transaction(stage, store, submit, monkeypatch):

@@ -5,8 +5,8 @@ from support import adds, job_of, only
 from ireefleet.executors.events import NodeJoined, NodeLeft, NodesProbed
 from ireefleet.scheduler.retries import MOST_LOSSES
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.protocol.steps.compile import Compiled
-from ireefleet_jobs.protocol.steps.verify import Verified
+from ireefleet_jobs.protocol.building import Compiled
+from ireefleet_jobs.protocol.running import Verified
 
 
 @pytest.fixture

@@ -7,9 +7,8 @@ from support import adds, job_of, only
 from ireefleet.executors.events import OrderReplied
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.devices.inventory import Device
-from ireefleet_jobs.protocol.device_check import DeviceChecked
-from ireefleet_jobs.protocol.orders import Reply
-from ireefleet_jobs.protocol.steps.verify import Verified
+from ireefleet_jobs.protocol.running import DeviceChecked, Verified
+from ireefleet_jobs.protocol.tasks import Reply
 
 VULKAN = {"device": "vulkan"}
 NO_ROOM = Failure.of(Fault.MEMORY_REFUSED, "RESOURCE_EXHAUSTED.")

@@ -9,7 +9,7 @@ from support import adds, job_of, only
 from ireefleet.executors.events import NodeJoined, NodeLeft, OrderWaits
 from ireefleet.scheduler.retries import MOST_LOSSES
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.protocol.steps.verify import Verified
+from ireefleet_jobs.protocol.running import Verified
 
 PASSED = Verified(compared=True)
 READ_ONLY = "It cannot write in /disk: Read-only file system."

@@ -9,7 +9,7 @@ from ireefleet.executors.events import OrderReplied
 from ireefleet.scheduler import task_table
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.planning import pipeline
-from ireefleet_jobs.protocol.orders import Reply
+from ireefleet_jobs.protocol.tasks import Reply
 
 POISON = "poison"
 

@@ -20,8 +20,8 @@ from ireefleet.store.database import SupersededError
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import PreparedSubmission
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.protocol.orders import Reply
-from ireefleet_jobs.protocol.steps.verify import Verified
+from ireefleet_jobs.protocol.running import Verified
+from ireefleet_jobs.protocol.tasks import Reply
 from ireefleet_jobs.resolve.resolver import Resolver
 
 RIGHT = {"import": IMPORTED, "compile": COMPILED, "verify": Verified(compared=True)}

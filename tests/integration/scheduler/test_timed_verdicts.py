@@ -8,11 +8,10 @@ from support import adds, job_of, only
 
 from ireefleet import Timing
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.protocol.steps.benchmark import Benchmarked, Timed
-from ireefleet_jobs.protocol.steps.verify import Verified
-from ireefleet_jobs.tensors.metrics import Metrics
+from ireefleet_jobs.protocol.running import Benchmarked, Timed, Verified
+from ireefleet_jobs.tensors.comparison import Metrics
 from ireefleet_jobs.timing.comparison_jobs import compare_jobs, with_versions
-from ireefleet_jobs.timing.statistics import estimate_median
+from ireefleet_jobs.timing.speeds import estimate_median
 
 pytestmark = pytest.mark.parametrize("database_url", [None], ids=["sqlite"])
 

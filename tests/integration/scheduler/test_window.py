@@ -7,10 +7,10 @@ from stage import VMVX, Stage, node
 from support import adds, job_of
 
 from ireefleet import JobSpec, Program, Target
-from ireefleet.scheduler import open_jobs
+from ireefleet.scheduler import planner
 from ireefleet.store.statistics import measure
 from ireefleet_jobs.planning.window import SMALLEST_WINDOW
-from ireefleet_jobs.protocol.steps.verify import Verified
+from ireefleet_jobs.protocol.running import Verified
 
 pytestmark = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 CASES = 10 * SMALLEST_WINDOW
@@ -18,7 +18,7 @@ CASES = 10 * SMALLEST_WINDOW
 
 @pytest.fixture
 def stage(store, monkeypatch):
-    monkeypatch.setattr(open_jobs, "LARGEST_WINDOW", SMALLEST_WINDOW)
+    monkeypatch.setattr(planner, "LARGEST_WINDOW", SMALLEST_WINDOW)
     return Stage(store)
 
 

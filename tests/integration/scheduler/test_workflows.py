@@ -3,14 +3,15 @@ from stage import VMVX, Stage
 from support import adds, job_of
 
 from ireefleet import Bisection, RequestError, SpecError
+from ireefleet.reports.html import html_report
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.planning.flow import Gather, RunJob
-from ireefleet_jobs.planning.workflows import WORKFLOWS
-from ireefleet_jobs.planning.workflows.workflow import Workflow
 from ireefleet_jobs.resolve.job import Job
-from ireefleet_jobs.results.administration import JobFilter
+from ireefleet_jobs.results.filters import JobFilter
 from ireefleet_jobs.results.report import Conclusion
 from ireefleet_jobs.spec.requests import WorkflowRequest
+from ireefleet_jobs.workflows import WORKFLOWS
+from ireefleet_jobs.workflows.workflow import Workflow
 
 SPEC = job_of(adds(1.0), target=VMVX)
 
@@ -102,8 +103,8 @@ def test_a_new_workflow_is_one_class_and_one_row(stage, submit, monkeypatch):
         job: Job
 
         @classmethod
-        def prepare(cls, settings, resolver):
-            return cls(name="repeat", priority=0, job=resolver.job())
+        def prepare(cls, inputs):
+            return cls(name="repeat", priority=0, job=inputs.resolver.job())
 
         def run(self):
             def once(number):
@@ -120,4 +121,5 @@ def test_a_new_workflow_is_one_class_and_one_row(stage, submit, monkeypatch):
     monkeypatch.setitem(WORKFLOWS, "repeat", f"{__name__}:Repeat")
     report = stage.finish(submit(SPEC, workflow=WorkflowRequest(kind="repeat")))
     expected = [["1 succeeded", "2 succeeded"], ["3 succeeded", "4 succeeded"]]
-    assert report.conclusion.text == f"{expected} []"
+    assert (report.conclusion.kind, report.conclusion.text) == ("repeat", f"{expected} []")
+    assert "2 succeeded" in html_report(report, [])

@@ -7,13 +7,7 @@ import numpy as np
 import pytest
 from support import CASES, adds, job_of
 
-from ireefleet import (
-    ConflictError,
-    ForbiddenError,
-    RequestError,
-    SpecError,
-    UnauthorizedError,
-)
+from ireefleet import ConflictError, ForbiddenError, RequestError, SpecError, UnauthorizedError
 
 ONE_TWO = {"inputs": ["2xf32=1 2"], "expect": ["2xf32=2 3"]}
 FOREVER = job_of(CASES / "spin.mlir", {"inputs": ["i32=0"]})

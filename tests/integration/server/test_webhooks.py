@@ -8,8 +8,8 @@ from stage import VMVX
 from support import adds, job_of
 
 from ireefleet import ForbiddenError, SpecError
-from ireefleet.server.webhooks import sending
-from ireefleet_jobs.results.webhooks import WebhookSpec
+from ireefleet.server import webhooks
+from ireefleet_jobs.results.administration import WebhookSpec
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def register(store, receiver):
 
 
 def deliver(store, clock=time.time):
-    sending.WebhookSender(store, "https://fleet.test", clock).deliver("hook")
+    webhooks.WebhookSender(store, "https://fleet.test", clock).deliver("hook")
 
 
 def deliver_at(store, moment):
@@ -89,7 +89,7 @@ def test_a_refused_message_backs_off_with_one_id_and_is_given_up_in_the_end(
     register()
     store.webhooks.queue_test("hook")
     later = time.time()
-    for number, pause in enumerate(sending.BACK_OFF):
+    for number, pause in enumerate(webhooks.BACK_OFF):
         deliver_at(store, later)
         deliver_at(store, later + pause / 2)
         assert len(receiver.requests) == min(tries, number + 1)
@@ -103,7 +103,7 @@ def test_a_refused_message_backs_off_with_one_id_and_is_given_up_in_the_end(
 def test_a_receiver_that_never_answers_is_left_at_the_timeout(
     store, receiver, register, monkeypatch
 ):
-    monkeypatch.setattr(sending, "TIMEOUT", 0.2)
+    monkeypatch.setattr(webhooks, "TIMEOUT", 0.2)
     receiver.status = None
     register()
     store.webhooks.queue_test("hook")

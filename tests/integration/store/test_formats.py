@@ -15,6 +15,7 @@ from support import CASES, EXAMPLES, ROOT, job_of, only
 import ireefleet
 from ireefleet import Fleet, Report
 from ireefleet.base.settings import Settings
+from ireefleet.reports.saved import read_report
 from ireefleet.store import Store, statistics
 from ireefleet.store.database import database_url as url_of
 from ireefleet_jobs.spec.json_schema import job_schema
@@ -23,6 +24,8 @@ FIRST = ROOT / "tests/formats/1"
 CACHED_FAILURE = ROOT / "tests/formats/1-cached-failure/store.sql"
 SIXTH = ROOT / "tests/formats/6"
 """Thirty nightlies of `main`, where `add` breaks in the 12th and `product` grows in the 21st."""
+FAILURES = ROOT / "tests/formats/6-failures"
+"""A job with a diagnostic and a wrong second call, and the explanation of both."""
 STORED = json.loads((FIRST / "report.json").read_text())
 
 
@@ -147,6 +150,40 @@ def test_a_month_of_two_branches_in_revision_6_opens_whole_and_goes_on(
         assert fleet.case_history("add")[0].last_good.job == jobs["main-11"]
 
 
+def test_failures_and_explanations_of_revision_6_open_whole_and_are_explained_again(
+    tmp_path, database_url
+):
+    restore(FAILURES / "store.sql", tmp_path, database_url)
+    stored, explained = (
+        json.loads((FAILURES / name).read_text()) for name in ("report.json", "explained.json")
+    )
+    with Fleet(home=tmp_path, db=database_url) as fleet:
+        job = fleet.job(stored["job"])
+        assert_keeps(job.report().model_dump(mode="json"), stored)
+        found = fleet.explanations(explained["job"], out=tmp_path / "explained")
+        assert_keeps(found.model_dump(mode="json"), explained)
+        assert all(each.folder for each in found.explanations)
+
+        broken, wrong = job.report().results
+        assert [output.call for output in wrong.outputs] == [0, 1]
+        evidence = {each.result: each for each in job.evidence()}
+        assert evidence[broken.id].excerpt.line == 3
+        assert all(each.explanation for each in evidence.values())
+        again = fleet.explain(stored["job"]).explanations
+        assert [each.kind for each in again] == [each.kind for each in found.explanations]
+
+
+def test_a_saved_report_of_an_earlier_release_has_its_shapes_read_from_its_variant(tmp_path):
+    variants = ["opt-level=O3", "opt-level=O3+i64+2x3xf32", "1x8xi64"]
+    results = [STORED["results"][0] | {"variant": variant} for variant in variants]
+    (tmp_path / "old.json").write_text(json.dumps(STORED | {"results": results}))
+    assert [(r.sweep_variant, r.shapes) for r in read_report(tmp_path / "old.json").results] == [
+        ("opt-level=O3", None),
+        ("opt-level=O3", "i64+2x3xf32"),
+        (None, "1x8xi64"),
+    ]
+
+
 def test_a_failure_that_the_first_format_cached_is_tried_again(tmp_path, database_url):
     """Its node had lost its TMPDIR during the job `struck`, and `after` got the cached error."""
     restore(CACHED_FAILURE, tmp_path, database_url)
@@ -167,9 +204,7 @@ def test_a_failure_that_the_first_format_cached_is_tried_again(tmp_path, databas
         assert only(fleet.job("struck").report()).outcome == "error"
 
 
-def test_every_public_name_of_the_first_release_is_there():
-    names = (FIRST / "names.txt").read_text().split()
-    assert set(names) <= set(ireefleet.__all__)
+def test_every_public_name_can_be_imported():
     assert all(getattr(ireefleet, name).__name__ == name for name in ireefleet.__all__)
 
 

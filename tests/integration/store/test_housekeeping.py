@@ -29,7 +29,7 @@ def test_gc_spares_a_file_that_a_user_was_told_is_here_until_their_job_comes(
     store.jobs.cancel(submit(compile_only(1.0)))
     source = digest_of(adds(1.0).encode())
     service = FleetService(store, settings, User(name="ci", role=Role.ADMIN), is_embedded=False)
-    assert service.missing([source]) == set()
+    assert service.missing([source]) == []
     assert service.collect_garbage(Retention(max_size=0)).artifacts == 0
     store.jobs.cancel(submit(compile_only(1.0), "ci"))
     assert service.collect_garbage(Retention(max_size=0)).artifacts == 1

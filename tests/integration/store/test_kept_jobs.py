@@ -1,8 +1,9 @@
 """`gc` keeps each baseline that a gate would choose, and the jobs that a command waits for."""
 
 from ireefleet.service.service import FleetService
-from ireefleet.store import garbage, job_holds
-from ireefleet_jobs.results.administration import BaselineFilter, JobFilter, Retention, User
+from ireefleet.store import garbage, kept_jobs
+from ireefleet_jobs.results.administration import Retention, User
+from ireefleet_jobs.results.filters import BaselineFilter, JobFilter
 
 EVERYTHING = Retention(older_than=0, results_older_than=0)
 
@@ -55,6 +56,6 @@ def test_a_hold_keeps_the_job_that_it_names_and_what_its_user_submits_until_it_r
     store.holds.renew("wait", "someone", named)
     store.holds.release("wait", "other")
     assert left_by_gc(store) == {named, later}
-    monkeypatch.setattr(job_holds, "HOLD_LASTS", 0)
+    monkeypatch.setattr(kept_jobs, "HOLD_LASTS", 0)
     store.holds.renew("wait", "someone", named)
     assert left_by_gc(store) == set()

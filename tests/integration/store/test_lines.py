@@ -9,7 +9,8 @@ from support import only
 
 from ireefleet.store import garbage
 from ireefleet_jobs.base.faults import Fault
-from ireefleet_jobs.results.administration import CaseFilter, JobFilter, Retention, User
+from ireefleet_jobs.results.administration import Retention, User
+from ireefleet_jobs.results.filters import CaseFilter, JobFilter
 
 MAIN = {"branch": "main"}
 

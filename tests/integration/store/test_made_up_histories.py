@@ -11,7 +11,8 @@ from nightlies import Nightlies
 from ireefleet.base.settings import Settings
 from ireefleet.reports.junit import junit_xml
 from ireefleet.store import Store
-from ireefleet_jobs.results.administration import CaseFilter, User
+from ireefleet_jobs.results.administration import User
+from ireefleet_jobs.results.filters import CaseFilter
 
 FAILURES = ("mismatch", "error", "crash")
 WORSE_THAN = {

@@ -4,11 +4,11 @@ from stage import VMVX
 from support import adds, job_of
 
 from ireefleet import NotFoundError, RequestError
-from ireefleet.cli.retention_options import retention_from_options
-from ireefleet.store import garbage, old_jobs
-from ireefleet_jobs.results.administration import JobFilter
+from ireefleet.cli.server import RetentionOptions
+from ireefleet.store import garbage
+from ireefleet_jobs.results.filters import JobFilter
 
-RULE = retention_from_options("2d", retain_results="5d")
+RULE = RetentionOptions(retain_age="2d", retain_results="5d").rule()
 
 
 def is_whole(store, job):
@@ -63,7 +63,7 @@ def test_a_job_whose_removal_is_cut_short_is_not_seen_and_goes_the_next_time(
     result = store.views.report(job).results[0]
     age(store, 6)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(old_jobs, "_delete", lambda *_: 1 / 0)
+        patch.setattr(garbage, "_delete", lambda *_: 1 / 0)
         garbage.collect(store, RULE)
     assert store.views.latest(JobFilter()) == []
     with pytest.raises(NotFoundError):
@@ -73,8 +73,8 @@ def test_a_job_whose_removal_is_cut_short_is_not_seen_and_goes_the_next_time(
 
 
 def test_retention_is_off_by_default_and_refuses_an_age_with_no_unit():
-    assert retention_from_options() is None
-    assert retention_from_options("30d").results_older_than == 360 * 86400
-    assert retention_from_options(retain_size="1GiB").results_older_than is None
+    assert RetentionOptions().rule() is None
+    assert RetentionOptions(retain_age="30d").rule().results_older_than == 360 * 86400
+    assert RetentionOptions(retain_size="1GiB").rule().results_older_than is None
     with pytest.raises(RequestError, match='like "30d"'):
-        retention_from_options("30")
+        RetentionOptions(retain_age="30").rule()

@@ -14,7 +14,7 @@ from support import eventually
 
 from ireefleet import UnavailableError
 from ireefleet.base.settings import Settings
-from ireefleet.store import Store, database, network_disks
+from ireefleet.store import Store, database, disks
 
 behind_pgbouncer = pytest.mark.parametrize("database_url", ["pgbouncer"], indirect=True)
 
@@ -50,7 +50,7 @@ def open_on(tmp_path, monkeypatch):
         listed = [SimpleNamespace(mountpoint=at, fstype=kind, opts=o) for at, kind, o in mounts]
         monkeypatch.setattr(psutil, "disk_partitions", lambda all: listed)
         monkeypatch.setattr(socket, "gethostname", lambda: machine)
-        network_disks.keep_to_this_machine.cache_clear()
+        disks.keep_to_this_machine.cache_clear()
         with closing(Store.open(Settings(tmp_path))) as store:
             return store.leases.state()
 
@@ -63,9 +63,7 @@ def test_sqlite_on_a_network_disk_serves_one_machine_at_a_time(open_on, tmp_path
     with subprocess.Popen(
         [sys.executable, "-c", script, folder / "first"], stdin=subprocess.PIPE
     ) as first:
-        eventually(
-            lambda: (folder / "first").exists() and network_disks._is_locked(folder / "first")
-        )
+        eventually(lambda: (folder / "first").exists() and disks._is_locked(folder / "first"))
         with pytest.raises(UnavailableError, match=r"on nfs4, and first uses it.*IREEFLEET_DB"):
             open_on("second")
         assert not (tmp_path / "fleet.db").exists()

@@ -12,10 +12,10 @@ from ireefleet.store.database import SupersededError
 from ireefleet.store.scheduler_transaction import scheduler_transaction
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.devices.inventory import Needs
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.steps.install import InstallRequest
-from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
-from ireefleet_jobs.results.administration import JobFilter, Retention, User
+from ireefleet_jobs.protocol.building import InstallRequest
+from ireefleet_jobs.protocol.tasks import Answer, FinishedTask, TaskSpec
+from ireefleet_jobs.results.administration import Retention, User
+from ireefleet_jobs.results.filters import JobFilter
 
 pytestmark = pytest.mark.parametrize(
     "database_url", ["sqlite", "postgresql", "pgbouncer"], indirect=True

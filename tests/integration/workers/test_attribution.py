@@ -18,11 +18,10 @@ import pytest
 from support import CASES, adds, eventually
 
 from ireefleet_jobs.base.value import digest_of
-from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
-from ireefleet_jobs.protocol.orders import Order
-from ireefleet_jobs.protocol.steps.compile import CompileRequest
-from ireefleet_jobs.protocol.steps.importing import ImportRequest
+from ireefleet_jobs.iree.backends import CompileTarget
+from ireefleet_jobs.protocol.building import CompileRequest, ImportRequest
+from ireefleet_jobs.protocol.running import DeviceCheckRequest
+from ireefleet_jobs.protocol.tasks import Order
 from ireefleet_jobs.resolve.job import JobLimits, Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_workers.attempts import attempt, compiler

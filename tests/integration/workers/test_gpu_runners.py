@@ -11,11 +11,11 @@ from standin import Gpus, build_hip
 
 from ireefleet.scheduler.device_health import CHECK_LIMITS
 from ireefleet_jobs.base.faults import Fault
-from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
-from ireefleet_jobs.protocol.orders import Order
+from ireefleet_jobs.iree.backends import CompileTarget
+from ireefleet_jobs.protocol.running import DeviceCheckRequest
+from ireefleet_jobs.protocol.tasks import Order
 from ireefleet_workers.base.software import installed_toolchain
-from ireefleet_workers.children import linux, pool, warm, watchdog
+from ireefleet_workers.children import pool, process, warm, watchdog
 from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool
 from ireefleet_workers.node.worker import Worker
 
@@ -73,7 +73,7 @@ def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_
         assert check(sound) is None
 
         os.kill(pid := worker.pool.stuck_on(hung.card), signal.SIGKILL)
-        assert linux.dies_within(pid, 30)
+        assert process.dies_within(pid, 30)
         assert check(hung) is None
 
 
@@ -107,6 +107,6 @@ def test_runners_work_on_a_python_that_lacks_newer_calls_as_condas_does(monkeypa
         monkeypatch.delattr(os, name, raising=False)
     with closing(ChildPool()) as children:
         runner = children.start(ChildKind(RUNNER))
-        assert not linux.dies_within(runner.pid, 0)
+        assert not process.dies_within(runner.pid, 0)
         assert runner.end() == -signal.SIGKILL
         runner.discard()

@@ -12,25 +12,25 @@ import pytest
 from standin import build_hip
 
 from ireefleet_jobs.devices.inventory import Needs, Node
-from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.planning.matching import sites_for
+from ireefleet_jobs.iree.backends import CompileTarget
+from ireefleet_jobs.planning.matching import placements_for
 from ireefleet_workers.base.module_info import code_in_module
 from ireefleet_workers.base.software import installed_toolchain
 from ireefleet_workers.children.pool import ChildPool
 from ireefleet_workers.children.watchdog import Watchdog
 from ireefleet_workers.known_good import cases
-from ireefleet_workers.machine import gpus, probe
+from ireefleet_workers.machine import probe
 from ireefleet_workers.steps.device_check import SUITE
 
 
 def cuda(capability, uuid="0a-0b", index="0"):
     facts = {"gpu-compute-capability": capability, "index": index}
-    return gpus.gpu_device("n", "cuda", {"path": f"GPU-{uuid}", "name": "GPU", "facts": facts})
+    return probe.gpu_device("n", "cuda", {"path": f"GPU-{uuid}", "name": "GPU", "facts": facts})
 
 
 def vulkan_twin(uuid, name="GPU", vendor="0x10de"):
     listed = {"path": f"GPU-{uuid}", "name": name, "facts": {"vendor_id": vendor}}
-    return gpus.gpu_device("n", "vulkan", listed)
+    return probe.gpu_device("n", "vulkan", listed)
 
 
 def test_amd_cards_with_one_uuid_stay_two_and_each_is_one_card_with_its_vulkan_twin(
@@ -45,7 +45,7 @@ def test_amd_cards_with_one_uuid_stay_two_and_each_is_one_card_with_its_vulkan_t
     on_bus = [
         vulkan_twin(f"00000000{bus}000000{16 * '0'}", vendor="0x1002") for bus in ("c3", "07")
     ]
-    *_, twin = joined = gpus.join_twins([*cards, *on_bus], {"ROCR_VISIBLE_DEVICES": "0,1"})
+    *_, twin = joined = probe.join_twins([*cards, *on_bus], {"ROCR_VISIBLE_DEVICES": "0,1"})
     assert (len(joined), twin.physical, twin.facts["index"]) == (3, cards[1].physical, "1")
     assert twin.facts["vulkan_target"] == "rdna3"
 
@@ -59,9 +59,9 @@ def for_an_h100(tmp_path_factory):
 
 
 def test_ptx_goes_to_its_gpu_and_newer_ones_but_never_to_an_older(for_an_h100):
-    gpus = [cuda(capability, capability) for capability in ("8.0", "8.9", "9.0", "12.0")]
-    node = Node(name="n", slots=1, memory=1, devices=gpus, software={})
-    sites = sites_for(Needs(code=code_in_module(for_an_h100)[0]), [node])
+    probe = [cuda(capability, capability) for capability in ("8.0", "8.9", "9.0", "12.0")]
+    node = Node(name="n", slots=1, memory=1, devices=probe, software={})
+    sites = placements_for(Needs(code=code_in_module(for_an_h100)[0]), [node])
     assert [site.device.arch for site in sites] == ["sm_89", "sm_90", "sm_120"]
 
 

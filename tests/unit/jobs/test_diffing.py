@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from made_up import report, result, timed
 
 from ireefleet import CompileCost, Output, RequestError
-from ireefleet.reports.diff_markdown import diff_markdown
-from ireefleet.reports.diff_terminal import render_diff
+from ireefleet.reports.diffs import render_diff
+from ireefleet.reports.markdown import diff_markdown
 from ireefleet_jobs.changes.diffing import diff_reports
 from ireefleet_jobs.changes.gating import gated
 from ireefleet_jobs.changes.retiming import doubtful_pairs
@@ -79,7 +79,7 @@ def test_renaming_cases_hides_no_break():
 
 def test_another_route_is_the_same_case_but_another_variant_of_a_sweep_is_not():
     swept = [result(variant="features=+avx2"), result(variant="default")]
-    pinned = [result("crash", variant="features=+avx2+i64+2x3xf32"), swept[1]]
+    pinned = [result("crash", variant="features=+avx2+i64+2x3xf32", shapes="i64+2x3xf32"), swept[1]]
     assert changes(swept, pinned) == [("broke", "p/main on cpu [features=+avx2]")]
 
 
@@ -156,7 +156,7 @@ def test_every_removed_case_is_listed_and_names_stay_text():
     text = diff_markdown(found)
     assert text.count("was passed") == 300
     assert not {"<", "[", "\x1b"} & set(text)
-    assert sum("was passed" in line.plain for line in render_diff(found)) == 300
+    assert sum("was passed" in line.text for line in render_diff(found)) == 300
 
 
 _SIDES = st.dictionaries(

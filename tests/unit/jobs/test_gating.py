@@ -6,15 +6,14 @@ import pytest
 from made_up import report, result, timed
 
 from ireefleet import CompileCost, RunCost
-from ireefleet.reports.diff_terminal import render_diff
+from ireefleet.reports.diffs import render_diff
 from ireefleet.reports.html import html_report
 from ireefleet.reports.junit import junit_xml
 from ireefleet.reports.markdown import markdown
 from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.changes.diffing import diff_reports
 from ireefleet_jobs.changes.gating import gated
-from ireefleet_jobs.results.changes import Onset
-from ireefleet_jobs.results.speed import Comparison
+from ireefleet_jobs.results.changes import Comparison, Onset
 
 MIB = 1 << 20
 FIVE = [result(program=name) for name in "abcde"]
@@ -44,7 +43,11 @@ WORSE = {
         [result("compiled", name, case=None) for name in "abcde"],
         "5 no-longer-checked",
     ),
-    "a dynamic model is pinned": ([result()], [result(variant="1x8xi64")], "1 broke"),
+    "a dynamic model is pinned": (
+        [result()],
+        [result(variant="1x8xi64", shapes="1x8xi64")],
+        "1 broke",
+    ),
     "another program fails": ([result("crash", "a")], [result("crash", "b")], "1 added-failing"),
     "no case is in common": (FIVE, [result(program=name) for name in "xy"], "5 mostly-removed"),
     "compiling takes longer": (costing(), costing(seconds=200), "1 compiles-slower"),
@@ -77,7 +80,7 @@ def test_what_is_worse_fails_the_gate_in_every_report(before, after, said):
         (FIVE, [*FIVE, result("mismatch", "listed", as_expected=True)]),
         ([KNOWN], [result("passed", "known", as_expected=False)]),
         ([result("error", "known")], [KNOWN]),
-        ([result(variant="1x8xi64")], [result()]),
+        ([result(variant="1x8xi64", shapes="1x8xi64")], [result()]),
         (costing(), costing(seconds=3.5, memory=350, peak=90, load=350)),
         (costing(), costing(seconds=0.2, memory=80, peak=5, load=20)),
         (costing(0.1, 20, 1, 1), costing(0.4, 80, 4, 50)),
@@ -132,7 +135,7 @@ def test_a_known_failure_passes_and_stays_in_view_with_its_age():
     judged = gate([old, *FIVE], [KNOWN, *FIVE])
     age = "mismatch at verify, in 5 jobs since job first of 2026-03-01"
     assert (judged.exit_status, tags_in_junit(judged)) == (0, {"known/main": "skipped"})
-    terminal = "\n".join(line.plain for line in render_diff(judged.diff))
+    terminal = "\n".join(line.text for line in render_diff(judged.diff))
     for text in (terminal, junit_xml(judged), html_report(judged, []), markdown(judged)):
         assert age in text.replace("\\", "")
 
@@ -148,7 +151,7 @@ def test_running_jobs_pair_nothing_by_being_alone_and_never_say_that_nothing_cha
     before, after = (report(each, state="running") for each in FIVE[:2])
     found = diff_reports(before, after)
     assert (found.compared, found.exit_status()) == (0, 4)
-    assert not any("Nothing changed" in line.plain for line in render_diff(found))
+    assert not any("Nothing changed" in line.text for line in render_diff(found))
 
 
 def test_a_note_on_one_comparison_names_its_program():
@@ -157,5 +160,5 @@ def test_a_note_on_one_comparison_names_its_program():
         result(program=name, comparison=Comparison(**figures, interleaved=True, note=note))
         for name, note in (("twin", "The modules are identical."), ("other", ""))
     )
-    lines = [getattr(each, "plain", "") for each in render_report(report(twin, other))]
+    lines = [getattr(each, "text", "") for each in render_report(report(twin, other))]
     assert "twin/main on cpu: The modules are identical." in lines

@@ -70,8 +70,8 @@ def test_broken_toml_is_reported_with_its_line(read):
 
 @pytest.mark.parametrize("line", ["{} = 1", "[{}]", "x = {{ {} = 1 }}"])
 @pytest.mark.parametrize("part", ["a", '"a"', " 'a.' "])
-def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(read, line, part):
-    with pytest.raises(SpecError, match="a key has over 32 parts"):
+def test_a_key_of_very_many_parts_is_refused(read, line, part):
+    with pytest.raises(SpecError, match="key has more than the allowed"):
         read((GOOD + line.format(".".join([part] * 30_000))).encode())
 
 

@@ -8,7 +8,7 @@ from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.judging import OutputChecker
 from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.types import TensorType
-from ireefleet_jobs.timing.statistics import estimate_median
+from ireefleet_jobs.timing.speeds import estimate_median
 
 
 def judge(got, want, dtype="f4", **tolerance):

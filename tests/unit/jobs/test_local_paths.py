@@ -1,6 +1,6 @@
 import pytest
 
-from ireefleet_jobs.base.local_paths import without_local_paths
+from ireefleet_jobs.base.text import without_local_paths
 
 
 @pytest.mark.parametrize(

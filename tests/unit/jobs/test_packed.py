@@ -3,7 +3,7 @@ from support import CASES, EXAMPLES
 
 from ireefleet.submission.packing import FilePacker
 from ireefleet.submission.sources import PreparedSubmission
-from ireefleet_jobs.planning.packed import packed
+from ireefleet_jobs.planning.window import packed
 from ireefleet_jobs.resolve.resolver import Resolver
 
 

@@ -10,13 +10,18 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ireefleet import JobSpec, SpecError
-from ireefleet.submission.suites.list_editing import edit_list
+from ireefleet.submission.suites.config import edit_list
 from ireefleet_jobs.base.text import decode_text
 from ireefleet_jobs.base.units import parse_duration, parse_size
-from ireefleet_jobs.iree.flags import layer, name_of, split_flags, value_of
-from ireefleet_jobs.iree.run_flags import RunFlags, spell_thresholds
-from ireefleet_jobs.protocol.steps.compile import CompileRequest
-from ireefleet_jobs.protocol.steps.lower import Lowered
+from ireefleet_jobs.iree.flags import (
+    RunFlags,
+    layer,
+    name_of,
+    spell_thresholds,
+    split_flags,
+    value_of,
+)
+from ireefleet_jobs.protocol.building import CompileRequest, Lowered
 from ireefleet_jobs.protocol.tasks import key_of
 from ireefleet_jobs.results.causes import normalised
 from ireefleet_jobs.spec.job_spec import Case, Program, Target

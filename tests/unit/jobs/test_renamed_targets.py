@@ -1,7 +1,7 @@
 """What a program says of a target follows that target through every renaming."""
 
 from ireefleet import Case, JobSpec, Program, Target
-from ireefleet.cli.overrides import Overrides
+from ireefleet.cli.job_options import JobOptions
 from ireefleet_jobs.resolve.job import JobCase, JobProgram
 from ireefleet_jobs.timing.comparison_jobs import with_versions
 
@@ -28,7 +28,7 @@ def test_each_version_of_a_target_has_what_the_target_had():
 
 
 def test_a_target_that_is_left_out_takes_its_golden_time_with_it():
-    with Overrides(targets=["trusted"]).applied_to([]) as options:
+    with JobOptions(target=["trusted"]).applied_to([]) as options:
         (program,) = options["adjust"](SPEC).program
     assert (program.golden_times, program.case[0].xfail, list(program.skip)) == (
         {},

@@ -4,10 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ireefleet_jobs.planning.workflows.bisect import narrow
 from ireefleet_jobs.results.report import Report, Result, Timing
-from ireefleet_jobs.timing.speeds import compare_recorded, speed_of
-from ireefleet_jobs.timing.statistics import Estimate, paired_ratio, unpaired_ratio
+from ireefleet_jobs.timing.speeds import (
+    Estimate,
+    compare_recorded,
+    paired_ratio,
+    speed_of,
+    unpaired_ratio,
+)
+from ireefleet_jobs.workflows.bisect import narrow
 
 
 @pytest.mark.parametrize(

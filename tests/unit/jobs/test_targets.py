@@ -1,10 +1,10 @@
 import pytest
 
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, KnownArch, Needs, Node
+from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.iree.flags import check_flag, layer, split_flags, value_of
-from ireefleet_jobs.iree.targets import CompileTarget
-from ireefleet_jobs.planning.matching import explain_lack, sites_for
-from ireefleet_workers.machine.gpus import gpu_device
+from ireefleet_jobs.planning.matching import explain_lack, placements_for
+from ireefleet_workers.machine.probe import gpu_device
 
 # A Zen 4 whose hypervisor hides AVX-512.
 CPU = Device(
@@ -89,7 +89,7 @@ def test_ptx_is_no_newer_than_the_driver_loads(cuda, feature):
     flags = CompileTarget.of("cuda", None, []).compiler_flags(gpu := nvidia("9.0", cuda), known)
     assert value_of(flags, "--iree-cuda-target") == "sm_90"
     assert value_of(flags, "--iree-cuda-target-features") == feature
-    assert bool(sites_for(Needs(code=known.code), nodes(gpu))) == (feature is None)
+    assert bool(placements_for(Needs(code=known.code), nodes(gpu))) == (feature is None)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_code_for_one_architecture_or_family_goes_to_no_later_gpu(arch, fitting)
         Needs(code=CodeTarget(kind="cuda", arch=arch)),
         ["8.9", "9.0", "10.0", "10.3", "12.0"],
     )
-    assert [gpu for gpu in gpus if sites_for(needs, nodes(nvidia(gpu)))] == fitting.split()
+    assert [gpu for gpu in gpus if placements_for(needs, nodes(nvidia(gpu)))] == fitting.split()
 
 
 def test_vulkans_host_is_the_devices_own_target_which_goes_to_no_older_gpu():
@@ -109,14 +109,14 @@ def test_vulkans_host_is_the_devices_own_target_which_goes_to_no_older_gpu():
     candidates = CompileTarget.of("vulkan", "host", []).candidates(ada)
     assert (candidates[0], candidates[-1]) == ("sm_89", "vp_android_baseline_2022")
     assert CompileTarget.of("vulkan", None, []).arch_on(ada) == "vp_android_baseline_2022"
-    sites = sites_for(Needs(code=CodeTarget(kind="vulkan", arch="sm_89")), nodes(ada, turing))
+    sites = placements_for(Needs(code=CodeTarget(kind="vulkan", arch="sm_89")), nodes(ada, turing))
     assert [site.device for site in sites] == [ada]
 
 
 def test_ptx_goes_only_to_a_gpu_that_is_as_new():
     needs = Needs(code=CodeTarget(kind="cuda", arch="sm_80"))
-    assert sites_for(needs, nodes(nvidia("9.0")))
-    assert not sites_for(needs, nodes(nvidia("7.5")))
+    assert placements_for(needs, nodes(nvidia("9.0")))
+    assert not placements_for(needs, nodes(nvidia("7.5")))
     assert "is sm_75" in explain_lack(needs, nodes(nvidia("7.5")))
 
 
@@ -124,6 +124,6 @@ def test_cpu_code_goes_only_where_its_features_are():
     def needs(*features):
         return Needs(code=CodeTarget(kind="cpu", machine="x86_64", features=features))
 
-    assert sites_for(needs("avx2", "mwaitx"), nodes(CPU))
-    assert not sites_for(needs("avx2", "avx512f"), nodes(CPU))
+    assert placements_for(needs("avx2", "mwaitx"), nodes(CPU))
+    assert not placements_for(needs("avx2", "avx512f"), nodes(CPU))
     assert "lacks avx512f" in explain_lack(needs("avx512f"), nodes(CPU))

@@ -1,6 +1,5 @@
-from ireefleet_jobs.results.causes import normalised
+from ireefleet_jobs.results.causes import group_failures, normalised
 from ireefleet_jobs.results.report import Result
-from ireefleet_jobs.results.triage import group_failures
 from ireefleet_workers.base.diagnostics import compiler_cause
 
 ILLEGAL = """model.mlir:{0}:10: error: failed to legalize operation 'torch.operator' that was \

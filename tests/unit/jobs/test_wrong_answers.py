@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ireefleet_jobs.tensors import numerics
-from ireefleet_jobs.tensors.comparison import Tolerance
+from ireefleet_jobs.tensors.comparison import Metrics, Tolerance
 from ireefleet_jobs.tensors.judging import OutputChecker
-from ireefleet_jobs.tensors.metrics import Metrics
 from ireefleet_jobs.tensors.signatures import Argument
 
 ACCEPTS = [{"cosine": 0.99}, {"psnr": 30}, {"top_k": 1}, {"outliers": 0.01}]

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from ireefleet.scheduler.backlog import Backlog
+from ireefleet.executors.executor import ResourceShape
 from ireefleet.scheduler.capacity import Capacity
-from ireefleet.scheduler.demand import ResourceShape, demand_of
 from ireefleet.scheduler.lifecycle import Task, TaskClaim, TaskState
-from ireefleet.scheduler.placement import place
+from ireefleet.scheduler.placement import Backlog, place
+from ireefleet.scheduler.unserved import demand_of
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import CodeTarget, Device, Needs, Node
-from ireefleet_jobs.protocol.registry import request_type
+from ireefleet_jobs.protocol.records import REQUEST_TYPES
 from ireefleet_jobs.protocol.tasks import TaskSpec
 
 IDS = count(1)
@@ -22,7 +22,7 @@ GIB = 1 << 30
 
 def task(job="j", submitter="s", priority=0, needs=ANYWHERE, memory=1, on_device=0):
     spec = TaskSpec(
-        request_type(Step.COMPILE).model_construct(), needs, None, job, memory, on_device
+        REQUEST_TYPES[Step.COMPILE].model_construct(), needs, None, job, memory, on_device
     )
     limits = SimpleNamespace(memory=64 * GIB)
     return Task(next(IDS), "", spec, limits, {job: TaskClaim(job, submitter, priority)})
@@ -148,7 +148,7 @@ def vulkan_fleet(*tasks):
 
 
 def devices_used(backlog, capacity):
-    return [booking.site.device.id for _, booking in place(backlog, capacity)]
+    return [booking.placement.device.id for _, booking in place(backlog, capacity)]
 
 
 def test_vulkan_work_waits_for_a_gpu_that_is_in_service_however_busy():

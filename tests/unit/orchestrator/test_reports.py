@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from ireefleet import Report, Result
 from ireefleet.reports.formats import FORMATS
-from ireefleet_jobs.results.triage import group_failures
+from ireefleet_jobs.results.causes import group_failures
 
 NAME = "=cmd|<script>*a*_b_ [x](y) `z` &lt; www.a.b"
 RESULTS = [

@@ -10,10 +10,11 @@ import pytest
 
 from ireefleet import Report, RequestError, Result
 from ireefleet.base import saving
-from ireefleet.cli import own_files
-from ireefleet.reports.diff_markdown import diff_markdown
+from ireefleet.base.settings import Settings
+from ireefleet.cli.outputs import Outputs
 from ireefleet.reports.files import zipped
 from ireefleet.reports.formats import FORMATS
+from ireefleet.reports.markdown import diff_markdown
 from ireefleet_jobs.changes.diffing import diff_reports
 
 RESULT = Result(program="p", case="c", target="t", outcome="passed", step="verify")
@@ -73,7 +74,7 @@ def test_a_replaced_file_keeps_its_mode_and_the_link_to_it(tmp_path):
 def test_a_pipe_is_written_and_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        own_files.save(tmp_path / "pipe", "json", b"[]")
+        Outputs(Settings.resolve().home).save(tmp_path / "pipe", "json", b"[]")
         assert reader.read() == b"[]"
 
 
@@ -84,18 +85,18 @@ def test_a_report_from_another_home_is_replaced_but_only_by_its_own_format(
     path = tmp_path / "report"
     path.write_bytes(content)
     with pytest.raises(RequestError, match="would be overwritten"):
-        own_files.save(path, "csv" if format == "json" else "json", b"other")
-    own_files.save(path, format, b"new")
+        Outputs(Settings.resolve().home).save(path, "csv" if format == "json" else "json", b"other")
+    Outputs(Settings.resolve().home).save(path, format, b"new")
     assert path.read_bytes() == b"new"
 
 
 def test_a_listing_is_replaced_until_somebody_edits_it(tmp_path):
     path = tmp_path / "jobs.json"
     for content in (b"[1]", b"[2]"):
-        own_files.save(path, "json", content)
+        Outputs(Settings.resolve().home).save(path, "json", content)
     path.write_bytes(b"[2, 3]")
     with pytest.raises(RequestError, match="would be overwritten"):
-        own_files.save(path, "json", b"[4]")
+        Outputs(Settings.resolve().home).save(path, "json", b"[4]")
     assert path.read_bytes() == b"[2, 3]"
 
 
@@ -104,7 +105,7 @@ def test_each_summary_of_a_step_is_added_to_the_others(tmp_path, monkeypatch):
     path.touch()
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(path))
     for text in (b"## a: failed\n", b"## b: succeeded\n"):
-        own_files.save(path, "markdown", text)
+        Outputs(Settings.resolve().home).save(path, "markdown", text)
     assert path.read_bytes() == b"## a: failed\n\n\n## b: succeeded\n"
 
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from ireefleet import RequestError
-from ireefleet.cli.retention_options import retention_from_options
+from ireefleet.cli.server import RetentionOptions
 from ireefleet_jobs.results.administration import StatedRetention
 
 AGES = ("older_than", "logs_older_than", "results_older_than")
@@ -51,9 +51,9 @@ def test_a_size_with_no_unit_is_refused(size):
 )
 def test_a_server_refuses_the_same(options, readings):
     with pytest.raises(RequestError, match=readings):
-        retention_from_options(**options)
+        RetentionOptions(**options).rule()
 
 
 def test_a_rule_means_the_same_after_its_way_to_a_server():
     rule = StatedRetention(older_than="10y", logs_older_than="1ms", max_size="1.5TiB")
-    assert StatedRetention.of(rule.with_units()) == rule
+    assert StatedRetention.of(rule.model_dump()) == rule

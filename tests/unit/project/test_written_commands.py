@@ -2,13 +2,15 @@
 
 import re
 import shlex
+from typing import Annotated
 
 import pytest
-import typer
 import yaml
+from cyclopts import Parameter
 from support import ROOT
 
-from ireefleet.cli import app
+from ireefleet.cli import build_app
+from ireefleet.cli.invocation import FleetOptions
 
 
 def commands_in(path):
@@ -24,14 +26,17 @@ def commands_in(path):
     return [yaml.safe_load(each)[1:] for each in listed] + [each.split() for each in started]
 
 
-COMMAND = typer.main.get_command(app)
-
-
 def parse(words):
-    command, context = COMMAND, None
-    while words and hasattr(command, "commands") and not words[0].startswith("-"):
-        command, words = command.commands[words[0]], words[1:]
-    command.make_context("ireefleet", [str(word) for word in words if word != "--help"], context)
+    app = build_app(words)
+
+    @app.meta.default
+    def parse_the_rest(
+        *rest: Annotated[str, Parameter(allow_leading_hyphen=True)],
+        options: FleetOptions = FleetOptions(),  # noqa: B008
+    ):
+        app.parse_args(rest)
+
+    app.meta([str(word) for word in words if word != "--help"])
 
 
 DEPLOYED = sorted(p for p in (ROOT / "deploy").rglob("[!.]*") if p.is_file())
@@ -51,5 +56,5 @@ def test_the_manual_gives_commands_that_exist():
     assert len(commands) > 10
     for words in commands:
         parse(words)
-    with pytest.raises(Exception, match="No such option"):
+    with pytest.raises(Exception, match="Unknown option"):
         parse(["node", "--no-such-option"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ireefleet_workers.base import cgroups, resources
+from ireefleet_workers.base import resources
 
 GIB = 1 << 30
 NO_LIMIT_IN_V1 = 9223372036854771712
@@ -19,7 +19,7 @@ def limits(tmp_path):
         )
         (tmp_path / "mountinfo").write_text("".join(lines))
         (tmp_path / "cgroup").write_text(memberships)
-        return cgroups.cpu_limit(tmp_path), cgroups.memory_limit(tmp_path)
+        return resources.cpu_limit(tmp_path), resources.memory_limit(tmp_path)
 
     return limits
 
@@ -61,6 +61,6 @@ def test_in_a_container_the_mounts_root_is_its_own_group(limits):
 
 
 def test_a_node_offers_no_more_than_its_limits(monkeypatch):
-    monkeypatch.setattr(cgroups, "cpu_limit", lambda: 0.4)
-    monkeypatch.setattr(cgroups, "memory_limit", lambda: GIB // 2)
+    monkeypatch.setattr(resources, "cpu_limit", lambda: 0.4)
+    monkeypatch.setattr(resources, "memory_limit", lambda: GIB // 2)
     assert (resources.usable_cores(), resources.usable_memory()) == (1, GIB // 2)

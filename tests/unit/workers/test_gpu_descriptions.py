@@ -2,25 +2,25 @@
 
 import pytest
 
-from ireefleet_workers.machine import gpus
+from ireefleet_workers.machine import probe
 
 
 def cuda(capability, uuid="0a-0b", index="0"):
     facts = {"gpu-compute-capability": capability, "index": index}
-    return gpus.gpu_device("n", "cuda", {"path": f"GPU-{uuid}", "name": "GPU", "facts": facts})
+    return probe.gpu_device("n", "cuda", {"path": f"GPU-{uuid}", "name": "GPU", "facts": facts})
 
 
 def vulkan_twin(uuid, name="GPU", vendor="0x10de"):
     listed = {"path": f"GPU-{uuid}", "name": name, "facts": {"vendor_id": vendor}}
-    return gpus.gpu_device("n", "vulkan", listed)
+    return probe.gpu_device("n", "vulkan", listed)
 
 
 def test_one_gpu_is_one_physical_device_and_hiding_it_from_cuda_hides_it_from_vulkan():
     found = [cuda("9.0", "0a-0b", "3"), vulkan_twin("0A0B"), vulkan_twin("ffff")]
-    seen, twin = gpus.join_twins(found, {"CUDA_VISIBLE_DEVICES": "3"})
+    seen, twin = probe.join_twins(found, {"CUDA_VISIBLE_DEVICES": "3"})
     assert (twin.kind, twin.physical, twin.facts["index"]) == ("vulkan", seen.physical, "3")
     assert twin.facts["vulkan_target"] == "sm_90"
-    assert len(gpus.join_twins(found, {})) == 3
+    assert len(probe.join_twins(found, {})) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,17 @@
-from importlib import import_module
-
 import pytest
 
 from ireefleet import Step
-from ireefleet_jobs.protocol.registry import request_type
+from ireefleet_jobs.protocol.records import REQUEST_TYPES
 from ireefleet_jobs.spec.frontends import FRONTENDS
+from ireefleet_workers.steps import function_for
 
 
 @pytest.mark.parametrize("step", Step)
-def test_every_step_has_a_request_and_a_module_that_runs_it(step):
-    kind = request_type(step)
-    module = import_module(f"ireefleet_workers.steps.{kind.__module__.rpartition('.')[2]}")
-    assert module.run.__annotations__["request"] is kind
-    assert module.run.__annotations__["return"] is kind.answer_type
+def test_every_step_has_a_request_and_a_function_that_runs_it(step):
+    kind = REQUEST_TYPES[step]
+    function = function_for(kind)
+    assert function.__annotations__["request"] is kind
+    assert function.__annotations__["return"] is kind.answer_type
     assert kind.rank >= 0
 
 

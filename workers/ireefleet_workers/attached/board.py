@@ -1,4 +1,4 @@
-"""A machine that has only sshd and a shell, with its folder: a cache, and a place for each run.
+"""A machine that has only sshd and a shell: its cache, and the archives to and from it.
 
 The board's shell gets fixed commands, in which only the owner's own settings and our hex ids vary.
 A job's words travel inside an archive, in a script that quotes each of them.
@@ -7,15 +7,17 @@ A job's words travel inside an archive, in a script that quotes each of them.
 import math
 import re
 import shlex
+import shutil
 import socket
 import tarfile
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib import resources
 from pathlib import Path
 from typing import IO
@@ -24,17 +26,127 @@ from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.units import show_size
 from ireefleet_jobs.base.value import digest_of
 from ireefleet_jobs.spec.attachments import Attachment
-from ireefleet_workers.attached.archives import Archive, Content, unpack
-from ireefleet_workers.attached.board_cache import CacheEntry, CacheIndex
 from ireefleet_workers.attached.ssh import SshConnection
 from ireefleet_workers.children.watchdog import ChildLimits, failed
 
+_NAME = re.compile(r"[0-9a-f]{32}-\d{1,15}")
+Content = Path | bytes
+_BLOCK = tarfile.BLOCKSIZE
 _MARK = b"ireefleet answers\n"
 """What comes before it is from the login shell's own files."""
 _PATIENCE = 60.0
 _TRANSFER_PATIENCE = 3600.0
 """Beside a run's own limit. ssh notices a cut within seconds, so this is for a stuck disk."""
 _FACTS = "uname -m; cd && pwd; grep -c ^processor /proc/cpuinfo; grep ^MemTotal /proc/meminfo; true"
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """A folder of files that are sent once: a module, some weights, or a tool."""
+
+    identity: str
+    """Equal only for equal contents."""
+    files: Mapping[str, Path]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files.values())
+
+    @cached_property
+    def name(self) -> str:
+        """Give its name, which holds its size, so that one listing tells how full the cache is."""
+        return f"{digest_of(repr((self.identity, *self.files)).encode())[-32:]}-{self.size}"
+
+    @property
+    def folder(self) -> str:
+        """Give its folder, as seen from the folder of a run."""
+        return f"../../cache/{self.name}"
+
+
+class CacheIndex:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._present: dict[str, None] = {}
+        """The one that was used last comes first."""
+        self._pins = Counter[str]()
+        self._lock = threading.Lock()
+
+    def take_listing(self, names: Iterable[str]) -> None:
+        self._present = dict.fromkeys(filter(_NAME.fullmatch, names))
+
+    def add(self, entries: Iterable[CacheEntry]) -> None:
+        self._present = dict.fromkeys(each.name for each in entries) | self._present
+
+    def forget(self) -> None:
+        self._present = {}
+
+    def absent(self, entries: Sequence[CacheEntry]) -> list[CacheEntry]:
+        return list({e.name: e for e in entries if e.name not in self._present}.values())
+
+    @contextmanager
+    def pinning(self, entries: Sequence[CacheEntry]) -> Iterator[None]:
+        names = Counter(each.name for each in entries)
+        with self._lock:
+            self._pins += names
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pins -= names
+
+    def make_room(self) -> list[str]:
+        """Choose the entries to remove, so that the rest fit beside all that runs are using."""
+        with self._lock:
+            pinned = set(self._pins)
+        used, evicted = sum(map(_size_in, pinned)), []
+        for name in (name for name in self._present if name not in pinned):
+            if (used := used + _size_in(name)) > self._capacity:
+                evicted.append(name)
+        self._present = {name: None for name in self._present if name not in evicted}
+        return evicted
+
+
+def _size_in(name: str) -> int:
+    return int(name.rpartition("-")[2])
+
+
+def size_of(content: Content) -> int:
+    return content.stat().st_size if isinstance(content, Path) else len(content)
+
+
+class Archive:
+    """A tar archive whose size is known beforehand. No file is copied or held to make it."""
+
+    def __init__(self, files: Mapping[str, Content]) -> None:
+        self._parts = list(self._parts_of(files))
+        self.size = sum(map(size_of, self._parts))
+
+    def send(self, pipe: IO[bytes]) -> None:
+        for part in self._parts:
+            if isinstance(part, Path):
+                with part.open("rb") as file:
+                    shutil.copyfileobj(file, pipe, 1 << 20)
+            else:
+                pipe.write(part)
+
+    @staticmethod
+    def _parts_of(files: Mapping[str, Content]) -> Iterator[Content]:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = size_of(content)
+            member.mode = 0o755
+            member.mtime = 1
+            yield from (member.tobuf(tarfile.GNU_FORMAT), content, bytes(-member.size % _BLOCK))
+        yield bytes(2 * _BLOCK)
+
+
+def unpack(archive: IO[bytes], wanted: Collection[str], folder: Path) -> None:
+    """Unpack only plain files of the names that were asked for, as a board may send anything."""
+    with tarfile.open(fileobj=archive, mode="r|") as members:
+        for member in members:
+            if member.name in wanted and member.isreg() and (source := members.extractfile(member)):
+                with (folder / member.name).open("wb") as file:
+                    shutil.copyfileobj(source, file, 1 << 20)
 
 
 @dataclass(frozen=True)
@@ -52,7 +164,8 @@ class Board:
     def __init__(self, attachment: Attachment, node_folder: Path) -> None:
         self.attachment, self._node_folder = attachment, node_folder
         self._ssh = SshConnection(attachment, node_folder / "boards")
-        self._index, self._sending = CacheIndex(attachment.cache), threading.Lock()
+        self._index = CacheIndex(attachment.cache)
+        self._sending = threading.Lock()
         # Several nodes may attach one board. They share its cache, but each tidies its own runs.
         self._owner = digest_of(f"{socket.gethostname()} {node_folder} {attachment.name}".encode())[
             -12:
@@ -62,11 +175,12 @@ class Board:
         """Of its user. It is known once its facts have been asked for."""
 
     def facts(self, aborted: threading.Event) -> dict[str, str]:
-        """Its machine, and where it says so, its cores and memory."""
+        """Ask a board for its machine, and where it says so, its cores and memory."""
         self._connect(aborted)
         said = self._ask(_FACTS, aborted)
         machine, home, *_ = *said.split("\n"), ""
-        facts, self.home = {"machine": machine}, Path(home)
+        facts = {"machine": machine}
+        self.home = Path(home)
         if cores := re.search(r"^[1-9]\d{0,4}$", said, re.MULTILINE):
             facts["cores"] = cores[0]
         if memory := re.search(r"MemTotal: *(\d{1,12}) kB", said):
@@ -74,7 +188,7 @@ class Board:
         return facts
 
     def run(self, run: BoardRun, limits: ChildLimits, folder: Path) -> str:
-        """Gives the exit status, `time` or `memory`. The outputs and a `log` come to the folder."""
+        """Run a tool, fetch its files, and give its exit status, or `time` or `memory`."""
         self._connect(limits.aborted)
         with self._index.pinning(run.cached):
             for _ in range(3):  # Another node, or whatever tidies the board, may remove an entry.
@@ -107,7 +221,8 @@ class Board:
             files: dict[str, Content] = {}
             for entry in absent:
                 files |= {f"{entry.name}/{name}": path for name, path in entry.files.items()}
-            archive, evicted = Archive(files), self._index.make_room()
+            archive = Archive(files)
+            evicted = self._index.make_room()
             steps = [f"rm -rf cache/{name}" for name in evicted]
             steps += [self._receiving(archive), "{ sync */* 2>/dev/null || sync; }"]
             for name in (entry.name for entry in absent):

@@ -1,14 +1,46 @@
-"""The boards and emulators of a node, as devices."""
+"""The boards and the emulators of a node, as devices. An emulator is qemu in user mode."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.spec.attachments import Attachment
-from ireefleet_workers.attached import emulators
 from ireefleet_workers.attached.board import Board
+
+USUAL_EMULATOR = Attachment(name="qemu-aarch64", via="qemu", arch="aarch64")
+"""Every node that has what it takes has this one, with no file to attach it."""
+_DEBIAN_NAMES = {"aarch64": "arm64", "riscv64": "riscv64"}
+
+
+def emulator_command(emulator: Attachment) -> list[str]:
+    """What goes before the program."""
+    return [_program(emulator) or "", "-cpu", emulator.cpu, "-L", str(sysroot_of(emulator))]
+
+
+def sysroot_of(emulator: Attachment) -> Path:
+    return Path(emulator.sysroot or f"/usr/{emulator.arch}-linux-gnu")
+
+
+def emulator_lack(emulator: Attachment) -> str:
+    """What this machine lacks for it, with how to get that. Empty if nothing."""
+    arch, packages = emulator.arch or "", []
+    if not _program(emulator):
+        packages.append("qemu-user-static")
+    if emulator.sysroot and not Path(emulator.sysroot).is_dir():
+        return f"Its sysroot, {emulator.sysroot}, is no folder. Correct it."
+    # A user's own tools may be linked statically.
+    if not (emulator.sysroot or emulator.tools or any(sysroot_of(emulator).glob("lib/libstdc++*"))):
+        packages.append(f"libstdc++6-{_DEBIAN_NAMES[arch]}-cross")
+    if not packages:
+        return ""
+    return f"To emulate {arch}, on Debian or Ubuntu: apt install {' '.join(packages)}"
+
+
+def _program(emulator: Attachment) -> str | None:
+    return shutil.which(f"qemu-{emulator.arch}-static") or shutil.which(f"qemu-{emulator.arch}")
 
 
 @dataclass(frozen=True)
@@ -24,18 +56,19 @@ class AttachedDevice:
 
 
 def usual_emulators(attached: Sequence[Attachment] = ()) -> list[Attachment]:
-    """Those that this machine has without being told, unless its owner attaches their like."""
-    usual = emulators.USUAL
+    """List the emulators that this machine has by default, unless its owner attaches their like."""
+    usual = USUAL_EMULATOR
     is_replaced = any(
         each.name == usual.name or (each.via, each.arch) == (usual.via, usual.arch)
         for each in attached
     )
     is_native = os.uname().machine == usual.arch
-    return [] if is_replaced or is_native or emulators.lack(usual) else [usual]
+    return [] if is_replaced or is_native or emulator_lack(usual) else [usual]
 
 
 def unprobed_device(attachment: Attachment, node: str) -> Device:
-    machine, is_usual = attachment.arch or "", attachment is emulators.USUAL
+    machine = attachment.arch or ""
+    is_usual = attachment is USUAL_EMULATOR
     facts = {"via": attachment.via, "machine": machine, "feature_changes": ""}
     return Device(
         id=f"{node}/cpu/{attachment.name}",

@@ -81,7 +81,8 @@ class SshConnection:
 
         What it prints goes to `answer`. It must end with status 0.
         """
-        log, ended = ChildLog(), threading.Event()
+        log = ChildLog()
+        ended = threading.Event()
         # Were the kept connection gone, ssh would make another that nobody watches.
         options = ["-o", "ControlMaster=no", "-o", "ProxyCommand=false"]
         process = self._start(options, [command], log, answer)

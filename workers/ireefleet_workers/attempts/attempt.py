@@ -20,8 +20,8 @@ from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.iree.toolchains import Toolchain
-from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
-from ireefleet_jobs.protocol.orders import Order
+from ireefleet_jobs.protocol.running import DeviceCheckRequest
+from ireefleet_jobs.protocol.tasks import Order
 from ireefleet_jobs.resolve.job import Files, Model
 from ireefleet_jobs.spec.frontends import is_code
 from ireefleet_workers.attached.devices import AttachedDevice
@@ -35,7 +35,7 @@ from ireefleet_workers.children.pool import RUNNER, ChildKind, ChildPool
 from ireefleet_workers.children.process import ChildLog, ToolExit, start
 from ireefleet_workers.children.warm import Response, WarmChild
 from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, Watchdog, failed
-from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
+from ireefleet_workers.machine.probe import PrebuiltSoftware
 from ireefleet_workers.runner.wire import Header, Payload
 
 _BAD_NAMES = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
@@ -135,7 +135,8 @@ class Attempt:
 
     def keep_bytes(self, payload: Payload) -> Digest:
         path = self.as_file(payload)
-        size, digest = path.stat().st_size, self.blobs.adopt(path)
+        size = path.stat().st_size
+        digest = self.blobs.adopt(path)
         self.held.append(digest)
         self.made[digest] = size
         return digest
@@ -143,7 +144,8 @@ class Attempt:
     def as_file(self, payload: Payload) -> Path:
         if isinstance(payload, Path):
             return payload
-        (path := self._new_file()).write_bytes(payload)
+        path = self._new_file()
+        path.write_bytes(payload)
         return path
 
     @cached_property
@@ -160,7 +162,7 @@ class Attempt:
         try:
             return provide(toolchain, self.toolchains_folder, self)
         except TaskFailedError as error:
-            is_final = error.failure.is_programs or error.failure.code is Fault.UNSUPPORTED
+            is_final = error.failure.blames_program or error.failure.code is Fault.UNSUPPORTED
             if self.order.request.step is Step.INSTALL or not is_final:
                 raise
             # Another node could install it, so this is no verdict on the program.
@@ -178,9 +180,10 @@ class Attempt:
         readable: Sequence[Path] = (),
         is_confined: bool = True,
     ) -> ToolExit:
-        """It may write in the scratch folder. A signal or a limit raises `TaskFailedError`."""
+        """Run a tool that may write in the scratch folder. A signal or a limit is raised."""
         self.command = self.command or shlex.join([Path(command[0]).name, *command[1:]])
-        (temporary := self.scratch / "tmp").mkdir(parents=True, exist_ok=True)
+        temporary = self.scratch / "tmp"
+        temporary.mkdir(parents=True, exist_ok=True)
         self._laid_out.append(temporary)
         environment = {"TMPDIR": str(temporary), **(environment or {})}
         confinement = self.pool.protection.for_child([self.scratch], readable)
@@ -245,7 +248,8 @@ class Attempt:
     def folder_of(self, child: WarmChild) -> Path:
         """A new folder in which the child may write."""
         assert child.folder
-        self._folders.append(folder := child.folder / "work" / uuid.uuid4().hex)
+        folder = child.folder / "work" / uuid.uuid4().hex
+        self._folders.append(folder)
         folder.mkdir()
         return folder
 
@@ -308,7 +312,8 @@ class Attempt:
                 child.discard()
 
     def _new_file(self) -> Path:
-        self._files.append(path := self.blobs.staging_path())
+        path = self.blobs.staging_path()
+        self._files.append(path)
         return path
 
 

@@ -88,7 +88,7 @@ class BlobCache:
             return list(self._sizes)
 
     def staging_path(self, name: str = "") -> Path:
-        """Where to write a file that is to be adopted."""
+        """Give the path at which to write a file that is to be adopted."""
         return self._folder / f"{name or uuid.uuid4().hex}.part"
 
     def adopt(self, path: Path) -> Digest:

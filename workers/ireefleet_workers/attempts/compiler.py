@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.iree.flags import type_conversions
-from ireefleet_jobs.iree.plugins import flags_without_unused_plugins
-from ireefleet_jobs.iree.spellings import respelled
+from ireefleet_jobs.iree.flags import flags_without_unused_plugins, respelled, type_conversions
 from ireefleet_jobs.iree.toolchains import MODULE_READER
-from ireefleet_jobs.protocol.requests import CompilerRequest
-from ireefleet_jobs.protocol.steps.compile import Compiled
+from ireefleet_jobs.protocol.building import Compiled
+from ireefleet_jobs.protocol.tasks import CompilerRequest
+from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.base.diagnostics import (
@@ -22,7 +21,9 @@ from ireefleet_workers.base.diagnostics import (
     crashed_pass,
     is_diagnostic,
     linker_signal,
+    location_in,
     runtime_problem,
+    torch_operation_in,
 )
 from ireefleet_workers.base.module_info import code_in_module, functions_in
 from ireefleet_workers.base.software import LIST_FLAGS, flags_in, installed_toolchain
@@ -72,7 +73,7 @@ def _known_flags(attempt: Attempt, folder: Path) -> frozenset[str]:
 def run_compiler_quickly(
     request: CompilerRequest, arguments: Sequence[str], attempt: Attempt, folder: Path
 ) -> ToolExit:
-    """Without the plugins that it does not use, where it is small enough for that to matter."""
+    """Run the compiler without the plugins that a small source does not use."""
     source, toolchain = folder / arguments[0], attempt.toolchain
     is_simple = len(request.files) == 1 and source.stat().st_size < _THREADS_PAY_FROM
     if is_simple and toolchain.is_own:
@@ -114,27 +115,38 @@ def run_compiler(
     except TaskFailedError as error:
         if error.failure.code is not Fault.CRASH:
             raise
-        frames, death = crash_frames(attempt.log), error.failure.message.removesuffix(".")
-        message = (
-            f"{death}{f' in {frames[0]}' if frames else ''}. That is a bug in IREE: report it."
+        frames = crash_frames(attempt.log)
+        failure = error.failure.replace(
+            advice="That is a bug in IREE: report it.",
+            cause=" ← ".join(frames),
+            compiler_pass=crashed_pass(attempt.log),
         )
-        failure = Failure.of(Fault.CRASH, message, " ← ".join(frames))
-        raise TaskFailedError(failure.replace(compiler_pass=crashed_pass(attempt.log))) from None
+        if frames:
+            failure = failure.replace(summary=f"{failure.summary.rstrip('.')} in {frames[0]}.")
+        raise TaskFailedError(failure) from None
 
 
 def require_success(ended: ToolExit, made: Path) -> None:
-    """Only a diagnostic about the source shows that another try would fail in the same way."""
+    """Raise a tool's failure. Only a diagnostic about the source is sure to come again."""
     status, output = ended.status, ended.output
     if status and (number := linker_signal(output)):
         raise TaskFailedError(death_of("The linker", -number))
     if status or not made.is_file():
-        problem = compiler_problem(output) or f"The compiler exited with {status} and no module."
-        if re.search(r"""['"`]mhlo[.'"`]""", problem):
-            problem += "\nIREE no longer reads MHLO. Import the model again, which gives StableHLO."
+        said = compiler_problem(output)
+        advice = ""
+        if re.search(r"""['"`]mhlo[.'"`]""", said):
+            advice = "IREE no longer reads MHLO. Import the model again, which gives StableHLO."
         if re.search(r"dense_resource<.*xf64>}> : \(\) -> tensor<\S*f32>", output):
-            problem += "\nIREE cannot demote this model's f64 weights. Export it with f32."
-        code = Fault.DIAGNOSTIC if status == 1 and is_diagnostic(output) else Fault.REFUSED
-        raise failed(code, problem, compiler_cause(output))
+            advice = "IREE cannot demote this model's f64 weights. Export it with f32."
+        failure = Failure.of(
+            Fault.DIAGNOSTIC if status == 1 and is_diagnostic(output) else Fault.REFUSED,
+            said or f"The compiler exited with {status} and no module.",
+            compiler_cause(output) or cause_of(said),
+            advice,
+        )
+        raise TaskFailedError(
+            failure.replace(location=location_in(said), operation=torch_operation_in(output))
+        )
 
 
 def describe_module(
@@ -162,10 +174,12 @@ def describe_module(
             Fault.REFUSED,
             f"{path.name} is not a whole module for IREE {attempt.toolchain.version} "
             f"({runtime_problem(output)}). Compile it again with that release.",
+            cause_of(runtime_problem(output)),
         )
     with attempt.open_made(listing) as file:
         dump = file.read(LONGEST_LISTING).decode(errors="replace")
-    digest, conversions = attempt.keep(path), type_conversions(flags)
+    digest = attempt.keep(path)
+    conversions = type_conversions(flags)
     # Only the torch ABI gives each function an asynchronous twin.
     convert = Function.converted_inside if "$async(" in dump else Function.converted
     functions = functions_in(dump, [convert(function, conversions) for function in declared])

@@ -14,13 +14,10 @@ from pydantic import TypeAdapter
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.value import digest_of
-from ireefleet_jobs.protocol.steps.compare import Compared, CompareRequest
-from ireefleet_jobs.protocol.steps.measure import Measured, MeasureRequest
-from ireefleet_jobs.protocol.steps.verify import Verified, VerifyRequest
+from ireefleet_jobs.protocol.graphs import Measured, MeasureRequest
+from ireefleet_jobs.protocol.running import Compared, CompareRequest, Verified, VerifyRequest
 from ireefleet_jobs.results.report import Output
-from ireefleet_jobs.tensors.assertions import Assertion
-from ireefleet_jobs.tensors.deviation import deviation_of
-from ireefleet_jobs.tensors.judging import OutputChecker, disagreement
+from ireefleet_jobs.tensors.judging import Assertion, OutputChecker, deviation_of, disagreement
 from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, Tensor
@@ -56,19 +53,22 @@ def judge(
     """The verdict on what a runner gave for each call, and the bytes of the outputs to keep."""
     calls, data = request.execution.calls, iter(buffers)
     judge = OutputChecker(request.tolerance, request.conversions, open)
-    actual: list[tuple[str, Array]] = []
+    actual: list[tuple[int, str, Array]] = []
     prefixes = [
         f"call {index + 1} ({call.function.name}), " if len(calls) > 1 else ""
         for index, call in enumerate(calls)
     ]
-    for call, prefix, outputs in zip(calls, prefixes, described, strict=True):
+    first_wrong = 0
+    for index, (call, prefix, outputs) in enumerate(zip(calls, prefixes, described, strict=True)):
+        if not judge.problems:
+            first_wrong = index
         declared = (*call.function.outputs, *[Argument()] * len(outputs))
         try:
             got = [output_array(each, data, declared[i]) for i, each in enumerate(outputs)]
         except InputError as error:
             return Verified(failure=Failure.of(Fault.REFUSED, str(error))), []
         names = [f"{prefix}output {declared[i].name or i}" for i in range(len(got))]
-        actual += zip(names, got, strict=True)
+        actual += ((index, name, array) for name, array in zip(names, got, strict=True))
         if call.expect is None:
             judge.skip(prefix, names)
         else:
@@ -76,17 +76,19 @@ def judge(
                 None if isinstance(each, IgnoredOutput) else each.load(open) for each in call.expect
             ]
             judge.check(prefix, names, got, want, declared)
-    for call, prefix, noted in zip(calls, prefixes, assertions, strict=True):
+    for index, (call, prefix, noted) in enumerate(zip(calls, prefixes, assertions, strict=True)):
         try:
             evaluated = _assertions(call.function, noted, data)
         except InputError as error:
             return Verified(failure=Failure.of(Fault.REFUSED, str(error))), []
-        actual += judge.check_assertions(prefix, evaluated, call.function.assertions)
+        operands = judge.check_assertions(prefix, evaluated, call.function.assertions)
+        actual += ((index, name, array) for name, array in operands)
     keeps = judge.problems or not judge.compared or judge.skipped or request.keep_outputs
     kept = actual if keeps else []
     wrong = None
     if judge.problems:
-        wrong = Failure.of(Fault.WRONG_OUTPUT, judge.summary() + judge.advice(), judge.cause)
+        wrong = Failure.of(Fault.WRONG_OUTPUT, judge.summary(), judge.cause, judge.advice())
+        wrong = wrong.replace(call=first_wrong)
     verified = Verified(
         failure=wrong,
         warnings=judge.warnings(),
@@ -94,10 +96,10 @@ def judge(
         metrics=judge.metrics,
         wrong_outputs=tuple(judge.wrong),
         unchecked_outputs=tuple(judge.unchecked),
-        outputs=tuple(_output(name, array) for name, array in kept),
-        traits=tuple(traits_of(array) for _, array in kept if request.is_reference),
+        outputs=tuple(_output(*each) for each in kept),
+        traits=tuple(traits_of(array) for *_, array in kept if request.is_reference),
     )
-    return verified, [raw_bytes(array) for _, array in kept]
+    return verified, [raw_bytes(array) for *_, array in kept]
 
 
 def compare(request: CompareRequest, open: Opener) -> Compared:
@@ -152,10 +154,11 @@ def _operand(kind: str, described: Header, data: Iterator[Buffer]) -> Array:
     return output_array(described, data, Argument())
 
 
-def _output(name: str, array: Array) -> Output:
+def _output(call: int, name: str, array: Array) -> Output:
     values = show_values(array) if array.size <= _PRINTED_ELEMENTS else None
-    type, digest = str(TensorType.of(array)), digest_of(raw_bytes(array))
-    return Output(type=type, artifact=digest, name=name, values=values)
+    digest = digest_of(raw_bytes(array))
+    type = str(TensorType.of(array))
+    return Output(type=type, artifact=digest, name=name, call=call, values=values)
 
 
 def output_array(described: Header, data: Iterator[Buffer], argument: Argument) -> Array:

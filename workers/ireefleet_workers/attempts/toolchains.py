@@ -88,7 +88,7 @@ def provide_runtime(version: str, machine: str, folder: Path, attempt: Installin
 
 
 def published_releases() -> list[str]:
-    """Those that this machine's package index has both halves of, oldest first."""
+    """List the releases of which the package index has both halves, oldest first."""
     halves = []
     for name in DISTRIBUTIONS:
         command = [*_PIP, "index", "versions", name, "--retries=2", "--timeout=20"]
@@ -118,7 +118,8 @@ def _install_once(root: Path, install: Callable[[Path], None], attempt: Installi
 
 @contextmanager
 def _unfinished(root: Path, attempt: InstallingAttempt) -> Iterator[Path]:
-    shutil.rmtree(folder := root.with_name(f".{root.name}.part"), ignore_errors=True)
+    folder = root.with_name(f".{root.name}.part")
+    shutil.rmtree(folder, ignore_errors=True)
     command, log = attempt.command, attempt.log
     attempt.command, attempt.log = "install", ""
     try:

@@ -4,11 +4,13 @@ import errno
 import os
 import re
 
+from ireefleet_jobs.base.faults import Location
 from ireefleet_jobs.base.text import printable, shorten
-from ireefleet_jobs.results.causes import normalised
-from ireefleet_workers.runner.wire import SYSTEM_ERRORS
+from ireefleet_jobs.results.causes import cause_of, normalised
+from ireefleet_workers.runner.wire import SYSTEM_ERRORS, Header
 
 _LONGEST_LINE = 400
+_LONGEST_QUOTE = 160
 _FRAMES_IN_A_CAUSE = 2
 _STATED_CRASH = r"(Assertion .* failed|LLVM ERROR: .*)"
 _SIGNAL_FRAMES = re.compile(
@@ -47,22 +49,38 @@ def linker_signal(output: str) -> int:
         return 0
     if os.WIFSIGNALED(status := int(said[1])):
         return os.WTERMSIG(status)
-    return number if 0 < (number := os.WEXITSTATUS(status) - 128) <= 64 else 0
+    number = os.WEXITSTATUS(status) - 128
+    return number if 0 < number <= 64 else 0
 
 
 def compiler_problem(output: str) -> str:
-    """The first error, with the source line and its caret where the compiler quotes them."""
+    """Give the first error, with the source line and its caret where the compiler quotes them."""
+    error, *quote = _first_error(output) or [""]
+    if quote and len(quote[0]) < _LONGEST_QUOTE:
+        return "\n".join([shorten(error, _LONGEST_LINE), *quote])
+    # A lowered operation's diagnostic would not say which of the model's own it came from.
+    operation = torch_operation_in(output)
+    origin = "" if operation in error else f"\nThat line is torch.{operation}."
+    return shorten(error, _LONGEST_LINE) + origin
+
+
+def torch_operation_in(output: str) -> str:
+    """Find the operation of PyTorch's that the first error names, or quotes."""
+    named = re.search(r"torch\.(aten\.\w+(?:\.\w+)?)", "\n".join(_first_error(output)))
+    return named[1] if named else ""
+
+
+def location_in(said: str) -> Location | None:
+    place = re.search(r"(?:\./)?([^\n]+?):(\d{1,9}):(\d{1,9}): error", said[:_LONGEST_LINE])
+    return place and Location(file=place[1], line=int(place[2]), column=int(place[3]))
+
+
+def _first_error(output: str) -> list[str]:
+    """Give its line, and the next two if they quote the source."""
     lines = [line for line in output.splitlines() if line.strip()]
     first = next((i for i, line in enumerate(lines) if re.search(r"\berror:", line)), 0)
-    quoted = len(lines) > first + 2 and lines[first + 2].strip() == "^"
-    fits = quoted and len(lines[first + 1]) < 160
-    if quoted and not fits and (op := re.search(r"= (torch\.aten\.[\w.]+)", lines[first + 1])):
-        # A lowered operation's diagnostic would not say which of the model's own it came from.
-        origin = f"\nThat line is {op[1]}." if op[1] not in lines[first] else ""
-        return shorten(lines[first], _LONGEST_LINE) + origin
-    return "\n".join(
-        shorten(each, _LONGEST_LINE) for each in lines[first : first + (3 if fits else 1)]
-    )
+    is_quoted = len(lines) > first + 2 and lines[first + 2].strip() == "^"
+    return lines[first : first + (3 if is_quoted else 1)]
 
 
 def compiler_cause(output: str) -> str:
@@ -110,3 +128,8 @@ def framework_problem(error: str) -> str:
     """A framework's message, which may run to pages, cut to its first lines."""
     lines = [line.strip() for line in printable(error).splitlines() if line.strip()]
     return shorten("\n".join(shorten(line, _LONGEST_LINE) for line in lines[:6]), 900)
+
+
+def cause_in(reply: Header) -> str:
+    """Give the cause of the error that a frontend's child answered with."""
+    return cause_of(framework_problem(reply["cause"]))

@@ -24,7 +24,7 @@ class NativeFile:
 
     @staticmethod
     def read(path: Path) -> "NativeFile | None":
-        """None for anything else, such as a script."""
+        """Read a native program or library, or give None for anything else, such as a script."""
         with path.open("rb") as file:
             if not _is_elf(file):
                 return None

@@ -22,7 +22,7 @@ EMPTY_PROGRAM = "func.func @f() { return }"
 
 
 def functions_in(dump: str, declared: Sequence[Function] = ()) -> tuple[Function, ...]:
-    """From `iree-dump-module`'s text. `declared` serves where the module records no types."""
+    """Read functions from `iree-dump-module`'s text. `declared` serves where that has no types."""
     known = {function.name: function for function in declared}
     functions = []
     exports = dump.partition("Exported Functions:\n")[2].partition("\n\n")[0] + "\n"

@@ -112,14 +112,13 @@ def own_build() -> str:
 
 
 def installed_frontends() -> dict[str, str]:
-    """The frontends that can run here. A fingerprint covers the framework and our own importer."""
-    importer = _fingerprint(_sources_in(_WORKERS / "frontends"))
+    """List the frontends that can run here, each with a fingerprint of its framework."""
     installed = {}
     for frontend in FRONTENDS.values():
         found = [_find(*names.split("|")) for names in frontend.distributions]
         if all(found):
             versions = [each.version for each in found if each]
-            installed[frontend.name] = _fingerprint([importer, *versions])
+            installed[frontend.name] = _fingerprint(versions)
     return installed
 
 

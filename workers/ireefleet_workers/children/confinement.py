@@ -52,7 +52,7 @@ class Confinement:
     has_network: bool = False
 
     def enforce(self, *, with_own_proc: bool = False) -> None:
-        """For good. NVIDIA's driver names its threads through `/proc/self`, hence that option."""
+        """Confine this thread for good. NVIDIA's driver needs `/proc/self` to name its threads."""
         with self.ruleset() as ruleset:
             if with_own_proc:
                 os.open("/proc/self", os.O_PATH)  # The rule lasts only while this is open.

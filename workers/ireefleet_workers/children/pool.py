@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ireefleet_jobs.base.value import digest_of
-from ireefleet_workers.children.linux import dies_within
+from ireefleet_workers.children.process import dies_within
 from ireefleet_workers.children.protection import ConfinementPolicy
 from ireefleet_workers.children.warm import ForkServer, WarmChild
 
@@ -34,8 +34,9 @@ _LONGEST_IDLE = 30.0
 _LONGEST_IDLE_ON_A_GPU = 5.0
 """An open GPU costs hundreds of megabytes there, and after this long it goes back to Ray."""
 _MOST_IDLE_ON_A_GPU = 4
-_MOST_IDLE_CPU_RUNNERS = 64
-"""Jobs take turns, and each has runners of its own. With more jobs, each task forks one."""
+_MOST_IDLE_CPU_RUNNERS = 256
+"""Jobs take turns, and each has runners of its own. With more jobs than this, each task forks one.
+A runner takes two descriptors, so these stay within the usual limit of 1,024."""
 
 
 class ChildKind(NamedTuple):
@@ -69,8 +70,8 @@ class ChildKind(NamedTuple):
 
     @property
     def spins_when_idle(self) -> bool:
-        """It must be stopped between requests. With an open Vulkan device, IREE's threads wait on
-        semaphores, which lavapipe does by polling: two cores, for as long as the process lives."""
+        """Say whether it must be stopped between requests. With an open Vulkan device, IREE's
+        threads wait on semaphores, which lavapipe does by polling on two cores."""
         return self.device.startswith("vulkan")
 
     @property
@@ -86,7 +87,7 @@ class _IdleChild(NamedTuple):
 
 
 class ChildPool:
-    """Of the idle children, the longest idle goes when a GPU or the CPU has too many."""
+    """Starts children, and keeps idle ones. Where there are too many, the longest idle goes."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -120,7 +121,9 @@ class ChildPool:
         if folder:
             settings |= self._furnish(kind, folder)
         child = self._server_for(kind).fork(settings)
-        child.folder, child.spins_when_idle, pid = folder, kind.spins_when_idle, child.pid
+        child.folder = folder
+        child.spins_when_idle = kind.spins_when_idle
+        pid = child.pid
         child.on_stuck = lambda: self._stuck.update({pid: kind.card})
         return child
 
@@ -147,11 +150,11 @@ class ChildPool:
         return None
 
     def discard_idle(self, card: str = "") -> None:
-        """Those that hold memory on this GPU, or with none, all."""
+        """End the idle children that hold memory on this GPU, or with no GPU named, all of them."""
         self._discard(lambda idle: card in ("", idle.kind.card))
 
     def keep_discarding_idle(self) -> None:
-        """For ever, in a thread of its own. The job of a long idle child has most likely ended."""
+        """Keep ending children that have long been idle, whose jobs have most likely ended."""
 
         def is_stale(idle: _IdleChild) -> bool:
             longest = _LONGEST_IDLE_ON_A_GPU if idle.kind.card else _LONGEST_IDLE
@@ -178,7 +181,8 @@ class ChildPool:
         assert self.folder
         for name in ("work", "tmp", "given"):
             (folder / name).mkdir(parents=True)
-        own, environment = [folder / "work", folder / "tmp"], {"TMPDIR": str(folder / "tmp")}
+        own = [folder / "work", folder / "tmp"]
+        environment = {"TMPDIR": str(folder / "tmp")}
         readable = [folder / "given", *([Path(kind.python_path)] if kind.python_path else [])]
         if kind.name == RUNNER and self.protection.is_on:
             # Drivers keep compiled kernels there, so one submitter must not fill it for another.
@@ -211,4 +215,5 @@ class ChildPool:
     def _take_idle(self, kind: ChildKind) -> WarmChild | None:
         with self._lock:
             fitting = (i for i in reversed(range(len(self._idle))) if self._idle[i].kind == kind)
-            return None if (index := next(fitting, None)) is None else self._idle.pop(index).child
+            index = next(fitting, None)
+            return None if index is None else self._idle.pop(index).child

@@ -1,12 +1,15 @@
-"""Starting and ending a child, and keeping what it prints."""
+"""Start and end a child, and keep what it prints."""
 
+import ctypes
 import fcntl
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -19,7 +22,7 @@ import psutil
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.iree.toolchains import MODULE_READER
 from ireefleet_workers.base.software import installed_toolchain
-from ireefleet_workers.children import launcher, linux, system_calls
+from ireefleet_workers.children import launcher, system_calls
 from ireefleet_workers.children.confinement import USE, Confinement
 
 # A list of what may pass, since no list of secrets could be complete.
@@ -46,8 +49,12 @@ _LAUNCH = (
 )
 """For a Python that is started without its site packages, which takes a third of the time."""
 _KEPT_PER_END = 32 << 10
-_MOST_KEPT_ERRORS, _LONGEST_ERROR, _SCANNED_AT_ONCE = 50, 200, 1 << 20
+_MOST_KEPT_ERRORS = 50
+_LONGEST_ERROR = 200
+_SCANNED_AT_ONCE = 1 << 20
 _ERROR = re.compile(rb"error: [^\n]{0,%d}" % _LONGEST_ERROR)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_CLOSE_ON_EXEC, _PIDFD_OPEN, _PR_SET_NAME = 1, 434, 15
 
 
 class ToolExit(NamedTuple):
@@ -63,7 +70,7 @@ class ChildLog:
     """A child's standard output and error. It is in memory, so it can tell of a broken disk."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self._file = os.fdopen(linux.memfd_create("log") if fd is None else fd, "rb", buffering=0)
+        self._file = os.fdopen(memfd_create("log") if fd is None else fd, "rb", buffering=0)
         self.fd = self._file.fileno()
         fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
 
@@ -210,3 +217,46 @@ def _descendants(pid: int) -> list[int]:
     with suppress(psutil.Error):
         return [process.pid for process in psutil.Process(pid).children(recursive=True)]
     return []
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_LIBC.memfd_create(name.encode(), _CLOSE_ON_EXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_LIBC.syscall(_PIDFD_OPEN, pid, 0))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return result
+
+
+def dies_within(pid: int, seconds: float) -> bool:
+    """Wait for a process to die, and say whether it did. It is left to be reaped."""
+    try:
+        handle = pidfd_open(pid)
+    except OSError:  # It is gone already, or the kernel is too old to tell.
+        return _polled_until_dead(pid, seconds)
+    try:
+        poll = select.poll()
+        poll.register(handle, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
+    finally:
+        os.close(handle)
+
+
+def name_this_process(name: str) -> None:
+    """Set the name that `ps` and `top` show, of up to 15 characters."""
+    _LIBC.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def _polled_until_dead(pid: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    with suppress(OSError):
+        while Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z":
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.005)
+    return True

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
-from ireefleet_workers.children import linux
+from ireefleet_workers.children import process
 from ireefleet_workers.children.fork_server import NOT_STARTED
 from ireefleet_workers.children.process import ChildLog, kill_tree, start_python
 from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, Watchdog, failed
@@ -52,7 +52,7 @@ class WarmChild:
         watchdog: Watchdog,
         new_file: Callable[[], Path] | None = None,
     ) -> Response:
-        """With `new_file`, the buffers of a large reply go to files."""
+        """Send a request and wait for its reply. With `new_file`, a large reply goes to files."""
         with watchdog.watching(self.pid, child_limits, self.log, self._hang_up) as watch:
             try:
                 self._signal_if_it_spins(signal.SIGCONT)
@@ -110,7 +110,9 @@ class ForkServer:
     """Forks children in a few milliseconds each. It starts again whenever it is needed."""
 
     def __init__(self, preloaded: Sequence[str], threads: int) -> None:
-        self._preloaded, self._threads, self._lock = preloaded, threads, threading.Lock()
+        self._preloaded = preloaded
+        self._threads = threads
+        self._lock = threading.Lock()
         self._log, self._alive = ChildLog(), 0
         self._process, self._control = self._start()
 
@@ -153,8 +155,8 @@ class ForkServer:
         self._process.wait()
 
     def _reap(self, control: socket.socket, pid: int) -> int | None:
-        """One that does not die is abandoned, or the server would wait for it and fork no other."""
-        has_died = linux.dies_within(pid, _DYING_PATIENCE)
+        """Reap a child. One that does not die is abandoned, or the server could fork no other."""
+        has_died = process.dies_within(pid, _DYING_PATIENCE)
         with self._lock:
             self._alive -= 1
             if not has_died:

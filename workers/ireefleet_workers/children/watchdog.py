@@ -34,18 +34,19 @@ class TaskFailedError(Exception):
         self.failure = failure
 
 
-def failed(code: Fault, message: str, cause: str = "") -> TaskFailedError:
-    return TaskFailedError(Failure.of(code, message, cause))
+def failed(code: Fault, text: str, cause: str = "", advice: str = "") -> TaskFailedError:
+    return TaskFailedError(Failure.of(code, text, cause, advice))
 
 
 def death_of(who: str, status: int) -> Failure:
     """What to say of a process that ended with this status and no answer."""
     if status >= 0:
-        return Failure.of(Fault.CRASH, f"{who} exited with status {status}.")
+        cause = f"{who} exited with status N"
+        return Failure.of(Fault.CRASH, f"{who} exited with status {status}.", cause)
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
     how = f"{name} ({signal.strsignal(-status)})"
     if -status in _OWN_SIGNALS:
-        return Failure.of(Fault.CRASH, f"{who} died by {how}.")
+        return Failure.of(Fault.CRASH, f"{who} died by {how}.", cause=f"{who} died by {how}")
     return Failure.of(Fault.KILLED, f"{who} was killed by {how}.")
 
 
@@ -63,15 +64,15 @@ class ChildLimits:
 
     def out_of_memory(self) -> Failure:
         problem = f"{self.who} used more than {show_size(self.memory)} of memory."
-        advice = " If it needs that much, raise `memory` under [limits]."
-        return Failure.of(Fault.MEMORY_LIMIT, problem + (advice if self.timeout_key else ""))
+        advice = "If it needs that much, raise `memory` under [limits]."
+        return Failure.of(Fault.MEMORY_LIMIT, problem, advice=advice if self.timeout_key else "")
 
     def out_of_time(self, *, is_stopped: bool = False) -> Failure:
         problem = f"{self.who} did not finish within {show_duration(self.seconds)}."
         if is_stopped:
             return Failure.of(Fault.KILLED, f"{problem} A signal had stopped it.")
-        advice = f" If it is only slow, raise `{self.timeout_key}` under [limits]."
-        return Failure.of(Fault.TIME_LIMIT, problem + (advice if self.timeout_key else ""))
+        advice = f"If it is only slow, raise `{self.timeout_key}` under [limits]."
+        return Failure.of(Fault.TIME_LIMIT, problem, advice=advice if self.timeout_key else "")
 
 
 @dataclass(eq=False)
@@ -133,7 +134,7 @@ class WatchedChild:
 
 
 class Watchdog:
-    """One thread for all children, so that a task's own thread can simply block on its child."""
+    """Holds all children to their limits, so that a task's thread can simply block on its own."""
 
     def __init__(self) -> None:
         self._watches: set[WatchedChild] = set()

@@ -65,7 +65,7 @@ class Conversion:
         return tuple(map(PinnedFunction.model_validate, self.pin_fields))
 
     def pinned_types(self) -> tuple[TensorType, ...]:
-        """For a format that holds one function."""
+        """Give the input types of a format that holds one function."""
         if len(self.pins) > 1:
             raise RefusedError(SEVERAL_SHAPES)
         return self.pins[0].inputs
@@ -95,7 +95,7 @@ class Converted:
 
 
 def thread_count() -> int:
-    """For a framework that does not take it from this variable by itself."""
+    """Give the threads to use, for a framework that does not read this variable by itself."""
     return int(os.environ.get("OMP_NUM_THREADS", "1"))
 
 
@@ -144,7 +144,7 @@ class Frontend:
         """Load what every task needs, once for all children. It must be safe to fork after it."""
 
     def save(self, source: Source, out: Path) -> str | None:
-        """For a model that code builds: save one copy under `out`, and give its name."""
+        """Save one copy of a model that code builds under `out`, and give its name."""
         return None
 
     def signatures(self, source: Source) -> list[Function]:

@@ -1,7 +1,7 @@
-"""MLIR as a source, and the reading of any frontend's MLIR for its signatures."""
+"""MLIR as a source, and the reading of any frontend's MLIR for its signatures and its facts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -10,12 +10,12 @@ from typing import Any
 from ireefleet_jobs.base.text import decode_text, encoding_of
 from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.frontends import Conversion, Converted, Frontend
-from ireefleet_workers.frontends.mlir_facts import count_assertions, narrow_floats
 from ireefleet_workers.runner.wire import Header, RefusedError
 
 _SMALL = 64 << 10
 """Making a context takes longer than reading such a file, but a context never frees anything."""
 _LOOPS = ("scf.for", "scf.while", "stablehlo.while", "tosa.while_loop", "torch.prim.Loop")
+_NARROW_FLOAT = re.compile(r"(?<![a-wyz])b?f16\b")
 
 
 class Mlir(Frontend):
@@ -48,7 +48,7 @@ def parsed(path: Path, context: Any = None) -> Iterator[Any]:
             module = ir.Module.parseFile(str(path))
         except ir.MLIRError as error:
             problem = compiler_problem(str(error).replace(f"{path.parent}/", ""))
-            raise RefusedError(problem) from None
+            raise RefusedError(problem, cause=problem) from None
         yield module
 
 
@@ -84,7 +84,8 @@ def describe(path: Path) -> tuple[list[Header], set[str]]:
 def new_context() -> Any:
     from iree.compiler import ir
 
-    (context := ir.Context()).enable_multithreading(False)
+    context = ir.Context()
+    context.enable_multithreading(False)
     return context
 
 
@@ -105,3 +106,39 @@ def _signature(op: Any) -> Header:
 
 
 FRONTEND = Mlir()
+
+
+def count_assertions(function: Any, functions: Mapping[str, Any]) -> int:
+    """Count a function's `check.expect_*`, with those of the functions that it calls."""
+    from iree.compiler import ir
+
+    count, reached = 0, [function]
+
+    def visit(op: Any) -> Any:
+        nonlocal count
+        count += op.name.startswith("check.expect")
+        if "callee" in op.attributes:
+            callee = functions.get(getattr(op.attributes["callee"], "value", ""))
+            if callee is not None and callee not in reached:
+                reached.append(callee)
+        return ir.WalkResult.ADVANCE
+
+    for each in reached:
+        each.walk(visit)
+    return count
+
+
+def narrow_floats(function: Any) -> list[str]:
+    """Find for each result the coarsest 16-bit float on a way from an input to it, if any.
+
+    Weights that are only stored in such a type do not count.
+    """
+    block = function.regions[0].blocks[0]
+    coarsest = dict.fromkeys(block.arguments, "")
+    *body, returned = block.operations
+    for op in body:
+        if inherited := [coarsest[value] for value in op.operands if value in coarsest]:
+            for result in op.results:
+                names = [*inherited, *_NARROW_FLOAT.findall(str(result.type))]
+                coarsest[result] = max(names, key=len)  # bf16, then f16.
+    return [coarsest.get(value, "") for value in returned.operands]

@@ -14,13 +14,14 @@ def require_inputs(calls: Sequence[InputTypes]) -> Sequence[InputTypes]:
     if not calls:
         raise RefusedError(
             "The model has no shapes until it is called. Give it `inputs` (--input), such as "
-            "1x3xf32=random."
+            "1x3xf32=random.",
+            cause="it needs inputs",
         )
     return calls
 
 
 def common_types(calls: Sequence[InputTypes]) -> CommonTypes:
-    """For each input, the type that admits every call, or None if ranks or element types differ."""
+    """Find for each input the type that admits every call, or None if there is no such type."""
     forms = {tuple(each) if isinstance(each, dict) else len(each) for each in calls}
     if len(forms) > 1:
         raise RefusedError(

@@ -62,7 +62,10 @@ def user_code(source: Source, advice: str = "Correct that code.") -> Iterator[No
                 "ask the operator for --allow read:PATH or --allow network."
             )
         said = str(error).rstrip(".")
-        raise RefusedError(f"{place}: {type(error).__name__}: {said}. {advice}") from None
+        raise RefusedError(
+            f"{place}: {type(error).__name__}: {said}. {advice}",
+            cause=f"{type(error).__name__}: {said}",
+        ) from None
 
 
 def _comes_from_a_refusal(error: BaseException | None) -> bool:

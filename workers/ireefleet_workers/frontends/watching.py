@@ -28,7 +28,7 @@ def software_folders() -> list[str]:
 
 
 def _loaded_packages() -> Iterator[str]:
-    """These may lie anywhere, as in an editable install."""
+    """Yield the paths of the loaded packages, which may lie anywhere, as in an editable install."""
     for name, module in list(sys.modules.items()):
         known = {} if "." in name else getattr(module, "__dict__", {})
         yield from known.get("__path__", ())

@@ -25,10 +25,13 @@ def _cases() -> dict[str, tuple[list[Any], Any]]:
 
 
 def suite_calls() -> tuple[list[Header], list[Buffer]]:
-    """As a runner takes them, with the bytes of their inputs."""
+    """Give the suite's calls as a runner takes them, with the bytes of their inputs."""
     calls, buffers = [], list[Buffer]()
     for name, (inputs, output) in _cases().items():
-        described = [{"shape": a.shape, "element": _ELEMENTS[a.dtype.name]} for a in inputs]
+        described = [
+            {"shape": a.shape, "element": _ELEMENTS[a.dtype.name], "file": f"input_{i}.bin"}
+            for i, a in enumerate(inputs)
+        ]
         outputs = [{"element": _ELEMENTS[output.dtype.name]}]
         calls.append({"function": name, "inputs": described, "outputs": outputs})
         buffers += [array.tobytes() for array in inputs]

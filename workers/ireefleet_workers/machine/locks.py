@@ -46,7 +46,8 @@ def holding(
     def say_why() -> None:
         nonlocal said
         if (why := _why_held(physical, f"{path}.lock", alone)) != said:
-            announce(said := why)
+            said = why
+            announce(said)
 
     with ExitStack() as held:
         with locking(f"{path}.turnstile.lock", aborted, meanwhile=say_why):
@@ -59,7 +60,7 @@ def holding(
 
 
 def _why_held(physical: str, path: str, alone: bool) -> str:
-    """Empty if only this node's own work holds it, which its scheduler knows about."""
+    """Say who else holds a device. Our own work does not count: the scheduler knows of that."""
     holders = set()
     with suppress(OSError):
         pattern = rf"^\d+: FLOCK +\w+ +\w+ +(\d+) \w+:\w+:{Path(path).stat().st_ino} "

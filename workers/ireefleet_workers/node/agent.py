@@ -19,10 +19,9 @@ from ireefleet_workers.base.privacy import make_home, make_private_folder
 from ireefleet_workers.base.resources import collect_garbage_rarely
 from ireefleet_workers.children.process import kill_tree
 from ireefleet_workers.children.protection import ConfinementPolicy
-from ireefleet_workers.node.endpoint import Endpoint
+from ireefleet_workers.node.order_queue import Endpoint
 from ireefleet_workers.node.settings import ATTACH_VARIABLE, AgentSettings
-from ireefleet_workers.node.warm_up import WarmUp
-from ireefleet_workers.node.worker import Worker
+from ireefleet_workers.node.worker import WarmUp, Worker
 
 _ORPHANED_AFTER = 60.0
 
@@ -35,7 +34,9 @@ class Agent(Endpoint):
             make_home(Path(home).expanduser())
         make_private_folder(root)
         self._heard_at = time.monotonic()
-        (mark := root / "agent").write_text(name := uuid.uuid4().hex)
+        mark = root / "agent"
+        name = uuid.uuid4().hex
+        mark.write_text(name)
         threading.Thread(target=self._exit_when_unwanted, args=(mark, name), daemon=True).start()
         tempfile.gettempdir()  # Fixed now, while it is where every other fleet has its locks.
         mode = ConfinementMode.named(os.environ.get(confinement.VARIABLE)) or ConfinementMode(

@@ -7,8 +7,7 @@ import tempfile
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.protocol.requests import CompilerRequest
-from ireefleet_jobs.protocol.tasks import key_of
+from ireefleet_jobs.protocol.tasks import CompilerRequest, key_of
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.blobs import lack_of_room
 from ireefleet_workers.base.diagnostics import mentions_system_trouble
@@ -19,7 +18,7 @@ _ROOMY = 1 << 30
 
 
 def disk_trouble(folder: Path) -> Failure | None:
-    """On a broken disk, tools fail in all manner of ways, none of which is the program's fault."""
+    """Look for a broken disk, on which tools fail in many ways that are no program's fault."""
     for each in (folder / "blobs", folder / "scratch", Path(tempfile.gettempdir())):
         try:
             if each.parent == folder:
@@ -35,7 +34,7 @@ def disk_trouble(folder: Path) -> Failure | None:
 
 
 def failure_of(error: OSError | MemoryError) -> Failure:
-    """Of the node's own process."""
+    """Describe an exception of the node's own process as a failure."""
     if isinstance(error, OSError) and error.errno == errno.E2BIG:
         return Failure.of(Fault.REFUSED, "Its flags are too long for a command. Shorten them.")
     message = f"The node could not do its part: {error}. Check its disk and memory."
@@ -44,7 +43,7 @@ def failure_of(error: OSError | MemoryError) -> Failure:
 
 def is_doubtful(failure: Failure, attempt: Attempt) -> bool:
     """Whether trouble that has passed since may have caused it, which a second run would show."""
-    if not failure.is_programs:
+    if not failure.blames_program:
         return False
     is_unexplained = failure.code is Fault.REFUSED and _compiles(attempt)
     return is_unexplained or mentions_system_trouble(f"{failure.message}\n{attempt.log}")
@@ -52,7 +51,7 @@ def is_doubtful(failure: Failure, attempt: Attempt) -> bool:
 
 def as_seen_here(failure: Failure, attempt: Attempt) -> Failure:
     """The failure with the right owner. Call it while the attempt's files still take their room."""
-    if not failure.is_programs:
+    if not failure.blames_program:
         return failure
     said = f"{failure.message}\n{attempt.log}"
     if os.strerror(errno.ENOSPC) in said and _free(attempt.scratch.parent) < _ROOMY:

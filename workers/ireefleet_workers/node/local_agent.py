@@ -10,11 +10,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from ireefleet_workers.children.linux import name_this_process
+from ireefleet_workers.children.process import name_this_process
 from ireefleet_workers.node import pipes
 from ireefleet_workers.node.agent import Agent, exit_with_children
 from ireefleet_workers.node.settings import AgentSettings
-from ireefleet_workers.node.warm_up import WarmUp
+from ireefleet_workers.node.worker import WarmUp
 from ireefleet_workers.steps import load_usual_steps
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.protocol.orders import Order, Reply
+from ireefleet_jobs.protocol.tasks import Order, Reply
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def encode(message: NodeMessage) -> list[Any]:
 
 
 def decode(encoded: list[Any], orders: Mapping[str, Order]) -> NodeMessage | None:
-    """None if its order is not open. Raises `ValueError` for what is malformed."""
+    """Decode a message, or give None if its order is not open. A bad one raises `ValueError`."""
     if (order := orders.get(encoded[1])) is None:
         return None
     match encoded:

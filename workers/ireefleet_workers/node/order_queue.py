@@ -1,10 +1,11 @@
-"""A node's queue of orders and of its messages about them, so that both can travel in batches."""
+"""A node's queue of orders and of its messages about them, and the calls that reach that queue."""
 
+import pickle
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,8 +15,8 @@ from typing import Any
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.protocol.device_check import DeviceCheckRequest
-from ireefleet_jobs.protocol.orders import Order, Reply
+from ireefleet_jobs.protocol.running import DeviceCheckRequest
+from ireefleet_jobs.protocol.tasks import Order, Reply
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.node.messages import (
     InputsMissing,
@@ -79,7 +80,7 @@ class OrderQueue:
             self._worker.blobs.unpin(attempt.held)
 
     def collect(self, patience: float) -> list[list[Any]]:
-        """All waiting messages, encoded, once there is one."""
+        """Wait for a message, and give all that have come, encoded."""
         while self._queued and time.monotonic() - self._queued[0][0] > _LONGEST_WAIT:
             _, order_id, future = self._queued.popleft()
             if future.cancel():
@@ -132,3 +133,40 @@ class OrderQueue:
         if len(small) == len(reply.artifacts):
             self.drop(order.id)
         return OrderFinished(order.id, reply, small)
+
+
+class Endpoint:
+    """The calls that a node takes. Answers are plain values, which need no unpickling."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._queue = worker, OrderQueue(worker)
+        threading.Thread(target=worker.pool.keep_discarding_idle, daemon=True).start()
+
+    def describe(self) -> list[Any]:
+        return [self._worker.node.model_dump_json(), self._worker.blobs.digests()]
+
+    def take(self, orders: bytes, small: Mapping[Digest, bytes], aborts: Sequence[str]) -> None:
+        """Orders come pickled, since Ray's own pickler takes three times as long."""
+        self._queue.take(pickle.loads(orders), small)
+        self._queue.abort(aborts)
+
+    def collect(self, patience: float) -> list[Any]:
+        """Give the waiting messages, and the time on the clock that their spans are in."""
+        return [self._queue.collect(patience), time.monotonic()]
+
+    def has(self, digest: Digest) -> bool:
+        return self._worker.blobs.has(digest)
+
+    def receive(self, transfer: str, chunk: bytes, digest: Digest | None) -> str | None:
+        """Take in a chunk of an artifact, and give the JSON of a failure if there is one."""
+        try:
+            self._worker.receive(transfer, chunk, digest)
+        except OSError as error:
+            return self._worker.failure_of(error).model_dump_json()
+        return None
+
+    def read(self, digest: Digest, offset: int, size: int) -> bytes:
+        return self._worker.read(digest, offset, size)
+
+    def drop(self, order_id: str) -> None:
+        self._queue.drop(order_id)

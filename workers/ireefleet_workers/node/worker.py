@@ -1,7 +1,10 @@
 """One node's work, with no word of Ray: take orders, run their steps, hold the artifacts."""
 
+import os
 import resource
 import shutil
+import site
+import sys
 import threading
 import time
 import traceback
@@ -9,35 +12,46 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ireefleet_workers
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.base.local_paths import without_local_paths
-from ireefleet_jobs.base.text import printable
+from ireefleet_jobs.base.text import printable, without_local_paths
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.devices.inventory import Device
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.device_check import DeviceChecked, DeviceCheckRequest
-from ireefleet_jobs.protocol.orders import Order, Reply
+from ireefleet_jobs.devices.inventory import Device, Node
+from ireefleet_jobs.protocol.running import DeviceChecked, DeviceCheckRequest
+from ireefleet_jobs.protocol.tasks import Answer, Order, Reply
 from ireefleet_jobs.resolve.job import JobLimits
 from ireefleet_jobs.spec.attachments import Attachment
 from ireefleet_workers.attached.devices import AttachedDevice, unprobed_device, usual_emulators
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.blobs import BlobCache
-from ireefleet_workers.children.pool import ChildPool
+from ireefleet_workers.base.resources import default_threads
+from ireefleet_workers.children.pool import ChildKind, ChildPool
 from ireefleet_workers.children.protection import ConfinementPolicy
 from ireefleet_workers.children.watchdog import TaskFailedError, Watchdog, failed
 from ireefleet_workers.machine.locks import holding_for
-from ireefleet_workers.machine.prebuilt import PrebuiltSoftware
-from ireefleet_workers.machine.probe import probe_node
+from ireefleet_workers.machine.probe import PrebuiltSoftware, probe_node
 from ireefleet_workers.node import attribution
-from ireefleet_workers.node.local_names import names_for_folders
-from ireefleet_workers.node.warm_up import WarmUp
 from ireefleet_workers.steps import run_step
 
+_PROBE_HOLDS_FOR = 10.0
 CACHE_CAPACITY = 20 << 30
 _PROBING = JobLimits(compile_timeout=10, run_timeout=10, device_timeout=0, memory=8 << 30)
 _PROBING_PATIENCE = 12.0
 """A device that takes longer is probed by its first check, after the node has joined."""
+
+
+class WarmUp:
+    def __init__(self) -> None:
+        self.pool, self.watchdog = ChildPool(), Watchdog()
+        self.pool.prepare(ChildKind("mlir", threads=default_threads()))
+        self._node = probe_node(self.pool, self.watchdog)
+        self._probed_at = time.monotonic()
+
+    @property
+    def node(self) -> Node | None:
+        """Give the node as unconfined children see it, or None once that probe is too old."""
+        return self._node if time.monotonic() - self._probed_at < _PROBE_HOLDS_FOR else None
 
 
 class Worker:
@@ -87,7 +101,8 @@ class Worker:
             id=f"probe-{device.name}", request=request, limits=_PROBING, device_id=device.id
         )
         attempt = self.admit(order)
-        (timer := threading.Timer(_PROBING_PATIENCE, attempt.aborted.set)).start()
+        timer = threading.Timer(_PROBING_PATIENCE, attempt.aborted.set)
+        timer.start()
         failure = self.run(attempt).answer.failure
         timer.cancel()
         if failure:
@@ -122,7 +137,8 @@ class Worker:
             path.unlink(missing_ok=True)
             raise
         if digest:
-            self.blobs.unpin([received := self.blobs.adopt(path)])
+            received = self.blobs.adopt(path)
+            self.blobs.unpin([received])
             if received != digest:
                 raise OSError(f"{digest} was damaged on its way to {self.node.name}")
 
@@ -135,7 +151,7 @@ class Worker:
         return attribution.disk_trouble(self._folder)
 
     def failure_of(self, error: Exception) -> Failure:
-        """Of an exception in the node's own process."""
+        """Describe an exception of the node's own process as a failure."""
         if isinstance(error, OSError | MemoryError):
             return self.disk_trouble() or attribution.failure_of(error)
         return Failure.internal(printable(repr(error)))
@@ -153,19 +169,21 @@ class Worker:
             answer = answer.replace(read_outside=True)
             attempt.log += f"\nThis is not cached, since it read {attempt.first_outside_read}.\n"
         failure = answer.failure and attribution.as_seen_here(answer.failure, attempt)
-        is_sound = not failure or failure.is_programs
+        is_sound = not failure or failure.blames_program
         attempt.release(after_failure=failure is not None, keeps_children=is_sound)
         # Only now, or a task that filled the disk by itself would take the node out of service.
         if failure or isinstance(request, DeviceCheckRequest):
             failure = self.disk_trouble() or failure
-        if failure and failure.is_programs:
-            message, cause = map(self._for_others, (failure.message, failure.cause))
-            answer = answer.replace(failure=failure.replace(message=message, cause=cause))
+        if failure and failure.blames_program:
+            texts = failure.model_dump(include={"summary", "detail", "advice", "cause"})
+            shareable = {name: self._for_others(text) for name, text in texts.items()}
+            answer = answer.replace(failure=failure.replace(**shareable))
         elif failure:
-            answer, attempt.made = request.answer_type(failure=failure), {}
+            answer = request.answer_type(failure=failure)
+            attempt.made = {}
         if isinstance(answer, DeviceChecked) and answer.found:
             self._update(answer.found)
-        has_run = not failure or failure.is_programs
+        has_run = not failure or failure.blames_program
         if attempt.device and attempt.device.is_emulated and has_run:
             answer = answer.replace(is_emulated=True)
         return Reply(
@@ -201,3 +219,21 @@ class Worker:
             attempt.log += printable(traceback.format_exc())
             failure = self.failure_of(error)
         return request.answer_type(failure=failure)
+
+
+def names_for_folders(node_folder: Path) -> dict[str, str]:
+    names = {
+        Path(os.path.expanduser("~")): "~",  # noqa: PTH111  # A user may have none.
+        Path(sys.base_prefix): "$PYTHON",
+        Path(sys.prefix): "$PYTHON",
+        Path(ireefleet_workers.__path__[0]).parent: "$PACKAGES",
+        **dict.fromkeys(map(Path, site.getsitepackages()), "$PACKAGES"),
+        node_folder: "$NODE",
+    }
+    # A folder such as /usr names nobody, and its name also occurs inside other paths.
+    return {
+        str(form): name
+        for folder, name in names.items()
+        for form in (folder, folder.resolve())
+        if len(form.parts) > 2 and form != Path("/usr/local")
+    }

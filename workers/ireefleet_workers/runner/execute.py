@@ -1,19 +1,125 @@
-"""Load a module on a device, call it, and bring the outputs back."""
+"""Load a module on a device, call it, and bring the outputs back.
+
+IREE's own tests assert through the module `check`, which no wheel has and a module may do without,
+in silence. Ours only notes the operands: like outputs, they are judged outside the runner.
+"""
 
 import mmap
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-
-# The binding itself: `iree.runtime` adds only conveniences, and takes ten times as long to import.
 from iree._runtime_libs import _runtime as rt
 
-from ireefleet_workers.runner.assertions import AssertionLog
 from ireefleet_workers.runner.costs import CostMeter
-from ireefleet_workers.runner.outputs import OutputReader
 from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
+
+# Without HOST_CACHED, CUDA and HIP give write-combined memory, which the host reads very slowly.
+_STAGING_MEMORY = (
+    int(rt.MemoryType.HOST_LOCAL)
+    | int(rt.MemoryType.DEVICE_VISIBLE)
+    | int(rt.MemoryType.HOST_CACHED)
+)
+_STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED)
+_CALLING_CONVENTIONS = {
+    "expect_true": "0i_v",
+    "expect_false": "0i_v",
+    "expect_all_true": "0rr_v",
+    "expect_eq": "0rrr_v",
+    "expect_almost_eq": "0rrrff_v",
+}
+
+
+class OutputReader:
+    """Reads outputs through staging buffers, the one way that works on every GPU and lavapipe."""
+
+    def __init__(self, device: Any, *, is_cpu: bool) -> None:
+        self._is_cpu, self._read_in_place = is_cpu, list[Any]()
+        self.data: list[Buffer] = []
+        self._device, self._copies = device, list[tuple[Any, Any]]()
+
+    def read(self, value: Any) -> Header:
+        """Describe a result. A tensor's bytes go to `data`."""
+        if isinstance(value, int | float):
+            return {"number": value}
+        if not isinstance(value, rt.VmRef) or not value.isinstance(rt.HalBufferView):
+            raise RefusedError(
+                "the function returns something that is neither a tensor nor a number"
+            )
+        view = value.deref(rt.HalBufferView)
+        size = view.byte_length
+        self.data.append(self._bytes_of(view.get_buffer(), size) if size else b"")
+        return {"shape": list(view.shape), "element": int(view.element_type)}
+
+    def erase(self) -> None:
+        """An open device hands the same memory to the next module. One that fails to write its
+        output would otherwise pass, on the answer that another build of it has just given.
+
+        Only after the last call, since an output may be one of the module's variables.
+        """
+        for buffer in self._read_in_place:
+            with suppress(RuntimeError, ValueError):  # A constant is read-only, and is not reused.
+                buffer.fill_zero(0, buffer.byte_length())
+        for buffer, staging in self._copies:
+            size = buffer.byte_length()
+            staging.fill_zero(0, size)
+            with suppress(RuntimeError, ValueError):
+                if _can_be_mapped(buffer):
+                    buffer.fill_zero(0, size)
+                else:
+                    self._copy(staging, buffer)
+
+    def _bytes_of(self, buffer: Any, size: int) -> bytes:
+        if self._is_cpu and _can_be_mapped(buffer):
+            self._read_in_place.append(buffer)
+            return _mapped_bytes(buffer, size)
+        staging = self._device.allocator.allocate_buffer(
+            _STAGING_MEMORY, _STAGING_USAGE, buffer.byte_length()
+        )
+        self._copy(buffer, staging)
+        self._copies.append((buffer, staging))
+        return _mapped_bytes(staging, size)
+
+    def _copy(self, source: Any, target: Any) -> None:
+        semaphore = self._device.create_semaphore(0)
+        copied = rt.HalFence.create_at(semaphore, 1)
+        self._device.queue_copy(source, target, rt.HalFence.create_at(semaphore, 0), copied)
+        copied.wait()
+
+
+def _can_be_mapped(buffer: Any) -> bool:
+    return bool(buffer.allowed_usage() & int(rt.BufferUsage.MAPPING_SCOPED))
+
+
+def _mapped_bytes(buffer: Any, size: int) -> bytes:
+    return bytes(buffer.map().asarray([size], np.dtype(np.uint8)))
+
+
+class AssertionLog:
+    def __init__(self, reader: OutputReader) -> None:
+        self.reader, self._entries = reader, list[Header]()
+
+    def module(self) -> Any:
+        interface = rt.PyModuleInterface("check", lambda _: None)
+        for kind, convention in _CALLING_CONVENTIONS.items():
+            note: Callable[..., None] = partial(self._note, kind, convention.startswith("0r"))
+            interface.export(kind, convention, note)
+        return interface.create()
+
+    def take(self) -> list[Header]:
+        """Give the assertions that were evaluated since the last time."""
+        taken = self._entries
+        self._entries = []
+        return taken
+
+    def _note(self, kind: str, takes_a_device: bool, _state: object, *operands: Any) -> None:
+        read = [self.reader.read(each) for each in operands[takes_a_device:]]
+        self._entries.append({"kind": kind, "operands": read})
+
+
+# The binding itself: `iree.runtime` adds only conveniences, and takes ten times as long to import.
 
 
 def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
@@ -25,11 +131,10 @@ def run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]
 
 
 def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer]]:
-    device, is_cpu = _device(request["device"]), _is_cpu(request)
-    reader, log = (
-        OutputReader(device, is_cpu=is_cpu),
-        AssertionLog(OutputReader(device, is_cpu=is_cpu)),
-    )
+    device = _device(request["device"])
+    is_cpu = _is_cpu(request)
+    reader = OutputReader(device, is_cpu=is_cpu)
+    log = AssertionLog(OutputReader(device, is_cpu=is_cpu))
     imports = [log.module()]
     meter = CostMeter(request, device, is_cpu=is_cpu)
     loaded = LoadedModule(request, buffers, imports=imports, when_loaded=meter.note_loaded)
@@ -66,7 +171,8 @@ class LoadedModule:
         imports: Sequence[Any] = (),
         when_loaded: Callable[[], None] = lambda: None,
     ) -> None:
-        instance, self.device = _instance(), _device(request["device"])
+        instance = _instance()
+        self.device = _device(request["device"])
         with open(request["module"], "rb") as file:  # noqa: PTH123
             # Not `VmModule.mmap`, which opens the file for writing too.
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -75,11 +181,13 @@ class LoadedModule:
         self.hal = rt.create_hal_module(instance, self.device)
         self.context = rt.VmContext(instance, [parameters, self.hal, *imports, module])
         when_loaded()
-        self._module, self._is_cpu, data = module, _is_cpu(request), iter(buffers)
+        self._module = module
+        self._is_cpu = _is_cpu(request)
+        data = iter(buffers)
         self.calls = [self._prepare(call, data, streamed) for call in request["calls"]]
 
     def call_now(self, call: Header, data: Iterator[Buffer]) -> tuple[list[Header], list[Buffer]]:
-        """One more call on the same instance. Gives its outputs, and their bytes."""
+        """Make one more call on the same instance, and give its outputs and their bytes."""
         results = self.invoke(self._prepare(call, data, streamed=False))
         reader = OutputReader(self.device, is_cpu=self._is_cpu)
         return [reader.read(results.get_variant(i)) for i in range(len(results))], reader.data
@@ -97,7 +205,8 @@ class LoadedModule:
     def invoke(self, call: Call) -> Any:
         if call.takes_fences:
             return self.stream([call])[0]
-        self.context.invoke(call.function, call.arguments, results := rt.VmVariantList(8))
+        results = rt.VmVariantList(8)
+        self.context.invoke(call.function, call.arguments, results)
         return results
 
     def stream(self, calls: Sequence[Call]) -> list[Any]:
@@ -109,7 +218,8 @@ class LoadedModule:
             for index in range(len(call.arguments)):
                 _push(arguments, call.arguments.get_variant(index))
             arguments.push_ref(fence.ref)
-            arguments.push_ref((fence := rt.HalFence.create_at(semaphore, number)).ref)
+            fence = rt.HalFence.create_at(semaphore, number)
+            arguments.push_ref(fence.ref)
             outputs.append(rt.VmVariantList(8))
             self.context.invoke(call.function, arguments, outputs[-1])
         fence.wait()

@@ -40,7 +40,8 @@ class Sampler:
         return self._median_within(seconds)
 
     def _median_within(self, seconds: float) -> float:
-        times, end = list[float](), perf_counter() + seconds
+        times = list[float]()
+        end = perf_counter() + seconds
         while not times or perf_counter() + times[-1] * self._batch / 2 < end:
             start = perf_counter()
             self._repeat(self._batch)

@@ -31,7 +31,11 @@ _CHUNK, _SMALL = 1 << 20, 16 << 10
 
 
 class RefusedError(Exception):
-    """A child's diagnostic, worded for the user."""
+    """A child's diagnostic, worded for the user. Its `cause` becomes that of the failure."""
+
+    def __init__(self, text: str, cause: str = "") -> None:
+        super().__init__(text)
+        self.cause = cause
 
 
 class BrokenInstallationError(Exception):
@@ -65,7 +69,7 @@ def receive(channel: socket.socket) -> tuple[Header, list[bytearray]]:
 
 
 def receive_header(channel: socket.socket) -> tuple[Header, list[int]]:
-    """With the sizes of the buffers that follow it."""
+    """Receive a header, with the sizes of the buffers that follow it."""
     (length,) = struct.unpack("!Q", read(channel, 8))
     if length > _LONGEST_HEADER:
         raise EOFError
@@ -122,9 +126,11 @@ def _answer_for(error: BaseException, is_refusal: Callable[[BaseException], bool
         elif isinstance(each, BrokenInstallationError) or _is_system_error(each):
             kind, error = "system", each
     if isinstance(error, RefusedError):
-        return {"error": str(error), "kind": kind}
+        return {"error": str(error), "kind": kind, "cause": error.cause}
     traceback.print_exception(error)
-    return {"error": f"{type(error).__name__}: {error}", "kind": kind}
+    said = f"{type(error).__name__}: {error}"
+    is_ours = type(error).__module__.startswith("ireefleet")
+    return {"error": said, "kind": kind, "cause": "" if is_ours else said}
 
 
 def _is_system_error(error: BaseException) -> bool:

@@ -23,7 +23,7 @@ def open_session(
     for_timing: bool = False,
     by_tools: bool = False,
 ) -> DeviceSession:
-    """On the attempt's device. A build folder has no Python runtime, so its tools do the work."""
+    """Open a session on the attempt's device. For a build folder, its tools do the work."""
     assert attempt.device
     usual = "tools" if by_tools or (toolchain and toolchain.build) else "runner"
     kind = SESSIONS[attempt.device.facts.get("via", usual)]

@@ -1,4 +1,4 @@
-"""Where one of IREE's runtime tools runs: on this machine, under qemu, or on a board."""
+"""Where one of IREE's runtime tools runs: here, under qemu, or on a board. And whose tool it is."""
 
 import errno
 import os
@@ -7,27 +7,65 @@ import resource
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.value import Digest
-from ireefleet_jobs.iree.toolchains import RUN_TOOL
-from ireefleet_workers.attached import emulators
-from ireefleet_workers.attached.board import BoardRun
-from ireefleet_workers.attached.board_cache import CacheEntry
+from ireefleet_jobs.iree.toolchains import RUN_TOOL, Toolchain
+from ireefleet_workers.attached.board import BoardRun, CacheEntry
+from ireefleet_workers.attached.devices import emulator_command, emulator_lack, sysroot_of
 from ireefleet_workers.attempts.attempt import Attempt
-from ireefleet_workers.base.software import loading_from
+from ireefleet_workers.attempts.toolchains import provide_runtime
+from ireefleet_workers.base.software import installed_toolchain, loading_from
 from ireefleet_workers.children.process import log_in
 from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, death_of, failed
 from ireefleet_workers.runner.wire import Payload
-from ireefleet_workers.sessions.runtimes import Runtime
 
 _DOES_NOT_START = re.compile(
     r".*(error while loading shared|not found \(required|^qemu\S*: (Could not open|unable to find"
     r"|.*Invalid ELF)).*",
     re.MULTILINE,
 )
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A folder of IREE's runtime tools."""
+
+    folder: Path
+    owner: str
+    """For messages, such as `IREE 3.14.0`."""
+    identity: str = ""
+    """Of its contents. Empty for the device's own `tools`, which on a board are already there."""
+    is_build: bool = False
+
+
+def runtime_for(attempt: Attempt, toolchain: Toolchain | None) -> Runtime:
+    """A build's own, else the device's own, else the wheel's. A build never gets a wheel's."""
+    assert attempt.device
+    here = os.uname().machine
+    attachment = attempt.attached.attachment if attempt.attached else None
+    machine = attempt.device.facts["machine"] if attachment else here
+    name = toolchain.name if toolchain else installed_toolchain().version
+    if toolchain and f"{machine}/{RUN_TOOL}" in toolchain.build:
+        folder = attempt.provide(toolchain).root / machine
+        return Runtime(folder, f"toolchain {name}", toolchain.content_id, is_build=True)
+    if attachment and attachment.tools:
+        return Runtime(Path(attachment.tools), f"the folder {attachment.tools}")
+    if machine == here and not (toolchain and toolchain.build):
+        installed = attempt.provide(toolchain)
+        identity = f"{name} {installed.fingerprint} {machine}"
+        return Runtime(installed.tool(RUN_TOOL).parent, f"IREE {name}", identity)
+    if toolchain and toolchain.digests:
+        raise failed(
+            Fault.UNSUPPORTED,
+            f"Toolchain {name} has no {RUN_TOOL} for {machine}. Cross-compile the runtime, and "
+            f"add both folders: ireefleet toolchain add {name} BUILD {machine.upper()}_BUILD",
+        )
+    folder = provide_runtime(name, machine, attempt.toolchains_folder, attempt)
+    return Runtime(folder, f"IREE {name}", f"{name} {machine}")
 
 
 class ToolHost(ABC):
@@ -53,7 +91,7 @@ class ToolHost(ABC):
         outputs: Sequence[str] = (),
         stdout: str = "",
     ) -> tuple[int, str]:
-        """Gives the exit status and what was printed. A signal or a limit is raised."""
+        """Run a tool, and give its exit status and its output. A signal or a limit is raised."""
 
     def _missing(self, tool: str) -> TaskFailedError:
         problem = f"There is no {tool} in {self.runtime.owner}."
@@ -79,17 +117,19 @@ class LocalHost(ToolHost):
 
     def __init__(self, attempt: Attempt, runtime: Runtime) -> None:
         super().__init__(attempt, runtime)
-        self._readable, self._emulator = [runtime.folder], list[str]()
+        self._readable = [runtime.folder]
+        self._emulator = list[str]()
         if attempt.attached:
-            if lack := emulators.lack(attempt.attached.attachment):
+            if lack := emulator_lack(attempt.attached.attachment):
                 raise failed(Fault.DEVICE_ERROR, lack)
-            self._emulator = emulators.command_of(attempt.attached.attachment)
-            self._readable.append(emulators.sysroot_of(attempt.attached.attachment))
+            self._emulator = emulator_command(attempt.attached.attachment)
+            self._readable.append(sysroot_of(attempt.attached.attachment))
             self._readable.append(Path(self._emulator[0]))
 
     def place(self, name: str, digest: Digest) -> str:
-        """By a link, since weights are large. A confined tool may read the file, not change it."""
-        (self.folder / name).symlink_to(path := self.attempt.blobs.path(digest))
+        """Link a file into the folder, as weights are large. A confined tool may only read it."""
+        path = self.attempt.blobs.path(digest)
+        (self.folder / name).symlink_to(path)
         self._readable.append(path)
         return name
 
@@ -124,7 +164,8 @@ class LocalHost(ToolHost):
 
     def _write(self, name: str, payload: Payload) -> None:
         """Never through a link, which an earlier tool may have left under that name."""
-        (path := self.folder / name).unlink(missing_ok=True)
+        path = self.folder / name
+        path.unlink(missing_ok=True)
         if isinstance(payload, Path):
             path.symlink_to(payload)  # A hard link would let the tool change the node's cache.
             self._readable.append(payload)
@@ -142,7 +183,8 @@ class BoardHost(ToolHost):
 
     def place(self, name: str, digest: Digest) -> str:
         name = f"file{Path(name).suffix}"  # The same weights may come under several names.
-        self._placed.append(entry := CacheEntry(digest, {name: self.attempt.blobs.path(digest)}))
+        entry = CacheEntry(digest, {name: self.attempt.blobs.path(digest)})
+        self._placed.append(entry)
         return f"{entry.folder}/{name}"
 
     def run(
@@ -154,9 +196,11 @@ class BoardHost(ToolHost):
         stdout: str = "",
     ) -> tuple[int, str]:
         tool, *arguments = command
-        folder, cached = str(self._board.home / self.runtime.folder), list(self._placed)
+        folder = str(self._board.home / self.runtime.folder)
+        cached = list(self._placed)
         if self.runtime.identity:
-            cached.append(entry := self._entry_of(tool))
+            entry = self._entry_of(tool)
+            cached.append(entry)
             folder = entry.folder
         run = BoardRun(
             [f"{folder}/{tool}", *arguments],

@@ -9,8 +9,14 @@ from ireefleet_workers.base.resources import cpu_name
 from ireefleet_workers.children.warm import Response
 from ireefleet_workers.children.watchdog import ChildLimits
 from ireefleet_workers.runner.wire import Header, Payload
-from ireefleet_workers.sessions.failures import advising_on_a_crash, refusal
-from ireefleet_workers.sessions.session import CallOutputs, DeviceSession, ModuleCalls, TimingSetup
+from ireefleet_workers.sessions.session import (
+    CallOutputs,
+    DeviceSession,
+    ModuleCalls,
+    TimingSetup,
+    advising_on_a_crash,
+    refusal,
+)
 
 _MOST_LEFT_BEHIND = 2 << 20
 """IREE's CPU device keeps its temporary buffers, which would hide what the next module needs."""
@@ -25,7 +31,7 @@ class RunnerSession(DeviceSession):
         self._runner = attempt.pool.start(kind) if for_timing else attempt.child(kind)
 
     def load(self, program: ModuleCalls) -> None:
-        """It travels with the next request, which saves a round trip."""
+        """Note the module to load. It travels with the next request, which saves a round trip."""
         attempt, runner = self.attempt, self._runner
         functions = ", ".join(call["function"] for call in program.calls)
         attempt.command = f"call {functions} on {self.uri}"
@@ -74,5 +80,5 @@ class RunnerSession(DeviceSession):
         with advising_on_a_crash(limits):
             reply, data = self.attempt.ask(self._runner, limits, request, payloads)
         if status := reply.get("error"):
-            raise refusal(status)
+            raise refusal(status, is_in_our_words=not reply["cause"])
         return reply, data

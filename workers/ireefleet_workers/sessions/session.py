@@ -1,17 +1,32 @@
-"""What a step may do on a device: open it, load a module, call it, time it, and close it."""
+"""What a step may do on a device, and what to say when the runtime refuses or dies."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.resolve.job import Parameters
+from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.results.report import RunCost
 from ireefleet_workers.attempts.attempt import Attempt
-from ireefleet_workers.children.watchdog import ChildLimits
+from ireefleet_workers.base.diagnostics import runtime_problem
+from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, failed
 from ireefleet_workers.runner.wire import Header, Payload
+
+_ADVICE = {
+    "parameter": 'Give the weights with `parameters = { SCOPE = "FILE" }`.',
+    "version mismatch": "Compile it again with this release of IREE.",
+}
+_NO_ROOM = re.compile(r"RESOURCE_EXHAUSTED|CUDA_ERROR_DEVICE_UNAVAILABLE")
+"""The code of IREE's status, and CUDA's for a GPU in exclusive mode that another process has."""
+_REFUSED = "The runtime refused it"
+"""Every stored cause of a refusal starts so."""
+_CRASH_ADVICE = "Check the inputs for indices out of range and for dynamic sizes that disagree."
 
 
 @dataclass(frozen=True)
@@ -21,8 +36,7 @@ class ModuleCalls:
     module: Digest
     parameters: Sequence[Parameters]
     calls: list[Header]
-    """Each has a `function` and `inputs`, which are a `number`, or a `shape` and an `element`.
-    Its `outputs` are each a `number`, or an `element` if the module declares one."""
+    """As `ModuleCall.encoded` gives them."""
     tensors: Sequence[Payload]
     """The bytes of all the inputs that are no numbers."""
 
@@ -53,7 +67,7 @@ class DeviceSession(ABC):
     def __init__(
         self, attempt: Attempt, uri: str, toolchain: Toolchain | None, *, for_timing: bool
     ) -> None:
-        """One for timing shares no process with other work, before or after."""
+        """A session for timing shares no process with other work, before or after."""
         self.attempt, self.uri, self.toolchain = attempt, uri, toolchain
         self.for_timing = for_timing
         self.warnings: tuple[str, ...] = ()
@@ -81,3 +95,21 @@ class DeviceSession(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def refusal(status: str, *, is_in_our_words: bool = False) -> TaskFailedError:
+    advice = next((text for sign, text in _ADVICE.items() if sign in status), "")
+    code = Fault.MEMORY_REFUSED if _NO_ROOM.search(status) else Fault.REFUSED
+    problem = runtime_problem(status)
+    cause = _REFUSED if is_in_our_words else cause_of(f"{_REFUSED}: {problem}")
+    return failed(code, f"The runtime refused it: {problem}.", cause, advice)
+
+
+@contextmanager
+def advising_on_a_crash(limits: ChildLimits) -> Iterator[None]:
+    try:
+        yield
+    except TaskFailedError as error:
+        if error.failure.code is Fault.CRASH and limits.timeout_key:
+            raise TaskFailedError(error.failure.replace(advice=_CRASH_ADVICE)) from None
+        raise

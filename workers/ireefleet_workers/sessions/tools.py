@@ -12,21 +12,30 @@ import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
+
+import numpy as np
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.iree.toolchains import BENCHMARK_TOOL, RUN_TOOL, Toolchain
-from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.protocol.calls import TOOL_SPELLINGS, input_flag, parameter_flag
+from ireefleet_jobs.tensors.files import read_type
+from ireefleet_jobs.tensors.types import BY_HAL_CODE, DType, TensorType
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.base.diagnostics import runtime_problem
 from ireefleet_workers.children.warm import IN_MEMORY
 from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, failed
 from ireefleet_workers.runner.wire import Header, Payload
-from ireefleet_workers.sessions import tool_values
-from ireefleet_workers.sessions.failures import advising_on_a_crash, refusal
-from ireefleet_workers.sessions.hosts import host_of
-from ireefleet_workers.sessions.runtimes import runtime_for
-from ireefleet_workers.sessions.session import CallOutputs, DeviceSession, ModuleCalls, TimingSetup
+from ireefleet_workers.sessions.hosts import host_of, runtime_for
+from ireefleet_workers.sessions.session import (
+    CallOutputs,
+    DeviceSession,
+    ModuleCalls,
+    TimingSetup,
+    advising_on_a_crash,
+    refusal,
+)
 
 _STATUS = re.compile(r"^.*\b[A-Z_]{7,}; .*", re.MULTILINE)
 _IS_BROKEN = "That says nothing about the program. Check that tool's build."
@@ -34,22 +43,26 @@ _TIMES = "times.json"
 _SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 _SHORTEST_SAMPLE = 0.02
 """A new process is cold for a while, and the tool gives only the mean of its calls."""
+_PRINTED = re.compile(
+    r"^result\[\d+\]: (?:hal\.buffer_view\n([\w]+)=|([if]\d+)=|(.*))", re.MULTILINE
+)
 
 
 class ToolSession(DeviceSession):
-    """Each call has a process of its own, so no state passes from one to the next."""
+    """Runs modules by IREE's tools. Each call has its own process, so no state passes on."""
 
     def __init__(
         self, attempt: Attempt, uri: str, toolchain: Toolchain | None, *, for_timing: bool
     ) -> None:
         super().__init__(attempt, uri, toolchain, for_timing=for_timing)
-        self._host = host_of(attempt, runtime := runtime_for(attempt, toolchain))
+        runtime = runtime_for(attempt, toolchain)
+        self._host = host_of(attempt, runtime)
         if toolchain and not runtime.identity:
             self.warnings = (f"Its runtime was that in {runtime.owner}, not {toolchain.name}'s.",)
 
     @property
     def folder(self) -> Path:
-        """Where the files that a tool has written are."""
+        """Give the folder of the files that a tool has written."""
         return self._host.folder
 
     def load(self, program: ModuleCalls) -> None:
@@ -59,10 +72,14 @@ class ToolSession(DeviceSession):
                 problem = f"{RUN_TOOL} cannot take a parameter scope with = in its name. Rename it."
                 raise failed(Fault.UNSUPPORTED, problem)
             path = self._host.place(f"parameters_{index}.{each.format}", each.digest)
-            self._flags.append(f"--parameters={f'{each.scope}=' if each.scope else ''}{path}")
+            self._flags.append(parameter_flag(each, path))
         self._flags.append(f"--module={self._host.place('module.vmfb', program.module)}")
-        tensors, self._calls = iter(program.tensors), program.calls
-        self._inputs = [tool_values.input_flags(call["inputs"], tensors) for call in self._calls]
+        self._calls = program.calls
+        tensors = iter(program.tensors)
+        self._files = [
+            {given["file"]: next(tensors) for given in call["inputs"] if "file" in given}
+            for call in self._calls
+        ]
 
     def call(self, limits: ChildLimits) -> CallOutputs:
         made = CallOutputs([], [[] for _ in self._calls], [])
@@ -70,7 +87,7 @@ class ToolSession(DeviceSession):
             try:
                 made.described.append(self._call(index, limits, made.tensors))
             except InputError as error:
-                raise refusal(str(error)) from None
+                raise refusal(str(error), is_in_our_words=True) from None
         return made
 
     def prepare_timing(
@@ -107,7 +124,7 @@ class ToolSession(DeviceSession):
         return seconds
 
     def close(self) -> None:
-        """Its files go with the attempt's."""
+        """Do nothing, since its files go with the attempt's."""
 
     def run_tool(
         self,
@@ -119,13 +136,14 @@ class ToolSession(DeviceSession):
         call: int = 0,
         stdout: str = "",
     ) -> str:
-        """On one of the calls. Gives what it printed."""
-        flags, inputs = self._inputs[call]
+        """Run a tool on one of the calls, and give what it printed."""
+        flags = map(input_flag, self._calls[call]["inputs"])
         function = _function_flag(self._calls[call]["function"])
         command = [tool, *self._flags, function, *flags, *more_flags]
-        self.attempt.command, log = shlex.join(command), self.attempt.log
+        self.attempt.command = shlex.join(command)
+        log = self.attempt.log
         with advising_on_a_crash(limits):
-            status, printed = self._host.run(command, limits, inputs, outputs, stdout)
+            status, printed = self._host.run(command, limits, self._files[call], outputs, stdout)
         if status:
             raise self._failure(tool, status, printed)
         if tool == BENCHMARK_TOOL:
@@ -135,9 +153,9 @@ class ToolSession(DeviceSession):
     def _call(self, index: int, limits: ChildLimits, tensors: list[Payload]) -> list[Header]:
         """An npy file has the shape. For other types, a first run prints it."""
         declared, printed = self._calls[index]["outputs"], None
-        if not all(map(tool_values.fits_npy, declared)):
+        if not all(map(fits_npy, declared)):
             listing = self.run_tool(RUN_TOOL, ["--output_max_element_count=0"], limits, call=index)
-            if len(printed := tool_values.printed_types(listing)) != len(declared):
+            if len(printed := printed_types(listing)) != len(declared):
                 raise self._gave_nothing(RUN_TOOL, "the outputs")
         names = [f"output_{i}.{'bin' if printed else 'npy'}" for i in range(len(declared))]
         flags = [f"--output=@{name}" for name in names]
@@ -151,16 +169,16 @@ class ToolSession(DeviceSession):
             type, is_number = printed[number] if printed else (None, "number" in declared[number])
             type, data = self._read(name, type)
             if is_number and isinstance(data, bytes):
-                described.append({"number": tool_values.number_in(data, type.dtype)})
+                described.append({"number": number_in(data, type.dtype)})
             else:
                 described.append({"shape": list(type.shape), "element": type.dtype.hal_code})
                 tensors.append(data)
         return described
 
     def _read(self, name: str, type: TensorType | None) -> tuple[TensorType, Payload]:
-        """Its type, and its bytes: a copy, since the tool's own file is not to be trusted."""
+        """Read an output's type and copy its bytes, since the tool's own file is not trusted."""
         with self.attempt.open_made(self.folder / name) as file:
-            type = type or tool_values.npy_type(file)
+            type = type or npy_type(file)
             if (size := os.fstat(file.fileno()).st_size - file.tell()) != type.byte_size:
                 raise InputError(f"{RUN_TOOL} wrote {size:,} bytes for an output of {type}")
             if size <= IN_MEMORY:
@@ -194,3 +212,34 @@ class ToolSession(DeviceSession):
 def _function_flag(name: str) -> str:
     """IREE's parser drops white space around this value, and then one pair of quotes."""
     return f'--function="{name}"' if name != name.strip().strip('"') else f"--function={name}"
+
+
+def fits_npy(output: Header) -> bool:
+    """The tool writes no other types to such a file."""
+    dtype = BY_HAL_CODE.get(output.get("element", 0))
+    return "number" in output or (dtype is not None and dtype.is_native)
+
+
+def npy_type(file: IO[bytes]) -> TensorType:
+    """Leaves the file at the start of the values."""
+    type = read_type(file, "npy")
+    file.seek(-type.byte_size, 2)
+    return type
+
+
+def printed_types(printed: str) -> list[tuple[TensorType, bool]]:
+    """Read the type of each result that the tool has listed, and whether it is a plain number."""
+    types = []
+    for tensor, number, _ in _PRINTED.findall(printed):
+        if not (tensor or number):
+            raise InputError("the function returns something that is neither a tensor nor a number")
+        spelled = tensor or number
+        for ours, theirs in TOOL_SPELLINGS.items():
+            spelled = spelled.replace(theirs, ours)
+        types.append((TensorType.parse(spelled), bool(number)))
+    return types
+
+
+def number_in(data: bytes, dtype: DType) -> int | float:
+    value = np.frombuffer(data, dtype.numpy)[0]
+    return int(value) if dtype.is_exact else float(value)

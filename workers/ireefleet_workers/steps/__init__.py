@@ -1,30 +1,59 @@
-"""One module for each step, named as the module that defines its request.
+"""What a node does for each kind of request. A function takes it with an `Attempt`, and answers."""
 
-Each has a function `run`, which takes the request and an `Attempt` and gives the answer.
-"""
-
+import pkgutil
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 
-from ireefleet_jobs.protocol.answers import Answer
-from ireefleet_jobs.protocol.requests import Request
+from ireefleet_jobs.protocol.building import (
+    CompileRequest,
+    ImportRequest,
+    InstallRequest,
+    LowerRequest,
+    ProbeRequest,
+    ReproduceRequest,
+)
+from ireefleet_jobs.protocol.graphs import CutRequest, MeasureRequest, OutlineRequest
+from ireefleet_jobs.protocol.running import (
+    BenchmarkRequest,
+    CompareRequest,
+    DeviceCheckRequest,
+    ReferenceRequest,
+    VerifyRequest,
+)
+from ireefleet_jobs.protocol.tasks import Answer, Request
 from ireefleet_workers.attempts.attempt import Attempt
+
+STEPS: dict[type[Request], str] = {
+    InstallRequest: "compiling:run_install",
+    ProbeRequest: "compiling:run_probe",
+    LowerRequest: "compiling:run_lower",
+    CompileRequest: "compiling:run_compile",
+    ReproduceRequest: "compiling:run_reproduce",
+    ImportRequest: "models:run_import",
+    ReferenceRequest: "models:run_reference",
+    OutlineRequest: "models:run_outline",
+    CutRequest: "models:run_cut",
+    VerifyRequest: "verifying:run_verify",
+    CompareRequest: "verifying:run_compare",
+    MeasureRequest: "verifying:run_measure",
+    BenchmarkRequest: "benchmark:run_benchmark",
+    DeviceCheckRequest: "device_check:run_device_check",
+}
 
 
 def load_usual_steps() -> None:
-    """In a spare moment, so that the first tasks need not."""
-    for name in ("importing", "compile", "verify"):
-        import_module(f"{__name__}.{name}")
+    """Import them in a spare moment, so that the first tasks need not."""
+    for kind in (ImportRequest, CompileRequest, VerifyRequest):
+        function_for(kind)
     import_module("numpy")
 
 
 def run_step(request: Request, attempt: Attempt) -> Answer:
-    return _function_for(type(request).__module__)(request, attempt)
+    return function_for(type(request))(request, attempt)
 
 
 @cache
-def _function_for(module_of_request: str) -> Callable[[Request, Attempt], Answer]:
-    name = module_of_request.rpartition(".")[2]
-    run: Callable[[Request, Attempt], Answer] = import_module(f"{__name__}.{name}").run
-    return run
+def function_for(kind: type[Request]) -> Callable[[Request, Attempt], Answer]:
+    function: Callable[..., Answer] = pkgutil.resolve_name(f"{__name__}.{STEPS[kind]}")
+    return function

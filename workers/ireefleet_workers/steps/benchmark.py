@@ -1,25 +1,188 @@
-"""Time cases that have verified, and their source framework beside them."""
+"""Time modules in turns, each in a session of its own, and their source framework beside them."""
 
+import math
+import os
 import secrets
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
-from ireefleet_jobs.protocol.steps.benchmark import Benchmarked, BenchmarkRequest, Timed
+import psutil
+
+from ireefleet_jobs.base.faults import Failure, Fault
+from ireefleet_jobs.iree.toolchains import BENCHMARK_TOOL
+from ireefleet_jobs.protocol.running import BenchmarkCandidate, Benchmarked, BenchmarkRequest, Timed
+from ireefleet_jobs.resolve.job import Files
+from ireefleet_jobs.results.changes import Speed
 from ireefleet_jobs.results.report import Timing
-from ireefleet_jobs.timing.statistics import estimate_median, spread
+from ireefleet_jobs.spec.job_spec import Benchmark
+from ireefleet_jobs.timing.speeds import estimate_median, paired_ratio, speed_of, spread
 from ireefleet_workers.attempts.attempt import Attempt
-from ireefleet_workers.base.resources import usable_cores
+from ireefleet_workers.base.resources import default_threads, usable_cores
 from ireefleet_workers.children.watchdog import TaskFailedError
-from ireefleet_workers.steps.interleaving import CandidateSamples, InterleavedBenchmark
-from ireefleet_workers.steps.profiling import profile
-from ireefleet_workers.steps.reference import ask_framework
+from ireefleet_workers.runner.sampling import rounds_for
+from ireefleet_workers.sessions import open_session
+from ireefleet_workers.sessions.session import DeviceSession, ModuleCalls, TimingSetup
+from ireefleet_workers.sessions.tools import ToolSession
+from ireefleet_workers.steps.models import ask_framework
+from ireefleet_workers.steps.verifying import module_calls
 
+_GENERATIONS = 6
+"""Where a process's memory happens to lie moves its time by some percent, for as long as it lives.
+So sessions are replaced along the way, and that luck shows in the samples as noise."""
+_MOST_EXTENSION = 4
+_ROUNDS_IF_COMPARED = 300
+"""The shorter the turns, the more alike the machine is in the two that make a pair."""
 _NOISY_SHARE_OF_CORES = 0.25
 _NOISY_SPREAD = 0.2
+_PROFILE = "profile.ireeprof"
 
 
-def run(request: BenchmarkRequest, attempt: Attempt) -> Benchmarked:
-    (interleaved := InterleavedBenchmark(request.entries, request.settings, attempt)).run()
+@dataclass(eq=False)
+class CandidateSamples:
+    entry: BenchmarkCandidate
+    program: ModuleCalls
+    samples: list[float] = field(default_factory=list)
+    setup: TimingSetup | None = None
+    """Of its latest session."""
+    failure: Failure | None = None
+
+
+class InterleavedBenchmark:
+    def __init__(
+        self, entries: Sequence[BenchmarkCandidate], settings: Benchmark, attempt: Attempt
+    ) -> None:
+        self.candidates = [
+            CandidateSamples(entry, module_calls(entry.execution, attempt)) for entry in entries
+        ]
+        self._settings, self._attempt = settings, attempt
+        self._sessions: dict[CandidateSamples, DeviceSession] = {}
+        self._sampling = self._foreign = 0.0
+        # `run_timeout` bounds one pass over the calls, and a request makes up to three.
+        seconds = settings.time + 3 * attempt.order.limits.run_timeout
+        self._limits = attempt.child_limits("The program", seconds)
+
+    @property
+    def foreign_cores(self) -> float:
+        """How many of our cores other programs kept busy while samples were taken."""
+        return max(0.0, self._foreign) / max(self._sampling, 0.5)  # The kernel counts in ticks.
+
+    def run(self) -> None:
+        try:
+            self._take_samples()
+        finally:
+            self._close_sessions()
+
+    def _take_samples(self) -> None:
+        seconds, fewest = self._settings.time, self._settings.samples
+        setting_up = self._renew_sessions()
+        setups = [each.setup for each in self._running if each.setup]
+        slowest = max((max(s.estimate, s.least_per_sample) for s in setups), default=1)
+        if len(self.candidates) > 1:
+            rounds = rounds_for(seconds, fewest, 2 * slowest, _ROUNDS_IF_COMPARED)
+        else:
+            rounds = rounds_for(seconds, fewest, 2 * slowest)
+        # Loading may take no more than sampling does.
+        sampling = len(self.candidates) * max(seconds, rounds * slowest)
+        generations = max(1, min(_GENERATIONS, int(sampling / setting_up)))
+        lifetime, done = math.ceil(rounds / generations), 0
+        budget = self._settings.budget or _MOST_EXTENSION * sampling
+        while True:
+            with self._watching_the_cores():
+                for number in range(done, done + lifetime):
+                    self._round(number, seconds / rounds)
+            done += lifetime
+            is_spent = done >= fewest and self._sampling >= budget
+            if is_spent or not self._running or (done >= rounds and self._is_known()):
+                return
+            self._renew_sessions()
+
+    @property
+    def _running(self) -> list[CandidateSamples]:
+        return [candidate for candidate in self.candidates if not candidate.failure]
+
+    def _round(self, number: int, seconds: float) -> None:
+        """Every other one goes backwards, so that a drift favours none."""
+        for candidate in reversed(self._running) if number % 2 else self._running:
+            with _dropping_on_failure(candidate):
+                candidate.samples.append(self._sessions[candidate].sample(self._limits, seconds))
+
+    def _is_known(self) -> bool:
+        """Stopping at the first verdict would invite false ones. So its interval must also be
+        narrow, or lie further beyond the threshold than it is wide."""
+        if len(self._running) < 2:
+            return True
+        fastest, second, *_ = sorted((each.samples for each in self._running), key=min)
+        ratio = paired_ratio(second, fastest)
+        margin = 1 + self._settings.threshold
+        width = ratio.high / ratio.low
+        distance = max(ratio.low, 1 / ratio.high) / margin
+        has_a_verdict = speed_of(ratio, self._settings.threshold) is not Speed.INCONCLUSIVE
+        return has_a_verdict and width < max(margin, distance)
+
+    def _renew_sessions(self) -> float:
+        """Open new sessions, and give the seconds that it took."""
+        self._close_sessions()
+        start = time.monotonic()
+        # Times compare only if one method took them all.
+        by_tools = any(c.entry.toolchain and c.entry.toolchain.build for c in self.candidates)
+        cores = int(self._attempt.device.facts.get("cores", 0)) if self._attempt.device else 0
+        for candidate in self._running:
+            entry = candidate.entry
+            self._sessions[candidate] = session = open_session(
+                self._attempt,
+                entry.toolchain,
+                entry.execution.driver,
+                for_timing=True,
+                by_tools=by_tools,
+            )
+            with _dropping_on_failure(candidate):
+                session.load(candidate.program)
+                candidate.setup = session.prepare_timing(
+                    self._limits,
+                    threads=entry.threads or cores or default_threads(),
+                    is_streamed=entry.mode == "streamed",
+                    warm_up=self._settings.time / 20,
+                )
+        return time.monotonic() - start
+
+    def _close_sessions(self) -> None:
+        while self._sessions:
+            _, session = self._sessions.popitem()
+            session.close()
+
+    @contextmanager
+    def _watching_the_cores(self) -> Iterator[None]:
+        def foreign() -> float:
+            cores: list[Any] = psutil.cpu_times(percpu=True)
+            ours = [cores[i] for i in os.sched_getaffinity(0) if i < len(cores)]
+            busy: float = sum(c.user + c.nice + c.system + c.steal for c in ours)
+            return busy - sum(session.cpu_seconds for session in self._sessions.values())
+
+        start = time.monotonic()
+        before = foreign()
+        yield
+        self._sampling += time.monotonic() - start
+        self._foreign += foreign() - before
+
+
+@contextmanager
+def _dropping_on_failure(candidate: CandidateSamples) -> Iterator[None]:
+    """A candidate that fails is out, and the others go on."""
+    try:
+        yield
+    except TaskFailedError as error:
+        if not error.failure.blames_program and error.failure.code is not Fault.UNSUPPORTED:
+            raise
+        candidate.failure = error.failure
+
+
+def run_benchmark(request: BenchmarkRequest, attempt: Attempt) -> Benchmarked:
+    interleaved = InterleavedBenchmark(request.entries, request.settings, attempt)
+    interleaved.run()
     if all(candidate.failure for candidate in interleaved.candidates):
         return Benchmarked(failure=interleaved.candidates[0].failure)
     benchmark_id = secrets.token_hex(6)
@@ -84,7 +247,7 @@ def _beside_the_framework(
             next(each.timing.threads for each in entries if each.timing) or settings.threads,
         )
     except TaskFailedError as error:
-        if not error.failure.is_programs:
+        if not error.failure.blames_program:
             raise
         warning = f"The framework was not timed. {error}"
         return [each.replace(warnings=(*each.warnings, warning)) for each in entries]
@@ -105,3 +268,46 @@ def _beside_the_framework(
 
 def _in_ms(samples: Sequence[float]) -> list[float]:
     return [float(f"{1e3 * sample:.6g}") for sample in samples]
+
+
+_FLAGS = {
+    "dispatches.txt": ["--dispatch_statistics=true"],
+    _PROFILE: [
+        "--device_profiling_mode=queue-events,host-execution",
+        f"--device_profiling_output={_PROFILE}",
+        "--benchmark_min_time=10x",
+    ],
+}
+
+
+def profile(
+    candidate: CandidateSamples, settings: Benchmark, threads: int | None, attempt: Attempt
+) -> tuple[Files, list[str]]:
+    """The files that were asked for, of the case's first call, and why any is missing."""
+    wanted = [
+        name
+        for name, asked in zip(_FLAGS, (settings.dispatches, settings.profile), strict=True)
+        if asked
+    ]
+    if not wanted:
+        return {}, []
+    assert attempt.device
+    entry, files, problems = candidate.entry, {}, []
+    uri = attempt.device.uri_with(entry.execution.driver)
+    session = ToolSession(attempt, uri, entry.toolchain, for_timing=True)
+    session.load(candidate.program)
+    if threads:
+        session.use_threads(threads)
+    limits = attempt.child_limits("The profiler", 30 + 12 * attempt.order.limits.run_timeout)
+    for name in wanted:
+        try:
+            printed = "" if name == _PROFILE else name
+            session.run_tool(BENCHMARK_TOOL, _FLAGS[name], limits, [name], stdout=printed)
+            files[f"timing/{name}"] = attempt.keep(session.folder / name)
+        except FileNotFoundError:
+            problems.append(f"This toolchain and device gave no {name}.")
+        except TaskFailedError as error:
+            if not error.failure.blames_program and error.failure.code is not Fault.UNSUPPORTED:
+                raise
+            problems.append(f"This toolchain and device gave no {name}: {error}")
+    return files, problems

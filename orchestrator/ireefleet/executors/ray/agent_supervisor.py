@@ -12,15 +12,14 @@ import ray
 
 from ireefleet.executors.events import NodeJoined, NodeLeft, NodesProbed
 from ireefleet.executors.executor import ExecutorSettings, SchedulerAccess
-from ireefleet.executors.handles import AgentError, reason_of
-from ireefleet.executors.link import NodeLink
+from ireefleet.executors.link import AgentError, AgentLostError, NodeLink, reason_of
 from ireefleet.executors.ray.autoscaling import is_head
-from ireefleet.executors.ray.handle import RayHandle, answer_of
 from ireefleet.executors.ray.node import RUNS_TASKS
 from ireefleet.executors.ray.reservations import RayReservations
 from ireefleet_jobs.base.errors import UnavailableError
 from ireefleet_jobs.devices.inventory import Node
 from ireefleet_workers.base.software import own_build
+from ireefleet_workers.node.ray_agent import start_agent
 from ireefleet_workers.node.settings import AgentSettings
 
 _DORMANT_AFTER, _DORMANT_AFTER_IF_AUTOSCALED = 300.0, 15.0
@@ -110,7 +109,8 @@ class AgentSupervisor:
         self.is_settled, self.fault, self._listed_as = True, "", node.name
         if self._gone.is_set():
             self.node_died()
-        reason, self._has_served = link.serve(), True
+        reason = link.serve()
+        self._has_served = True
         self.link, self.is_settled = None, False
         del context.links[node.name]
         if context.is_private:
@@ -169,7 +169,7 @@ class AgentSupervisor:
         return False
 
     def _introduce(self, timeout: float) -> list[Any]:
-        """Its name, its ireefleet, and the names of its environment's variables."""
+        """Ask a node for its name, its ireefleet and the names of its environment's variables."""
 
         def introduce() -> list[Any]:  # It travels by value, so any version can run it.
             import os
@@ -207,3 +207,28 @@ class AgentSupervisor:
 _OWN_LABELS = ("ray.io/node-id", RUNS_TASKS)
 _ORDERLY_DEATHS = (1, 3, 4)
 """Ray's reasons for a node's end: expected, pre-empted, and removed while idle."""
+
+
+class RayHandle:
+    def __init__(self, ray_node_id: str, settings: AgentSettings) -> None:
+        self._actor = start_agent(ray_node_id, settings)
+
+    def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
+        return answer_of(getattr(self._actor, method).remote(*arguments), timeout)
+
+    def tell(self, method: str, *arguments: object) -> None:
+        getattr(self._actor, method).remote(*arguments)
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+
+def answer_of(call: Any, timeout: float | None) -> Any:
+    try:
+        return ray.get(call, timeout=timeout)
+    except ray.exceptions.GetTimeoutError:
+        raise AgentLostError("its agent stopped answering") from None
+    except ray.exceptions.RayActorError:
+        raise AgentLostError("its agent died") from None
+    except ray.exceptions.RayError as error:
+        raise AgentError(reason_of(error)) from None

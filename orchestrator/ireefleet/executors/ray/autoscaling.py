@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from ireefleet.executors.demand import Demand, ResourceShape
+from ireefleet.executors.executor import Demand, ResourceShape
 
 log = logging.getLogger(__name__)
 

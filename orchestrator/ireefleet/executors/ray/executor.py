@@ -53,7 +53,8 @@ class RayExecutor(Executor):
         try:
             join_as_driver(address, self._settings.folder, self._settings.ports)
         except Exception as error:
-            self._emit(ClusterUnreachable(reason := explain_refusal(address, error)))
+            reason = explain_refusal(address, error)
+            self._emit(ClusterUnreachable(reason))
             time.sleep(10)  # Jobs say why they wait meanwhile.
             raise UnavailableError(reason) from None
 

@@ -13,11 +13,10 @@ from typing import Any
 
 from ireefleet.base.confining import require_confinement
 from ireefleet.base.logs import configure_logs
-from ireefleet.base.process_sessions import SupervisedProcess, locks_setting
+from ireefleet.base.processes import SupervisedProcess, locks_setting
 from ireefleet.base.settings import Settings, write_secret
-from ireefleet.executors.ray.access import HEAD_PORT, choose_ray_token, head_address
+from ireefleet.executors.ray.access import HEAD_PORT, choose_ray_token, head_address, port_range
 from ireefleet.executors.ray.node_process import REFUSED
-from ireefleet.executors.ray.ports import port_range
 from ireefleet_jobs.base import confinement
 from ireefleet_jobs.base.errors import RequestError, UnavailableError
 from ireefleet_jobs.planning.matching import PROBED_FACTS
@@ -44,7 +43,7 @@ def keep_node(
     ports: str | None,
     token_file: Path | None,
 ) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Keep this machine in a cluster until SIGTERM or Ctrl-C."""
     if name and not re.fullmatch(_WORD, name, re.ASCII):
         raise RequestError("--name takes up to 63 letters, digits, dots, dashes and underscores.")
     cpus = _slots(slots or ("100%" if join else "0"))

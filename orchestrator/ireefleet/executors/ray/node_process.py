@@ -2,7 +2,7 @@
 
 import logging
 
-from ireefleet.base.process_sessions import ProcessContext, run_as_session
+from ireefleet.base.processes import ProcessContext, run_as_session
 from ireefleet.executors.ray.access import explain_refusal, is_token_refused, why_unreachable
 from ireefleet.executors.ray.startup import (
     detect_faults_quickly,
@@ -20,7 +20,8 @@ def live(session: ProcessContext) -> int:
     join, said, leaving = session.given["join"], "", session.leaving
     while join and (reason := why_unreachable(join)):
         if reason != said:
-            log.warning("waiting for the head", extra={"reason": (said := reason)})
+            said = reason
+            log.warning("waiting for the head", extra={"reason": said})
         if leaving.wait(1):
             return 0
     detect_faults_quickly()

@@ -92,7 +92,7 @@ class RayReservations:
         return time.monotonic() - self._refused_at.get(index, -math.inf) < _ASK_AGAIN_AFTER
 
     def _hold_cpus(self, load: int, free: int) -> int:
-        """Gives the slots that Ray's other users leave."""
+        """Reserve CPUs for this load, and give the slots that Ray's other users leave."""
         with self._lock:
             self._loads.append(load)
             wanted = min(self._slots, max(self._loads))

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ireefleet.executors.ray.ports import ray_parameters
+from ireefleet.executors.ray.access import ray_parameters
 from ireefleet_jobs.base.errors import UnavailableError
 
 _ENVIRONMENT = {
@@ -48,7 +48,8 @@ def start_embedded_ray(folder: Path) -> None:
         # Without a token of its own, Ray writes one to the user's home.
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
-    _do_without_agents(ray := _import_ray())
+    ray = _import_ray()
+    _do_without_agents(ray)
     node = start_node(
         folder,
         join=None,
@@ -94,7 +95,8 @@ def join_as_driver(address: str, folder: Path, ports: range | None = None) -> No
     """A driver needs a node on its own machine, so it brings one that has nothing to offer."""
     detect_faults_quickly()
     node = start_node(folder, join=address, host=None, ports=ports, num_cpus=0, num_gpus=0)
-    (ray := _import_ray()).init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
+    ray = _import_ray()
+    ray.init(address=node.gcs_address, _temp_dir=str(folder), **_QUIET)
     refuse_pickles(ray)
 
 
@@ -113,7 +115,7 @@ def refuse_pickles(ray: Any) -> None:
 
 
 def stop_in_order() -> None:
-    """On SIGTERM a raylet tells the head that it means to go, so no task is blamed for that."""
+    """Stop the raylets by SIGTERM, which tells the head, so that no task is blamed for it."""
     raylets = [each for each in _live_children() if _name_of(each) == "raylet"]
     for each in raylets:
         with suppress(psutil.Error):
@@ -122,7 +124,7 @@ def stop_in_order() -> None:
 
 
 def detect_faults_quickly() -> None:
-    """Not for a private Ray, whose one node a busy laptop would have declared dead."""
+    """Have Ray notice lost nodes sooner. A private Ray must not: a busy laptop would look dead."""
     os.environ.update(_QUICK_DETECTION | os.environ)
 
 

@@ -3,26 +3,30 @@
 import base64
 import functools
 import hashlib
+import re
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from importlib import resources
+from urllib.parse import quote
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
-from ireefleet.reports import diff_wording, wording
-from ireefleet.reports.html import links, plots
+from ireefleet.reports import diffs, wording
+from ireefleet.reports.html import plots
 from ireefleet.reports.html.matrix import Matrix
 from ireefleet_jobs.base.outcomes import FINE, is_failure
 from ireefleet_jobs.base.text import counted, printable
 from ireefleet_jobs.base.units import show_duration, show_size
 from ireefleet_jobs.changes.history import CaseRun
+from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.results.evidence import Evidence
-from ireefleet_jobs.results.explanation_text import show_error, size_of
+from ireefleet_jobs.results.explanation import show_error, size_of
 from ireefleet_jobs.results.report import Report, Result, Span
 from ireefleet_jobs.spec.labels import label_words, show_labels
 from ireefleet_jobs.timing.speeds import comparison_of
+from ireefleet_jobs.workflows import details_of
 
 _MOST_DETAILS = 1000
 # Both are written into every page: there is nothing more to fetch, and the policy names them.
@@ -37,6 +41,11 @@ POLICY = (
     f"style-src 'sha256-{_HASHES['css']}'; script-src 'sha256-{_HASHES['js']}'; "
     "default-src 'none'; img-src data:; connect-src 'self'; form-action 'self'; base-uri 'none'"
 )
+_NAMED = re.compile(
+    r"(?:(?<=[Jj]ob )|(?<=jobs )|(?<=wait )|(?<=and ))(?P<job>[0-9a-f]{12})\b"
+    r"|(?:(?<=explain )|(?<=logs )|(?<=repro ))(?P<result>[0-9a-f]{16})\b"
+    rf"|(?<![^\s(])(?P<device>\w[\w.-]*/(?:{'|'.join(BACKENDS)})(?:/[\w.-]*\w)?)(?![\w/]|\.\w)"
+)
 
 
 def render(template: str, **values: object) -> str:
@@ -45,7 +54,7 @@ def render(template: str, **values: object) -> str:
 
 
 def html_report(report: Report, spans: Sequence[Span], evidence: Sequence[Evidence] = ()) -> str:
-    """One file that needs nothing else."""
+    """Write a report as one HTML file that needs nothing else."""
     notable = [
         r
         for r in report.results
@@ -100,11 +109,12 @@ def _environment(*, is_saved: bool) -> jinja2.Environment:
     )
     environment.globals |= {
         "is_saved": is_saved,
-        "link": _unlinked if is_saved else links.link,
+        "link": _unlinked if is_saved else link,
         "words": wording,
-        "diff_words": diff_wording,
+        "diff_words": diffs,
         "query_of_labels": lambda labels: shlex.join(label_words(labels)),
         "comparison_of": comparison_of,
+        "details_of": details_of,
         "show_error": show_error,
         "size_of": size_of,
         "plots": plots,
@@ -112,7 +122,7 @@ def _environment(*, is_saved: bool) -> jinja2.Environment:
         **{name: Markup(text) for name, text in _ASSETS.items()},
     }
     environment.filters |= {
-        "linked": str if is_saved else links.with_links,
+        "linked": str if is_saved else with_links,
         "tone": _tone,
         "counted": counted,
         "duration": show_duration,
@@ -124,3 +134,29 @@ def _environment(*, is_saved: bool) -> jinja2.Environment:
         "across": lambda x: f"{100 * x / plots.WIDTH:.2f}%",
     }
     return environment
+
+
+def address_of(kind: str, name: str) -> str:
+    quoted = quote(name, safe="/", errors="replace")
+    return {
+        "job": f"/jobs/{quoted}",
+        "result": f"/results/{quoted}",
+        "device": f"/devices#{quoted}",
+        "toolchain": f"/toolchains?name={quoted}#{quoted}",
+    }[kind]
+
+
+def link(kind: str, name: str | None, text: str | None = None) -> Markup:
+    if not name:
+        return Markup()
+    return Markup('<a href="{}">{}</a>').format(address_of(kind, name), printable(text or name))
+
+
+def with_links(text: str) -> Markup:
+    text = printable(text)
+    parts = []
+    end = 0
+    for named in _NAMED.finditer(text):
+        parts += [escape(text[end : named.start()]), link(str(named.lastgroup), named[0])]
+        end = named.end()
+    return Markup().join([*parts, text[end:]])

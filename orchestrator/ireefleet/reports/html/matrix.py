@@ -40,7 +40,8 @@ class Matrix:
         """A row stays if any of its results passes the filters."""
         rows: dict[tuple[str, str | None], Row] = {}
         ranks: dict[tuple[str, str | None], tuple[bool, int]] = {}
-        columns, text = dict[str, None](), text.strip().casefold()
+        columns = dict[str, None]()
+        text = text.strip().casefold()
         named: dict[str, dict[str | None, Result]] = {}
         for result in (result for result in results if result.case):
             named.setdefault(result.program, {}).setdefault(result.case, result)

@@ -42,7 +42,8 @@ class TimelinePlot:
 
 def timeline(spans: Sequence[Span]) -> TimelinePlot:
     """Attempts that are too short to see are drawn as one with their neighbours."""
-    plot, lanes = TimelinePlot(), set[tuple[str, int]]()
+    plot = TimelinePlot()
+    lanes = set[tuple[str, int]]()
     origin = min((span.start for span in spans), default=0)
     length = max((span.end - origin for span in spans), default=0) or 1
     for span in spans:
@@ -54,7 +55,8 @@ def timeline(spans: Sequence[Span]) -> TimelinePlot:
         bars = plot.nodes.setdefault(span.node, {}).setdefault(span.lane, [])
         start, end = (WIDTH * (time - origin) / length for time in (span.start, span.end))
         if bars and end - (last := bars[-1]).x < _NARROWEST_BAR * max(1, len(lanes) / 8):
-            last.width, last.count = max(last.width, end - last.x), last.count + 1
+            last.width = max(last.width, end - last.x)
+            last.count = last.count + 1
             last.span = max(last.span, span, key=lambda each: each.end - each.start)
         else:
             bars.append(Bar(start, max(0.5, end - start), span))
@@ -71,12 +73,13 @@ class SamplesPlot:
 
 
 def distribution(timing: Timing) -> SamplesPlot:
-    """On a logarithmic axis, since a framework may be many times slower."""
+    """Plot samples on a logarithmic axis, since a framework may be many times slower."""
     series = {"IREE": timing.samples_ms}
     if timing.reference_samples_ms:
         series[timing.reference or "The framework"] = timing.reference_samples_ms
     values = [value for samples in series.values() for value in samples]
-    low, high = math.log(min(values) / 1.03), math.log(max(values) * 1.03)
+    low = math.log(min(values) / 1.03)
+    high = math.log(max(values) * 1.03)
     rows = {}
     for name, samples in series.items():
         bins = Counter(int(_BINS * (math.log(value) - low) / (high - low)) for value in samples)
@@ -135,7 +138,7 @@ def _brief(toolchain: str) -> str:
 
 
 def squares(levels: Sequence[Sequence[int]], side: int) -> dict[int, str]:
-    """For each level that occurs, the path of its squares. The worse, the larger."""
+    """Draw a path of squares for each level of error that occurs. The worse, the larger."""
     paths: dict[int, list[str]] = {}
     for y, row in enumerate(levels):
         for x, level in enumerate(row):
@@ -152,7 +155,7 @@ class ErrorPlot:
 
 
 def errors(points: Sequence[ErrorPoint], operations: int, height: float) -> ErrorPlot:
-    """On a logarithmic axis, whose ends also take no error at all, and a NaN."""
+    """Plot errors on a logarithmic axis, whose ends also take no error at all, and a NaN."""
     lowest, highest = -8, 2
 
     def y(error: float) -> float:

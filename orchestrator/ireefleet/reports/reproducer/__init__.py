@@ -15,15 +15,12 @@ from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.iree.backends import BACKENDS
-from ireefleet_jobs.iree.flags import name_of
-from ireefleet_jobs.iree.spellings import respelled
-from ireefleet_jobs.protocol.records import TaskRecord
-from ireefleet_jobs.protocol.requests import Request
-from ireefleet_jobs.protocol.steps.compare import CompareRequest
-from ireefleet_jobs.protocol.steps.compile import CompileRequest
-from ireefleet_jobs.protocol.steps.importing import ImportRequest
-from ireefleet_jobs.protocol.steps.verify import VerifyRequest
-from ireefleet_jobs.protocol.stock_calls import parameter_files
+from ireefleet_jobs.iree.flags import name_of, respelled
+from ireefleet_jobs.protocol.building import CompileRequest, ImportRequest
+from ireefleet_jobs.protocol.calls import parameter_files
+from ireefleet_jobs.protocol.records import TaskRecord, deciding_task
+from ireefleet_jobs.protocol.running import CompareRequest, VerifyRequest
+from ireefleet_jobs.protocol.tasks import Request
 from ireefleet_jobs.resolve.job import Files, JobLimits
 from ireefleet_jobs.results.report import AttemptLog, Result
 from ireefleet_jobs.tensors.sources import Opener
@@ -65,7 +62,7 @@ class Reproducer:
 
     @property
     def is_for_attached_device(self) -> bool:
-        """Its id has a name after the kind, which that of a node's own CPU has not."""
+        """Say whether it ran on a board or an emulator, whose ids have a name after the kind."""
         return (self._result.device_id or "").partition("/")[2].startswith("cpu/")
 
     def digests(self) -> set[Digest]:
@@ -79,7 +76,7 @@ class Reproducer:
         yield from self.files(read, open)
 
     def commands(self, open: Opener) -> tuple[list[str], list[str], list[str]]:
-        """Those that build the module, that run it, and that say if no tool shows the failure."""
+        """Give the commands that build the module, that run it, and that note a hidden failure."""
         running, closing = self.run_script(open), []
         if is_failure(self._result.outcome) and (what := self._not_shown()):
             closing = [f"echo '{what}, which no stock command shows. See README.txt.'", "exit 2"]
@@ -92,7 +89,7 @@ class Reproducer:
         return self._running(self._verify, open) if self._verify else None
 
     def files(self, read: Reader, open: Opener) -> Iterator[Member]:
-        """All that the commands read."""
+        """Yield every file that the commands read."""
         running = self.run_script(open)
         yield from ((name, read(digest)) for name, digest in self._stored().items())
         yield from running.members() if running else ()
@@ -113,11 +110,7 @@ class Reproducer:
         return ""
 
     def _last(self, kind: type[R]) -> R | None:
-        """Of the route whose outcome the result has: the first, unless a later one worked."""
-        found = [(w.request, w.answer) for w in self._work if isinstance(w.request, kind)]
-        worked = [request for request, answer in found if not answer.failure]
-        is_settled = kind is VerifyRequest or self._result.step in ("import", "compile")
-        return (found[0][0] if is_settled or not worked else worked[-1]) if found else None
+        return deciding_task(kind, self._result.step, self._work)[0]
 
     def _stored(self) -> Files:
         assert self.importing
@@ -187,7 +180,7 @@ class Reproducer:
         return f"timeout {seconds:g} " if self._result.outcome == Outcome.TIMEOUT else ""
 
     def _compiler_flags(self, request: CompileRequest) -> Sequence[str]:
-        """As they were spelled for its compiler, which may be an older one."""
+        """Give the flags as they were spelled for its compiler, which may be an older one."""
         commands = (each.command for each in self._logs if each.step == "compile" and each.command)
         known = {name_of(word) for word in shlex.split(next(commands, ""))}
         return [respelled(flag, known) for flag in request.flags]

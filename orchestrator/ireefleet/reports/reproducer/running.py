@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from ireefleet.reports.files import Member
-from ireefleet_jobs.iree.run_flags import spell_thresholds
-from ireefleet_jobs.protocol.steps.verify import VerifyRequest
-from ireefleet_jobs.protocol.stock_calls import StockCall, module_flags, parameter_files
-from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.iree.flags import spell_thresholds
+from ireefleet_jobs.protocol.calls import ModuleCall, calls_of, module_flags, parameter_files
+from ireefleet_jobs.protocol.running import VerifyRequest
+from ireefleet_jobs.results.report import Output, as_stored
 from ireefleet_jobs.tensors import numerics
 from ireefleet_jobs.tensors.comparison import Tolerance, precision_of, stated_bounds
-from ireefleet_jobs.tensors.looser_rules import looser_rules
+from ireefleet_jobs.tensors.judging import looser_rules
 from ireefleet_jobs.tensors.signatures import Argument
-from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor, is_buffer
+from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener, StoredTensor, Tensor
 from ireefleet_jobs.tensors.types import BY_HAL_CODE, DTYPES, DType, TensorType, raw_bytes
 
 
@@ -45,13 +45,7 @@ class RunScript:
 
     def __post_init__(self) -> None:
         execution = self.verify.execution
-        is_several = len(execution.calls) > 1
-        self.calls = [
-            StockCall(call, built, f"call_{index + 1}_" * is_several)
-            for index, (call, built) in enumerate(
-                zip(execution.calls, execution.built, strict=True)
-            )
-        ]
+        self.calls = calls_of(execution)
         self.module_flags = module_flags(execution, self.device)
 
     def commands(self) -> list[list[str]]:
@@ -68,7 +62,7 @@ class RunScript:
         return [[*tool, *outputs], ["python3", "check.py"]]
 
     def members(self) -> Iterator[Member]:
-        """Each tensor is made as it is sent, so that the server never holds a large one."""
+        """Yield the files. Each tensor is made as it is sent, so no large one is held."""
         for call in self.calls:
             for name, (tensor, dtype) in call.input_files().items():
                 yield name, self._bytes_of(tensor, dtype)
@@ -89,7 +83,7 @@ class RunScript:
 
     @property
     def _suits_the_tool(self) -> bool:
-        """It makes one call, reads plain numbers loosely, and writes only numpy's own types."""
+        """Say whether the tool can run it: one call, no assertions, and only numpy's own types."""
         call = self.calls[0]
         arguments = (*call.built.inputs, *call.built.outputs)
         return (
@@ -111,7 +105,7 @@ class RunScript:
 
     @property
     def _is_judged_by_the_tool(self) -> bool:
-        """In a suite our rules are the tool's own, as long as it sees the types as we do."""
+        """Say whether the tool's rules are ours: in a suite, if it sees the types as we do."""
         tolerance, call = self.tolerance, self.calls[0]
         if tolerance.thresholds is None or not tolerance.replace(thresholds=None).is_default:
             return False
@@ -153,23 +147,7 @@ class RunScript:
             "elements": {code: dtype.numpy_name for code, dtype in BY_HAL_CODE.items()},
         }
 
-    def _plan_of(self, call: StockCall) -> dict[str, Any]:
-        inputs: list[dict[str, Any]] = []
-        for name, tensor, dtype, is_scalar in call.inputs():
-            if is_scalar:
-                value = tensor.load(self.open).astype(dtype.numpy)
-                inputs.append(
-                    {"number": int(value.astype("int64")) if dtype.is_exact else float(value)}
-                )
-            else:
-                inputs.append(
-                    {
-                        "file": name,
-                        "shape": tensor.type.shape,
-                        "element": dtype.hal_code,
-                        "is_buffer": is_buffer(tensor),
-                    }
-                )
+    def _plan_of(self, call: ModuleCall) -> dict[str, Any]:
         expected = call.call.expect and [
             None
             if isinstance(each, IgnoredOutput)
@@ -177,9 +155,7 @@ class RunScript:
             for index, each in enumerate(call.call.expect)
         ]
         declared = [each.type and each.type.dtype.numpy_name for each in call.call.function.outputs]
-        return {
-            "function": call.built.name,
-            "inputs": inputs,
+        return call.encoded(self.open) | {
             "declared": declared,
             "allowances": [
                 self._allowances(each, _scores_file(call, index))
@@ -207,12 +183,7 @@ class RunScript:
 
     def _other_runs(self) -> list[dict[str, StoredTensor]]:
         return [
-            {
-                f"other_{number}_output_{index}.bin": StoredTensor(
-                    type=TensorType.parse(output.type), digest=output.artifact
-                )
-                for index, output in enumerate(run)
-            }
+            {f"other_{number}_output_{i}.bin": each for i, each in enumerate(as_stored(run))}
             for number, run in enumerate(self.other_runs, start=1)
         ]
 
@@ -227,11 +198,11 @@ def _is_plain(dtype: DType) -> bool:
     return dtype.is_native and dtype.kind != "complex"
 
 
-def expected_file(call: StockCall, index: int) -> str:
+def expected_file(call: ModuleCall, index: int) -> str:
     return f"{call.prefix}expected_{index}.bin"
 
 
-def _scores_file(call: StockCall, index: int) -> str:
+def _scores_file(call: ModuleCall, index: int) -> str:
     return f"{call.prefix}scores_{index}.bin"
 
 

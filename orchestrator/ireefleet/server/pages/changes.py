@@ -1,4 +1,4 @@
-"""What changed: between two jobs, and for one case over many."""
+"""What changed: between two jobs, and in the verdicts and the times of one case over many."""
 
 from collections.abc import Sequence
 from urllib.parse import urlencode
@@ -6,20 +6,21 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Request, Response
 
 from ireefleet.server import browsers
-from ireefleet.server.api.common import Caller
-from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, filled_in, paged, words_in
+from ireefleet.server.api import Caller
+from ireefleet.server.browsers import PAGE_SIZE, PROVEN, Page, filled_in, paged, show, words_in
 from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.errors import NotFoundError
 from ireefleet_jobs.changes.diffing import THRESHOLD, diff_reports
 from ireefleet_jobs.changes.retiming import doubtful_pairs, retiming_settings
-from ireefleet_jobs.results.administration import CaseFilter, JobFilter, rematches_of
 from ireefleet_jobs.results.changes import ChangeKind, Diff, PairedCase
+from ireefleet_jobs.results.filters import CaseFilter, JobFilter, rematches_of
 from ireefleet_jobs.results.report import JobSummary
 from ireefleet_jobs.spec.requests import JobComparison
 
 router = APIRouter()
 _MOST_CHOICES, _CASES_PER_PAGE = 50, 20
-_SECTIONS = (*ChangeKind, "times", "unchecked", "known")
+_OTHER_SECTIONS = ("times", "unchecked", "known")
+_SERIES_PER_PAGE = 10
 
 
 @router.get("/compare")
@@ -42,7 +43,7 @@ def compare(
     is_timing = bool(rematch and not rematch.state.is_finished)
     diff = diff_reports(old, new, THRESHOLD, service.last_rematch(old.job, new.job))
     is_live = is_timing or not (old.state.is_finished and new.state.is_finished)
-    section = show if show in _SECTIONS else ""
+    section = show if show in (*ChangeKind, *_OTHER_SECTIONS) else ""
     wanted = q.strip().casefold()
     rows = [each for each in _rows_of(diff, section) if wanted in each.label.casefold()]
     return browsers.show(
@@ -87,11 +88,8 @@ def cases(
     all: str = "",
     page: Page = 1,
 ) -> Response:
-    query, found, problem = (
-        filled_in(name=name, target=target, label=label, submitter=submitter),
-        [],
-        "",
-    )
+    query = filled_in(name=name, target=target, label=label, submitter=submitter)
+    found, problem = [], ""
     if "name" in query:
         try:
             found = service.case_history(CaseFilter.of(query | {"label": words_in(label)}))
@@ -116,9 +114,28 @@ def _latest_rematch(service: FleetService, before: str, after: str) -> JobSummar
 
 
 def _rows_of(diff: Diff, section: str) -> Sequence[PairedCase]:
-    others: dict[str, Sequence[PairedCase]] = {
-        "times": diff.times,
-        "unchecked": diff.unchecked,
-        "known": diff.known,
-    }
-    return others.get(section, diff.of_kind(section))
+    return getattr(diff, section) if section in _OTHER_SECTIONS else diff.of_kind(section)
+
+
+@router.get("/history")
+def history(request: Request, service: Caller, name: str = "", page: Page = 1) -> Response:
+    programs = service.store.history.programs(are_timed=True)
+    name = name.strip() or next(iter(programs), "")
+    found = []
+    problem = ""
+    try:
+        found = service.history(CaseFilter.of({"name": name})) if name else []
+    except NotFoundError as error:
+        problem = str(error)
+    return show(
+        request,
+        "history",
+        404 if problem else 200,
+        programs=programs,
+        name=name,
+        problem=problem,
+        found=paged(found, page, _SERIES_PER_PAGE),
+        total=len(found),
+        page=page,
+        size=_SERIES_PER_PAGE,
+    )

@@ -3,11 +3,10 @@
 from fastapi import APIRouter, Request, Response
 
 from ireefleet.reports.listings import contents_of
-from ireefleet.scheduler.waiting import STARTING
-from ireefleet.server.api.common import Caller
-from ireefleet.server.browsers import go_to, show
-from ireefleet.server.pages.common import PROVEN
-from ireefleet_jobs.devices.health import DeviceAction
+from ireefleet.scheduler.job_status import STARTING
+from ireefleet.server.api import Caller
+from ireefleet.server.browsers import PROVEN, go_to, show
+from ireefleet_jobs.devices.inventory import DeviceAction
 
 router = APIRouter()
 

@@ -10,9 +10,9 @@ from ireefleet.reports.html import plots
 from ireefleet.reports.html.matrix import Matrix
 from ireefleet.reports.trace import trace_json
 from ireefleet.server import browsers
-from ireefleet.server.api.common import Caller
-from ireefleet.server.downloads import attachment
-from ireefleet.server.pages.common import PAGE_SIZE, PROVEN, Page, paged
+from ireefleet.server.api import Caller, attachment
+from ireefleet.server.browsers import PAGE_SIZE, PROVEN, Page, paged
+from ireefleet.service.evidence import require_stored
 from ireefleet_jobs.base.errors import NotFoundError, RequestError
 
 router = APIRouter(prefix="/jobs/{reference}")
@@ -37,8 +37,6 @@ def job_page(
     job = service.summary(reference)
     report = service.gated_report(job.id)
     matrix = Matrix.of(report.results, q, show, cause)
-    is_explanation = report.conclusion and "explanations" in report.conclusion.details
-
     return browsers.show(
         request,
         "job",
@@ -54,7 +52,6 @@ def job_page(
         size=PAGE_SIZE,
         timeline=plots.timeline(service.timeline(job.id)),
         downloads=_DOWNLOADS,
-        explanations=service.explanations(job.id).explanations if is_explanation else [],
     )
 
 
@@ -72,7 +69,7 @@ def download(service: Caller, reference: str, suffix: str) -> Response:
     name = f"{report.job}.{suffix}"
     match suffix:
         case "zip":
-            service.require_stored(everything(report).values())
+            require_stored(service.store, everything(report).values())
             return attachment(zipped(job_files(report, service.chunks)), name)
         case "json":
             content = report.model_dump_json(indent=2).encode()
@@ -87,8 +84,8 @@ def download(service: Caller, reference: str, suffix: str) -> Response:
 
 @router.post("/cancel", dependencies=PROVEN)
 def cancel(service: Caller, reference: str) -> Response:
-    service.cancel(job_id := service.summary(reference).id)
-    return browsers.go_to(f"/jobs/{job_id}")
+    service.cancel(reference)
+    return browsers.go_to(f"/jobs/{service.find(reference)}")
 
 
 @router.post("/retry", dependencies=PROVEN)
@@ -106,11 +103,11 @@ def retry(service: Caller, reference: str, idle: float | None = None) -> Respons
 
 @router.post("/pin", dependencies=PROVEN)
 def pin(service: Caller, reference: str) -> Response:
-    service.pin(job_id := service.summary(reference).id, is_pinned=True)
-    return browsers.go_to(f"/jobs/{job_id}")
+    service.pin(reference)
+    return browsers.go_to(f"/jobs/{service.find(reference)}")
 
 
 @router.post("/unpin", dependencies=PROVEN)
 def unpin(service: Caller, reference: str) -> Response:
-    service.pin(job_id := service.summary(reference).id, is_pinned=False)
-    return browsers.go_to(f"/jobs/{job_id}")
+    service.unpin(reference)
+    return browsers.go_to(f"/jobs/{service.find(reference)}")

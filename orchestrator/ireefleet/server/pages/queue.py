@@ -8,15 +8,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 
-from ireefleet.client.transports import CHUNK
-from ireefleet.server.api.common import Caller
-from ireefleet.server.browsers import go_to, show
-from ireefleet.server.pages.common import PROVEN, filled_in, words_in
+from ireefleet.server.api import Caller
+from ireefleet.server.browsers import PROVEN, filled_in, go_to, show, words_in
 from ireefleet.service.service import FleetService
+from ireefleet.store.artifacts import CHUNK
 from ireefleet_jobs.base.errors import RequestError
 from ireefleet_jobs.base.value import digest_of, digest_of_file
-from ireefleet_jobs.devices.health import Health
-from ireefleet_jobs.results.administration import JobFilter
+from ireefleet_jobs.devices.inventory import Health
+from ireefleet_jobs.results.filters import JobFilter
 from ireefleet_jobs.results.report import JobState
 from ireefleet_jobs.spec.frontends import FRONTENDS
 from ireefleet_jobs.spec.job_spec import JobSpec
@@ -104,7 +103,7 @@ def submit(
     }
     submission = Submission(spec=JobSpec.of(spec), files=digests)
     key = digest_of((form_id + submission.model_dump_json()).encode()) if form_id else None
-    return go_to(f"/jobs/{service.submit(submission, key)}")
+    return go_to(f"/jobs/{service.submit(submission, key).id}")
 
 
 def _targets(service: FleetService) -> dict[str, str]:

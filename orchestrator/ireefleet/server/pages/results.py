@@ -5,15 +5,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ireefleet.server.api.common import Caller, DigestInPath
-from ireefleet.server.browsers import go_to, show
-from ireefleet.server.downloads import attachment
-from ireefleet.server.pages.common import PROVEN
+from ireefleet.server.api import Caller, attachment
+from ireefleet.server.browsers import PROVEN, go_to, show
 from ireefleet.service.evidence import evidence_of
 from ireefleet.service.service import FleetService
 from ireefleet_jobs.base.outcomes import is_failure
-from ireefleet_jobs.results.administration import CaseFilter
+from ireefleet_jobs.base.value import CheckedDigest
 from ireefleet_jobs.results.explanation import ExplainSettings
+from ireefleet_jobs.results.filters import CaseFilter
 from ireefleet_jobs.results.pairing import has_no_case_name
 from ireefleet_jobs.results.report import JobSummary, Result
 from ireefleet_jobs.spec.labels import BRANCH
@@ -25,7 +24,8 @@ router = APIRouter()
 def result_page(request: Request, service: Caller, result_id: str) -> Response:
     job_id, result = service.store.records.result(result_id)
     result = service.store.history.trace(job_id)[1].get(result.id, result)
-    job, evidence = service.summary(job_id), evidence_of(service.store, result)
+    job = service.summary(job_id)
+    evidence = evidence_of(service.store, result)
     return show(
         request,
         "result",
@@ -40,7 +40,7 @@ def result_page(request: Request, service: Caller, result_id: str) -> Response:
 
 
 def _history_of(service: FleetService, job: JobSummary, result: Result) -> dict[str, Any]:
-    """Along its job's line. For a pull request, along that of the branch that it is for."""
+    """Find a result's history in its job's line, or for a pull request, in its base branch's."""
     name = result.program if has_no_case_name(result) else f"{result.program}/{result.case}"
     query = {"name": name, "target": result.stated_column}
     found = service.store.history.verdicts(CaseFilter.of(query), job.submitter, near=job.id)
@@ -53,7 +53,7 @@ def _history_of(service: FleetService, job: JobSummary, result: Result) -> dict[
 
 
 def _explanation_of(service: FleetService, result_id: str) -> dict[str, Any]:
-    if not (job_id := service.store.records.latest_to_explain(result_id)):
+    if not (job_id := service.store.records.latest_workflow_about(result_id, "explain")):
         return {}
     search = service.summary(job_id)
     is_live = not search.state.is_finished
@@ -68,7 +68,7 @@ def _explanation_of(service: FleetService, result_id: str) -> dict[str, Any]:
 def explain(service: Caller, result_id: str) -> Response:
     """A second click finds the first one's job: by its key if it is that quick, or else open."""
     result = service.store.records.result(result_id)[1]
-    latest = service.store.records.latest_to_explain(result.id)
+    latest = service.store.records.latest_workflow_about(result.id, "explain")
     if not latest or service.summary(latest).state.is_finished:
         service.explain(ExplainSettings(reference=result.id), f"explain {result.id} after {latest}")
     return go_to(f"/results/{result.id}#explanation")
@@ -80,5 +80,5 @@ def reproducer(service: Caller, result_id: str) -> Response:
 
 
 @router.get("/artifacts/{digest}")
-def artifact(service: Caller, digest: DigestInPath, name: str = "artifact") -> Response:
+def artifact(service: Caller, digest: CheckedDigest, name: str = "artifact") -> Response:
     return attachment(service.chunks(digest), name[:200])

@@ -26,13 +26,15 @@ def sign_in(request: Request, token: Annotated[str, Form()] = "", next: str = "/
     is_ours = re.fullmatch(r"/(?![/\\])[!-~]*", next)
     sessions.end(session_of(request))
     session = sessions.begin(user.name, token.strip())
-    remember(response := go_to(next if is_ours else "/"), request, session)
+    response = go_to(next if is_ours else "/")
+    remember(response, request, session)
     return response
 
 
 @router.post(SIGN_OUT)
 def sign_out(request: Request) -> Response:
-    """It asks for our origin but for no proof, which a tab of an earlier session would lack."""
+    """End the session. It asks for no proof, which a tab of an earlier session would lack."""
     request.app.state.store.sessions.end(session_of(request))
-    (response := go_to(SIGN_IN)).delete_cookie(COOKIE)
+    response = go_to(SIGN_IN)
+    response.delete_cookie(COOKIE)
     return response

@@ -1,24 +1,33 @@
-"""One case of a suite: a folder with an MLIR file and the flags that run it."""
+"""One case of a suite: MLIR with the flags that run it, or a JSON file of `torch_ops`."""
 
+import json
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from ireefleet.submission.suites.torch_ops import DESCRIPTION, read_description
-from ireefleet_jobs.base.errors import SpecError
+from pydantic import Field
+
+from ireefleet.submission.downloads import Download
+from ireefleet_jobs.base.errors import SpecError, at
 from ireefleet_jobs.base.text import counted, decode_text
 from ireefleet_jobs.iree.flags import name_of
-from ireefleet_jobs.spec.job_spec import Case, Program
+from ireefleet_jobs.spec.fields import Many, Name, Spec, Tolerated
+from ireefleet_jobs.spec.job_spec import Benchmark, Case, Program
 from ireefleet_jobs.spec.jobfile import MAX_TEXT
+from ireefleet_jobs.spec.tensors import Formula
 from ireefleet_jobs.tensors.spelling import FileReference
+from ireefleet_jobs.tensors.types import TensorType, dtype_named
 
 FLAG_FILE = "run_module_io_flags.txt"
 _MLIR = (".mlir", ".mlirbc")
 _DEEPEST = 8
 _MOST_LINES = 100_000
 """With those of the files that it includes, which may each include others many times."""
+DESCRIPTION = "run_module_io.json"
 
 
 def is_described(files: Sequence[str]) -> bool:
@@ -41,7 +50,8 @@ def read_case(folder: str, files: Sequence[str], name: str) -> Program:
     described_in = DESCRIPTION if DESCRIPTION in files and FLAG_FILE not in files else FLAG_FILE
     try:
         if described_in == DESCRIPTION:
-            case, parameters = read_description(folder), dict[str, list[str]]()
+            case = read_description(folder)
+            parameters = dict[str, list[str]]()
         else:
             case, parameters = _case_of(_flags_of(folder), folder)
     except OSError as error:
@@ -61,7 +71,7 @@ def _flags_of(folder: str) -> list[str]:
 
 
 def _lines_in(folder: str, name: str, depth: int = 0) -> Iterator[str]:
-    """Each as its flag, or as nothing."""
+    """Yield a flag file's lines, each as its flag or as nothing."""
     if depth > _DEEPEST:
         raise ValueError(f"{name} includes itself. Remove its --flagfile.")
     with open(os.path.join(folder, name), "rb") as file:
@@ -100,3 +110,68 @@ def _case_of(flags: Sequence[str], folder: str) -> tuple[Case, dict[str, list[st
 def _value_of(flag: str) -> str:
     value = flag.partition("=")[2].strip()
     return value[1:-1] if value[:1] in ('"', "'") and value.endswith(value[0]) else value
+
+
+class _Formula(Spec):
+    shape: Many[Annotated[int, Field(ge=0)]]
+    dtype: str = "float32"
+    coeff: float = 1
+    offset: float = 0
+
+
+class _Argument(Spec):
+    Formula: _Formula
+
+
+class _File(Spec):
+    url: str | None = None
+    value: str | None = None
+
+
+class _Description(Spec):
+    function_name: Name = "main"
+    flat_args: Many[_Argument] = ()
+    seed: int = 0
+    rtol: Tolerated = 1e-5
+    atol: Tolerated = 1e-8
+    equal_nan: bool = False
+    mode: Literal["compare", "benchmark"] = "compare"
+    file_name: str = ""
+    vmfb_name: str = ""
+    expected_output: Many[str | _File] = ()
+
+
+def read_description(folder: str) -> Case:
+    """Read a case's description, or raise `ValueError` or `SpecError` with what is wrong."""
+    with open(os.path.join(folder, DESCRIPTION), "rb") as file:
+        keys: Any = json.loads(decode_text(file.read(MAX_TEXT)))
+    if not isinstance(keys, dict):
+        raise ValueError("it must be one JSON object.")
+    described = _Description.of(keys)
+    if described.mode == "compare" and not described.expected_output:
+        raise SpecError("a comparison needs at least one. Add it.", ("expected_output",))
+    inputs, drawn = [], 0
+    for index, argument in enumerate(each.Formula for each in described.flat_args):
+        with at("flat_args", index):
+            type = TensorType(argument.shape, dtype_named(argument.dtype))
+            scale = argument.model_dump(include={"coeff", "offset"})
+            inputs.append(Formula(formula=str(type), seed=described.seed, skip=drawn, **scale))
+        drawn += math.prod(argument.shape)
+    case = Case(
+        function=described.function_name,
+        inputs=inputs,
+        rtol=described.rtol,
+        atol=described.atol,
+        equal_nan=described.equal_nan,
+        run_flags=(),
+        benchmark=Benchmark() if described.mode == "benchmark" else None,
+    )
+    expect = tuple(_expected(each, folder) for each in described.expected_output)
+    return case.replace(expect=expect) if expect else case
+
+
+def _expected(given: str | _File, folder: str) -> str | Download:
+    """A file of that name in the folder spares the download."""
+    url, name = (None, given) if isinstance(given, str) else (given.url, given.value)
+    path = os.path.join(folder, name or os.path.basename(urlsplit(url or "").path))
+    return Download(url) if url and not os.path.isfile(path) else f"@{path}"

@@ -31,7 +31,7 @@ _WHOSE_DATA_SETS = (
 
 
 def spec_of_models(sources: Sequence[object], *, has_configs: bool = False) -> JobSpec:
-    """One model alone is checked strictly. In a batch, a malformed one is only its own error."""
+    """Make a spec of models. One alone is checked strictly; in a batch, a bad one fails alone."""
     programs, name = [], None
     for source in sources:
         path = os.fspath(source) if isinstance(source, os.PathLike) else source
@@ -83,8 +83,9 @@ def _matches(path: str) -> list[str]:
 
 
 def _expand(pattern: str) -> list[str]:
-    """As a recursive `glob`, which would follow a loop of links until the paths grew too long."""
-    found, parts = [""], pattern.split("/")
+    """Expand a pattern as a recursive `glob` does, but without following a loop of links."""
+    found = [""]
+    parts = pattern.split("/")
     for index, part in enumerate(parts):
         separator = "/" if index < len(parts) - 1 else ""
         if part == "**":
@@ -98,7 +99,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _below(roots: Sequence[str], *, with_files: bool) -> Iterator[str]:
-    """Each root and every folder in it, once however many links lead there, ending in a slash."""
+    """Yield each root and every folder in it, once each and ending in a slash."""
     seen = set()
     for root in roots:
         for folder, folders, files in os.walk(root or "./", followlinks=True):
@@ -187,7 +188,8 @@ def _named_apart(programs: Sequence[Program]) -> list[Program]:
     clashing = [i for i, name in enumerate(names) if name and counts[name] > 1]
     paths = {i: os.path.abspath(programs[i].source) for i in clashing}
     common = os.path.commonpath([os.path.dirname(p) for p in paths.values()]) if paths else ""
-    named, seen = list(programs), Counter[str]()
+    named = list(programs)
+    seen = Counter[str]()
     for index, path in paths.items():
         seen[path] += 1
         name = os.path.relpath(path, common) + f"#{seen[path]}" * (seen[path] > 1)

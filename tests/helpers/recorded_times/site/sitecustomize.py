@@ -10,7 +10,7 @@ RECORDED = (1.0, 1.004, 0.997, 1.011, 0.999, 1.002, 0.994)
 
 def replay_samples():
     from ireefleet_workers.sessions.runner import RunnerSession
-    from ireefleet_workers.steps.interleaving import InterleavedBenchmark
+    from ireefleet_workers.steps.benchmark import InterleavedBenchmark
 
     measure, recorded = RunnerSession.sample, itertools.cycle(RECORDED)
 

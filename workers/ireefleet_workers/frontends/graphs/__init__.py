@@ -14,7 +14,7 @@ STEM = "small"
 
 @dataclass(frozen=True)
 class Cut:
-    """As in `CutRequest`."""
+    """The pieces to cut out of a graph. `CutRequest` describes the fields."""
 
     pieces: Sequence[Piece]
     types: Mapping[int, TensorType]

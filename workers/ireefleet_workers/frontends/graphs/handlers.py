@@ -3,8 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
-from ireefleet_jobs.protocol.steps.cut import CutRequest
-from ireefleet_jobs.protocol.steps.outline import Outlined, OutlineRequest
+from ireefleet_jobs.protocol.graphs import CutRequest, Outlined, OutlineRequest
 from ireefleet_workers.frontends import Source
 from ireefleet_workers.frontends.graphs import Cut, ProgramGraph
 from ireefleet_workers.runner import wire

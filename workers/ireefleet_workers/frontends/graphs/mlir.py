@@ -155,7 +155,7 @@ class MlirGraph(ProgramGraph):
                 made[value] = result if is_exact else self._with_noise(result, value, cut)
 
     def _with_noise(self, result: Any, value: int, cut: Cut) -> Any:
-        """Only a builtin tensor of a known size can be multiplied in every dialect."""
+        """Multiply a value by noise, if it is a builtin tensor of a known size."""
         type = self.values[value].type
         noise = cut.noise_for(type.dtype if type else None)
         if not (noise and type and type.is_static and isinstance(result.type, ir.RankedTensorType)):
@@ -190,7 +190,7 @@ def _with_nested(op: Any) -> Iterator[Any]:
 
 
 def _inline_calls(module: Any) -> None:
-    """Or a call would be blamed for all that its function does."""
+    """Inline every call, so that none is blamed for all that its function does."""
     if any(op.name.endswith(".call") for op in _with_nested(module.operation)):
         _run_passes(module, "inline{default-pipeline=cse}")
 

@@ -86,14 +86,15 @@ class OnnxGraph(ProgramGraph):
         for value in piece.constants:
             graph.initializer.append(numpy_helper.from_array(cut.constants[value], own[value]))
         for index in piece.operations:
-            (node := graph.node.add()).CopyFrom(self._model.graph.node[index])
+            node = graph.node.add()
+            node.CopyFrom(self._model.graph.node[index])
             _rename(node, renamed)
             node.name = node.name and prefix + node.name
             if not self.operations[index].is_constant:
                 self._add_noise(graph, node, index, cut)
 
     def _add_noise(self, graph: Any, node: Any, index: int, cut: Cut) -> None:
-        """Not to what may be a shape or a scale, where it would change a size."""
+        """Add noise to a node's outputs, except where it might change a size."""
         slots = [slot for slot, name in enumerate(node.output) if name]
         for slot, value in zip(slots, self.operations[index].outputs, strict=True):
             info = self._infos.get(self._names[value])

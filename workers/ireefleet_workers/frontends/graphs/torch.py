@@ -12,10 +12,18 @@ from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.protocol.graphs import GraphValue, Operation, Piece
 from ireefleet_workers.frontends import Source
 from ireefleet_workers.frontends.graphs import STEM, Cut, ProgramGraph
-from ireefleet_workers.frontends.torch.exporting import dynamic_sizes, save_program, zeros
-from ireefleet_workers.frontends.torch.loading import read_program
-from ireefleet_workers.frontends.torch.lowering import forget_derived_ranges
-from ireefleet_workers.frontends.torch.signatures import argument_of, is_constant, user_outputs
+from ireefleet_workers.frontends.torch.exporting import (
+    dynamic_sizes,
+    read_program,
+    save_program,
+    zeros,
+)
+from ireefleet_workers.frontends.torch.lowering import (
+    argument_of,
+    forget_derived_ranges,
+    is_constant,
+    user_outputs,
+)
 
 
 class TorchGraph(ProgramGraph):
@@ -69,7 +77,8 @@ class TorchGraph(ProgramGraph):
             examples,
             dynamic_shapes=sizes if any(sizes) else None,
         )
-        save_program(program, path := out / f"{STEM}.pt2")
+        path = out / f"{STEM}.pt2"
+        save_program(program, path)
         return path.name, [f"input_{n}" for n in range(len(entering))]
 
     def _add(self, node: Any) -> int:
@@ -82,7 +91,7 @@ class TorchGraph(ProgramGraph):
         return self.add_value(node, GraphValue(type=type, is_tensor=type is not None))
 
     def _add_operation(self, node: Any, file: str) -> None:
-        """One with several results takes in the nodes that pick them out."""
+        """Add an operation. One with several results takes in the nodes that pick them out."""
         is_tuple = isinstance(node.meta.get("val"), tuple | list)
         picks = [user for user in node.users if user.target is operator.getitem] if is_tuple else []
         origins = node.meta.get("from_node") if self._is_rewritten else None

@@ -5,10 +5,12 @@ from pathlib import Path
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
-from ireefleet_workers.frontends.tensorflow.building import save_copy
-from ireefleet_workers.frontends.tensorflow.lowering import lower_pinned, lower_stock
-from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel
-from ireefleet_workers.frontends.tensorflow.xla import lower_through_xla
+from ireefleet_workers.frontends.tensorflow.lowering import (
+    lower_pinned,
+    lower_stock,
+    lower_through_xla,
+)
+from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel, save_copy
 
 _ROUTES = {Route.STOCK: lower_stock, Route.PINNED: lower_pinned, Route.XLA: lower_through_xla}
 
@@ -41,7 +43,7 @@ class TensorFlow(Frontend):
         return SavedModel(source)
 
     def _opened(self, source: Source) -> SavedModel:
-        """One load serves all the stages of an import, which changes no variable."""
+        """Load the model, once for all the stages of an import, which changes no variable."""
         if self._latest is None or self._latest[0] != source.path:
             self._latest = source.path, SavedModel(source)
         return self._latest[1]

@@ -1,4 +1,4 @@
-"""From TensorFlow to the StableHLO that IREE compiles."""
+"""From TensorFlow to StableHLO: by the stock passes, or through XLA for what those cannot lower."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,11 +6,22 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.mlir import experimental as tf_mlir
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from ireefleet_jobs.protocol.calls import PinnedFunction
 from ireefleet_jobs.tensors.signatures import Argument, Function, split_outside_brackets
 from ireefleet_workers.frontends import Conversion
-from ireefleet_workers.frontends.tensorflow.saved_model import SavedModel, SavedModelExport
+from ireefleet_workers.frontends.mlir import new_context
+from ireefleet_workers.frontends.tensorflow.saved_model import (
+    SavedModel,
+    SavedModelExport,
+    operations_in,
+)
 from ireefleet_workers.runner.wire import RefusedError
+
+_WRITES_A_VARIABLE = re.compile(
+    r"Assign.*|Resource(Scatter|Apply|SparseApply|StridedSliceAssign).*"
+)
 
 
 def lower_stock(model: SavedModel, conversion: Conversion) -> str:
@@ -55,7 +66,8 @@ def _lower_wrappers(
     wrapper._state = [variable for export in wrapped for variable in export.concrete.variables]
     for name, function in functions.items():
         setattr(wrapper, name, function)
-    tf.saved_model.save(wrapper, path := str(conversion.out / "wrapped"), signatures={})
+    path = str(conversion.out / "wrapped")
+    tf.saved_model.save(wrapper, path, signatures={})
     names = ",".join(functions)
     return _lower(tf_mlir.convert_saved_model(path, names, False), conversion)
 
@@ -65,7 +77,8 @@ def _lower(dialect: str, conversion: Conversion) -> str:
     lowered: str = tf_mlir.run_pass_pipeline(dialect, "tf-lower-to-mlprogram-and-hlo", False)
     if left := sorted(set(re.findall(r'"(tf\.\w+)"\(', lowered))):
         raise RefusedError(
-            f"TensorFlow cannot lower these operations to StableHLO: {', '.join(left)}."
+            f"TensorFlow cannot lower these operations to StableHLO: {', '.join(left)}.",
+            cause=f"no lowering for {', '.join(left)}",
         )
     return _globals_first(lowered)
 
@@ -91,7 +104,8 @@ def _in_order_of_names(function: Function, dialect: str, lowered: str) -> str:
     )
     assert original and header, f"the importer dropped {function.name}"
     emitted = re.findall(r'index_path = \["(.*?)"\]', original[0])
-    takes, gives = split_outside_brackets(header[2]), split_outside_brackets(header[3] or "")
+    takes = split_outside_brackets(header[2])
+    gives = split_outside_brackets(header[3] or "")
 
     def order(arguments: Sequence[Argument], names: list[str]) -> list[int]:
         return [names.index(argument.name) for argument in arguments]
@@ -111,3 +125,44 @@ def _in_order_of_names(function: Function, dialect: str, lowered: str) -> str:
     )
     renamed = header[0].replace(header[1], f"private {inner}", 1)
     return lowered[: header.start()] + wrapper + renamed + lowered[header.end() :]
+
+
+def lower_through_xla(model: SavedModel, conversion: Conversion) -> str:
+    """Lower the functions of all the pins into one module."""
+    from iree.compiler import ir
+
+    with new_context(), ir.Location.unknown():
+        merged = ir.Module.create()
+        for index, pin in enumerate(conversion.pins):
+            module = ir.Module.parse(_lower_by_xla(model, pin))
+            _rename_functions(module, pin, f"pin{index}.")
+            for function in list(module.body.operations):
+                merged.body.append(function)
+        return str(merged.operation.get_asm(enable_debug_info=True))
+
+
+def _lower_by_xla(model: SavedModel, pin: PinnedFunction) -> str:
+    traced = model.pinned(pin).get_concrete_function()
+    if any(map(_WRITES_A_VARIABLE.fullmatch, operations_in(traced))):
+        raise RefusedError(f"{pin.function} changes a variable, which that route would freeze.")
+    frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    examples = [tf.zeros(type.shape, type.dtype.numpy) for type in pin.inputs]
+    compiled = tf.function(lambda *tensors: frozen(*tensors), jit_compile=True, autograph=False)
+    return str(compiled.experimental_get_compiler_ir(*examples)(stage="stablehlo"))
+
+
+def _rename_functions(module: Any, pin: PinnedFunction, prefix: str) -> None:
+    """`main` gets the pin's name, and the others the prefix, so that pins can share a module."""
+    from iree.compiler.ir import SymbolTable
+
+    for function in module.body.operations:
+        old = function.attributes["sym_name"].value
+        inputs = function.attributes["function_type"].value.inputs
+        # XLA folds an input that it needs as a constant, such as a size, into the code.
+        if old == "main" and len(inputs) != len(pin.inputs):
+            problem = f"XLA needs the value of an input of {pin.function} at compile time."
+            raise RefusedError(problem)
+        new = pin.name if old == "main" else prefix + old
+        for user in module.body.operations:
+            SymbolTable.replace_all_symbol_uses(old, new, user.operation)
+        SymbolTable.set_symbol_name(function, new)

@@ -1,4 +1,4 @@
-"""A loaded SavedModel: what it exports, and calling that by flat lists of arrays."""
+"""Build a SavedModel or load one: what it exports, and calling that by flat lists of arrays."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model.loader_impl import parse_saved_model
@@ -15,6 +16,7 @@ from ireefleet_jobs.protocol.calls import PinnedFunction
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Reference, Source
+from ireefleet_workers.frontends.user_code import named_value, user_code
 from ireefleet_workers.runner.wire import RefusedError
 
 _DRAWS = re.compile(
@@ -41,7 +43,7 @@ class SavedModelExport:
         ]
 
     def flat(self, specs: Sequence[Any] | None = None) -> Any:
-        """As a `tf.function` that is flat in and flat out, by default with its own types."""
+        """Give a `tf.function` that is flat in and flat out, by default with its own types."""
         if specs is None:
             leaves = filter(_is_tensor, tf.nest.flatten(self.concrete.structured_input_signature))
             specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -50,7 +52,8 @@ class SavedModelExport:
 
 class SavedModel(Reference):
     def __init__(self, source: Source) -> None:
-        self.path, model = source.path, source.model
+        self.path = source.path
+        model = source.model
         device = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
         self.engine = f"TensorFlow {tf.__version__} on {device}"
         try:
@@ -59,7 +62,8 @@ class SavedModel(Reference):
         except (OSError, ValueError, RuntimeError, IndexError, tf.errors.OpError) as error:
             raise RefusedError(
                 f"TensorFlow cannot load {self.path.name}: it is truncated or damaged, or lacks "
-                f"its variables. Export it again.\n{error}".replace(f"{source.folder}/", "")
+                f"its variables. Export it again.\n{error}".replace(f"{source.folder}/", ""),
+                cause="the file is damaged",
             ) from None
 
         found = dict(_methods(self.loaded, "", set()))
@@ -117,7 +121,7 @@ class SavedModel(Reference):
 
 
 def operations_in(concrete: Any) -> set[str]:
-    """Those of a traced function and of all that it calls."""
+    """List the operations of a traced function and of all that it calls."""
     graph = concrete.graph.as_graph_def()
     nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
     return {node.op for node in nodes}
@@ -213,3 +217,37 @@ def _type_of(spec: Any) -> TensorType | None:
         )
     except ValueError:  # An unknown rank, or strings.
         return None
+
+
+def save_copy(source: Source, destination: Path) -> None:
+    with user_code(source):
+        model = _build(source) if source.model.symbol else _load_keras(source)
+        if isinstance(model, keras.Model):
+            model.export(str(destination), verbose=False)
+        else:
+            tf.saved_model.save(model, str(destination))
+
+
+def _load_keras(source: Source) -> Any:
+    try:
+        return keras.saving.load_model(source.path, compile=False)
+    except Exception as error:
+        raise RefusedError(
+            f"Keras cannot load {source.model.name}. If it has layers of its own, or only weights, "
+            f"build it in a Python file and name that as file.py:function.\n{error}",
+            cause=str(error),
+        ) from None
+
+
+def _build(source: Source) -> Any:
+    """`Name` is a module, or a class or function that gives one when called with nothing."""
+    name = source.model.name
+    symbol = source.model.symbol
+    value = named_value(source)
+    if callable(value) and not isinstance(value, tf.Module | keras.Model):
+        value = value()
+    if not isinstance(value, tf.Module | keras.Model):
+        raise RefusedError(
+            f"{name}:{symbol} gives a {type(value).__name__}. Name a tf.Module or a Keras model."
+        )
+    return value

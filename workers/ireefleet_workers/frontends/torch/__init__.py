@@ -11,11 +11,9 @@ from torch.utils import _pytree as pytree
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.types import Array, as_array, dtype_of, raw_bytes
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Inside, Reference, Source
-from ireefleet_workers.frontends.torch.exporting import save_module, save_program
+from ireefleet_workers.frontends.torch.exporting import read_program, save_module, save_program
 from ireefleet_workers.frontends.torch.inside import OtherChoices
-from ireefleet_workers.frontends.torch.loading import read_program
-from ireefleet_workers.frontends.torch.lowering import lower
-from ireefleet_workers.frontends.torch.signatures import function_of, is_constant, user_inputs
+from ireefleet_workers.frontends.torch.lowering import function_of, is_constant, lower, user_inputs
 from ireefleet_workers.frontends.tracing import TRACING_ADVICE
 from ireefleet_workers.frontends.user_code import named_value, needs_arguments, user_code
 from ireefleet_workers.runner.wire import RefusedError
@@ -36,7 +34,8 @@ class Torch(Frontend):
         """`Name` is a module, a function of tensors, or what gives a module when called bare."""
         if not source.model.symbol:
             return None
-        kinds, path = torch.nn.Module | torch.export.ExportedProgram, out / f"{source.stem}.pt2"
+        kinds = torch.nn.Module | torch.export.ExportedProgram
+        path = out / f"{source.stem}.pt2"
         with user_code(source):
             torch.manual_seed(0)
             value = named_value(source)
@@ -64,7 +63,8 @@ class Torch(Frontend):
 
     def load(self, source: Source) -> Reference:
         program = read_program(source)
-        module, inputs = program.module(), user_inputs(program)
+        module = program.module()
+        inputs = user_inputs(program)
 
         def call(function: Function, tensors: Sequence[Any]) -> Any:
             given = iter(tensors)
@@ -108,7 +108,7 @@ class TorchReference(Reference):
 
 
 def _to_tensor(array: Array) -> Any:
-    """Through bytes where numpy and torch share no type, as with bfloat16."""
+    """Convert an array, through bytes where numpy and torch share no type, as with bfloat16."""
     if (dtype := dtype_of(array.dtype)).is_native:
         return torch.from_numpy(array.copy())
     data = torch.from_numpy(np.array(raw_bytes(array)))

@@ -1,8 +1,11 @@
-"""Export a `torch.nn.Module` for the types that its cases pass."""
+"""Get an exported program: from a `torch.nn.Module` and its cases' types, or from a `.pt2` file."""
 
+import collections
 import copy
 import dataclasses
 import functools
+import json
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_workers.frontends import Source
 from ireefleet_workers.frontends.tracing import common_types, require_inputs
 from ireefleet_workers.runner.wire import RefusedError
 
@@ -33,13 +37,14 @@ def save_module(module: Any, calls: Sequence[InputTypes], path: Path) -> None:
 
 
 def save_program(program: Any, path: Path) -> None:
-    """Its example inputs would be pickled into the file, and may be large."""
-    (program := copy.copy(program)).example_inputs = None
+    """Save a program without its example inputs, which would be pickled and may be large."""
+    program = copy.copy(program)
+    program.example_inputs = None
     torch.export.save(program, path)
 
 
 def export(module: Any, calls: Sequence[InputTypes], *, as_one_dict: bool = False) -> Any:
-    """One program for all the calls: a size in which they differ is dynamic."""
+    """Export one program for all the calls. A size in which they differ is dynamic."""
     common = common_types(calls)
     types = list(common.values() if isinstance(common, dict) else common)
     if None in types:
@@ -53,7 +58,8 @@ def export(module: Any, calls: Sequence[InputTypes], *, as_one_dict: bool = Fals
         assert type
         # The largest, since torch takes a size of 1 for a constant.
         largest = tuple(map(max, zip(*(each.static_shape for each in given), strict=True)))
-        tensors.append(tensor := zeros(TensorType(largest, type.dtype)))
+        tensor = zeros(TensorType(largest, type.dtype))
+        tensors.append(tensor)
         sizes[tensor] = dynamic_sizes(type)
     args, kwargs = tuple(tensors), {}
     if isinstance(common, dict):
@@ -86,7 +92,7 @@ def _name_tuples(spec: Any) -> None:
 
 
 def _plain(result: Any) -> Any:
-    """With each dataclass that torch was not told of as a dictionary."""
+    """Turn each dataclass that torch was not told of into a dictionary."""
 
     def convert(leaf: Any) -> Any:
         return _plain(vars(leaf)) if dataclasses.is_dataclass(leaf) else leaf
@@ -105,3 +111,60 @@ def _for_inference(module: Any) -> Iterator[None]:
         hook.remove()
         for each, is_training in modes:
             each.training = is_training
+
+
+def read_program(source: Source) -> Any:
+    try:
+        _register_stand_ins(source)
+        return torch.export.load(source.path)
+    except Exception as error:
+        raise RefusedError(
+            f"torch {torch.__version__} cannot load {source.model.name}: it is damaged, or from "
+            f"another release. Export it again.\n{error}",
+            cause="the file is damaged",
+        ) from None
+
+
+def _register_stand_ins(source: Source) -> None:
+    """torch needs a class for each name in the signature. Only their fields matter to us."""
+    with zipfile.ZipFile(source.path) as archive:
+        names = [name for name in archive.namelist() if name.endswith("models/model.json")]
+        modules = [json.loads(archive.read(name))["graph_module"] for name in names]
+    for module in modules:
+        for name, named in module.get("treespec_namedtuple_fields", {}).items():
+            if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+                stand_in = collections.namedtuple("StandIn", named["field_names"])  # type: ignore[misc]
+                pytree._register_namedtuple(stand_in, serialized_type_name=name)
+        signature = module["module_call_graph"][0]["signature"]
+        for side in ("in_spec", "out_spec"):
+            for name in _types_in(json.loads(signature[side])[1]):
+                if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+                    _register_record(name)
+
+
+def _types_in(spec: dict[str, Any]) -> Iterator[str]:
+    if spec["type"]:
+        yield spec["type"]
+    for child in spec["children_spec"]:
+        yield from _types_in(child)
+
+
+def _register_record(name: str) -> None:
+    class Record:
+        def __init__(self, values: Any, context: Any) -> None:
+            self.values, self.context = list(values), context
+
+        def with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+            """A dataclass notes its fields in a pair of lists, and a kind of dict in one."""
+            listed = self.context if isinstance(self.context, list) else []
+            fields = listed[0] if listed and isinstance(listed[0], list) else listed
+            keys = fields if len(fields) == len(self.values) else range(len(self.values))
+            return list(zip(map(pytree.MappingKey, keys), self.values, strict=True)), self.context
+
+    pytree.register_pytree_node(
+        Record,
+        lambda record: (record.values, record.context),
+        Record,
+        serialized_type_name=name,
+        flatten_with_keys_fn=Record.with_keys,
+    )

@@ -1,17 +1,19 @@
-"""From an exported program to MLIR, through iree-turbine."""
+"""From an exported program to the function that it stands for, and through iree-turbine to MLIR."""
 
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from ireefleet_jobs.devices.inventory import join_with_and
+from ireefleet_jobs.tensors.signatures import AllowedSizes, Argument, Function
+from ireefleet_jobs.tensors.types import TensorType, dtype_named
 from ireefleet_workers.frontends import PARAMETER_SCOPE, Conversion, Converted
-from ireefleet_workers.frontends.torch.signatures import is_constant, user_inputs, user_outputs
 from ireefleet_workers.runner.wire import RefusedError
 
 _NORMS = tuple(
@@ -25,15 +27,97 @@ _FEWEST_ARCHIVED = 1024
 _MOST_ROUNDS = 4
 
 
+def function_of(program: Any) -> Function:
+    """Describe a program's function, without the constants whose values the export has fixed."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    inputs, outputs = user_inputs(program), user_outputs(program)
+    for each in (*inputs, *outputs):
+        if not is_constant(each) and not isinstance(values.get(each.name), torch.Tensor):
+            raise RefusedError(
+                f"The program takes or returns {each.name}, which is neither a tensor nor a "
+                "constant. Export a wrapper that has a tensor in its place."
+            )
+
+    # A function's one dictionary goes by its keys alone, and all else by torch's own names.
+    names = [each.name for each in inputs]
+    args, kwargs = pytree.tree_unflatten(names, program.call_spec.in_spec)
+    keyed = len(args) == 1 and isinstance(args[0], dict) and not kwargs
+    input_names = _paths(args[0]) if keyed else names
+    output_names = _paths(pytree.tree_unflatten([""] * len(outputs), program.call_spec.out_spec))
+    return Function(
+        name="main",
+        inputs=tuple(
+            argument_of(values[each.name], label).replace(sizes=_sizes(values[each.name], program))
+            for each, label in zip(inputs, input_names, strict=True)
+            if not is_constant(each)
+        ),
+        outputs=tuple(
+            argument_of(values[each.name], label)
+            for each, label in zip(outputs, output_names, strict=True)
+            if not is_constant(each)
+        ),
+    )
+
+
+def user_inputs(program: Any) -> list[Any]:
+    return [s.arg for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
+
+
+def user_outputs(program: Any) -> list[Any]:
+    return [s.arg for s in program.graph_signature.output_specs if s.kind == OutputKind.USER_OUTPUT]
+
+
+def is_constant(argument: Any) -> bool:
+    return isinstance(argument, ConstantArgument)
+
+
+def _paths(tree: Any) -> list[str]:
+    def word(key: Any) -> str:
+        return str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", ""))))
+
+    return [".".join(map(word, path)) for path, _ in pytree.tree_flatten_with_path(tree)[0]]
+
+
+def argument_of(value: Any, name: str) -> Argument:
+    shape = tuple(size if isinstance(size, int) else None for size in value.shape)
+    dims = tuple("" if isinstance(size, int) else str(size) for size in value.shape)
+    dtype = dtype_named(str(value.dtype).removeprefix("torch."))
+    return Argument(name=name, type=TensorType(shape, dtype), dims=dims)
+
+
+def _sizes(value: Any, program: Any) -> tuple[AllowedSizes, ...]:
+    """Read the sizes that each `Dim` allows. A derived one is `a * root + b`."""
+
+    def along(size: Any) -> AllowedSizes:
+        roots = () if isinstance(size, int) else tuple(size.node.expr.free_symbols)
+        if len(roots) != 1 or (bounds := program.range_constraints.get(roots[0])) is None:
+            return AllowedSizes()
+
+        def at(root: int) -> int:
+            return int(size.node.expr.subs(roots[0], root))
+
+        most = int(bounds.upper) if bounds.upper < sys.maxsize - 1 else None
+        first = max(int(bounds.lower), AllowedSizes().first)
+        return AllowedSizes(
+            first=at(first), step=at(first + 1) - at(first), most=None if most is None else at(most)
+        )
+
+    return tuple(map(along, value.shape))
+
+
 def lower(program: Any, conversion: Conversion, *, archive_from: int) -> Converted:
     """Weights of `archive_from` bytes or more in all go to a parameter archive."""
     if _trains_batch_norm(program):
         raise RefusedError(
             "The program has a BatchNorm in training mode, which IREE cannot compile. "
-            "Call model.eval(), and export it again."
+            "Call model.eval(), and export it again.",
+            cause="a BatchNorm in training mode",
         )
     if lacking := [op for op in conversion.decompose if not _decompositions([op])]:
-        raise RefusedError(f"PyTorch cannot write {lacking[0]} as simpler operations.")
+        raise RefusedError(
+            f"PyTorch cannot write {lacking[0]} as simpler operations.",
+            cause=f"no lowering for {lacking[0]}",
+        )
     forget_derived_ranges(program)
     path, archive = (conversion.out / f"{conversion.source.stem}.{s}" for s in ("mlir", "irpa"))
     has_archive = _archive_weights(program, archive, archive_from)
@@ -57,7 +141,7 @@ def lower(program: Any, conversion: Conversion, *, archive_from: int) -> Convert
 
 
 def _write(program: Any, decomposed: Iterable[str], path: Path) -> set[str]:
-    """Gives the operations in the MLIR that IREE's dialect for PyTorch lacks."""
+    """Write a program's MLIR, and give its operations that IREE's dialect for PyTorch lacks."""
     from iree.turbine import aot
 
     # Decomposing is what removes in-place operations, as in a residual block. With torch's
@@ -66,7 +150,8 @@ def _write(program: Any, decomposed: Iterable[str], path: Path) -> set[str]:
     if changed := list(program.graph_signature.user_inputs_to_mutate.values()):
         raise RefusedError(
             f"The program changes its input {changed[0]} in place, which cannot be checked. "
-            "Clone that input first, and export it again."
+            "Clone that input first, and export it again.",
+            cause="an input is changed in place",
         )
     _drop_constants(program)
     # Turbine, not IREE's own FX importer, which freezes a buffer that the program changes.
@@ -79,7 +164,7 @@ def _write(program: Any, decomposed: Iterable[str], path: Path) -> set[str]:
 
 
 def _decompositions(names: Iterable[str]) -> dict[Any, Any]:
-    """Of operations as MLIR names them: `aten.diff`, or `aten.add.Tensor`."""
+    """Find the decompositions of operations as MLIR names them, such as `aten.add.Tensor`."""
     table: dict[Any, Any] = {}
     for name in names:
         _, base, *overload = name.split(".")
@@ -94,7 +179,7 @@ def _decompositions(names: Iterable[str]) -> dict[Any, Any]:
 
 
 def _drop_constants(program: Any) -> None:
-    """No node uses a constant argument, and nothing is learnt from a constant result."""
+    """Drop constant arguments, which no node uses, and constant results, which prove nothing."""
     if not any(map(is_constant, (*user_inputs(program), *user_outputs(program)))):
         return
     signature, graph = program.graph_signature, program.graph
@@ -139,7 +224,7 @@ def forget_derived_ranges(program: Any) -> None:
 
 
 def _trains_batch_norm(program: Any) -> bool:
-    """One with no running statistics always counts as training, and compiles."""
+    """Say whether a batch norm is in training. One with no running statistics does not count."""
     graphs = (m.graph for m in program.graph_module.modules() if hasattr(m, "graph"))
     for node in (node for graph in graphs for node in graph.nodes):
         if node.op == "call_function" and "batch_norm" in str(node.target) and len(node.args) > 5:

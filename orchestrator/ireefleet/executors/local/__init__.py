@@ -1,1 +1,0 @@
-"""The executor for one machine. It needs no Ray."""
