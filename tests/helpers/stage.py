@@ -40,11 +40,11 @@ class Stage:
     def step(self, *events):
         self.now += 1
         events, self.events = [*self.events, *events], []
-        self.last = self.engine.step(events, self.now)
+        self.last = self.engine.run_pass(events, self.now)
         while (checks := [e for e in self.last.orders if "check" in e[1].id]) or self.last.audits:
             events = [passes.carry_out(each, self.store.artifacts) for each in self.last.audits]
             events += [self._checked(order) for _, order in checks]
-            after = self.engine.step(events, self.now)
+            after = self.engine.run_pass(events, self.now)
             self.last.audits = after.audits
             self.last.orders = [each for each in self.last.orders if each not in checks]
             self.last.orders += after.orders

@@ -63,20 +63,13 @@ class Retry(Enum):
 
 @dataclass(frozen=True)
 class Policy:
+    """What follows from one code of failure."""
+
     owner: Owner
     outcome: Outcome | None
     """None where the failure keeps the outcome that it was first seen with."""
     retry: Retry = Retry.NEVER
     is_cached: bool = False
-
-    @property
-    def satisfies_xfail(self) -> bool:
-        return self.owner is Owner.PROGRAM
-
-    @property
-    def checks_the_device(self) -> bool:
-        """A faulty device looks like a faulty program, until the known-good suite has run."""
-        return self.owner is Owner.PROGRAM
 
 
 POLICIES = {
@@ -118,7 +111,7 @@ class Location(Value):
 
 
 class Failure(Value):
-    """Why a task did not give what it was asked for.
+    """Why a task did not give what it was asked for, whoever is to blame.
 
     The summary, the detail and the advice are for people. Code goes by the other fields alone.
     """
@@ -182,7 +175,11 @@ class Failure(Value):
 
     @property
     def blames_program(self) -> bool:
-        """Whether it is a verdict. Any other failure ends its step, with no part of an answer."""
+        """Whether its owner is the program.
+
+        Only such a failure can satisfy an `xfail`, has its device checked, and may come with a part
+        of an answer.
+        """
         return self.policy.owner is Owner.PROGRAM
 
     def introduced_by(self, line: str) -> "Failure":

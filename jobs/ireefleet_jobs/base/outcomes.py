@@ -9,6 +9,7 @@ class Step(StrEnum):
     INSTALL = "install"
     IMPORT = "import"
     REFERENCE = "reference"
+    """It runs after the compile but is listed before it, as its failure says nothing of that."""
     PROBE = "probe"
     """Asks a compiler which of some architectures it knows."""
     LOWER = "lower"

@@ -274,7 +274,7 @@ def _toolchain(result: Result) -> str:
 
 
 def _device(result: Result) -> str:
-    return (result.device_id or "") + " (emulated)" * result.emulated
+    return (result.device_id or "") + (" (emulated)" if result.emulated else "")
 
 
 _FACTS: dict[str, Callable[[Result], str]] = {

@@ -132,8 +132,9 @@ def _how_far(result: Result) -> str:
 def _now(result: Result) -> str:
     if not is_failure(result.outcome):
         return result.outcome
-    notes = ["listed as failing"] * result.as_expected
-    notes += ["the device's fault"] * (result.owner is Owner.DEVICE)
+    notes = ["listed as failing"] if result.as_expected else []
+    if result.owner is Owner.DEVICE:
+        notes.append("the device's fault")
     aside = f" ({', '.join(notes)})" if notes else ""
     return f"{verdict_words(result)}{aside}: {_first_line(result)}".removesuffix(": ")
 

@@ -383,7 +383,7 @@ def _demotion_warnings(conversions: Sequence[tuple[str, str]]) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ArchChoice:
     pending: PendingResult
     """With the architecture, and a warning wherever that is not what was asked for."""
     flags: tuple[str, ...] = ()
@@ -397,7 +397,7 @@ def settle_architecture(
     pending: PendingResult,
     wanted: CompileTarget,
     device: Device | None,
-) -> Flow[Architecture]:
+) -> Flow[ArchChoice]:
     known, candidates = None, wanted.candidates(device)
     if candidates:
         request = ProbeRequest(
@@ -407,14 +407,14 @@ def settle_architecture(
             request, candidates[0], context.compiler_needs
         )
         if done.answer.failure:
-            return Architecture(pending.after(done), failure=done.answer.failure)
+            return ArchChoice(pending.after(done), failure=done.answer.failure)
         known = done.answer.known
     if known and not device and context.target.run and not context.job.bundling:
         device = yield from _with_oldest_driver(context, known)
     flags = wanted.compiler_flags(device, known)
     arch = known.name if known else wanted.arch_on(device)
     pending = pending.noting(*_warnings(wanted, arch, known, device, flags), arch=arch)
-    return Architecture(pending, flags, _doubt(wanted, is_unknown=bool(candidates) and not known))
+    return ArchChoice(pending, flags, _doubt(wanted, is_unknown=bool(candidates) and not known))
 
 
 def _with_oldest_driver(context: BuildContext, known: KnownArch) -> Flow[Device | None]:

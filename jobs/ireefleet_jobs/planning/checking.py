@@ -45,6 +45,7 @@ def check_case(
     needs: Needs,
     fallback_needs: Needs | None = None,
 ) -> Flow[Verdict]:
+    """Get the right outputs of one case, run it on a device, and decide its outcome."""
     assert build.compiled
     try:
         calls = bind_case(pending.case, build.functions, build.compiled.functions)

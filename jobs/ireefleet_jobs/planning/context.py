@@ -11,11 +11,13 @@ from ireefleet_jobs.planning.flow import FindPlacements, Flow, FoundPlacements
 from ireefleet_jobs.protocol.building import Compiled
 from ireefleet_jobs.protocol.tasks import Request, TaskSpec
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
-from ireefleet_jobs.spec.frontends import FRONTENDS, Frontend
+from ireefleet_jobs.spec.frontends import FRONTENDS, FrontendInfo
 
 
 @dataclass(frozen=True)
 class BuildContext:
+    """One program on one target, with the software that its tasks are to use."""
+
     job: Job
     program: JobProgram
     target: JobTarget
@@ -28,7 +30,7 @@ class BuildContext:
     except for a build folder: there it is the installed release, whose importers are used."""
 
     @property
-    def frontend(self) -> Frontend:
+    def frontend(self) -> FrontendInfo:
         return FRONTENDS[self.program.model.frontend]
 
     @property

@@ -139,7 +139,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """A result, with its place in the report and the tasks that led to it."""
+    """A result of any outcome, with its place in the report and the tasks that led to it."""
 
     position: Position
     result: Result

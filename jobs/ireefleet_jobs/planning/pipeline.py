@@ -1,5 +1,6 @@
 """The way of one program to one target: which modules to build, and where their cases run."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -25,7 +26,7 @@ from ireefleet_jobs.planning.flow import (
     FoundPlacements,
     Position,
 )
-from ireefleet_jobs.planning.references import ask_framework
+from ireefleet_jobs.planning.references import request_reference
 from ireefleet_jobs.planning.timing import ranked
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.building import Compiled, ImportRequest, InstallRequest
@@ -33,6 +34,7 @@ from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.running import ReferenceRequest
 from ireefleet_jobs.protocol.tasks import Answer, FinishedTask
 from ireefleet_jobs.resolve.job import Bundling, Job, JobProgram, JobTarget
+from ireefleet_jobs.tensors.signatures import Function
 
 _MOST_MOVES = 3
 _STRANDED = (Fault.NO_DEVICE, Fault.DEVICE_GONE)
@@ -57,20 +59,24 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
         for each in pending.per_result(job, ()):
             yield each.verdict(Step.COMPILE, Outcome.SKIPPED)
     elif program.problem:
-        yield from _end(job, pending, Step.IMPORT, Failure.of(Fault.BAD_SOURCE, program.problem))
+        yield from _fail_all_results(
+            job, pending, Step.IMPORT, Failure.of(Fault.BAD_SOURCE, program.problem)
+        )
     elif isinstance(context := (yield from choose_software(job, program, pending.target)), tuple):
-        yield from _end(job, pending, *context)
+        yield from _fail_all_results(job, pending, *context)
     else:
         if context.on_demand:
             label = f"IREE {context.on_demand.name}"
             done: FinishedTask[Answer] = yield context.task(InstallRequest(software={}), label)
             if done.answer.failure:
-                yield from _end(job, pending.after(done), Step.INSTALL, done.answer.failure)
+                yield from _fail_all_results(
+                    job, pending.after(done), Step.INSTALL, done.answer.failure
+                )
                 return
-        if context.frontend.extra:
+        if context.frontend.has_framework:
             importer = f"{ImportRequest.revision} {ReferenceRequest.revision}"
             pending = pending.based_on(f"{context.framework[context.frontend.name]} {importer}")
-        if context.target.build and context.frontend.extra:
+        if context.target.build and context.frontend.has_framework:
             installed = ", ".join(context.toolchain).replace("iree", "IREE")
             pending = pending.noting(
                 f"It was imported by the installed {installed}: a build folder has no importers."
@@ -78,12 +84,21 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
         yield from Pipeline(context).run(pending)
 
 
-def _end(job: Job, pending: PendingResult, step: Step, failure: Failure) -> Flow[None]:
-    for each in pending.per_result(job, ()):
+def _fail_all_results(
+    job: Job,
+    pending: PendingResult,
+    step: Step,
+    failure: Failure,
+    functions: Sequence[Function] = (),
+) -> Flow[None]:
+    """Give the failure to every result that lies beyond this point."""
+    for each in pending.per_result(job, functions):
         yield each.failed(step, failure)
 
 
 class Pipeline:
+    """Imports, compiles and runs one program on one target."""
+
     def __init__(self, context: BuildContext) -> None:
         self.context, self.job, self.target = context, context.job, context.target
         self.compile_target = context.compile_target_for(context.target)
@@ -93,8 +108,8 @@ class Pipeline:
 
     def run(self, pending: PendingResult) -> Flow[None]:
         build = yield from import_stock(self.context, pending)
-        if self.job.import_only or (build.failure and not self._goes_on(build)):
-            yield from self._settle(build, None)
+        if self.job.import_only or (build.failure and not self._survives_failed_import(build)):
+            yield from self._use_or_fall_back(build, None)
         elif self.context.frontend.name == "vmfb":
             yield from self._use_ready_module(build)
         elif self.compile_target.arch or not self.target.run:
@@ -106,10 +121,10 @@ class Pipeline:
     def _compile_for_the_devices(self, build: ModelBuild) -> Flow[None]:
         found = yield from self._find(self._any_device)
         if found.lack:
-            yield from self._end(build, Step.COMPILE, found.lack)
+            yield from self._fail(build, Step.COMPILE, found.lack)
         yield Fork([self._compile(*each) for each in self._spread(build, found)])
 
-    def _goes_on(self, failed: ModelBuild) -> bool:
+    def _survives_failed_import(self, failed: ModelBuild) -> bool:
         """Reading MLIR only finds its signatures: whether it is valid is the compiler's to say."""
         assert failed.failure
         is_mlir = self.context.frontend.name == "mlir" and bool(failed.imported.digest)
@@ -120,26 +135,26 @@ class Pipeline:
         kinds = [code.kind for code in module.code]
         if kinds and kind not in kinds and not self.target.implied:
             problem = f"The module holds code for {kinds[0]}, not {kind}. Use --target {kinds[0]}."
-            yield from self._end(build, Step.IMPORT, Failure.of(Fault.REFUSED, problem))
+            yield from self._fail(build, Step.IMPORT, Failure.of(Fault.REFUSED, problem))
             return
         build = build.as_ready_module()
         assert build.compiled
         code = self.context.needs_of(build.compiled).code
         pending = build.pending.noting(artifact=module.digest, arch=(code and code.arch) or None)
-        yield from self._settle(replace(build, pending=pending), None)
+        yield from self._use_or_fall_back(replace(build, pending=pending), None)
 
     def _compile(self, build: ModelBuild, device: Device | None) -> Flow[None]:
         if not has_fallback(self.context, build):
             build = yield from compile_for(self.context, build, self.compile_target, device)
-        yield from self._settle(build, device)
+        yield from self._use_or_fall_back(build, device)
 
-    def _settle(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
+    def _use_or_fall_back(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
         """Go on with the stock route's module, or let each case find a route of its own."""
         if has_fallback(self.context, stock):
             fall_back = partial(self._fall_back, stock, device)
             yield stock.pending.fork_per_result(self.job, stock.functions, fall_back)
         else:
-            yield from self._use(stock, device)
+            yield from self._report_or_run(stock, device)
 
     def _fall_back(
         self, stock: ModelBuild, device: Device | None, pending: PendingResult
@@ -159,11 +174,11 @@ class Pipeline:
         chose_shapes = pending.case and any(call.function.is_dynamic for call in calls)
         if build.failure and build.failure.blames_program and chose_shapes:
             # Shapes that the framework refuses are not IREE's fault.
-            asked = yield from ask_framework(self.context, stock.model, build.pending, calls)
+            asked = yield from request_reference(self.context, stock.model, build.pending, calls)
             if asked.failure:
                 yield asked.pending.failed(Step.REFERENCE, asked.failure)
                 return
-        yield from self._use(build, device)
+        yield from self._report_or_run(build, device)
 
     def _shapes(self, stock: ModelBuild) -> tuple[BoundCall, ...]:
         """Give the first call of each function, whose shapes serve a job that runs nothing."""
@@ -173,9 +188,9 @@ class Pipeline:
                 firsts.setdefault(call.function.name, call)
         return tuple(firsts.values())
 
-    def _use(self, build: ModelBuild, chosen: Device | None) -> Flow[None]:
+    def _report_or_run(self, build: ModelBuild, chosen: Device | None) -> Flow[None]:
         if build.failure:
-            yield from self._end(build, build.step, build.failure)
+            yield from self._fail(build, build.step, build.failure)
         elif build.compiled is None:
             pending = build.pending.noting(
                 artifact=build.imported.digest, functions=list(build.functions)
@@ -196,7 +211,7 @@ class Pipeline:
         """Start the cases on each device that the target spreads over."""
         found = FoundPlacements([]) if chosen else (yield from self._find(needs))
         if found.lack:
-            yield from self._end(build, Step.VERIFY, found.lack)
+            yield from self._fail(build, Step.VERIFY, found.lack)
         for placed, device in [(build, chosen)] if chosen else self._spread(build, found):
             yield self._fork_cases(placed, self._narrowed(needs, device))
 
@@ -253,7 +268,5 @@ class Pipeline:
         )
         return found
 
-    def _end(self, build: ModelBuild, step: Step, failure: Failure) -> Flow[None]:
-        """Give the failure to every result that lies beyond this point."""
-        for each in build.pending.per_result(self.job, build.functions):
-            yield each.failed(step, failure)
+    def _fail(self, build: ModelBuild, step: Step, failure: Failure) -> Flow[None]:
+        return _fail_all_results(self.job, build.pending, step, failure, build.functions)

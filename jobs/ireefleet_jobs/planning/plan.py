@@ -45,12 +45,12 @@ from ireefleet_jobs.resolve.job import Job, JobProgram
 from ireefleet_jobs.results.report import Conclusion, Report
 
 W = TypeVar("W")
-_STEPS_PER_ADVANCE = 2000
+_RESUMES_PER_ADVANCE = 2000
 """A huge job is planned in slices, between which other jobs are served and the lease renewed."""
 
 
 class Barriers(Generic[W]):
-    """`leave` and `wait` give the flows that may now go on, each with its answer."""
+    """The flows that wait for each other. `leave` and `wait` give those that may now go on."""
 
     def __init__(self, flows_in_groups: list[int]) -> None:
         self._members = flows_in_groups
@@ -233,7 +233,7 @@ class Plan:
     ) -> PlanProgress:
         """Go on for one slice. `nodes` is None while the fleet is still being probed."""
         progress = PlanProgress(was_cut_short=True)
-        for _ in range(_STEPS_PER_ADVANCE):
+        for _ in range(_RESUMES_PER_ADVANCE):
             if not self._ready:
                 self._start_a_flow(size)
             if not self._ready and nodes is not None:

@@ -37,7 +37,7 @@ _SEEDS_APART = 1000
 
 
 @dataclass(frozen=True)
-class Answers:
+class ReferenceOutputs:
     """What a reference said to the calls of a case."""
 
     pending: PendingResult
@@ -47,25 +47,25 @@ class Answers:
     doubt: Doubt | None = None
 
 
-_Asking = Callable[[Sequence[BoundCall]], Flow[Answers]]
+_Asking = Callable[[Sequence[BoundCall]], Flow[ReferenceOutputs]]
 
 
 def right_outputs(
     context: BuildContext, build: ModelBuild, pending: PendingResult, calls: Sequence[BoundCall]
-) -> Flow[Answers | None]:
+) -> Flow[ReferenceOutputs | None]:
     """Ask the case's reference. None if it has none: a target is no reference for itself."""
     assert pending.case
     stated = pending.case.reference
     ask: _Asking
     may_widen = True
     if stated and stated.function:
-        ask = partial(ask_framework, context, stated.function, pending)
+        ask = partial(request_reference, context, stated.function, pending)
     elif stated and stated.target and stated.target.name != context.target.name:
         ask = partial(_ask_target, context, stated.target, pending)
         # A framework refuses an index that is out of range, where a module would read garbage.
         may_widen = any(call.function.has_loop for call in calls)
-    elif context.frontend.extra:
-        ask = partial(ask_framework, context, build.model, pending)
+    elif context.frontend.has_framework:
+        ask = partial(request_reference, context, build.model, pending)
     else:
         return None
     if any(call.expect is not None for call in calls):  # They hold for these very inputs.
@@ -73,7 +73,9 @@ def right_outputs(
     return (yield from most_telling(ask, tuple(calls), may_widen=may_widen))
 
 
-def most_telling(ask: _Asking, calls: tuple[BoundCall, ...], *, may_widen: bool) -> Flow[Answers]:
+def most_telling(
+    ask: _Asking, calls: tuple[BoundCall, ...], *, may_widen: bool
+) -> Flow[ReferenceOutputs]:
     """Draw the random inputs from one range after another, until the answer proves something."""
     wider = tuple(map(with_wider_integers, calls)) if may_widen else calls
     best = yield from ask(wider)
@@ -99,14 +101,14 @@ def most_telling(ask: _Asking, calls: tuple[BoundCall, ...], *, may_widen: bool)
     return best
 
 
-def _leaves_room(answers: Answers) -> bool:
+def _leaves_room(answers: ReferenceOutputs) -> bool:
     """Whether other inputs might give a better answer."""
     if answers.failure:
         return answers.failure.blames_program
     return bool(answers.doubt and answers.doubt.is_of_the_inputs)
 
 
-def _is_better(found: Answers, best: Answers) -> bool:
+def _is_better(found: ReferenceOutputs, best: ReferenceOutputs) -> bool:
     """A failure of the fleet counts as better, since it must end the search and be reported."""
     if found.failure:
         return not found.failure.blames_program
@@ -115,18 +117,20 @@ def _is_better(found: Answers, best: Answers) -> bool:
     return bool(best.doubt and best.doubt.is_fatal and not found.doubt.is_fatal)
 
 
-def ask_framework(
+def request_reference(
     context: BuildContext, model: Model, pending: PendingResult, calls: Sequence[BoundCall]
-) -> Flow[Answers]:
+) -> Flow[ReferenceOutputs]:
     bare = tuple(call.replace(expect=None) for call in calls)
     request = ReferenceRequest(software=context.framework, model=model, calls=bare)
     done: FinishedTask[Referenced] = yield context.task(request, pending.label)
     if done.answer.failure:
-        return Answers(pending.after(done), failure=done.answer.failure)
+        return ReferenceOutputs(pending.after(done), failure=done.answer.failure)
     return _answered(pending.after(done), calls, done.answer)
 
 
-def _answered(pending: PendingResult, calls: Sequence[BoundCall], answer: Referenced) -> Answers:
+def _answered(
+    pending: PendingResult, calls: Sequence[BoundCall], answer: Referenced
+) -> ReferenceOutputs:
     """Give each call that expects nothing the reference's outputs."""
     answered, named = [], {}
     for number, (call, outputs, traits) in enumerate(
@@ -142,7 +146,7 @@ def _answered(pending: PendingResult, calls: Sequence[BoundCall], answer: Refere
     tolerance = pending.case.tolerance if pending.case else Tolerance()
     tolerance = tolerance.under(pending.target.thresholds, is_old_tool=False)
     doubt = doubt_about(named, tolerance, are_inputs_ours=has_random_inputs(calls))
-    return Answers(pending, answered, doubt=doubt)
+    return ReferenceOutputs(pending, answered, doubt=doubt)
 
 
 def _expecting(
@@ -163,7 +167,7 @@ def _expecting(
 
 def _ask_target(
     context: BuildContext, target: JobTarget, pending: PendingResult, calls: Sequence[BoundCall]
-) -> Flow[Answers]:
+) -> Flow[ReferenceOutputs]:
     """Ask another target for the outputs. Its tasks are not recorded as the result's own."""
     theirs = PendingResult.of(pending.position, context.program, target).but(case=pending.case)
     bare = tuple(call.replace(expect=None) for call in calls)
@@ -174,7 +178,7 @@ def _ask_target(
     summary = f"The reference, {target.name}, gives {failure.outcome} at {step}."
     code = Fault.REFUSED if failure.blames_program else failure.code
     failure = Failure.of(code, summary, failure.stated_cause).followed_by(failure.message)
-    return Answers(pending, failure=failure)
+    return ReferenceOutputs(pending, failure=failure)
 
 
 def _run_on(

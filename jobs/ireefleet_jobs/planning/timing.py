@@ -154,7 +154,7 @@ def _time_together(
     # With the framework beside it, where that node has it.
     both = alone.replace(software=(*alone.software, *context.framework.items()), alone="node")
     has_one_model = (
-        context.frontend.extra and len({each.context.program.name for each in group}) == 1
+        context.frontend.has_framework and len({each.context.program.name for each in group}) == 1
     )
     beside = False
     if has_one_model and not context.job.bundling:  # On a board, it would be on other hardware.

@@ -21,7 +21,7 @@ _NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path", "origin"
 _UPDATE = "Take it off the list, or run with --update-expected."
 
 
-class Findings(TypedDict, total=False):
+class ResultFields(TypedDict, total=False):
     """The fields of a `Result` that flows fill in as they go."""
 
     route: str | None
@@ -60,7 +60,7 @@ class PendingResult:
     """How often the case was built anew, because the devices that it was built for had gone."""
     fallback: int = 0
     """Which of its frontend's fallback routes built its module, from 1. The stock route is 0."""
-    findings: Findings = field(default_factory=Findings)
+    fields: ResultFields = field(default_factory=ResultFields)
     warnings: tuple[str, ...] = ()
     task_ids: tuple[int, ...] = ()
 
@@ -91,15 +91,15 @@ class PendingResult:
         """Tell its runs from those of an equal case, and from its own before a move."""
         return f"{self.position}{'+' * self.moves}"
 
-    def noting(self, *warnings: str, **found: Unpack[Findings]) -> "PendingResult":
-        return self.but(findings=self.findings | found, warnings=self.warnings + warnings)
+    def noting(self, *warnings: str, **found: Unpack[ResultFields]) -> "PendingResult":
+        return self.but(fields=self.fields | found, warnings=self.warnings + warnings)
 
     def based_on(self, more: str) -> "PendingResult":
         """Add to what is tested, so that a verdict which changes with it is not called flaky."""
         return self.but(basis=digest_of(f"{self.basis}\n{more}".encode()))
 
     def keeping(self, files: Files) -> "PendingResult":
-        return self.noting(files=self.findings.get("files", {}) | files) if files else self
+        return self.noting(files=self.fields.get("files", {}) | files) if files else self
 
     def after(self, done: FinishedTask[Answer]) -> "PendingResult":
         """Take in what any task's answer says, whatever its step."""
@@ -152,20 +152,20 @@ class PendingResult:
         if listed is Step.COMPILE and step is Step.IMPORT and self.target.stock:
             listed = step  # To the stock tools, a source that cannot be read fails to compile.
         if listed is step and failure:
-            as_expected = failure.policy.satisfies_xfail
+            as_expected = failure.blames_program
         elif listed and outcome not in NO_VERDICT and step.reaches(listed):
             as_expected = False
             stale = f"It is listed as failing at {listed}, but did not. {_UPDATE}"
             message = f"{message}\n{stale}" if is_failure(outcome) else stale
         target = self.target
-        findings = Findings(arch=target.arch) | self.findings
+        fields = ResultFields(arch=target.arch) | self.fields
         blamed = None if outcome is Outcome.CANCELLED else failure
         result = Result(
             program=self.program.name,
             origin=self.program.origin or None,
             case=self.case.name if self.case else None,
             target=target.name,
-            variant="+".join(filter(None, (target.variant, findings.get("shapes")))) or None,
+            variant="+".join(filter(None, (target.variant, fields.get("shapes")))) or None,
             toolchain=target.toolchain,
             build=target.whole_toolchain.content_id if target.wheels or target.build else None,
             outcome=outcome.value,
@@ -176,9 +176,9 @@ class PendingResult:
             cause=failure.stated_cause if failure and is_failure(outcome) else None,
             code=blamed.code.value if blamed else None,
             owner=blamed.policy.owner if blamed else None,
-            fingerprint=self._fingerprint(findings["arch"] or ""),
+            fingerprint=self._fingerprint(fields["arch"] or ""),
             warnings=list(dict.fromkeys(self.warnings)),
-            **findings,
+            **fields,
         )
         threshold = self.case.benchmark.threshold if self.case and self.case.benchmark else 0
         source = self.program.model.main_digest

@@ -12,7 +12,7 @@ from ireefleet_jobs.resolve.job import Files, JobLimits
 
 
 class Answer(Value):
-    """The other fields of an answer keep their defaults when it has a failure."""
+    """What a task gave. A failure of the program may come with a part of it; any other is alone."""
 
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()

@@ -96,6 +96,7 @@ class JobTarget(Value):
     """Set in a sweep, whose variants share their target's name."""
     against: str | None = None
     stock: bool = False
+    """It does as IREE's own tools would: it adds no flags, and converts no inputs."""
     thresholds: dict[str, float] | None = None
     implied: bool = False
     """The job named no target, so a ready module may go to the kind of device that it is for."""

@@ -327,7 +327,8 @@ class Report(Value):
             f"{each.label}: {each.outcome} at {each.step}. {each.message}".strip()
             for each in unexpected[:_MOST_RAISED]
         ]
-        lines += [f"and {len(unexpected) - _MOST_RAISED:,} more"] * (len(unexpected) > _MOST_RAISED)
+        if len(unexpected) > _MOST_RAISED:
+            lines.append(f"and {len(unexpected) - _MOST_RAISED:,} more")
         lines += [self.conclusion.text] if self.conclusion else []
         lines += [self.gate.message] if self.gate else []
         state = self.state if self.state.is_finished else f"is still {self.state}"

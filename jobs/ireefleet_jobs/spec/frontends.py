@@ -33,13 +33,15 @@ class FileFormat:
 
 
 @dataclass(frozen=True)
-class Frontend:
+class FrontendInfo:
+    """What planning knows of one kind of source. The code that reads it is on the nodes."""
+
     name: str
     suffixes: tuple[str, ...]
     format: FileFormat | None = None
     """Where its files have a mark of their own."""
     extra: str = ""
-    """The install extra that brings its framework, which also gives reference outputs."""
+    """The install extra that brings its framework."""
     distributions: tuple[str, ...] = ()
     """What a node must have installed. `a|b` is one that may go by either name."""
     packages: tuple[str, ...] = ()
@@ -55,20 +57,25 @@ class Frontend:
     is_only_data: bool = False
     """Its files can carry no code of their author's, so they may come from a hub."""
 
+    @property
+    def has_framework(self) -> bool:
+        """Whether a framework reads its sources, and so also gives the reference outputs."""
+        return bool(self.distributions)
+
 
 _TABLE = (
-    Frontend(
+    FrontendInfo(
         "mlir",
         (".mlir", ".mlirbc"),
         FileFormat("MLIR bytecode", rb"ML\xefR", (".mlir", ".mlirbc")),
         packages=("iree",),
     ),
-    Frontend(
+    FrontendInfo(
         "vmfb",
         (".vmfb",),
         FileFormat("a compiled IREE module", rb"PK\x03\x04.{26}module\.fb|.{8}IREE", (".vmfb",)),
     ),
-    Frontend(
+    FrontendInfo(
         "tensorflow",
         (".py", ".keras", ".h5"),
         extra="tf",
@@ -76,7 +83,7 @@ _TABLE = (
         packages=("tensorflow", "keras", "google"),
         fallbacks=(Route.PINNED, Route.XLA),
     ),
-    Frontend(
+    FrontendInfo(
         "tflite",
         (".tflite",),
         FileFormat("a TFLite model", rb"....TFL3", (".tflite",)),
@@ -86,7 +93,7 @@ _TABLE = (
         fallbacks=(Route.PINNED,),
         is_only_data=True,
     ),
-    Frontend(
+    FrontendInfo(
         "onnx",
         (".onnx",),
         FileFormat(
@@ -100,7 +107,7 @@ _TABLE = (
         fallbacks=(Route.PINNED,),
         is_only_data=True,
     ),
-    Frontend(
+    FrontendInfo(
         "torch",
         (".pt2", ".py"),
         extra="torch",
@@ -110,7 +117,7 @@ _TABLE = (
         fallbacks=(Route.DECOMPOSED,),
         is_traced=True,
     ),
-    Frontend(
+    FrontendInfo(
         "jax",
         (".jaxexport", ".py"),
         extra="jax",
@@ -119,7 +126,7 @@ _TABLE = (
         fallbacks=(Route.PINNED,),
         is_traced=True,
     ),
-    Frontend(
+    FrontendInfo(
         "hf",
         (),
         extra="hf",
@@ -177,7 +184,7 @@ def install_command(frontend: str) -> str:
     return f"{command} (on Python 3.13 or older)" if frontend == "tflite" else command
 
 
-def frontend_of(name: str) -> Frontend:
+def frontend_of(name: str) -> FrontendInfo:
     suffix = PurePosixPath(name).suffix.lower()
     for frontend in FRONTENDS.values():
         if suffix in frontend.suffixes:
@@ -199,7 +206,7 @@ def frontend_of_code(scripts: Iterable[bytes]) -> str:
     return "tensorflow"
 
 
-def name_for(frontend: Frontend, name: str, head: bytes) -> str:
+def name_for(frontend: FrontendInfo, name: str, head: bytes) -> str:
     """The file's name, with one of the frontend's suffixes added if need be: tools go by it."""
     if PurePosixPath(name).suffix.lower() in frontend.suffixes:
         return name

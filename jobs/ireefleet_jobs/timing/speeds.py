@@ -175,11 +175,12 @@ def compare_recorded(after: Report, before: Report, threshold: float) -> Report:
 def comparison_of(result: Result) -> str:
     """Word a comparison, such as `slower: 1.15× cpu (1.13 to 1.17)`."""
     if not (found := result.comparison):
-        return "fastest" * result.is_winner
-    unlike = ", on unlike hardware or by another method" * found.is_unlike
+        return "fastest" if result.is_winner else ""
+    unlike = ", on unlike hardware or by another method" if found.is_unlike else ""
     verdict, against = str(found.verdict), found.against
     if result.is_winner:
-        verdict, against = "fastest" + ", but not clearly" * (verdict != "faster"), "the next"
+        verdict = "fastest" if verdict == "faster" else "fastest, but not clearly"
+        against = "the next"
     elif against.startswith(f"{result.target} ["):
         against = "the fastest"
     interval = f"{found.ci_low:.2f} to {found.ci_high:.2f}"

@@ -41,7 +41,7 @@ HANDOVER = "IREEFLEET_EARLY_AGENT"
 
 
 class SupervisedProcess:
-    """The starter's side."""
+    """A process that we started as the leader of a session, and can end with all of that."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class SupervisedProcess:
 
 @dataclass(frozen=True)
 class ProcessContext:
-    """The process's own side."""
+    """What a `SupervisedProcess` has within itself: its settings, and the order to leave."""
 
     given: dict[str, Any]
     folder: Path
@@ -230,7 +230,7 @@ class AgentProcess:
 
 @dataclass
 class HeadStart:
-    """What a command that has its own process offers its scheduler: a fork, and maybe an agent."""
+    """A command that has its own process has one. Its scheduler may then be forked."""
 
     agent: AgentProcess | None = None
     """It loads its code and probes the machine on another core, while the command loads its own."""

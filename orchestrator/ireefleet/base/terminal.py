@@ -57,7 +57,7 @@ def _wrap(text: str, indent: str, width: int) -> Iterator[str]:
     from rich.console import Console
     from rich.text import Text
 
-    hanging = indent + "  " * bool(indent)
+    hanging = f"{indent}  " if indent else ""
     lines = Text(text).wrap(Console(), width - len(hanging), overflow="fold")
     for number, line in enumerate(lines):
         yield (hanging if number else indent) + line.plain.rstrip()

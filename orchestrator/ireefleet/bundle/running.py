@@ -30,7 +30,7 @@ from ireefleet_jobs.base.units import parse_duration
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_workers.base.software import RUNTIME
 from ireefleet_workers.machine.probe import PrebuiltSoftware
-from ireefleet_workers.node.order_queue import Endpoint
+from ireefleet_workers.node.order_queue import AgentCalls
 from ireefleet_workers.node.settings import AgentSettings
 from ireefleet_workers.node.worker import Worker
 
@@ -121,7 +121,7 @@ def _run(
     leader = Leader(
         store,
         term,
-        InProcessExecutor(Endpoint(worker)),
+        InProcessExecutor(AgentCalls(worker)),
         ExecutorSettings(agent, settings.home),
         home=settings.home,
         leaving=leaving,

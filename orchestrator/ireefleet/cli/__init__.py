@@ -140,7 +140,7 @@ def build_app(arguments: Sequence[str] = ()) -> App:
             if second and first not in app:
                 app.command(App(first, help=GROUPS[first], group=heading, **options))
             if second:
-                app[first].command(command, name=second, **options)
+                app[first].command(command, name=second, group="Commands", **options)
             else:
                 app.command(command, name=first, group=heading, **options)
     app.register_install_completion_command(help="Install completion for your shell.")

@@ -46,13 +46,13 @@ def show(
     Args:
         job: A job's id, the start of one, a job's name, or a report's file.
     """
-    judge = gate.judge(cli, to)
+    apply_gate = gate.prepare(cli, to)
     is_saved = job.lower().endswith(".json") and os.path.lexists(job)
     if is_saved and to.out:
         raise RequestError(f"{job} is only a report, and holds no modules. Drop --out.")
     report = read_report(Path(job)) if is_saved else cli.fleet.job(job).report()
     cli.outputs.prepare(to)
-    report = judge(report)
+    report = apply_gate(report)
     if isinstance(report, SavedReport):
         cli.outputs.emit_saved_report(report, to)
     else:

@@ -35,7 +35,7 @@ from ireefleet_jobs.base.outcomes import is_failure
 from ireefleet_jobs.results.changes import kinds_to_fail_on
 from ireefleet_jobs.results.report import Report
 
-Judge = Callable[[Report], Report]
+ApplyGate = Callable[[Report], Report]
 
 
 @Parameter(name="*", group=Group("Against a baseline", sort_key=2))
@@ -49,7 +49,7 @@ class GateOptions:
     retime: Retime = False
     budget: Budget = None
 
-    def judge(self, cli: Invocation, to: Destinations, threshold: str | None = None) -> Judge:
+    def prepare(self, cli: Invocation, to: Destinations, threshold: str | None = None) -> ApplyGate:
         """Make what gives a report its changes. A wrong option is refused now, before any job."""
         if not self.baseline and (self.fail_on or self.retime):
             option = "--fail-on" if self.fail_on else "--retime"
@@ -101,9 +101,9 @@ def run(
     if update_expected and not options.config and not any(map(is_job_file, sources)):
         raise RequestError("--update-expected rewrites a job file or a --config. Give one.")
     cli.outputs.prepare(to)
-    judge = gate.judge(cli, to, options.threshold)
+    apply_gate = gate.prepare(cli, to, options.threshold)
     with cli.fleet.holding():
-        report = follow(cli, options.submit(cli.fleet, sources), to, judge, owns_job=True)
+        report = follow(cli, options.submit(cli.fleet, sources), to, apply_gate, owns_job=True)
         if explain and any(is_failure(result.outcome) for result in report.results):
             _explain_failures(cli, report, to)
     if update_expected:
@@ -154,7 +154,7 @@ def resubmit(
     if detach and (gate.baseline or to != Destinations()):
         raise RequestError("--detach gives no report. Give the other options to `ireefleet wait`.")
     cli.outputs.prepare(to)
-    judge = gate.judge(cli, to)
+    apply_gate = gate.prepare(cli, to)
     labels = labels_of(label)
     with cli.fleet.holding():
         handle = cli.fleet.resubmit(
@@ -163,7 +163,7 @@ def resubmit(
         if detach:
             _announce(handle)
             return 0
-        return follow(cli, handle, to, judge, owns_job=True).exit_status
+        return follow(cli, handle, to, apply_gate, owns_job=True).exit_status
 
 
 def wait(
@@ -179,7 +179,7 @@ def wait(
     handle = cli.fleet.job(job)
     cli.outputs.prepare(to)
     with cli.fleet.holding(handle):
-        report = follow(cli, handle, to, gate.judge(cli, to), owns_job=False)
+        report = follow(cli, handle, to, gate.prepare(cli, to), owns_job=False)
     return status_of(report, fail_if_flaky)
 
 
@@ -229,7 +229,12 @@ def status_of(report: Report, fail_if_flaky: bool) -> int:
 
 
 def follow(
-    cli: Invocation, job: JobHandle, to: Destinations, judge: Judge | None = None, *, owns_job: bool
+    cli: Invocation,
+    job: JobHandle,
+    to: Destinations,
+    apply_gate: ApplyGate | None = None,
+    *,
+    owns_job: bool,
 ) -> Report:
     """Show a job's progress and then its results. Ctrl-C ends the command."""
     try:
@@ -246,7 +251,7 @@ def follow(
         else:
             say(f"Detached. To follow it again: ireefleet wait {job.id}", sys.stderr)
         raise KeyboardInterrupt from None
-    report = judge(report) if judge else report
+    report = apply_gate(report) if apply_gate else report
     record_gate(cli.connection, report)
     cli.outputs.emit_report(cli.fleet, report, to)
     return report

@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -30,7 +31,7 @@ class Transport(Protocol):
     def chunks(self, digest: Digest) -> Iterator[bytes]:
         """Give an artifact's bytes, checked against its digest."""
 
-    def keep_running(self, own_job: str | None = None) -> None:
+    def ensure_scheduler(self, own_job: str | None = None) -> None:
         """See to it that a scheduler runs. An embedded one takes its own jobs with it."""
 
     def close(self) -> None: ...
@@ -39,9 +40,12 @@ class Transport(Protocol):
 class Connection:
     """An open transport, which is closed once nobody has a fleet or a handle of it."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, *, may_fork: bool = False) -> None:
+        """With `may_fork`, it starts no thread before its scheduler, which can then be forked."""
         self.transport = transport
         self.close = weakref.finalize(self, transport.close)
+        self._may_fork = may_fork
+        self._unstarted: list[threading.Thread] = []
 
     @property
     def api(self) -> Operations:
@@ -50,6 +54,11 @@ class Connection:
     def require_open(self) -> None:
         if not self.close.alive:
             raise RequestError("This fleet is closed. Make a new Fleet().")
+
+    def ensure_scheduler(self, own_job: str | None = None) -> None:
+        self.transport.ensure_scheduler(own_job)
+        self._may_fork = False
+        self._start_threads()
 
     def read(self, digest: Digest) -> bytes:
         return b"".join(self.transport.chunks(digest))
@@ -60,21 +69,29 @@ class Connection:
         holder = secrets.token_hex(8)
         hold = JobHold(job=job_id)
         ended = threading.Event()
+        first_renewal = time.monotonic() + HOLD_LASTS / 5
 
         def renew() -> None:
-            while not ended.wait(HOLD_LASTS / 5):
+            pause = first_renewal - time.monotonic()
+            while not ended.wait(pause):
+                pause = HOLD_LASTS / 5
                 with suppress(FleetError):  # The wait itself reports an outage.
                     self.api.hold_jobs(holder, hold)
 
         self.require_open()
         self.api.hold_jobs(holder, hold)
-        threading.Thread(target=renew, daemon=True).start()
+        self._unstarted.append(threading.Thread(target=renew, daemon=True))
+        self._start_threads()
         try:
             yield
         finally:
             ended.set()
             with suppress(FleetError):  # It then runs out by itself.
                 self.api.release_jobs(holder)
+
+    def _start_threads(self) -> None:
+        while self._unstarted and not self._may_fork:
+            self._unstarted.pop().start()
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:

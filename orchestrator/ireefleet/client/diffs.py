@@ -158,7 +158,7 @@ class Differ:
             raise CannotRetimeError(_NOT_STORED) from None
         except RequestError as error:
             raise CannotRetimeError(f"The jobs cannot be timed again. {error}") from None
-        connection.transport.keep_running(job_id)
+        connection.ensure_scheduler(job_id)
         try:
             job = JobHandle(connection, job_id)
             return self._wait(job)

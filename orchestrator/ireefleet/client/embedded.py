@@ -24,7 +24,10 @@ _AGENT_PATIENCE = 60.0
 
 
 class EmbeddedTransport:
-    """Whoever can open the store can do anything to it, so the user is an admin."""
+    """Does the operations in this process, and starts a scheduler when one is needed.
+
+    Whoever can open the store can do anything to it, so the user is an admin.
+    """
 
     is_embedded = True
 
@@ -47,7 +50,7 @@ class EmbeddedTransport:
     def chunks(self, digest: Digest) -> Iterator[bytes]:
         return self.api.chunks(digest)
 
-    def keep_running(self, own_job: str | None = None) -> None:
+    def ensure_scheduler(self, own_job: str | None = None) -> None:
         if own_job:
             self._own_jobs.add(own_job)
         self._supervisor.ensure_running()

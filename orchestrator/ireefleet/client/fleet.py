@@ -62,7 +62,7 @@ def connect(
         return Connection(HttpTransport(server, token, settings))
     from ireefleet.client.embedded import EmbeddedTransport
 
-    return Connection(EmbeddedTransport(settings, head_start))
+    return Connection(EmbeddedTransport(settings, head_start), may_fork=head_start is not None)
 
 
 class Fleet:
@@ -132,7 +132,7 @@ class Fleet:
         Inside GitHub Actions or GitLab CI, the job gets the labels that it lacks from there.
         """
         job = self._submit(sources, configs, select, adjust, key, ci_labels(os.environ))
-        return self._started(job, detach=detach)
+        return self._handle_of(job, detach=detach)
 
     def holding(self, job: JobHandle | None = None) -> AbstractContextManager[None]:
         """Give a block in which `gc` and retention spare this job, and all that you submit.
@@ -158,7 +158,7 @@ class Fleet:
         self._connection.require_open()
         stated = {"toolchain": toolchain, "targets": targets, "name": name, "labels": labels or {}}
         new = self._api.resubmit(self.job(job).id, Resubmission.of(stated))
-        return self._started(new, detach=detach)
+        return self._handle_of(new, detach=detach)
 
     def diff(
         self,
@@ -243,7 +243,7 @@ class Fleet:
         versions = sorted({*map(packages.python_version, pythons or packages.PYTHONS)})
         with replacing_archive(Path(path)) as file, self.holding():
             job = self._submit(sources, configs, select, adjust, for_bundle=True)
-            report = wait(self._started(job))
+            report = wait(self._handle_of(job))
             making.write_job_bundle(file, report, self._api, versions, only_compiled=only_compiled)
         return report
 
@@ -251,7 +251,7 @@ class Fleet:
         """Queue a job that times two others in turns. Its results have a `comparison`."""
         self._connection.require_open()
         wanted = JobComparison(before=before, after=after, benchmark=settings or Benchmark())
-        return self._started(self._api.compare_jobs(wanted))
+        return self._handle_of(self._api.compare_jobs(wanted))
 
     def bisect(
         self,
@@ -285,7 +285,7 @@ class Fleet:
         settings = {"good": good, "bad": bad, "between": between and list(between)}
         workflow = WorkflowRequest(kind="bisect", settings=settings)
         job = self._submit(sources, configs, select, adjust, key, workflow=workflow)
-        return self._started(job, detach=detach)
+        return self._handle_of(job, detach=detach)
 
     def explain(
         self,
@@ -310,7 +310,7 @@ class Fleet:
         """Queue what `explain` waits for."""
         self._connection.require_open()
         wanted = ExplainSettings.of({"reference": reference, "text": text, "budget": budget})
-        return self._started(self._api.explain(wanted))
+        return self._handle_of(self._api.explain(wanted))
 
     def explanations(self, job: str, *, out: str | os.PathLike[str] | None = None) -> Explanations:
         """What the job of an explanation has found, so far or in the end."""
@@ -424,7 +424,7 @@ class Fleet:
         ids = self._api.tend_devices("check", list(devices))
         deadline = time.monotonic() + timeout
         while True:
-            self._transport.keep_running()
+            self._connection.ensure_scheduler()
             found = [each for each in self.devices() if each.id in ids]
             if not (pending := [each.id for each in found if each.is_up and each.is_check_pending]):
                 return found
@@ -510,9 +510,10 @@ class Fleet:
     def _api(self) -> Operations:
         return self._connection.api
 
-    def _started(self, job: JobSummary, *, detach: bool = False) -> JobHandle:
+    def _handle_of(self, job: JobSummary, *, detach: bool = False) -> JobHandle:
+        """Give the handle of a new job. Unless it is detached, see that a scheduler runs it."""
         if not detach:
-            self._transport.keep_running(job.id)
+            self._connection.ensure_scheduler(job.id)
         return JobHandle(self._connection, job.id)
 
     def _submit(

@@ -62,7 +62,7 @@ class JobHandle:
                 if state.is_finished:
                     return self.report()
                 self._connection.require_open()
-                self._connection.transport.keep_running()
+                self._connection.ensure_scheduler()
                 last_heard = time.monotonic()
                 patience = min(1.0, progress_every, max(0.0, deadline - last_heard))
                 if on_progress and last_heard >= next_progress:

@@ -239,7 +239,7 @@ class HttpTransport:
         if f"sha256:{hasher.hexdigest()}" != digest:
             raise UnavailableError(f"Artifact {digest} was damaged on its way. Try again.")
 
-    def keep_running(self, own_job: str | None = None) -> None:
+    def ensure_scheduler(self, own_job: str | None = None) -> None:
         """The server keeps its scheduler, whether or not we stay."""
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ class NodesProbed:
     """Every node that is there has been probed, so what is lacking now is really lacking."""
 
     is_whole: bool = True
-    """False while a private Ray's one agent is being replaced, which no job is to be told of."""
+    """False takes that back, while a fleet's only agent is replaced. No job is told of that."""
 
 
 @dataclass(frozen=True)

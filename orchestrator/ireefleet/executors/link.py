@@ -54,7 +54,7 @@ class AgentHandle(Protocol):
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any: ...
 
     def tell(self, method: str, *arguments: object) -> None:
-        """Call a method of the agent without waiting for it, and without ever failing."""
+        """Call a method of the agent, and ignore its answer or its loss. This may block."""
 
     def kill(self) -> None: ...
 
@@ -112,6 +112,8 @@ class GpuReservations(Protocol):
 
 
 class NodeLink:
+    """Sends orders to one agent's `AgentCalls`, and turns its messages into events."""
+
     def __init__(
         self,
         start_agent: Callable[[], AgentHandle],
@@ -121,7 +123,8 @@ class NodeLink:
         self._start_agent, self._artifacts, self._emit = start_agent, artifacts, emit
         self._open: dict[str, Order] = {}
         self._outbox = SimpleQueue[Order | str | None]()
-        self._waking, self._fault = threading.Lock(), ""
+        self._waking = threading.Lock()
+        self._fault = ""
         self._is_dormant: bool = True
         self._clock_offset = math.inf
         self.reservations: GpuReservations | None = None
@@ -251,11 +254,10 @@ class NodeLink:
             self._known.update(message.reply.artifacts)
             span = tuple(each + self._clock_offset for each in message.reply.span or ())
             message = replace(message, reply=message.reply.replace(span=span or None))
-        if isinstance(message, OrderFinished) and len(message.small) == len(
-            message.reply.artifacts
-        ):
-            self._end(OrderReplied(message.order_id, message.reply, self._made(message)))
-        elif order := self._open.get(message.order_id):
+            if len(message.small) == len(message.reply.artifacts):
+                self._end(OrderReplied(message.order_id, message.reply, self._made(message)))
+                return
+        if order := self._open.get(message.order_id):
             _TRANSFER_THREADS.submit(self._carry, order, message)
 
     def _made(self, message: OrderFinished) -> list[StagedArtifact]:

@@ -126,7 +126,7 @@ class LocalExecutor(SingleNodeExecutor):
 
 
 class InProcessExecutor(SingleNodeExecutor):
-    """An executor whose node is an `Endpoint` in the scheduler's own process."""
+    """An executor whose node is an `AgentCalls` in the scheduler's own process."""
 
     def __init__(self, endpoint: object) -> None:
         super().__init__()

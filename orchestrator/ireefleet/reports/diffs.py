@@ -143,7 +143,8 @@ def difference_lines(differences: Sequence[Difference]) -> Iterator[str]:
         alike.setdefault(key, []).append(each.of)
     for (what, before, after), names in alike.items():
         named = ", ".join(names[:_MOST_NAMED])
-        named += f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+        if len(names) > _MOST_NAMED:
+            named += f" and {len(names) - _MOST_NAMED:,} more"
         if what == "sources":
             yield f"The source of {named} changed."
         elif what == "cases":

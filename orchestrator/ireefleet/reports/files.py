@@ -33,9 +33,8 @@ def zipped(members: Iterable[Member]) -> Iterator[bytes]:
                     member.write(chunk)
                     while made:
                         yield made.pop(0)
-            archive.getinfo(name).external_attr = (
-                0o100755 if name.endswith(".sh") else 0o100644
-            ) << 16
+            mode = 0o100755 if name.endswith(".sh") else 0o100644
+            archive.getinfo(name).external_attr = mode << 16
     yield from made
 
 

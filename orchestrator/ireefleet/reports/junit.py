@@ -28,7 +28,8 @@ def junit_xml(report: Report) -> str:
                 root, "testsuite", name=_text(result.column)
             )
         name = f"{result.program}/{result.case}" if result.case else result.program
-        name += f" on {result.device_id}" * ((result.column, name) in names)
+        if (result.column, name) in names:
+            name += f" on {result.device_id}"
         names.add((result.column, name))
         tag, note = by_gate.get(result.id) or (_tag_of(result, report), "")
         _add_case(suites[result.column], name, result, tag, note)
@@ -88,9 +89,9 @@ def _add_case(suite: ElementTree.Element, name: str, result: Result, tag: str, n
         headline = note or f"{verdict_of(result)}: {first_line}".removesuffix(": ")
         detail = ElementTree.SubElement(case, tag, type=result.outcome, message=_text(headline))
         detail.text = _text(result.message)
-    facts = (result.outcome, "emulated" * result.emulated, f"result {result.id}", owner_of(result))
-    said = "; ".join(filter(None, facts))
-    notes = [said, *result.warnings]
+    emulated = "emulated" if result.emulated else ""
+    facts = (result.outcome, emulated, f"result {result.id}", owner_of(result))
+    notes = ["; ".join(filter(None, facts)), *result.warnings]
     ElementTree.SubElement(case, "system-out").text = _text("\n".join(notes))
 
 

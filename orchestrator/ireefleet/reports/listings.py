@@ -35,7 +35,7 @@ def render_jobs(jobs: Sequence[JobSummary], *, is_full: bool, is_filtered: bool)
             str(job.unexpected),
             job.waiting,
             show_labels(job.labels),
-            "pinned" * job.is_pinned,
+            "pinned" if job.is_pinned else "",
         )
         for job in jobs
     )
@@ -80,11 +80,11 @@ def render_webhooks(webhooks: Sequence[Webhook]) -> Rendered:
         rows,
         notes=("EVENTS", "LABELS"),
     )
-    for each in (each for each in webhooks if each.last_try_at):
-        assert each.last_try_at
-        at = each.last_try_at.astimezone()
-        how = each.last_error or "It was delivered."
-        yield Line(f"The last try of {each.name} was at {at:%Y-%m-%d %H:%M:%S}. {how}")
+    for each in webhooks:
+        if each.last_try_at:
+            at = each.last_try_at.astimezone()
+            how = each.last_error or "It was delivered."
+            yield Line(f"The last try of {each.name} was at {at:%Y-%m-%d %H:%M:%S}. {how}")
 
 
 def render_attempts(attempts: Sequence[AttemptLog]) -> Rendered:
@@ -115,9 +115,7 @@ def render_devices(
             device.id,
             device.kind,
             device.arch,
-            device.name
-            + " (software)" * ("software" in device.facts)
-            + " (emulated)" * device.is_emulated,
+            _name_of(device),
             Line(device.health.value, _HEALTH_STYLES.get(device.health, "yellow")),
             str(device.running or ""),
         )
@@ -139,6 +137,11 @@ def render_devices(
         yield from (Line(f"  no {note}", "dim") for note in node.notes)
 
 
+def _name_of(device: DeviceStatus) -> str:
+    name = f"{device.name} (software)" if "software" in device.facts else device.name
+    return f"{name} (emulated)" if device.is_emulated else name
+
+
 def render_history(found: Sequence[Series]) -> Rendered:
     for series in found:
         yield Line(f"{series.name} on {series.target}, {series.device_id}", "bold")
@@ -150,7 +153,7 @@ def render_history(found: Sequence[Series]) -> Rendered:
                 point.toolchain,
                 show_duration(point.median_ms / 1e3),
                 " to ".join(show_duration(ms / 1e3) for ms in (point.ci_low_ms, point.ci_high_ms)),
-                f"shift: {point.shift:.2f}×" if point.shift else "noisy" * point.is_noisy,
+                f"shift: {point.shift:.2f}×" if point.shift else "noisy" if point.is_noisy else "",
             )
             for point in series.points
         )
@@ -172,7 +175,10 @@ def render_case_histories(found: Sequence[CaseHistory], most_runs: int) -> Rende
             (
                 f"{run.at.astimezone():%Y-%m-%d %H:%M}",
                 run.job,
-                Line(run.verdict + " (flaky)" * run.is_flaky, "red" if run.has_failed else ""),
+                Line(
+                    f"{run.verdict} (flaky)" if run.is_flaky else run.verdict,
+                    "red" if run.has_failed else "",
+                ),
                 run.toolchain or "",
                 show_labels(run.labels),
             )

@@ -14,7 +14,7 @@ from ireefleet.reports.wording import (
 )
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.results.changes import Diff
-from ireefleet_jobs.results.report import Report
+from ireefleet_jobs.results.report import Report, Result
 from ireefleet_jobs.timing.speeds import comparison_of
 
 MOST_ROWS = 100
@@ -22,10 +22,9 @@ MOST_ROWS = 100
 
 def markdown(report: Report) -> str:
     results = report.results
-    columns = {
-        result.column: [r for r in results if r.column == result.column]
-        for result in {r.column: r for r in results}.values()
-    }
+    columns: dict[str, list[Result]] = {}
+    for result in results:
+        columns.setdefault(result.column, []).append(result)
     notable = sorted(filter(needs_attention, results), key=urgency)
     blocks = [
         *_gate(report),

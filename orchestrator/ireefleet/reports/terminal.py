@@ -66,7 +66,7 @@ def _most_telling(result: Result) -> tuple[bool, bool]:
 def _results_table(shown: Sequence[Result], of_all: Sequence[Result]) -> TextTable:
     places = {(result.target, result.device_id) for result in of_all if result.device_id}
     rows = [_row(result, with_device=len(places) > len(dict(places))) for result in shown]
-    repeats = ["CASE"] * all(result.name == result.program for result in shown)
+    repeats = ["CASE"] if all(result.name == result.program for result in shown) else []
     return TextTable(_HEADINGS, rows, notes=("COMPARED",), optional=(*repeats, "FRAMEWORK"))
 
 

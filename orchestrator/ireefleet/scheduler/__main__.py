@@ -22,7 +22,7 @@ from ireefleet_workers.node.settings import AgentSettings
 log = logging.getLogger("ireefleet.scheduler")
 
 
-class LeaderWatch:
+class SchedulerLocks:
     """Tells which schedulers of this home have died. Each locks a file for as long as it lives."""
 
     def __init__(self, home: Path, holder: str) -> None:
@@ -88,7 +88,7 @@ def _executor_settings(
 def _stand_by(store: Store, process: ProcessContext) -> int | None:
     """Wait for the lease, and give its term, or None if told to leave first."""
     holder = process.given["holder"]
-    watch = LeaderWatch(Path(process.given["home"]), holder)
+    watch = SchedulerLocks(Path(process.given["home"]), holder)
     while True:
         with suppress(UnavailableError):
             for dead in watch.the_dead():

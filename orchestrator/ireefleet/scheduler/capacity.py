@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Step
@@ -87,7 +87,7 @@ class NodeUsage:
     def is_open(self) -> bool:
         return self.used < self.slots and not self.trouble
 
-    def holds(self, booking: SlotBooking) -> bool:
+    def fits(self, booking: SlotBooking) -> bool:
         usage = self.usage[booking.physical]
         return (
             self.used + booking.slots <= self.slots
@@ -96,7 +96,7 @@ class NodeUsage:
             and not (booking.is_exclusive and usage.tasks)
         )
 
-    def gpu_holds(self, booking: SlotBooking) -> bool:
+    def gpu_fits(self, booking: SlotBooking) -> bool:
         """An idle GPU takes any task, since only running it can show that it does not fit."""
         device, usage = booking.placement.device, self.usage[booking.physical]
         if not (device and device.card and usage.tasks):
@@ -113,7 +113,11 @@ class FittingPlacements:
     """Where tasks with some needs can run."""
 
     placements: dict[str, list[Placement]]
+    """By node."""
     most_memory: int
+
+    def __iter__(self) -> Iterator[Placement]:
+        return chain.from_iterable(self.placements.values())
 
 
 class Capacity:
@@ -135,11 +139,9 @@ class Capacity:
         return [node_usage.node for node_usage in self.usage_by_node.values()]
 
     def join(self, node: Node) -> None:
-        self.usage_by_node[node.name] = node_usage = NodeUsage(
-            self._as_in_service(node), node.slots
-        )
+        self.usage_by_node[node.name] = NodeUsage(self._as_in_service(node), node.slots)
         self._fits.clear()
-        self._reopen(node_usage)
+        self._reopen(self.usage_by_node[node.name])
 
     def update(self, name: str, device: Device) -> Node | None:
         """Take in a device's new state, and give its node if anything has changed."""
@@ -171,20 +173,12 @@ class Capacity:
 
     def serves(self, needs: Needs) -> bool:
         """Whether some placement that fits is in service, however busy."""
-        return any(
-            not self._trouble_at(placement)
-            for placements in self.fit(needs).placements.values()
-            for placement in placements
-        )
+        return not all(map(self._trouble_at, self.fit(needs)))
 
     def first_if_all_unproven(self, needs: Needs) -> str:
         """The first device that fits, if none of them has passed its check."""
         ids = []
-        for placement in (
-            placement
-            for placements in self.fit(needs).placements.values()
-            for placement in placements
-        ):
+        for placement in self.fit(needs):
             if not placement.device or placement.device.id not in self.unproven:
                 return ""
             ids.append(placement.device.id)
@@ -196,10 +190,7 @@ class Capacity:
 
     def trouble_with(self, needs: Needs) -> Failure | None:
         """What is wrong with the first placement that fits and is out of service."""
-        placements = (
-            placement for each in self.fit(needs).placements.values() for placement in each
-        )
-        return next(filter(None, map(self._trouble_at, placements)), None)
+        return next(filter(None, map(self._trouble_at, self.fit(needs))), None)
 
     def set_out_of_service(self, reasons: Mapping[str, str]) -> None:
         if reasons != self._out_of_service:
@@ -228,9 +219,8 @@ class Capacity:
 
     def note_turn(self, booking: SlotBooking) -> None:
         """Note that a device has had a task, so that other idle GPUs come first."""
-        self.usage_by_node[booking.placement.node.name].usage[booking.physical].last_turn = next(
-            self._turns
-        )
+        node_usage = self.usage_by_node[booking.placement.node.name]
+        node_usage.usage[booking.physical].last_turn = next(self._turns)
 
     def _placements_in_any_state(self, needs: Needs) -> list[Placement]:
         nodes = [node.replace(out_of_service={}) for node in self.nodes]
@@ -250,9 +240,8 @@ class Capacity:
 
     def _trouble_at(self, placement: Placement) -> Failure | None:
         if trouble := self.usage_by_node[placement.node.name].trouble:
-            return Failure.of(
-                Fault.NODES_GONE, f"Node {placement.node.name} is out of service. {trouble}"
-            )
+            message = f"Node {placement.node.name} is out of service. {trouble}"
+            return Failure.of(Fault.NODES_GONE, message)
         return self.uncheckable.get(placement.device.id) if placement.device else None
 
     def _reopen(self, node_usage: NodeUsage) -> None:

@@ -133,15 +133,8 @@ class DeviceHealth:
         unchecked = self._capacity.unproven - self._entering.keys()
         wanted = [needs for needs in wanted if needs.may_emulate or not self._is_eager]
         if wanted and (dormant := self._idle(unchecked)):
-            placements = (
-                s
-                for n in wanted
-                for each in self._capacity.fit(n).placements.values()
-                for s in each
-            )
-            for device_id in dormant & {
-                placement.device.id for placement in placements if placement.device
-            }:
+            fitting = (each for needs in wanted for each in self._capacity.fit(needs))
+            for device_id in dormant & {each.device.id for each in fitting if each.device}:
                 self.suspect(device_id)
         orders = []
         for device_id in self._due.keys() - {device for device, _ in self._running.values()}:
@@ -215,7 +208,7 @@ class DeviceHealth:
     def _shows_a_fault(failure: Failure, record: _DeviceRecord) -> bool:
         if failure.code is Fault.TIME_LIMIT:
             return record.timeouts >= _MOST_UNFINISHED
-        return failure.policy.checks_the_device and failure.code not in _SHORT_OF_MEMORY
+        return failure.blames_program and failure.code not in _SHORT_OF_MEMORY
 
     def _unfinished(
         self,
@@ -257,7 +250,8 @@ class DeviceHealth:
         now: float,
     ) -> CheckResult:
         record = self._records[device_id]
-        record.faults, record.passes = record.faults + 1, 0
+        record.faults += 1
+        record.passes = 0
         fault = f"It failed the known-good suite ({failure.outcome}): {failure.message}"
         log.warning("device quarantined", extra={"device": device_id, "evidence": fault})
         transaction.devices.record_check(device_id, fault, "")
@@ -296,7 +290,8 @@ class DeviceHealth:
 
     def _repeat(self, device_id: str, check: _DueCheck, not_before: float) -> None:
         self.suspect(device_id, *check.held_tasks)
-        self._due[device_id].not_before, self._due[device_id].is_fresh = not_before, True
+        self._due[device_id].not_before = not_before
+        self._due[device_id].is_fresh = True
 
     def _read_service(self, transaction: SchedulerTransaction) -> None:
         reasons = transaction.devices.out_of_service()

@@ -37,7 +37,7 @@ _HEARTBEAT = 1.0
 
 
 class SchedulerEngine:
-    """Holds nothing that the store does not: after any failure, drop it and make another."""
+    """Runs the passes of one term. After any failure, drop it: the next resumes from the store."""
 
     def __init__(self, store: Store, term: int, *, for_server: bool = False) -> None:
         self._store, self._term, self._for_server = store, term, for_server
@@ -60,10 +60,10 @@ class SchedulerEngine:
     def has_running_tasks(self) -> bool:
         return any(task.claims for task in self._table.running.values())
 
-    def step(
+    def run_pass(
         self, events: Sequence[Event | CacheAudited], now: float, *, draining: bool = False
     ) -> PassActions:
-        """`draining` takes in what ends but starts nothing."""
+        """Take in events, plan, and place work. While `draining`, it starts nothing."""
         actions, planner = PassActions(), self._planner
         if self._follows_a_failure:  # What its predecessor knew of recent losses is gone too.
             self._follows_a_failure = False
@@ -96,7 +96,7 @@ class SchedulerEngine:
         orders, table = tick.actions.orders, self._table
         orders += self._node_health.start_checks(tick.now)
         orders += self._health.start_checks(table.backlog.counts, tick.now)
-        orders += table.start_attempts(tick.transaction, self._planner.wants_refill)
+        orders += table.start_attempts(tick.transaction, self._planner.request_refill)
 
     def _jobs_of(self, event: Event | CacheAudited) -> list[str]:
         if isinstance(event, CacheAudited):

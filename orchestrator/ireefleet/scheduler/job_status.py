@@ -26,7 +26,8 @@ class JobStatus:
 
     def publish(self, tick: SchedulerPass, *, of_all_jobs: bool) -> None:
         """Store why each job waits. Unless `of_all_jobs`, update only the running jobs."""
-        jobs, running = self._planner.jobs, dict[str, TaskClaim]()
+        jobs = self._planner.jobs
+        running: dict[str, TaskClaim] = {}
         for order_id, task in self._table.running.items():
             if order_id not in self.blocked:
                 running.update(task.claims)
@@ -89,26 +90,20 @@ def why_job_waits(
     if blocked:
         return f"It waits for a device. {next(iter(blocked))}"
     # A GPU that another user of Ray holds is not checked meanwhile, and that is the reason to give.
-    if unchecked and not any(
-        unchecked in node_usage.taken_devices for node_usage in fleet.usage_by_node.values()
-    ):
+    nodes = fleet.usage_by_node.values()
+    if unchecked and not any(unchecked in node.taken_devices for node in nodes):
         return f"It waits for {unchecked} to pass its check."
     if any(each.priority > claim.priority for each in running):
         return "It waits behind jobs of higher priority."
     if running:
         return "It waits for its turn: the slots that fit it are busy."
-    if any(
-        node_usage.taken_devices or not node_usage.slots
-        for node_usage in fleet.usage_by_node.values()
-    ):
+    if any(node.taken_devices or not node.slots for node in nodes):
         return "It waits for CPUs or GPUs that other users of Ray hold."
     return ""
 
 
 def why_fleet_is_idle(fleet: Capacity) -> str:
     """Say why no work can start, if so. A fleet with no node can: its demand may bring one."""
-    if fleet.usage_by_node and all(
-        node_usage.trouble for node_usage in fleet.usage_by_node.values()
-    ):
+    if fleet.usage_by_node and all(node.trouble for node in fleet.usage_by_node.values()):
         return "Every node is out of service."
     return ""

@@ -19,6 +19,7 @@ from ireefleet_workers.attempts.blobs import lack_of_room
 
 log = logging.getLogger(__name__)
 
+_LEAVING = "The scheduler is leaving."
 _POLL = 0.03
 _DRAIN_SECONDS = {False: 2.0, True: 10.0}
 """How long running attempts get when the scheduler leaves, by whether it is a server's."""
@@ -75,11 +76,10 @@ class Leader:
             draining = self._leaving.is_set()
             if not (draining or self._has_started_executor):
                 self._start_executor_if_needed()
-            instructions = engine.step(events, now, draining=draining)
+            instructions = engine.run_pass(events, now, draining=draining)
             if draining:
-                deadline = min(
-                    deadline, now + _DRAIN_SECONDS[self._for_server] * engine.has_running_tasks
-                )
+                patience = _DRAIN_SECONDS[self._for_server] if engine.has_running_tasks else 0
+                deadline = min(deadline, now + patience)
             for audit in instructions.audits:
                 self._auditor.start(audit)
             self._executor.carry_out(instructions.orders, instructions.aborts)
@@ -87,9 +87,7 @@ class Leader:
                 self._executor.demand = instructions.demand
             is_in_a_hurry = engine.has_more_to_plan or now >= deadline
             events = self._take_events(0 if is_in_a_hurry else _POLL)
-        with scheduler_transaction(
-            self._store, self._term, "The scheduler is leaving."
-        ) as transaction:
+        with scheduler_transaction(self._store, self._term, _LEAVING) as transaction:
             transaction.take_over()
 
     def _wake_on_leaving(self) -> None:

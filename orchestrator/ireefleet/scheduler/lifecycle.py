@@ -1,13 +1,15 @@
 """A task's life: what the scheduler knows of it, and the moves that it may make."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from ireefleet.scheduler.capacity import SlotBooking
+from ireefleet.store.artifacts import StagedArtifact
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import Outcome
 from ireefleet_jobs.devices.inventory import Needs
-from ireefleet_jobs.protocol.tasks import TaskSpec
+from ireefleet_jobs.protocol.tasks import Answer, TaskSpec
 from ireefleet_jobs.resolve.job import JobLimits
 
 
@@ -38,8 +40,20 @@ class TaskClaim:
     priority: int
 
 
+@dataclass(frozen=True)
+class FailedAttempt:
+    """An attempt whose failure may stand, whatever the next one shows."""
+
+    failure: Failure
+    answer: Answer
+    device_id: str
+    made: Sequence[StagedArtifact] = ()
+
+
 @dataclass(eq=False, slots=True)
 class Task:
+    """An open task: who wants it, and what its attempts have shown so far."""
+
     id: int
     key: str
     spec: TaskSpec
@@ -55,7 +69,7 @@ class Task:
     was_refused_memory: bool = False
     was_joined_midway: bool = False
     """A job claimed it after its latest attempt had started."""
-    first_failure: Failure | None = None
+    first_failure: FailedAttempt | None = None
     """Seen in a used child, and now to be tried in a fresh one on the same device."""
     narrowed: Needs | None = None
     """What its earlier attempts add to its needs. It may change only out of the backlog."""

@@ -28,7 +28,7 @@ class CacheAudited:
 
 def carry_out(audit: CacheAudit, artifacts: Artifacts) -> CacheAudited:
     try:
-        artifacts.missing(audit.digests)
+        artifacts.missing(audit.digests)  # This drops the damaged ones from the cache.
     except Exception as error:
         return CacheAudited(audit, error)
     return CacheAudited(audit)

@@ -106,7 +106,7 @@ class Backlog:
 
 
 def place(
-    backlog: Backlog, capacity: Capacity, must_pause: Callable[[Task], bool] = lambda _: False
+    backlog: Backlog, capacity: Capacity, note_placed: Callable[[Task], bool] = lambda _: False
 ) -> list[tuple[Task, SlotBooking]]:
     """Take tasks from the backlog, in its order, for as long as they fit.
 
@@ -114,7 +114,7 @@ def place(
     when its turn comes. That node takes nothing later in the order, or a stream of small tasks
     would keep the large one waiting for ever.
 
-    `must_pause` is told of each task that is placed, and says whether to place no more for now.
+    `note_placed` is told of each task that is placed, and says whether to place no more for now.
     """
     placed: list[tuple[Task, SlotBooking]] = []
     reserved: set[str] = set()
@@ -129,7 +129,7 @@ def place(
         if not choices:
             continue
         node_usage, booking = min(choices, key=lambda choice: _burden(*choice))
-        if not node_usage.holds(booking):
+        if not node_usage.fits(booking):
             if booking.is_exclusive and booking.slots < node_usage.slots:
                 reserved.add(f"{node_usage.node.name}/{booking.physical}")
             elif not node_usage.usage[booking.physical].is_exclusive:
@@ -138,7 +138,7 @@ def place(
         capacity.book(booking)
         backlog.serve(task)
         placed.append((task, booking))
-        if must_pause(task):
+        if note_placed(task):
             break
         if following := backlog.head(task.needs):
             heapq.heappush(heads, (backlog.order(following), following))
@@ -166,7 +166,7 @@ def _choices(
             booking = SlotBooking(placement, slots, int(memory * share), bool(alone), on_device)
             # A task that waits only for a full GPU reserves nothing: that GPU may hang.
             if f"{name}/{booking.physical}" not in reserved and (
-                alone or node_usage.gpu_holds(booking)
+                alone or node_usage.gpu_fits(booking)
             ):
                 bookings.append(booking)
         if bookings:
@@ -177,7 +177,7 @@ def _burden(node_usage: NodeUsage, booking: SlotBooking) -> tuple[float, ...]:
     """What fits, on the least busy GPU and node, and then on the GPU that has been idle longest."""
     usage, is_gpu = node_usage.usage[booking.physical], booking.physical != "cpu"
     return (
-        not node_usage.holds(booking),
+        not node_usage.fits(booking),
         usage.tasks * is_gpu,
         node_usage.used / node_usage.slots,
         usage.last_turn * is_gpu,

@@ -100,6 +100,8 @@ def read_changes(store: Store, held: Mapping[str, OpenJob], *, for_server: bool)
 
 
 class Planner:
+    """Advances each open job's `Plan`, and stores what that yields."""
+
     def __init__(self, table: TaskTable) -> None:
         self._table = table
         table.listener = self._task_finished
@@ -172,8 +174,8 @@ class Planner:
                     self.wake([job_id])
                     return
 
-    def wants_refill(self, job_id: str) -> bool:
-        """Whether it has unplanned cases and room for them. Then it is planned before any other."""
+    def request_refill(self, job_id: str) -> bool:
+        """Have a job planned before any other, if it has unplanned cases and room. Say if so."""
         window = self.jobs[job_id].plan.unstarted
         if not (window.unplanned and window.has_room(self._window_size(job_id))):
             return False

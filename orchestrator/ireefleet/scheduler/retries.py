@@ -1,14 +1,15 @@
 """Whether a failed attempt gets another, and where. It follows the table in `faults.py`."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 
-from ireefleet.scheduler.lifecycle import Task
+from ireefleet.scheduler.lifecycle import FailedAttempt, Task
+from ireefleet.store.attempts import EndedAttempt
 from ireefleet_jobs.base.faults import Failure, Fault, Retry
 from ireefleet_jobs.base.outcomes import INTERRUPTED, Outcome
 from ireefleet_jobs.devices.inventory import Needs
-from ireefleet_jobs.protocol.tasks import Answer
+from ireefleet_jobs.protocol.tasks import Answer, TaskSpec
 
 MOST_LOSSES = 5
 """Of those that count. One counts if the task had its node to itself, in a calm fleet."""
@@ -33,9 +34,9 @@ class NextAction(StrEnum):
 
 
 class RecentLosses:
-    """Whether the fleet has lately lost work that no task can have brought down.
+    """Notes when the fleet last lost work that no task can have brought down.
 
-    While it has, one more loss is no evidence against the task that it struck.
+    Until it is calm again, one more loss is no evidence against the task that it struck.
     """
 
     def __init__(self) -> None:
@@ -60,7 +61,7 @@ class RecentLosses:
             if not suspects:
                 self.disturb(now)
 
-    def holds(self, now: float) -> bool:
+    def is_calm(self, now: float) -> bool:
         return now - self._disturbed_at > _CALM_AFTER
 
 
@@ -84,7 +85,7 @@ def after_attempt(task: Task, answer: Answer) -> NextAction:
         return NextAction.RETRY  # A job with wider limits joined while it ran.
     if failure.in_used_child and not task.first_failure:
         return NextAction.RETRY_FRESH
-    if failure.policy.checks_the_device and task.device_id:
+    if failure.blames_program and task.device_id:  # A faulty device looks just the same.
         return NextAction.CHECK_DEVICE
     return NextAction.FINISH
 
@@ -92,12 +93,26 @@ def after_attempt(task: Task, answer: Answer) -> NextAction:
 def needs_of_next_attempt(task: Task) -> Needs:
     needs = task.spec.needs
     if task.first_failure:  # On the same device, or a faulty one would pass for flaky.
-        needs = needs.replace(device_id=task.device_id or "")
+        needs = needs.replace(device_id=task.first_failure.device_id)
     if task.was_refused_memory and not needs.alone:  # On a CPU, that is the whole node.
         needs = needs.replace(alone="device")
     if task.outcomes.count(Outcome.LOST) >= _ALONE_AFTER:
         needs = needs.replace(alone="node")
     return needs
+
+
+def unsettled_failure(spec: TaskSpec, earlier: Sequence[EndedAttempt]) -> FailedAttempt | None:
+    """Find a wrong answer or a crash that an earlier scheduler had yet to settle.
+
+    One that was followed by an attempt on another device had been put down to its own device.
+    """
+    for attempt in reversed(earlier):
+        if not attempt.device_id or attempt.device_id != earlier[-1].device_id:
+            break
+        if attempt.code in (Fault.WRONG_OUTPUT, Fault.CRASH):
+            failure = Failure.of(Fault(attempt.code), attempt.message or "")
+            return FailedAttempt(failure, spec.request.answer_type(), attempt.device_id)
+    return None
 
 
 def outcome_of(failure: Failure | None) -> str:
@@ -110,12 +125,13 @@ def outcome_of(failure: Failure | None) -> str:
 def final_answer(task: Task, answer: Answer) -> Answer:
     """The answer, with what its earlier attempts add to it."""
     answer = answer.replace(warnings=(*answer.warnings, *task.warnings))
-    if task.first_failure and not answer.failure:
-        if task.first_failure.code is Fault.WRONG_OUTPUT:
-            failure = task.first_failure.followed_by(_WRONG_ONCE)
-            return type(answer)(failure=failure, warnings=answer.warnings, is_flaky=True)
+    first = task.first_failure
+    if first and not answer.failure:
+        if first.failure.code is Fault.WRONG_OUTPUT:
+            failure = first.failure.followed_by(_WRONG_ONCE)
+            return first.answer.replace(failure=failure, warnings=answer.warnings, is_flaky=True)
         warning = (
-            f"Flaky: it gave {task.first_failure.outcome} in a process that had run other work, "
+            f"Flaky: it gave {first.failure.outcome} in a process that had run other work, "
             "then passed in a fresh one. `ireefleet logs` shows both attempts."
         )
         return answer.replace(warnings=(*answer.warnings, warning), is_flaky=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ireefleet.executors.events import OrderReplied
 from ireefleet.scheduler.capacity import Capacity
 from ireefleet.scheduler.device_health import CheckResult, DeviceHealth
-from ireefleet.scheduler.lifecycle import Task, TaskClaim, TaskState
+from ireefleet.scheduler.lifecycle import FailedAttempt, Task, TaskClaim, TaskState
 from ireefleet.scheduler.placement import Backlog, place
 from ireefleet.scheduler.retries import (
     NextAction,
@@ -18,6 +18,7 @@ from ireefleet.scheduler.retries import (
     final_answer,
     needs_of_next_attempt,
     outcome_of,
+    unsettled_failure,
 )
 from ireefleet.scheduler.unserved import UnservedWork
 from ireefleet.store.artifacts import StagedArtifact
@@ -35,6 +36,8 @@ Listener = Callable[[str, str, FinishedTask[Answer]], None]
 
 
 class TaskTable:
+    """The open tasks in memory, which it moves from state to state."""
+
     listener: Listener
     """The planner sets it."""
 
@@ -108,19 +111,22 @@ class TaskTable:
         return aborts
 
     def start_attempts(
-        self, transaction: SchedulerTransaction, wants_refill: Callable[[str], bool]
+        self, transaction: SchedulerTransaction, request_refill: Callable[[str], bool]
     ) -> list[tuple[str, Order]]:
         """The orders to send, by node, once the transaction has committed."""
 
-        def must_pause(task: Task) -> bool:
-            """Slots that a job's unplanned cases should have must not go to less urgent work."""
+        def note_placed(task: Task) -> bool:
+            """Count a task as running, and say whether to pause until its job has been refilled.
+
+            Slots that a job's unplanned cases should have must not go to less urgent work.
+            """
             claim = task.most_urgent_claim
             task.runs_for = claim.job_id
             self.running_by_job[claim.job_id] += 1
-            return wants_refill(claim.job_id) and not self.backlog.has_any(task.needs, claim)
+            return request_refill(claim.job_id) and not self.backlog.has_any(task.needs, claim)
 
         orders = []
-        for task, booking in place(self.backlog, self._capacity, must_pause):
+        for task, booking in place(self.backlog, self._capacity, note_placed):
             task.move(TaskState.RUNNING)
             task.was_joined_midway = False
             task.booking = booking
@@ -151,9 +157,8 @@ class TaskTable:
         task, failure = self.running.get(event.order_id), event.reply.answer.failure
         was_alone = task is not None and self._capacity.tasks_on(task.node or "") == 1
         if task and failure and failure.policy.retry is Retry.COUNTED:
-            self.recent_losses.suspect(
-                [e for e in self.running.values() if e.node == task.node], now
-            )
+            neighbours = [each for each in self.running.values() if each.node == task.node]
+            self.recent_losses.suspect(neighbours, now)
         self._attempt_ended(transaction, event, now, was_alone)
 
     def _attempt_ended(
@@ -169,7 +174,7 @@ class TaskTable:
         if (span := event.reply.span) and (not failure or failure.blames_program):
             self._capacity.durations.record(task.spec.request.step, task.needs, span[1] - span[0])
         is_loss = failure is not None and failure.policy.retry is Retry.COUNTED
-        counts = is_loss and was_alone and self.recent_losses.holds(now)
+        counts = is_loss and was_alone and self.recent_losses.is_calm(now)
         if not failure or failure.blames_program:
             self.recent_losses.clear(task, now)
         task.counted_losses += counts
@@ -179,13 +184,16 @@ class TaskTable:
             self._health.suspect(task.device_id)
         match after_attempt(task, event.reply.answer):
             case NextAction.FINISH:
-                self._finish(transaction, task, final_answer(task, event.reply.answer), event.made)
+                self._finish(transaction, task, event.reply.answer, event.made)
             case NextAction.CHECK_DEVICE:
                 task.move(TaskState.HELD)
                 self._held[task.id] = event
                 self._health.suspect(task.device_id or "", task.id)
             case NextAction.RETRY_FRESH:
-                task.first_failure = failure
+                assert failure
+                task.first_failure = FailedAttempt(
+                    failure, event.reply.answer, task.device_id or "", event.made
+                )
                 self._requeue(transaction, task)
             case NextAction.RETRY_ALONE:
                 task.was_refused_memory = True
@@ -210,9 +218,7 @@ class TaskTable:
                     task.first_failure = None
                     self._requeue(transaction, task)
                 else:
-                    self._finish(
-                        transaction, task, final_answer(task, event.reply.answer), event.made
-                    )
+                    self._finish(transaction, task, event.reply.answer, event.made)
         running = self.running.items() if finding.fault else ()
         aborts = [id for id, task in running if task.device_id == finding.device_id]
         for order_id in aborts:
@@ -283,10 +289,10 @@ class TaskTable:
                     task.first_failure = None
                     self._narrow(task)
                     self.backlog.add(task)
-                elif failure := self._unserved.verdict(task, now):
+                elif failure := self._unserved.failure_of(task, now):
                     answer = task.spec.request.answer_type(failure=failure)
                     self.backlog.discard(task)
-                    self._finish(transaction, task, final_answer(task, answer), [])
+                    self._finish(transaction, task, answer, [])
 
     def lack(self, job_id: str) -> str:
         """Why one of a job's tasks can run nowhere, if one cannot."""
@@ -341,6 +347,7 @@ class TaskTable:
     def _resume(self, task: Task, earlier: list[EndedAttempt]) -> None:
         task.outcomes = [each.outcome for each in earlier]
         task.counted_losses = sum(each.is_counted for each in earlier)
+        task.first_failure = unsettled_failure(task.spec, earlier)
         self._narrow(task)
 
     def _narrow(self, task: Task, avoided_node: str = "") -> None:
@@ -363,6 +370,9 @@ class TaskTable:
         answer: Answer,
         made: Iterable[StagedArtifact],
     ) -> None:
+        if task.first_failure and not answer.failure:  # Its outputs may be the evidence.
+            made = {each.digest: each for each in (*made, *task.first_failure.made)}.values()
+        answer = final_answer(task, answer)
         request, failure = task.spec.request, answer.failure
         done = FinishedTask(
             task.id, answer, task.node, task.device_id or task.needs.device_id or None

@@ -36,7 +36,7 @@ class UnservedWork:
         self._since = {n: now if n in drained else self._since.get(n, now) for n in unserved}
         return unserved
 
-    def verdict(self, task: Task, now: float) -> Failure | None:
+    def failure_of(self, task: Task, now: float) -> Failure | None:
         """Give the failure of a task that has waited long enough, or None while it is to wait."""
         needs, nodes, fallback_needs = task.needs, self._capacity.nodes, task.spec.fallback_needs
         waited, patience = now - self._since[needs], task.limits.device_timeout

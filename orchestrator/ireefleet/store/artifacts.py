@@ -81,7 +81,7 @@ class Artifacts:
             self.add(connection, staged)
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
-        """Pick the artifacts that are not here whole, and so are worth uploading."""
+        """Pick the artifacts that are not here whole, and `forget` the damaged ones among them."""
         absent, damaged = self._find_unsound(list(set(digests)))
         if damaged:
             with self._database.writing() as connection:

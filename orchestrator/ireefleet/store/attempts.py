@@ -47,6 +47,9 @@ _SHARE = (
 class EndedAttempt(NamedTuple):
     outcome: str
     is_counted: bool
+    device_id: str | None
+    code: str | None
+    message: str | None
 
 
 class AttemptWriter:

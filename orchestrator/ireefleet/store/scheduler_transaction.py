@@ -324,9 +324,11 @@ class SchedulerTransaction:
     def past_attempts(self, task_ids: Iterable[int]) -> dict[int, list[EndedAttempt]]:
         """Read the ended attempts of each task, in order."""
         past = defaultdict[int, list[EndedAttempt]](list)
-        query = sa.select(*attempts.c["task_id", "outcome", "is_counted"])
+        query = sa.select(
+            *attempts.c["task_id", "outcome", "is_counted", "device_id", "code", "message"]
+        )
         for batch in in_batches(task_ids):
             chosen = query.where(attempts.c.task_id.in_(batch)).order_by(attempts.c.number)
-            for id, outcome, is_counted in self._execute(chosen):
-                past[id].append(EndedAttempt(outcome, bool(is_counted)))
+            for id, outcome, is_counted, *rest in self._execute(chosen):
+                past[id].append(EndedAttempt(outcome, bool(is_counted), *rest))
         return past

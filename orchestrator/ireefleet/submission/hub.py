@@ -90,7 +90,8 @@ class HubSource:
             commit, paths = snapshot.name, [path]
             for name in self._companions(path, commit, snapshot):
                 paths.append(Path(hub.hf_hub_download(self.repository, name, revision=commit)))
-        return paths, f"{HUB_PREFIX}{self.repository}@{commit}{'/' * bool(self.file)}{self.file}"
+        pinned = f"{HUB_PREFIX}{self.repository}@{commit}"
+        return paths, f"{pinned}/{self.file}" if self.file else pinned
 
     def _companions(self, first: Path, commit: str, snapshot: Path) -> list[str]:
         if not self.file:

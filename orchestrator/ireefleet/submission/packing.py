@@ -39,6 +39,8 @@ _OF_A_SAVED_MODEL = (SAVED_MODEL, "fingerprint.pb", "variables", "assets")
 
 @dataclass
 class FilePacker:
+    """Finds and hashes the files that a spec names, so that those can be uploaded."""
+
     scratch: Path
     """For what has no file yet. It must last until the files are uploaded."""
     files: dict[str, Digest] = field(default_factory=dict)

@@ -52,6 +52,17 @@ def test_a_killed_run_leaves_no_process_and_its_job_can_still_finish(cli):
         assert fleet.job(job).wait(timeout=600).results[0].outcome == "ran"
 
 
+def test_a_run_forks_its_scheduler_and_so_loads_its_code_once(cli, executor):
+    if executor != "local":
+        pytest.skip("Ray's driver is never forked.")
+    running = cli.start(*FOREVER)
+    wait_until_verifying(cli)
+    scheduler = process_named(cli, "ireefleet-sched")
+    assert scheduler.cmdline() == scheduler.parent().cmdline()
+    running.terminate()
+    cli.finish(running)
+
+
 @pytest.mark.parametrize(
     ("victim", "first_attempt"),
     [("ireefleet-sched", "interrupted"), ("agent", "lost"), ("workers.runner", "lost")],

@@ -2,11 +2,13 @@ import pytest
 from stage import COMPILED, IMPORTED, VMVX, Stage, node
 from support import adds, job_of, only
 
-from ireefleet.executors.events import NodeJoined, NodeLeft, NodesProbed
+from ireefleet.executors.events import NodeJoined, NodeLeft, NodesProbed, OrderReplied
 from ireefleet.scheduler.retries import MOST_LOSSES
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.protocol.building import Compiled
 from ireefleet_jobs.protocol.running import Verified
+from ireefleet_jobs.protocol.tasks import Reply
+from ireefleet_jobs.results.report import Output
 
 
 @pytest.fixture
@@ -124,6 +126,39 @@ def test_a_wrong_answer_is_a_mismatch_even_if_a_fresh_runner_gives_the_right_one
     result = only(report)
     assert (result.outcome, result.is_flaky, report.exit_status) == ("mismatch", True, 1)
     assert "right in a fresh process" in result.message
+
+
+def test_a_wrong_answer_that_does_not_repeat_keeps_its_outputs(stage, store, submit):
+    job = submit(job_of(adds(1.0), target=VMVX))
+    (used,) = stage.answer(stage.up_to_compile(), COMPILED)
+    staged = store.artifacts.stage([b"four"])
+    wrong = Verified(
+        failure=failure(Fault.WRONG_OUTPUT, in_used_child=True),
+        outputs=(Output(type="f32", artifact=staged.digest, name="output 0"),),
+        wrong_outputs=("output 0",),
+    )
+    (fresh,) = stage.step(OrderReplied(used.id, Reply(answer=wrong), [staged]))
+    stage.answer(fresh, Verified(compared=True))
+    result = only(store.views.report(job))
+    assert (result.outcome, result.wrong_outputs) == ("mismatch", ["output 0"])
+    assert store.artifacts.read(result.outputs[0].artifact) == b"four"
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome"), [(Fault.WRONG_OUTPUT, "mismatch"), (Fault.CRASH, "passed")]
+)
+def test_a_restart_before_the_fresh_try_ends_does_not_hide_the_first_failure(
+    stage, store, submit, code, outcome
+):
+    job = submit(job_of(adds(1.0), target=VMVX))
+    (used,) = stage.answer(stage.up_to_compile(), COMPILED)
+    stage.answer(used, Verified(failure=failure(code, in_used_child=True)))
+    stage.restart(node("other"), node())
+    (fresh,) = stage.step()
+    assert (fresh.fresh, fresh.device_id) == (True, used.device_id)
+    stage.answer(fresh, Verified(compared=True))
+    result = only(store.views.report(job))
+    assert (result.outcome, result.is_flaky) == (outcome, True)
 
 
 def test_a_failure_in_a_used_runner_that_passes_in_a_fresh_one_is_flaky(

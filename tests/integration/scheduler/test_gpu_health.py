@@ -58,7 +58,7 @@ def test_gpus_enter_service_together_but_do_not_wait_long_for_one_that_hangs(sto
     compiled = OrderReplied(stage.up_to_compile().id, Reply(answer=COMPILED), [])
 
     def orders_at(second, *events):
-        return {order.device_id: order for _, order in stage.engine.step(events, second).orders}
+        return {order.device_id: order for _, order in stage.engine.run_pass(events, second).orders}
 
     def passed(check):
         return OrderReplied(check.id, Reply(answer=DeviceChecked()), [])

@@ -131,7 +131,7 @@ class Scheduling(RuleBasedStateMachine):
         engine, orders = self.deposed.pop()
         before = self.everything()
         with pytest.raises(SupersededError):
-            engine.step(list(map(wrong_answer, orders)) * hears_its_node, self.stage.now + 1)
+            engine.run_pass(list(map(wrong_answer, orders)) * hears_its_node, self.stage.now + 1)
         assert self.everything() == before
 
     @invariant()

@@ -66,7 +66,7 @@ def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_
             assert check(hung, seconds=1).code is Fault.TIME_LIMIT
         gpus.mend(0)
         failure = check(hung)
-        assert (failure.policy.checks_the_device, "stuck in its driver" in failure.message) == (
+        assert (failure.blames_program, "stuck in its driver" in failure.message) == (
             True,
             True,
         )
@@ -77,7 +77,7 @@ def test_a_runner_that_outlives_sigkill_fails_its_gpus_checks_and_no_others(tmp_
         assert check(hung) is None
 
 
-def test_a_warm_hip_runner_keeps_no_memory_on_its_card(tmp_path, monkeypatch):
+def test_a_warm_hip_runner_keeps_no_memory_of_earlier_calls_on_its_card(tmp_path, monkeypatch):
     monkeypatch.setenv("IREE_HIP_DYLIB_PATH", f"file:{build_hip(tmp_path)}")
     source = """func.func @doubled(%x: tensor<?xf32>) -> tensor<?xf32> {
       %0 = tensor.concat dim(0) %x, %x : (tensor<?xf32>, tensor<?xf32>) -> tensor<?xf32>
@@ -89,15 +89,19 @@ def test_a_warm_hip_runner_keeps_no_memory_on_its_card(tmp_path, monkeypatch):
     child_limits = watchdog.ChildLimits("It", 60, "", 8 << 30, threading.Event())
     with closing(ChildPool()) as children:
         runner = children.start(ChildKind(RUNNER))
+        said = []
         for size in (10, 100, 1000):
+            earlier = said.count("allocated")
             calls = [{"function": "doubled", "inputs": [{"shape": [size], "element": 0x21000020}]}]
             request = {"op": "run", "device": "hip://1", "module": str(module), "parameters": []}
             data = os.urandom(4 * size)
             _, outputs = runner.ask(
                 request | {"calls": calls}, [data], child_limits, watchdog.Watchdog()
             )
-            said = runner.log.take().split()
-            assert (outputs, said.count("allocated"), said.count("freed")) == ([data * 2], 2, 2)
+            said += runner.log.take().split()
+            assert (outputs, said.count("allocated")) == ([data * 2], earlier + 2)
+            # A thread of IREE's may let go of the latest call's buffers only after the trim.
+            assert said.count("freed") >= earlier
         assert "write-combined" not in said  # Only IREE's buffer for uploads is, which it keeps.
         runner.discard()
 

@@ -233,7 +233,7 @@ class Board:
                 self._index.add(absent)
 
     def _supervise(self, run: BoardRun, limits: ChildLimits, folder: Path) -> str:
-        loading = f"export LD_LIBRARY_PATH={shlex.quote(run.libraries)}; " * bool(run.libraries)
+        loading = f"export LD_LIBRARY_PATH={shlex.quote(run.libraries)}; " if run.libraries else ""
         printing = f" >{run.stdout}" if run.stdout else ""
         settings = [
             f"seconds={math.ceil(limits.seconds)} memory_kib={limits.memory >> 10}",

@@ -43,6 +43,8 @@ _BAD_NAMES = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 @dataclass
 class Attempt:
+    """The files, the children and the log of one running order."""
+
     order: Order
     device: Device | None
     scratch: Path
@@ -58,7 +60,7 @@ class Attempt:
     command: str = ""
     log: str = ""
     made: dict[Digest, int] = field(default_factory=dict)
-    held: list[Digest] = field(default_factory=list)
+    pinned: list[Digest] = field(default_factory=list)
     """Pinned in the node's cache until the attempt is released."""
     _children: dict[ChildKind, WarmChild] = field(default_factory=dict)
     _outside_reads: dict[WarmChild, OutsideReads] = field(default_factory=dict)
@@ -78,10 +80,10 @@ class Attempt:
             who, seconds or getattr(limits, key), to_raise, limits.memory, self.aborted
         )
 
-    def hold(self, digest: Digest) -> bool:
+    def pin(self, digest: Digest) -> bool:
         """Pin an artifact, and say whether the node has it."""
         self.blobs.pin([digest])
-        self.held.append(digest)
+        self.pinned.append(digest)
         return self.blobs.has(digest)
 
     def lay_out(self, files: Files, folder: str | Path) -> Path:
@@ -137,7 +139,7 @@ class Attempt:
         path = self.as_file(payload)
         size = path.stat().st_size
         digest = self.blobs.adopt(path)
-        self.held.append(digest)
+        self.pinned.append(digest)
         self.made[digest] = size
         return digest
 

@@ -52,16 +52,14 @@ def judge(
 ) -> tuple[Verified, list[Buffer]]:
     """The verdict on what a runner gave for each call, and the bytes of the outputs to keep."""
     calls, data = request.execution.calls, iter(buffers)
-    judge = OutputChecker(request.tolerance, request.conversions, open)
+    checker = OutputChecker(request.tolerance, request.conversions, open)
     actual: list[tuple[int, str, Array]] = []
     prefixes = [
         f"call {index + 1} ({call.function.name}), " if len(calls) > 1 else ""
         for index, call in enumerate(calls)
     ]
-    first_wrong = 0
+    wrong_calls = []
     for index, (call, prefix, outputs) in enumerate(zip(calls, prefixes, described, strict=True)):
-        if not judge.problems:
-            first_wrong = index
         declared = (*call.function.outputs, *[Argument()] * len(outputs))
         try:
             got = [output_array(each, data, declared[i]) for i, each in enumerate(outputs)]
@@ -70,32 +68,37 @@ def judge(
         names = [f"{prefix}output {declared[i].name or i}" for i in range(len(got))]
         actual += ((index, name, array) for name, array in zip(names, got, strict=True))
         if call.expect is None:
-            judge.skip(prefix, names)
+            checker.skip(prefix, names)
         else:
             want = [
                 None if isinstance(each, IgnoredOutput) else each.load(open) for each in call.expect
             ]
-            judge.check(prefix, names, got, want, declared)
+            checker.check(prefix, names, got, want, declared)
+        if checker.problems:
+            wrong_calls.append(index)
     for index, (call, prefix, noted) in enumerate(zip(calls, prefixes, assertions, strict=True)):
         try:
             evaluated = _assertions(call.function, noted, data)
         except InputError as error:
             return Verified(failure=Failure.of(Fault.REFUSED, str(error))), []
-        operands = judge.check_assertions(prefix, evaluated, call.function.assertions)
+        known_problems = len(checker.problems)
+        operands = checker.check_assertions(prefix, evaluated, call.function.assertions)
+        if len(checker.problems) > known_problems:
+            wrong_calls.append(index)
         actual += ((index, name, array) for name, array in operands)
-    keeps = judge.problems or not judge.compared or judge.skipped or request.keep_outputs
+    keeps = checker.problems or not checker.compared or checker.skipped or request.keep_outputs
     kept = actual if keeps else []
     wrong = None
-    if judge.problems:
-        wrong = Failure.of(Fault.WRONG_OUTPUT, judge.summary(), judge.cause, judge.advice())
-        wrong = wrong.replace(call=first_wrong)
+    if checker.problems:
+        wrong = Failure.of(Fault.WRONG_OUTPUT, checker.summary(), checker.cause, checker.advice())
+        wrong = wrong.replace(call=min(wrong_calls))
     verified = Verified(
         failure=wrong,
-        warnings=judge.warnings(),
-        compared=judge.compared,
-        metrics=judge.metrics,
-        wrong_outputs=tuple(judge.wrong),
-        unchecked_outputs=tuple(judge.unchecked),
+        warnings=checker.warnings(),
+        compared=checker.compared,
+        metrics=checker.metrics,
+        wrong_outputs=tuple(checker.wrong),
+        unchecked_outputs=tuple(checker.unchecked),
         outputs=tuple(_output(*each) for each in kept),
         traits=tuple(traits_of(array) for *_, array in kept if request.is_reference),
     )

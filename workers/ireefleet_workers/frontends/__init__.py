@@ -138,7 +138,10 @@ class Reference:
 
 
 class Frontend:
-    """Raise `RefusedError` for what the user can put right."""
+    """Turns one kind of source into the compiler's input, and loads it as a reference.
+
+    Its methods raise `RefusedError` for what the user can put right.
+    """
 
     def preload(self) -> None:
         """Load what every task needs, once for all children. It must be safe to fork after it."""

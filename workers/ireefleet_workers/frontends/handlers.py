@@ -115,7 +115,7 @@ def _is_refusal(error: BaseException) -> bool:
 def preload(name: str) -> None:
     FrontendServer(name).frontend  # noqa: B018
     mlir.FRONTEND.preload()
-    if name == NUMPY or FRONTENDS[name].extra:
+    if name == NUMPY or FRONTENDS[name].has_framework:
         importlib.import_module(f"{__package__}.reference_calls")
 
 

@@ -19,14 +19,16 @@ from ireefleet_workers.base.privacy import make_home, make_private_folder
 from ireefleet_workers.base.resources import collect_garbage_rarely
 from ireefleet_workers.children.process import kill_tree
 from ireefleet_workers.children.protection import ConfinementPolicy
-from ireefleet_workers.node.order_queue import Endpoint
+from ireefleet_workers.node.order_queue import AgentCalls
 from ireefleet_workers.node.settings import ATTACH_VARIABLE, AgentSettings
 from ireefleet_workers.node.worker import WarmUp, Worker
 
 _ORPHANED_AFTER = 60.0
 
 
-class Agent(Endpoint):
+class Agent(AgentCalls):
+    """A node's `Worker` and `AgentCalls`, set up from the scheduler's settings and its own."""
+
     def __init__(self, settings: AgentSettings, warm_up: WarmUp | None = None) -> None:
         home = os.environ.get("IREEFLEET_HOME") or platformdirs.user_data_dir("ireefleet")
         root = Path(home).expanduser() / settings.folder
@@ -59,7 +61,7 @@ class Agent(Endpoint):
         return super().collect(patience)
 
     def _exit_when_unwanted(self, mark: Path, name: str) -> None:
-        """An agent ends with its scheduler, but not with one that is frozen or cut off."""
+        """Exit if the scheduler is silent for a minute, or a newer agent has taken the folder."""
         while time.monotonic() - self._heard_at < _ORPHANED_AFTER:
             with suppress(OSError):
                 if mark.read_text() not in (name, ""):  # A later scheduler's agent has come.

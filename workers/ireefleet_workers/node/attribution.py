@@ -33,8 +33,8 @@ def disk_trouble(folder: Path) -> Failure | None:
     return None
 
 
-def failure_of(error: OSError | MemoryError) -> Failure:
-    """Describe an exception of the node's own process as a failure."""
+def failure_of_system_error(error: OSError | MemoryError) -> Failure:
+    """Describe an error that the system gave to the node's own process."""
     if isinstance(error, OSError) and error.errno == errno.E2BIG:
         return Failure.of(Fault.REFUSED, "Its flags are too long for a command. Shorten them.")
     message = f"The node could not do its part: {error}. Check its disk and memory."
@@ -66,7 +66,7 @@ def as_seen_here(failure: Failure, attempt: Attempt) -> Failure:
         except TaskFailedError as error:
             return error.failure
         except OSError as error:
-            return failure_of(error)
+            return failure_of_system_error(error)
     if failure.policy.is_cached and mentions_system_trouble(said):
         return failure.replace(code=Fault.REFUSED)
     return failure.replace(in_used_child=attempt.may_blame_a_used_child())

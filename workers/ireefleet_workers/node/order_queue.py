@@ -35,6 +35,8 @@ _BUSY, _GATHERING_PER_ORDER = 6, 0.001
 
 
 class OrderQueue:
+    """Gives each order a slot in which the `Worker` runs it, and gathers the replies."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._attempts: dict[str, Attempt] = {}
@@ -77,7 +79,7 @@ class OrderQueue:
 
     def drop(self, order_id: str) -> None:
         if attempt := self._attempts.pop(order_id, None):
-            self._worker.blobs.unpin(attempt.held)
+            self._worker.blobs.unpin(attempt.pinned)
 
     def collect(self, patience: float) -> list[list[Any]]:
         """Wait for a message, and give all that have come, encoded."""
@@ -124,7 +126,7 @@ class OrderQueue:
 
     def _message_of(self, attempt: Attempt) -> NodeMessage:
         order = attempt.order
-        lacking = [digest for digest in sorted(order.request.inputs()) if not attempt.hold(digest)]
+        lacking = [digest for digest in sorted(order.request.inputs()) if not attempt.pin(digest)]
         if lacking and not attempt.aborted.is_set():
             trouble = self._worker.disk_trouble()
             return self._failed(attempt, trouble) if trouble else InputsMissing(order.id, lacking)
@@ -135,8 +137,8 @@ class OrderQueue:
         return OrderFinished(order.id, reply, small)
 
 
-class Endpoint:
-    """The calls that a node takes. Answers are plain values, which need no unpickling."""
+class AgentCalls:
+    """The calls that a `NodeLink` makes by name. Their answers are plain values, never pickles."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._queue = worker, OrderQueue(worker)

@@ -42,6 +42,8 @@ _PROBING_PATIENCE = 12.0
 
 
 class WarmUp:
+    """What a local agent does before it has its settings: start children, and probe the node."""
+
     def __init__(self) -> None:
         self.pool, self.watchdog = ChildPool(), Watchdog()
         self.pool.prepare(ChildKind("mlir", threads=default_threads()))
@@ -55,7 +57,7 @@ class WarmUp:
 
 
 class Worker:
-    """An order is admitted, given the artifacts it lacks, run, read from, and released."""
+    """Runs one order's step at a time for each caller, and decides whose fault a failure is."""
 
     def __init__(
         self,
@@ -153,7 +155,7 @@ class Worker:
     def failure_of(self, error: Exception) -> Failure:
         """Describe an exception of the node's own process as a failure."""
         if isinstance(error, OSError | MemoryError):
-            return self.disk_trouble() or attribution.failure_of(error)
+            return self.disk_trouble() or attribution.failure_of_system_error(error)
         return Failure.internal(printable(repr(error)))
 
     def run(self, attempt: Attempt) -> Reply:
@@ -214,7 +216,7 @@ class Worker:
         except InputError as error:
             failure = Failure.of(Fault.REFUSED, f"A tensor's file cannot be read: {error}")
         except (OSError, MemoryError) as error:
-            failure = attribution.failure_of(error)
+            failure = attribution.failure_of_system_error(error)
         except Exception as error:
             attempt.log += printable(traceback.format_exc())
             failure = self.failure_of(error)

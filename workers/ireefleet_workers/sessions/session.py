@@ -62,7 +62,10 @@ class TimingSetup(NamedTuple):
 
 
 class DeviceSession(ABC):
-    """Making one opens it. Its methods raise `TaskFailedError` if the module fails."""
+    """An open device, on which modules are loaded, called and timed.
+
+    Its methods raise `TaskFailedError` if the module fails.
+    """
 
     def __init__(
         self, attempt: Attempt, uri: str, toolchain: Toolchain | None, *, for_timing: bool

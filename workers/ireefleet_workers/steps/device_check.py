@@ -118,7 +118,7 @@ def _suite_for(device: Device, attempt: Attempt) -> Digest | None:
 
 def _hold(path: Path, attempt: Attempt) -> Digest:
     digest = attempt.blobs.adopt(path)
-    attempt.held.append(digest)
+    attempt.pinned.append(digest)
     return digest
 
 
@@ -128,7 +128,7 @@ def _module(attempt: Attempt, flags: tuple[str, ...]) -> Digest:
     source = SUITE.read_text()
     key = digest_of(repr((toolchain.fingerprint, source, flags)).encode()).removeprefix("sha256:")
     note = attempt.scratch.parent.with_name("known-good") / key
-    if note.exists() and attempt.hold(digest := note.read_text()):
+    if note.exists() and attempt.pin(digest := note.read_text()):
         return digest
     digest = _hold(_compile(attempt, flags), attempt)
     note.parent.mkdir(exist_ok=True)

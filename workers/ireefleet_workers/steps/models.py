@@ -27,7 +27,9 @@ from ireefleet_workers.steps.verifying import bytes_of
 _NOT_TENSORS = "it takes or gives something other than tensors"
 
 
-class ModelReader:
+class FrontendClient:
+    """Makes the requests about one model to its frontend's child."""
+
     def __init__(self, model: Model, attempt: Attempt) -> None:
         self._model, self._attempt = model, attempt
         self._child = attempt.frontend(model, with_toolchain=True)
@@ -68,9 +70,11 @@ def run_import(request: ImportRequest, attempt: Attempt) -> Imported:
 
     # Each stage is a request of its own, so that what one found outlives a crash in the next.
     found = Imported()
-    importer = ModelReader(model, attempt)
+    importer = FrontendClient(model, attempt)
     try:
-        if FRONTENDS[model.frontend].extra:  # Only a framework has anything to say to these two.
+        if FRONTENDS[
+            model.frontend
+        ].has_framework:  # Only a framework has anything to say to these two.
             # Users' code may depend on anything, such as a download, so its failure is not cached.
             if saved := importer.ask("save", Fault.REFUSED)["saved"]:
                 saved = Path(saved).name
@@ -78,7 +82,7 @@ def run_import(request: ImportRequest, attempt: Attempt) -> Imported:
                 files = attempt.keep_all(importer.out, saved) or {saved: attempt.keep(path)}
                 model = model.replace(name=saved, symbol="", files=files, input_types=())
                 found = found.replace(saved=model)
-                importer = ModelReader(model, attempt)
+                importer = FrontendClient(model, attempt)
             declared = importer.ask("signatures")["functions"]
             found = found.replace(functions=tuple(map(Function.model_validate, declared)))
             if found.functions and all(each.defect for each in found.functions):
@@ -146,7 +150,7 @@ def _functions(described: Header) -> tuple[Function, ...]:
 
 
 def run_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced:
-    """Ask the source framework what it answers, and how fast."""
+    """Ask the source framework for the right outputs of some calls."""
     attempt.command = f"call {request.model.name} in {request.model.frontend}"
     child_limits = attempt.child_limits("The framework")
     reply, outputs = ask_framework(
@@ -230,7 +234,7 @@ def _refusal(model: Model, calls: Sequence[BoundCall]) -> str:
 def run_outline(request: OutlineRequest, attempt: Attempt) -> Outlined:
     """List a program's operations."""
     attempt.command = f"list the operations of {request.model.name}"
-    reader, imported = ModelReader(request.model, attempt), None
+    reader, imported = FrontendClient(request.model, attempt), None
     if request.diagnostic:
         imported = attempt.lay_out({"input": request.diagnostic.source}, reader.out) / "input"
     reply = reader.ask("outline", request=request.model_dump_json(), imported=str(imported))
@@ -241,7 +245,7 @@ def run_cut(request: CutRequest, attempt: Attempt) -> CutOut:
     """Write some of a program's operations as a program of their own."""
     attempt.command = f"cut operations out of {request.model.name}"
     constants = bytes_of([(each, each.type.dtype) for each in request.constants.values()], attempt)
-    reader = ModelReader(request.model, attempt)
+    reader = FrontendClient(request.model, attempt)
     reply = reader.ask("cut", payloads=constants, request=request.model_dump_json())
     files = attempt.keep_all(reader.out, ".")
     model = Model(frontend=request.model.frontend, name=reply["name"], files=files)

@@ -81,9 +81,7 @@ class AgentSupervisor:
             if fault and fault != self.fault and not self._gone.wait(2 * self._has_served):
                 self._list_as_unusable(name, fault)
         self._unlist("Ray lost touch with it")
-        for name in [
-            name for name, supervisor in self._context.names.items() if supervisor is self
-        ]:
+        for name in [name for name, holder in self._context.names.items() if holder is self]:
             del self._context.names[name]
 
     def _serve(self, name: str) -> None:

@@ -65,24 +65,19 @@ class RayExecutor(Executor):
         self._follow_nodes(context)
         if not context.is_private:
             deadline = time.monotonic() + _LONGEST_PROBING
-            while time.monotonic() < deadline and not all(
-                k.is_settled for k in self._supervisors.values()
-            ):
+            supervisors = self._supervisors.values()
+            while time.monotonic() < deadline and not all(each.is_settled for each in supervisors):
                 time.sleep(0.05)
             self._emit(NodesProbed())
         while True:
             if not context.is_private:
                 self._share_with_ray()
-                known = [
-                    supervisor.ray_node
-                    for supervisor in self._supervisors.values()
-                    if supervisor.is_settled
-                ]
+                known = [each.ray_node for each in self._supervisors.values() if each.is_settled]
                 pending.tick(self.demand, known)
             elif fault := next(iter(self._supervisors.values())).fault:
                 raise UnavailableError(fault)
             time.sleep(1)
-            require_ray_alive("raylet", *["gcs_server"] * context.is_private)
+            require_ray_alive(is_head=context.is_private)
             if not context.is_private:
                 self._follow_nodes(context)
 

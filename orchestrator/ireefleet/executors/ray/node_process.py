@@ -32,9 +32,8 @@ def live(session: ProcessContext) -> int:
         log.error("%s", explain_refusal(join, error) if join else f"Ray does not start: {error}")
         return REFUSED if not join or is_token_refused(error) else 1
     log.info("node is up", extra={"head": node.gcs_address})
-    essential = ("raylet",) if join else ("raylet", "gcs_server")
     while not leaving.wait(0.5):
-        require_ray_alive(*essential)
+        require_ray_alive(is_head=not join)
     stop_in_order()
     return 0
 

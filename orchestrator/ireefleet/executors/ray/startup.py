@@ -128,9 +128,10 @@ def detect_faults_quickly() -> None:
     os.environ.update(_QUICK_DETECTION | os.environ)
 
 
-def require_ray_alive(*programs: str) -> None:
+def require_ray_alive(*, is_head: bool) -> None:
     """Ray itself would take a minute to find that one of its programs has died."""
-    if dead := set(programs) - set(map(_name_of, _live_children())):
+    essential = {"raylet", "gcs_server"} if is_head else {"raylet"}
+    if dead := essential - set(map(_name_of, _live_children())):
         raise UnavailableError(f"Ray has lost its {dead.pop()}.")
 
 

@@ -79,9 +79,9 @@ def html_report(report: Report, spans: Sequence[Span], evidence: Sequence[Eviden
 def _tone(result: Result | CaseRun) -> str:
     if not result.as_expected:
         return "bad"
-    return (
-        "known" if is_failure(result.outcome) else "good" if result.outcome == "passed" else "plain"
-    )
+    if is_failure(result.outcome):
+        return "known"
+    return "good" if result.outcome == "passed" else "plain"
 
 
 def _as_text(value: object) -> object:

@@ -56,7 +56,7 @@ def timeline(spans: Sequence[Span]) -> TimelinePlot:
         start, end = (WIDTH * (time - origin) / length for time in (span.start, span.end))
         if bars and end - (last := bars[-1]).x < _NARROWEST_BAR * max(1, len(lanes) / 8):
             last.width = max(last.width, end - last.x)
-            last.count = last.count + 1
+            last.count += 1
             last.span = max(last.span, span, key=lambda each: each.end - each.start)
         else:
             bars.append(Bar(start, max(0.5, end - start), span))

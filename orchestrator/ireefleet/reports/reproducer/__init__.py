@@ -202,14 +202,12 @@ class Reproducer:
         if used and used.build:
             setting_up = f"export PATH=BUILD/tools:$PATH  # {used.name}, build {result.build}\n  "
             setting_up += "pip install numpy"
+        purpose = ", to import it" if used and used.build else ""
         lines = [
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,
             f"\nTo repeat it:\n  {setting_up} ml_dtypes\n  sh repro.sh\n",
-            *(
-                f"{name}: build {build}" + ", to import it" * bool(used and used.build)
-                for name, build in builds.items()
-            ),
+            *(f"{name}: build {build}{purpose}" for name, build in builds.items()),
             f"Architecture: {result.arch or '-'}\nDevice: {result.device_id or '-'}",
         ]
         if self.is_for_attached_device:

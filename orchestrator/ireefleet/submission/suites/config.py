@@ -224,8 +224,8 @@ def _with(text: str, key: str, entry: str) -> str:
         return f"{text[:at]}{quoted},\n{indent}{text[at:]}"
     last, between = tokens[-2], text[tokens[-2].end() : tokens[-1].start()]
     gap = between[len(between.rstrip()) :]
-    comma = "," * (last[0] not in "[,")
-    own_comma = "," * (last[0] == ",")
+    comma = "" if last[0] in "[," else ","
+    own_comma = "," if last[0] == "," else ""
     closing = gap if "\n" in gap else "\n  "
     new = f"{comma}{between.rstrip()}\n{indent}{quoted}{own_comma}{closing}"
     return text[: last.end()] + new + text[tokens[-1].start() :]

@@ -192,6 +192,6 @@ def _named_apart(programs: Sequence[Program]) -> list[Program]:
     seen = Counter[str]()
     for index, path in paths.items():
         seen[path] += 1
-        name = os.path.relpath(path, common) + f"#{seen[path]}" * (seen[path] > 1)
+        name = os.path.relpath(path, common) + (f"#{seen[path]}" if seen[path] > 1 else "")
         named[index] = programs[index].replace(name=name[-200:])
     return named

@@ -136,7 +136,8 @@ def lower(program: Any, conversion: Conversion, *, archive_from: int) -> Convert
             f"IREE cannot lower {join_with_and(sorted(decomposed))} here, so PyTorch's "
             "decomposition into simpler operations was compiled instead."
         )
-    steps += ["weights moved to a parameter archive"] * has_archive
+    if has_archive:
+        steps.append("weights moved to a parameter archive")
     return Converted(path, steps, archive if has_archive else None, warnings)
 
 
