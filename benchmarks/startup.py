@@ -21,9 +21,6 @@ UNDONE = {
     ),
     "The early agent": "cli.Invocation.start_agent = lambda self: None",
     "Tuning the interpreter": "cli.tune_interpreter = lambda: None",
-    "Importing numpy on first use": (
-        "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'; import numpy"
-    ),
 }
 
 

@@ -1,5 +1,6 @@
 """What holds for every test. The fixtures that all tiers share are in `helpers/fixtures/`."""
 
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ pytest_plugins = ["fixtures.fleets", "fixtures.models", "fixtures.servers", "fix
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000, 20, 20)  # With so much code loaded, each search for garbage is slow.
 
 for name in [name for name in os.environ if name.startswith("IREEFLEET_")]:
     del os.environ[name]

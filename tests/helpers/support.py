@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from ireefleet import Case, JobSpec, Program, Target
+from ireefleet_jobs.tensors.spelling import TensorReader
 from ireefleet_workers.base.software import installed_toolchain
 
 ROOT = Path(__file__).parents[2]
@@ -173,3 +174,7 @@ class Cli:
         stdout, stderr = process.communicate(timeout=240)
         assert "Traceback" not in stderr, stderr
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def read_tensor(text, find):
+    return TensorReader([text], find).read(text)[0]

@@ -5,6 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+import numpy as np
 from pydantic import PrivateAttr
 
 from ireefleet_jobs.base.errors import JobFailedError, NotFoundError
@@ -16,7 +17,6 @@ from ireefleet_jobs.resolve.job import target_label
 from ireefleet_jobs.results.changes import Change, Comparison, Diff, Gate, Onset
 from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.tensors.comparison import Metrics
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.signatures import Function
 from ireefleet_jobs.tensors.sources import StoredTensor
 from ireefleet_jobs.tensors.types import Array, TensorType

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, PlainValidator, SerializeAsAny, StrictInt
 
 from ireefleet_jobs.base.errors import SpecError, at
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.spec.fields import NestedError, Spec
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import as_array
 
 

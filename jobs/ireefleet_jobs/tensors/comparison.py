@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import show_element
 from ireefleet_jobs.tensors.numerics import CHUNK, USUAL_SCALE_LIMIT, excess, in_chunks, scale_of
 from ireefleet_jobs.tensors.types import DTYPES, Array, DType

@@ -9,8 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import IO, Any, Literal
 
+import numpy as np
+
 from ireefleet_jobs.base.errors import InputError
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of
 
 TensorFormat = Literal["raw", "npy", "npz", "pb"]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.tensors.comparison import (
@@ -19,7 +21,6 @@ from ireefleet_jobs.tensors.comparison import (
     worst_of,
     zeros_would_pass,
 )
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.numerics import (
     in_chunks,

@@ -5,9 +5,10 @@ import re
 from functools import lru_cache
 from itertools import islice
 
+import numpy as np
+
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.text import counted, shorten
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.types import Array, DType, TensorType
 
 _TOKEN = re.compile(r"[^\s,\[\]]+")

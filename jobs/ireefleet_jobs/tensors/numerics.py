@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ireefleet_jobs.tensors.lazy import np
+import numpy as np
 
 if TYPE_CHECKING:
     from ireefleet_jobs.tensors.types import Array

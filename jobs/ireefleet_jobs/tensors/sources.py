@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import IO, Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.tensors.files import CHUNK, TensorFormat, read_array, read_chunks
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.types import Array, TensorType
 

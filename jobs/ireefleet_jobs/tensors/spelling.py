@@ -90,10 +90,6 @@ class TensorReader:
                 raise ValueError(f"{reference.path} holds over {_MOST_ARRAYS:,} arrays. Split it.")
 
 
-def read_tensor(text: str, find: FileFinder) -> Spelled:
-    return TensorReader([text], find).read(text)[0]
-
-
 def _read_value(text: str) -> Spelled:
     text, is_buffer = text.strip().removeprefix("&"), text.strip().startswith("&")
     if text.strip() == "(ignored)":

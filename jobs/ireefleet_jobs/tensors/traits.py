@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from ireefleet_jobs.base.value import Value
 from ireefleet_jobs.tensors.comparison import Tolerance, bounds_for, is_all, stated_bounds
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.numerics import in_chunks, widen
 from ireefleet_jobs.tensors.signatures import Leeway, Selection
 from ireefleet_jobs.tensors.types import DTYPES, Array, dtype_of

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import numpy as np
 from pydantic_core import core_schema
 
 from ireefleet_jobs.base.errors import InputError, suggest
 from ireefleet_jobs.base.units import show_size
-from ireefleet_jobs.tensors.lazy import np
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

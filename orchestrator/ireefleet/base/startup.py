@@ -6,7 +6,7 @@ docs/figures.md says how much:
 - A command forks its scheduler, which then has most of its code already (`ModuleProcess`).
 - `run` and `explain` start their agent before they load their own code (`HeadStart`).
 - The interpreter skips what a short command has no use for (`tune_interpreter`).
-- Commands, numpy, and what only some jobs need are imported when they are first used.
+- Commands, and what only some jobs need are imported when they are first used.
 """
 
 import atexit

@@ -10,12 +10,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ireefleet.base.saving import has_content, replacing
 from ireefleet_jobs.base.errors import InputError, RequestError, suggest
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.protocol.calls import encode_array
 from ireefleet_jobs.results.report import Result
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import TensorType, as_array, raw_bytes
 from ireefleet_workers.runner.wire import Header

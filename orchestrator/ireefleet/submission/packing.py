@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import numpy as np
+
 from ireefleet.submission.companions import companions_of, with_data_sets
 from ireefleet.submission.downloads import Download, Downloader, DownloadError
 from ireefleet.submission.hub import HubSource, weights_among
@@ -27,7 +29,6 @@ from ireefleet_jobs.spec.frontends import (
 from ireefleet_jobs.spec.job_spec import Call, Case, JobSpec, Program, Reference, Target
 from ireefleet_jobs.spec.jobfile import read_text
 from ireefleet_jobs.spec.tensors import Formula, Random
-from ireefleet_jobs.tensors.lazy import np
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
 

@@ -32,7 +32,7 @@ def process_named(cli, text):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_ctrl_c_or_a_closed_terminal_cancels_and_leaves_no_process(cli, in_process_cli, number):
-    running = cli.start(*FOREVER)
+    running = cli.start(*FOREVER, prefix=("env", "--default-signal=HUP"))  # Even under `nohup`.
     job = wait_until_verifying(cli)
     assert in_process_cli("show", job).returncode == 4
     assert len(processes_of(cli.home)) > 3

@@ -210,7 +210,8 @@ def test_tls_and_s3_serve_a_job_whose_damaged_module_is_then_rebuilt(tmp_path, b
         assert [each["path"] for each in objects.list().collect()] == ["ireefleet-artifacts"]
 
 
-def test_no_generated_request_gets_a_server_error(tmp_path):
+@pytest.mark.parametrize("phase", ["coverage", pytest.param("fuzzing", marks=pytest.mark.long)])
+def test_no_generated_request_gets_a_server_error(tmp_path, phase):
     with Server(tmp_path / "home") as server:
         server.fleet().submit(job_of(adds(1.0))).wait(60)
         command = [
@@ -226,7 +227,7 @@ def test_no_generated_request_gets_a_server_error(tmp_path):
         command += [
             "--seed=1",
             "--max-examples=25",
-            "--phases=coverage,fuzzing",
+            f"--phases={phase}",
             "--suppress-health-check=all",
             "--exclude-path=/api/v1/releases",  # It takes no input, and asks the package index.
         ]

@@ -1,8 +1,12 @@
 """Which architecture a GPU's code is built for."""
 
+import pytest
 from support import adds, job_of, only
 
 from ireefleet import Report
+
+pytestmark = pytest.mark.slow
+
 
 CUDA = {"device": "cuda"}
 

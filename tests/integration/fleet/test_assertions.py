@@ -76,6 +76,7 @@ def test_each_kind_of_assertion_is_the_verdict(results, kind):
 
 
 @pytest.mark.parametrize("kind", ["false", "eq_bits", "stated_tolerance"])
+@pytest.mark.slow
 def test_a_reproducer_evaluates_them_too(fleet, run, kind):
     type, right, wrong, assertion = KINDS[kind]
     source = function("right", type, right, assertion) + function("wrong", type, wrong, assertion)

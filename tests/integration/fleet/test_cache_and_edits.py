@@ -7,6 +7,9 @@ from support import identity, job_of, only
 
 from ireefleet import Fleet
 
+pytestmark = pytest.mark.slow
+
+
 SAME = identity(["tensor<2xf32>"])
 READERS = {
     "a module on PYTHONPATH": "import mylib; factor = mylib.FACTOR",

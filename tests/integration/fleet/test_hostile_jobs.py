@@ -14,6 +14,9 @@ from support import adds, job_of, only
 from ireefleet import Fleet, RequestError
 from ireefleet.reports.formats import FORMATS
 
+pytestmark = pytest.mark.slow
+
+
 EXAMPLES = int(os.environ.get("HOSTILE_EXAMPLES", 80))
 NASTY = (
     *("\0", "a\0b", "\ud800", "\x1b[2J", "\r\n", "\u202e", "\uffff", "\U0001f4a5", "", " "),

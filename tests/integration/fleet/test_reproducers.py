@@ -11,6 +11,9 @@ from support import CASES, adds, identity, job_of, only, repeat
 from ireefleet import Limits, RequestError, Target
 from ireefleet_jobs.tensors.types import DTYPES
 
+pytestmark = pytest.mark.slow
+
+
 TYPES = [
     "f32",
     "f32",
@@ -58,7 +61,6 @@ def outputs(draw):
 TOLERANCES = [{}, {}, {"rtol": 0, "atol": 0}, {"rtol": 0.01}, {"atol": 1e-3}, {"run_flags": []}]
 
 
-@pytest.mark.slow
 @given(st.lists(outputs(), min_size=1, max_size=3), st.sampled_from(TOLERANCES), st.booleans())
 @settings(max_examples=int(os.environ.get("REPRODUCER_EXAMPLES", "20")))
 def test_the_script_agrees_with_the_verdict(fleet, run, drawn, tolerance, has_two_calls):

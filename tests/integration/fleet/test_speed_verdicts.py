@@ -7,6 +7,9 @@ from support import job_of, matmul
 from ireefleet import Fleet, NotFoundError, RequestError
 from ireefleet_jobs.timing.speeds import compare_recorded
 
+pytestmark = pytest.mark.slow
+
+
 QUICK = {"time": "30ms"}
 
 

@@ -8,6 +8,9 @@ from support import identity, job_of, only, repeat
 
 from ireefleet import SpecError
 
+pytestmark = pytest.mark.slow
+
+
 INTO_STORAGE = """
 func.func @negate(%x: tensor<4xf32>, %room: !hal.buffer {iree.abi.output = 0 : index})
     -> tensor<4xf32> {

@@ -15,6 +15,9 @@ from ireefleet import RequestError, Target
 from ireefleet.submission.expectations import update_lists
 from ireefleet_workers.base.software import installed_toolchain
 
+pytestmark = pytest.mark.slow
+
+
 FLAGS = "run_module_io_flags.txt"
 
 

@@ -5,6 +5,9 @@ from support import adds, job_of, only
 
 from ireefleet import JobSpec, SpecError
 
+pytestmark = pytest.mark.slow
+
+
 QUICK = {"time": "30ms"}
 ONE_TWO = {"inputs": "2xf32=1 2", "expect": "2xf32=2 3", "benchmark": QUICK}
 CANCELS = """func.func @main(%x: tensor<2xf64>, %y: tensor<2xf64>, %z: tensor<2xf64>)

@@ -9,6 +9,9 @@ import pytest
 from services import free_ports
 from support import http_server
 
+pytestmark = pytest.mark.slow
+
+
 SOURCE = """func.func @main(%a: tensor<3x2xf32>, %b: tensor<3x2xi8>) -> tensor<3x2xf32> {
   %0 = arith.sitofp %b : tensor<3x2xi8> to tensor<3x2xf32>
   %1 = arith.addf %a, %0 : tensor<3x2xf32>

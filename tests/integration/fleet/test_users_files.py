@@ -94,6 +94,7 @@ def test_imported_mlir_never_replaces_what_was_written_or_edited_by_hand(fleet_c
     assert (fleet_cli("show", "vol", "--out", "io").returncode, mlir.read_text()) == (2, edited)
 
 
+@pytest.mark.slow
 def test_a_jobs_files_outlive_the_command_that_waits_for_it(cli, own_home, tmp_path, monkeypatch):
     """`gc` runs at the worst moment: after each job has ended, and before its files are fetched."""
     wait = outputs.wait_showing_progress

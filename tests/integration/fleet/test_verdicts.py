@@ -54,6 +54,7 @@ def doubling(dialect):
 
 
 @pytest.mark.end_to_end
+@pytest.mark.slow
 def test_every_awkward_case_gets_its_outcome_in_one_run(run):
     report = run(CASES / "awkward.toml")
     outcomes = {f"{result.program}/{result.case}": result.outcome for result in report.results}

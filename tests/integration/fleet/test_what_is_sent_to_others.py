@@ -2,9 +2,12 @@
 
 import sys
 
+import pytest
 from support import EXAMPLES, ROOT, job_of, only
 
 from ireefleet.reports.formats import FORMATS
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_link_error_shows_no_local_path(fleet, fleet_home, tmp_path):

@@ -6,6 +6,9 @@ from support import CASES, NEEDS_TFLITE, adds, job_of, only
 
 from ireefleet import SpecError
 
+pytestmark = pytest.mark.slow
+
+
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 NAMES = [
     "m.onnx",

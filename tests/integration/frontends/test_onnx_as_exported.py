@@ -6,6 +6,9 @@ import pytest
 from onnx.numpy_helper import from_array
 from support import job_of, only, repeat
 
+pytestmark = pytest.mark.slow
+
+
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 64, 64)) / 8
 SQUARE = "(float[64, 64] x) => (float[64, 64] y)"
 

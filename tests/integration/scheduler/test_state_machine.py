@@ -24,6 +24,9 @@ from ireefleet_jobs.protocol.running import Verified
 from ireefleet_jobs.protocol.tasks import Reply
 from ireefleet_jobs.resolve.resolver import Resolver
 
+pytestmark = pytest.mark.slow
+
+
 RIGHT = {"import": IMPORTED, "compile": COMPILED, "verify": Verified(compared=True)}
 TROUBLE = (Fault.KILLED, Fault.NODE_ERROR, Fault.NODE_UNSOUND)
 

@@ -4,6 +4,7 @@ import shutil
 from contextlib import closing
 from xml.etree import ElementTree
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nightlies import Nightlies
@@ -13,6 +14,9 @@ from ireefleet.reports.junit import junit_xml
 from ireefleet.store import Store
 from ireefleet_jobs.results.administration import User
 from ireefleet_jobs.results.filters import CaseFilter
+
+pytestmark = pytest.mark.slow
+
 
 FAILURES = ("mismatch", "error", "crash")
 WORSE_THAN = {

@@ -27,6 +27,7 @@ def test_the_migrations_make_exactly_the_schema(store):
         assert context.get_current_revision() == schema.REVISION
 
 
+@pytest.mark.slow
 def test_many_processes_may_open_a_new_store_at_once(settings):
     script = (
         "import sys; from ireefleet import Fleet; Fleet(home=sys.argv[1], db=sys.argv[2]).jobs()"

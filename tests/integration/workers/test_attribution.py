@@ -32,6 +32,9 @@ from ireefleet_workers.machine import locks
 from ireefleet_workers.node.worker import Worker
 from ireefleet_workers.steps import device_check
 
+pytestmark = pytest.mark.slow
+
+
 LIMITS = JobLimits(compile_timeout=60, run_timeout=60, device_timeout=0, memory=8 << 30)
 FLAGS = CompileTarget.of("cpu", "generic", ()).compiler_flags(None)
 IDS = count()

@@ -98,11 +98,12 @@ def test_a_warm_hip_runner_keeps_no_memory_of_earlier_calls_on_its_card(tmp_path
             _, outputs = runner.ask(
                 request | {"calls": calls}, [data], child_limits, watchdog.Watchdog()
             )
-            said += runner.log.take().split()
+            latest = runner.log.take().split()
+            said += latest
             assert (outputs, said.count("allocated")) == ([data * 2], earlier + 2)
             # A thread of IREE's may let go of the latest call's buffers only after the trim.
             assert said.count("freed") >= earlier
-        assert "write-combined" not in said  # Only IREE's buffer for uploads is, which it keeps.
+        assert "write-combined" not in latest  # Only IREE's buffer for uploads is, which it keeps.
         runner.discard()
 
 

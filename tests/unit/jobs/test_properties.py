@@ -8,6 +8,7 @@ import pyjson5
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from support import read_tensor
 
 from ireefleet import JobSpec, SpecError
 from ireefleet.submission.suites.config import edit_list
@@ -28,7 +29,6 @@ from ireefleet_jobs.spec.job_spec import Case, Program, Target
 from ireefleet_jobs.spec.selection import parse_selection
 from ireefleet_jobs.tensors.comparison import Bounds, compare_values
 from ireefleet_jobs.tensors.signatures import parse_arguments
-from ireefleet_jobs.tensors.spelling import read_tensor
 from ireefleet_jobs.tensors.types import DTYPES, TensorType
 
 

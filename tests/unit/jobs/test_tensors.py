@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis.extra import numpy as arrays
+from support import read_tensor
 
 from ireefleet_jobs.tensors.literals import parse_values, show_values
 from ireefleet_jobs.tensors.sources import drawn
-from ireefleet_jobs.tensors.spelling import read_tensor
 from ireefleet_jobs.tensors.types import TensorType
 
 

@@ -30,12 +30,14 @@ NOT_STARTED = 97
 def main(control: socket.socket, preloaded: Sequence[str]) -> None:
     """A child's settings come with a channel and a log, and are answered with its pid. A pid is
     answered with its exit status."""
+    gc.disable()  # Searching for garbage would take a quarter of a framework's time to load.
     if preloaded:
         with suppress(Exception):  # Each child meets it again, and says so to its task.
             importlib.import_module(preloaded[0]).preload(*preloaded[1:])
     else:
         importlib.import_module("numpy")  # It serves every other toolchain.
     gc.freeze()
+    gc.enable()
     while True:
         message, fds, *_ = socket.recv_fds(control, _LONGEST_MESSAGE, 2)
         if not message:

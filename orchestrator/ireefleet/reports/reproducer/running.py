@@ -29,7 +29,7 @@ def script_named(name: str) -> Member:
 def _numerics() -> Member:
     """The very arithmetic that gave the verdict, made to stand alone."""
     source = inspect.getsource(numerics)
-    lazy_import = "from ireefleet_jobs.tensors.lazy import np"
+    lazy_import = "import numpy as np"
     return "numerics.py", [source.replace(lazy_import, "import numpy as np").encode()]
 
 
