@@ -52,6 +52,7 @@ _LOCK_OPEN_JOBS = (
     .where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)), IS_OPEN)
     .with_for_update(key_share=True)
 )
+_CHANGE_JOB = sa.update(jobs).where(jobs.c.id == sa.bindparam("job"))
 _HAS_UNEXPECTED = sa.exists().where(results.c.job_id == jobs.c.id, ~results.c.as_expected)
 _FINAL_STATE = sa.case((_HAS_UNEXPECTED, JobState.FAILED.value), else_=JobState.SUCCEEDED.value)
 _OPEN_TASK = tasks.c.state.in_(["waiting", "running"])
@@ -180,9 +181,8 @@ class SchedulerTransaction:
         return Conclusion.model_validate_json(text) if text else None
 
     def note_unplanned(self, counts: dict[str, int]) -> None:
-        if rows := [{"job": job_id, "count": count} for job_id, count in counts.items()]:
-            job = sa.update(jobs).where(jobs.c.id == sa.bindparam("job"))
-            self._execute(job.values(unplanned=sa.bindparam("count")), rows)
+        if rows := [{"job": job_id, "unplanned": count} for job_id, count in counts.items()]:
+            self._execute(_CHANGE_JOB, rows)
 
     def add_findings(self, job_id: str, findings: dict[str, list[Placement]]) -> None:
         for key, placements in findings.items():
@@ -206,7 +206,7 @@ class SchedulerTransaction:
         add_provisional(self._store.database, self._connection, job_id, verdicts)
 
     def note_waiting(self, job_id: str, why: str) -> None:
-        self._execute(sa.update(jobs).filter_by(id=job_id).values(waiting=why))
+        self._execute(_CHANGE_JOB, {"job": job_id, "waiting": why})
 
     def mark_started(self, job_id: str) -> None:
         queued = sa.update(jobs).filter_by(id=job_id, state=JobState.QUEUED.value)
