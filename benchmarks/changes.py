@@ -58,8 +58,17 @@ def costs(fleet):
         return said
 
     baseline = run()
-    same, larger = gate(40), gate(20, layers=22, rows=8192)
+    same, larger = gate(40), gate(20, layers=23, rows=8192)
     return not +same and larger["compiles-slower"] == larger["more-memory"] == 20
+
+
+def split_by_least_squares(times):
+    def spread(part):
+        mean = statistics.fmean(part)
+        return sum((each - mean) ** 2 for each in part)
+
+    logs = [math.log(each) for each in times]
+    return min(range(1, len(logs)), key=lambda at: spread(logs[:at]) + spread(logs[at:]))
 
 
 def shifts(fleet, jobs=120):
@@ -69,7 +78,7 @@ def shifts(fleet, jobs=120):
     logs = [math.log(each.median_ms) for each in timings]
     noisy = sum(each.is_noisy for each in timings)
     print(f"{jobs} runs: a deviation of {statistics.stdev(logs):.1%}, and {noisy} called noisy")
-    chance, shares = random.Random(0), {}
+    chance, shares, at_best = random.Random(0), {}, Counter()
     for step in (1, 1.2, 2):
         right = 0
         for _ in range(SERIES):
@@ -78,9 +87,11 @@ def shifts(fleet, jobs=120):
             times = [each.median_ms * (step if n >= at else 1) for n, each in enumerate(stretch)]
             found = [each.start for each in find_shifts(times, [t.is_noisy for t in stretch])]
             right += bool(found) if step == 1 else at in found
+            at_best[step] += split_by_least_squares(times) == at
         shares[step] = right / SERIES
     print(f"Steady series with a shift: {shares[1]:.1%}")
     print(f"Put on the exact job: {shares[1.2]:.1%} of steps of 20%, {shares[2]:.1%} of 2×")
+    print(f"A search that is told of the one step of 20% finds {at_best[1.2] / SERIES:.1%}")
     return shares[1] < 0.02 and shares[1.2] >= 0.95 and shares[2] >= 0.99
 
 

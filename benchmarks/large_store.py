@@ -33,7 +33,6 @@ def copy_job(store, job_id, copies):
 
     jobs, tasks, links = schema.jobs, schema.tasks, schema.job_tasks
     attempts, results = schema.attempts, schema.results
-    definitions = schema.job_definitions
     own = sa.select(links.c.task_id).filter_by(job_id=job_id)
     for number in copies:
         new, shift = sa.literal(f"{number:012}"), sa.literal(-number * 2 * CASES)
@@ -41,7 +40,8 @@ def copy_job(store, job_id, copies):
             earlier = {"submitted_at": jobs.c.submitted_at - number, "submission_key": new}
             earlier |= dict.fromkeys(("number", "place"), jobs.c.number - number)
             copy(jobs, jobs.c.id == job_id, id=new, **earlier)
-            copy(definitions, definitions.c.job_id == job_id, job_id=new)
+            for table in (schema.job_definitions, schema.job_setups):
+                copy(table, table.c.job_id == job_id, job_id=new)
             copy(tasks, tasks.c.id.in_(own), id=tasks.c.id + shift, shared_key=sa.null())
             copy(links, links.c.job_id == job_id, job_id=new, task_id=links.c.task_id + shift)
             copy(attempts, attempts.c.task_id.in_(own), task_id=attempts.c.task_id + shift)

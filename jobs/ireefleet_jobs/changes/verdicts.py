@@ -1,7 +1,7 @@
 """How one case changed between two jobs: in its verdict, and in its cost."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ireefleet_jobs.base.faults import Owner
@@ -22,6 +22,8 @@ _STEPS_AS_RUN = (
 )
 _VIOLENT = (Outcome.CRASH, Outcome.TIMEOUT, Outcome.OUT_OF_MEMORY)
 _BEYOND_NOISE = 1.5
+_BEYOND_A_SHARED_CORE = 2.5
+"""The same work can take twice the CPU time where other work shares the core or its caches."""
 _BEYOND_LOAD = 10
 """For the clock's times of earlier releases, which other programs stretch."""
 
@@ -195,7 +197,12 @@ _COMPILE_MEMORY = _Measure(
 _MODULE_SIZE = _Measure("the module", ChangeKind.LARGER, ChangeKind.SMALLER, _size, 0, 1.05)
 _MEMORY = _Measure("its memory", ChangeKind.MORE_MEMORY, ChangeKind.LESS_MEMORY, _size, 4 << 20)
 _LOAD_TIME = _Measure(
-    "the load time", ChangeKind.LOADS_SLOWER, ChangeKind.LOADS_FASTER, show_duration, 0.1
+    "the load time",
+    ChangeKind.LOADS_SLOWER,
+    ChangeKind.LOADS_FASTER,
+    show_duration,
+    0.1,
+    _BEYOND_A_SHARED_CORE,
 )
 
 
@@ -208,7 +215,9 @@ class CostComparison:
     def of_compiles(self, old: CompileCost, new: CompileCost) -> Iterator[Changed]:
         ratio = max(old.seconds, new.seconds) / max(min(old.seconds, new.seconds), 1e-3)
         if old.hardware == new.hardware and (new.hardware or ratio >= _BEYOND_LOAD):
-            yield from self._compare(_COMPILE_TIME, old.seconds, new.seconds)
+            least = _BEYOND_NOISE if _is_other_work(old, new) else _BEYOND_A_SHARED_CORE
+            measure = replace(_COMPILE_TIME, least_ratio=least)
+            yield from self._compare(measure, old.seconds, new.seconds)
         yield from self._compare(_COMPILE_MEMORY, old.peak_memory, new.peak_memory)
         yield from self._compare(_MODULE_SIZE, old.size or 0, new.size or 0)
         if None not in (old.dispatches, new.dispatches) and old.dispatches != new.dispatches:
@@ -230,3 +239,10 @@ class CostComparison:
             figures = f"was {measure.show(old)}, now {measure.show(new)} ({new / old:.2f}×)"
             kind = measure.more if new > old else measure.less
             yield Changed(kind, f"{measure.subject} {figures}", new / old)
+
+
+def _is_other_work(one: CompileCost, other: CompileCost) -> bool:
+    """Whether the slower compile was also far larger, by a figure that no load can change."""
+    quick, slow = sorted((one, other), key=lambda cost: cost.seconds)
+    figures = [(each.dispatches, each.size, each.peak_memory) for each in (quick, slow)]
+    return any(a and b and b >= _BEYOND_NOISE * a for a, b in zip(*figures, strict=True))

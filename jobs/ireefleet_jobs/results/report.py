@@ -112,7 +112,7 @@ class CompileCost(Value):
     """What a compile took, and what it made."""
 
     seconds: float
-    """Of the CPU, which other work on the machine hardly changes."""
+    """Of the CPU."""
     peak_memory: int
     size: int | None = None
     dispatches: int | None = None

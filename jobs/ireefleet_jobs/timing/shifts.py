@@ -7,7 +7,7 @@ where each change of level has a price and no single point can cost much.
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -65,10 +65,19 @@ def find_shifts(times: Sequence[float], are_noisy: Sequence[bool]) -> list[Shift
         if strength(*weakest) >= 1:
             break
         edges.remove(weakest[1])
-    return [
-        Shift(at, level(at, end)[0] / level(start, at)[0], len(logs) - at >= _CONFIRMING_RUNS)
-        for start, at, end in steps
-    ]
+    shifts: list[Shift] = []
+    for start, at, end in steps:
+        before, after = level(start, at)[0], level(at, end)[0]
+        first = shifts[-1].start if shifts else 0
+        exact = first + _best_split(logs[first:end], math.log(before), math.log(after))
+        shifts.append(Shift(exact, after / before, len(logs) - exact >= _CONFIRMING_RUNS))
+    return shifts
+
+
+def _best_split(logs: Sequence[float], before: float, after: float) -> int:
+    """Place a known step. A noisy run cannot show that there is one, but it does show where."""
+    gains = accumulate(abs(log - before) - abs(log - after) for log in logs[:-1])
+    return min(enumerate(gains, start=1), key=lambda split: split[1])[0]
 
 
 def _deviation(logs: Sequence[float]) -> float:

@@ -51,6 +51,7 @@ WORSE = {
     "another program fails": ([result("crash", "a")], [result("crash", "b")], "1 added-failing"),
     "no case is in common": (FIVE, [result(program=name) for name in "xy"], "5 mostly-removed"),
     "compiling takes longer": (costing(), costing(seconds=200), "1 compiles-slower"),
+    "a larger compile takes twice as long": (costing(), costing(4, 320), "1 compiles-slower"),
     "compiling takes more memory": (costing(), costing(memory=4000), "1 compiles-in-more-memory"),
     "running takes more memory": (costing(), costing(peak=100), "1 more-memory"),
     "loading takes longer": (costing(), costing(load=500), "1 loads-slower"),
@@ -102,10 +103,16 @@ def test_each_cost_has_its_opposite():
     ]
 
 
+@pytest.mark.parametrize("factor", [2.2, 1 / 2.2])
+def test_what_a_shared_core_can_do_to_cpu_time_is_no_change_of_cost(factor):
+    after = costing(seconds=2 * factor, load=200 * factor)
+    assert diff_reports(report(*costing()), report(*after)).changes == []
+
+
 def test_a_stated_list_means_what_it_says():
     dropped = [*FIVE[1:], result("ran", "a")]
     assert [gate(FIVE, dropped, [kind]).exit_status for kind in ("broke", "different")] == [0, 1]
-    assert gate(costing(), costing(seconds=3.5), ["compiles-slower"]).exit_status == 1
+    assert gate(costing(), costing(3.5, 320), ["compiles-slower"]).exit_status == 1
     assert gate(FIVE, FIVE[:1], []).exit_status == 0
 
 

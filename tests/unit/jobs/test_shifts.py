@@ -46,6 +46,7 @@ def test_a_large_step_is_reported_from_its_first_job_on(slow, is_confirmed):
     ("levels", "noisy", "starts"),
     [
         ([1] * 10 + [10] * 6, [10], [10]),
+        ([1] * 10 + [1.5] * 10, [8, 9, 10, 11], [10]),
         ([1] * 10 + [100] * 10, range(10, 20), [10]),
         ([1] * 5 + [10] * 2, range(7), [5]),
         ([1] * 10 + [4] * 10, range(10, 20), []),

@@ -305,9 +305,8 @@ class Attempt:
         self._laid_out.clear()
         while self._children:
             kind, child = self._children.popitem()
-            child.uses += not isinstance(
-                self.order.request, DeviceCheckRequest
-            )  # That leaves it sound.
+            if not isinstance(self.order.request, DeviceCheckRequest):  # That leaves it sound.
+                child.uses += 1
             if keeps_children and not (after_failure and kind.name == RUNNER):
                 self.pool.give_back(kind, child)
             else:
