@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -101,7 +102,7 @@ def metrics_of(
         found = {"cosine": 1.0, "psnr": HIGHEST_PSNR, "outliers": 0.0, "scale": 0.0}
     else:
         with np.errstate(all="ignore"):
-            found = _worst(*(_by_rows(got, want, rtol, atol, each) for each in (_HEAVIEST, np.inf)))
+            found = _by_rows(got, want, rtol, atol)
     if not found or not all(map(math.isfinite, found.values())):
         return None
     if want.size < 2:  # The cosine of one number says nothing but its sign.
@@ -224,14 +225,12 @@ def _worst(one: dict[str, float] | None, other: dict[str, float] | None) -> dict
     }
 
 
-def _by_rows(
-    got: Array, want: Array, rtol: float, atol: float, heaviest: float
-) -> dict[str, float] | None:
+def _by_rows(got: Array, want: Array, rtol: float, atol: float) -> dict[str, float] | None:
     """The metrics other than `top_k`, in a way that leaves a fault nowhere to hide.
 
-    Both sides lose the expected row's median, so a shared offset does not pass for agreement.
-    Values above `heaviest` times the scale are scaled down on both sides, so that they do not
-    outweigh the others. None if a mask is off.
+    Both sides lose the expected row's median, so a shared offset does not pass for agreement. Where
+    large values could outweigh the others, it also measures with those scaled down, and takes the
+    worse. None if a mask is off.
     """
     sizes = _sorted_sizes(in_chunks(want), want.size)
     unmasked = _without_masks(sizes)
@@ -248,7 +247,25 @@ def _by_rows(
     are_probabilities = sizes[-1] <= 1 and not any(
         (widen(each).real < 0).any() for each in in_chunks(want)
     )
-    heaviest = np.inf if are_probabilities else heaviest
+    height = max(float(unmasked[-1]) / unit, 1.0)
+    measure = partial(_weighted, got, want, rtol, atol, _RowScale(unit, height, masks_above))
+    if are_probabilities or spread[-1] <= _HEAVIEST * unit:
+        return measure(np.inf)
+    return _worst(measure(_HEAVIEST), measure(np.inf))
+
+
+class _RowScale(NamedTuple):
+    unit: float
+    height: float
+    """The largest value that is no mask, in units."""
+    masks_above: float
+
+
+def _weighted(
+    got: Array, want: Array, rtol: float, atol: float, scale: _RowScale, heaviest: float
+) -> dict[str, float] | None:
+    """Measure with the values above `heaviest` units scaled down on both sides."""
+    unit, height, masks_above = scale
 
     cosine, worst_error, top, bottom = 1.0, 0.0, -np.inf, np.inf
     got_total = want_total = worst_share = 0.0
@@ -282,7 +299,7 @@ def _by_rows(
         outliers += int(np.count_nonzero(is_outlier))
         worst_share = shares[(shares > 0.5) & (cosines < _UNLIKE)].max(initial=worst_share)
 
-    peak = min(max(top - bottom, 1.0), max(float(unmasked[-1]) / unit, 1.0))
+    peak = min(max(top - bottom, 1.0), height)
     psnr = 20 * np.log10(peak) - 10 * np.log10(worst_error)
     ratio = np.sqrt(got_total / want_total)
     return {

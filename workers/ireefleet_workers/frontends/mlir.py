@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet_jobs.base.text import decode_text, encoding_of
-from ireefleet_workers.base.diagnostics import compiler_problem
 from ireefleet_workers.frontends import Conversion, Converted, Frontend
 from ireefleet_workers.runner.wire import Header, RefusedError
 
@@ -47,6 +46,8 @@ def parsed(path: Path, context: Any = None) -> Iterator[Any]:
         try:
             module = ir.Module.parseFile(str(path))
         except ir.MLIRError as error:
+            from ireefleet_workers.base.diagnostics import compiler_problem  # It loads pydantic.
+
             problem = compiler_problem(str(error).replace(f"{path.parent}/", ""))
             raise RefusedError(problem, cause=problem) from None
         yield module
