@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TextIO
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -48,7 +48,14 @@ class TextTable:
         self._optional = optional
         self._notes = notes
 
-    def laid_out(self, width: int | None) -> Table:
+    def padded(self) -> Text:
+        """Line up the columns for a pipe. Rich's layout would take a second for 1,500 rows."""
+        columns = [[heading, *map(str, cells)] for heading, cells in self._columns.items()]
+        widths = [max(map(cell_len, column)) + _GAP for column in columns]
+        rows = ("".join(map(set_cell_size, row, widths)) for row in zip(*columns, strict=True))
+        return Text("\n".join(rows))
+
+    def laid_out(self, width: int) -> Table:
         columns = dict(self._columns)
         widths = {
             heading: max(len(heading), *(cell_len(each.plain) for each in cells))
@@ -56,11 +63,7 @@ class TextTable:
         }
         notes = {}
         for heading in (*self._notes, *self._optional):
-            if (
-                width
-                and heading in columns
-                and sum(widths[e] + _GAP for e in columns) > width + _GAP
-            ):
+            if heading in columns and sum(widths[each] + _GAP for each in columns) > width + _GAP:
                 notes[heading] = columns.pop(heading)
         widest = max(columns, key=widths.__getitem__, default="")
         for heading in filter(notes.__contains__, self._notes):
@@ -103,8 +106,10 @@ def _print(rendered: Rendered, console: Console, width: int | None) -> None:
     for part in rendered:
         if isinstance(part, ByStream):
             _print(part.in_a_terminal() if width else part.in_a_pipe(), console, width)
-        elif isinstance(part, TextTable):
+        elif isinstance(part, TextTable) and width:
             console.print(part.laid_out(width))
+        elif isinstance(part, TextTable):
+            console.print(part.padded(), soft_wrap=True)
         else:
             text = printable(part.text)
             console.print(Text(fitted(text, width) if width else text, part.style), soft_wrap=True)
