@@ -177,6 +177,8 @@ def confinement(suite, config, listing, chosen, scratch, _runner):
     for mode, run in runs.items():
         cost, changed = run.seconds / runs["off"].seconds - 1, found["off"] - found[mode]
         print(f"Confinement {mode}: {run.seconds:.1f} s, {cost:+.1%}, {len(changed)} differ")
+        for each in sorted(found[mode] - found["off"]):
+            print("  It has", *each)
     ratio = 2 * runs["default"].seconds / (runs["off"].seconds + runs["off again"].seconds)
     print(f"Confinement takes {ratio:.3f}× the mean time of the two runs without it")
     return sum(len(found["off"] ^ each) for each in found.values())
