@@ -80,7 +80,10 @@ class DeviceHealth:
 
     @property
     def is_rechecking(self) -> bool:
-        """Whether a device that came in quarantine may be about to leave it."""
+        """Whether a device that came in quarantine, or unreached, may be about to enter service."""
+        checked = (self._records[device_id] for device_id, _ in self._running.values())
+        if any(record.is_new and "unreached" in record.device.facts for record in checked):
+            return True
         records = (self._records[each] for each in self._quarantined & self._records.keys())
         return any(not (record.faults or record.unfinished) for record in records)
 

@@ -40,6 +40,8 @@ def board(tmp_path_factory):
 def fleet(board):
     (attach := board.folder / "boards.toml").write_text(board.entry(cache="8MiB"))
     with Fleet(home=board.folder / "fleet", attach=attach) as fleet:
+        # On a busy machine, its emulated tools may take longer than a node waits as it starts.
+        eventually(lambda: "unreached" not in status_of(fleet).facts, 300, pause=1)
         yield fleet
 
 

@@ -3,10 +3,11 @@ from stage import COMPILED, IMPORTED, VMVX, Stage, node
 from support import adds, job_of, only
 
 from ireefleet.executors.events import NodeJoined, NodeLeft, NodesProbed, OrderReplied
+from ireefleet.scheduler.engine import SchedulerEngine
 from ireefleet.scheduler.retries import MOST_LOSSES
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.protocol.building import Compiled
-from ireefleet_jobs.protocol.running import Verified
+from ireefleet_jobs.protocol.running import DeviceChecked, Verified
 from ireefleet_jobs.protocol.tasks import Reply
 from ireefleet_jobs.results.report import Output
 
@@ -235,3 +236,24 @@ def test_a_retry_runs_only_what_failed_and_keeps_its_history(stage, store, submi
     stage.answer(again, Verified(compared=True))
     assert [result.outcome for result in store.views.report(job).results] == ["passed"] * 2
     assert "timeout" in [attempt.outcome for attempt in store.records.attempts_of_job(job)]
+
+
+def test_a_job_waits_for_the_first_check_of_a_device_that_was_slow_to_answer(store, submit):
+    (device,) = node().devices
+    slow = node(devices=(device.replace(facts={"unreached": "It has not answered yet."}),))
+    job = submit(job_of(adds(1.0), target=VMVX))
+    engine = SchedulerEngine(store, store.leases.acquire("test"), for_server=True)
+    events, usual = [NodeJoined(slow), NodesProbed()], {"import": IMPORTED, "compile": COMPILED}
+    checks = []
+    for now in range(8):
+        orders = [order for _, order in engine.run_pass(events, now).orders]
+        checks += [each for each in orders if each.request.step not in usual]
+        events = [
+            OrderReplied(each.id, Reply(answer=usual[each.request.step]), [])
+            for each in orders
+            if each not in checks
+        ]
+    assert not store.views.state(job).is_finished
+    found = OrderReplied(checks[0].id, Reply(answer=DeviceChecked(found=device)), [])
+    ((_, order),) = engine.run_pass([found], 8).orders
+    assert order.job == job
