@@ -27,6 +27,8 @@ TENSORS = ("ireefleet_workers.attempts.tensors",)
 IN_CHILDREN = {
     "import": FRONTENDS,
     "reference": FRONTENDS + TENSORS,
+    "prepare": FRONTENDS,
+    "interpret": FRONTENDS + TENSORS,
     "outline": FRONTENDS,
     "cut": FRONTENDS + TENSORS,
     "compare": TENSORS,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         SpecError,
         UnauthorizedError,
         UnavailableError,
+        VerificationError,
         WaitTimeoutError,
     )
     from ireefleet_jobs.base.faults import Fault, Owner
@@ -44,11 +45,13 @@ if TYPE_CHECKING:
         FailureGroup,
         JobState,
         JobSummary,
+        ModelAnswer,
         Output,
         Progress,
         Report,
         Result,
         RunCost,
+        SampleSummary,
         Span,
         Timing,
         Trend,
@@ -76,13 +79,14 @@ __all__ = [  # noqa: RUF022
     "Report", "Result", "Output", "Outcome", "Step", "Trend", "FailureGroup", "CompileCost",
     "RunCost", "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
     "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord", "Fault", "Owner",
-    "Explanations", "Explanation", "Culprit", "Drift", "Metrics",
+    "Explanations", "Explanation", "Culprit", "Drift", "Metrics", "ModelAnswer", "SampleSummary",
     "Diff", "Change", "ChangeKind", "Difference", "Gate", "CaseHistory", "CaseRun", "Onset",
     # The fleet itself.
     "Webhook",
     "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",
     "FleetError", "RequestError", "SpecError", "NotFoundError", "UnavailableError",
     "WaitTimeoutError", "UnauthorizedError", "ForbiddenError", "ConflictError", "JobFailedError",
+    "VerificationError",
 ]  # fmt: skip
 
 _HOMES = (

@@ -80,6 +80,10 @@ class JobFailedError(FleetError):
         self.report = report
 
 
+class VerificationError(JobFailedError, AssertionError):
+    """`Fleet.verify` has found a wrong answer, a failure, or nothing to compare with."""
+
+
 class SpecError(RequestError):
     """A job spec is wrong at one place."""
 

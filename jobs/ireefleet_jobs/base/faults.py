@@ -130,9 +130,11 @@ class Failure(Value):
     """The index of the first call that gave wrong outputs."""
     location: Location | None = None
     operation: str = ""
-    """The operation of PyTorch's that a diagnostic is about, such as `aten.diff`."""
+    """The source's operation that a diagnostic is about, such as `aten.diff` or `onnx.Pad`."""
     compiler_pass: str = ""
     """The pass in which the compiler died by a signal. With damaged memory, only that repeats."""
+    precedes_calls: bool = False
+    """The module did not load, so its inputs have no part in that."""
     in_used_child: bool = False
     """It was seen in a process that had run other work, which may be what broke it."""
 

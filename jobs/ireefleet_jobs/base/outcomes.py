@@ -8,6 +8,8 @@ class Step(StrEnum):
 
     INSTALL = "install"
     IMPORT = "import"
+    PREPARE = "prepare"
+    """Turns samples, such as sentences, into tensors."""
     REFERENCE = "reference"
     """It runs after the compile but is listed before it, as its failure says nothing of that."""
     PROBE = "probe"
@@ -19,6 +21,8 @@ class Step(StrEnum):
     """A second call of a compiler that crashed, for MLIR's own reproducer."""
     VERIFY = "verify"
     COMPARE = "compare"
+    INTERPRET = "interpret"
+    """Puts outputs in the model's own terms, such as a label."""
     BENCHMARK = "benchmark"
     OUTLINE = "outline"
     """Lists a program's operations. This step and the next two serve to explain a failure."""

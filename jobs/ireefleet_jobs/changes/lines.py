@@ -23,7 +23,7 @@ from ireefleet_jobs.spec.labels import PULL_REQUEST, RUN
 REMEMBERED_RUNS = 8
 """How far back a run can show a case to be flaky."""
 _BY_URGENCY = (Trend.NEW, Trend.DIFFERENT, Trend.FIXED, Trend.KNOWN, None)
-_OF_THE_ENVIRONMENT = (Step.INSTALL, Step.IMPORT, Step.REFERENCE)
+_OF_THE_ENVIRONMENT = (Step.INSTALL, Step.IMPORT, Step.PREPARE, Step.REFERENCE)
 """These steps read packages and files that no fingerprint covers, and which may be mended."""
 _NOT_OF_THE_CASE = (*NO_VERDICT, Outcome.SKIPPED, Outcome.DISAGREED)
 """These outcomes depend on the rest of their job."""

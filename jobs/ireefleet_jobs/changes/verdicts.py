@@ -15,6 +15,7 @@ _SHALLOW = (Outcome.IMPORTED, Outcome.COMPILED)
 _STEPS_AS_RUN = (
     Step.INSTALL,
     Step.IMPORT,
+    Step.PREPARE,
     Step.COMPILE,
     Step.REFERENCE,
     Step.VERIFY,

@@ -13,7 +13,8 @@ from ireefleet_jobs.devices.inventory import CodeTarget, Device, KnownArch, Need
 from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.iree.flags import input_phase_flags, type_conversions
 from ireefleet_jobs.planning.context import BuildContext
-from ireefleet_jobs.planning.flow import FallbackNote, FindPlacements, Flow, FoundPlacements
+from ireefleet_jobs.planning.dynamic import needing_fixed_sizes
+from ireefleet_jobs.planning.flow import FallbackNote, FindPlacements, Flow, FoundPlacements, gather
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.building import (
     Compiled,
@@ -29,13 +30,14 @@ from ireefleet_jobs.protocol.building import (
 from ireefleet_jobs.protocol.calls import BoundCall, Execution, PinnedFunction
 from ireefleet_jobs.protocol.running import VerifyRequest
 from ireefleet_jobs.protocol.tasks import FinishedTask, Request, TaskSpec
-from ireefleet_jobs.resolve.job import Model
+from ireefleet_jobs.resolve.job import InputTypes, Model
 from ireefleet_jobs.spec.frontends import Route
 from ireefleet_jobs.tensors.signatures import Function
 
 A = TypeVar("A", Imported, Compiled)
 
 _MOST_DECOMPOSED = 8
+_TRIAL_TRACES = 2
 _COMPILER_BYTES = 384 << 20
 """About what the compiler takes for a small program. It holds a large one many times over."""
 _LARGEST_SHARED = 16 << 20
@@ -181,7 +183,11 @@ def compile_with(
     compiled = done.answer
     pending = build.pending.after(done).noting(compile=compiled.cost)
     if not compiled.failure:
-        pending = pending.noting(artifact=compiled.digest)
+        pending = pending.noting(
+            artifact=compiled.digest,
+            pinned_to=imported.pinned_to or None,
+            weights_size=imported.parameters_size or None,
+        )
     # A build folder may know more than the installed release, which has read its source for it.
     if imported.failure and imported.failure.code is Fault.BAD_SOURCE and not context.target.build:
         compiled = _blaming_the_source(compiled)
@@ -296,6 +302,8 @@ def try_fallbacks(
         build = replace(build, pending=build.pending.but(fallback=number))
         if not build.failure and route is Route.DECOMPOSED:
             return build
+        if not build.failure and is_dynamic and context.program.model.dynamic:
+            return stock.failing(needing_fixed_sizes(stock.failure))
         if not build.failure:
             shapes = "+".join(str(type) for pin in pins for type in pin.inputs)
             warning = (
@@ -309,6 +317,49 @@ def try_fallbacks(
         pending = pending.but(task_ids=build.pending.task_ids)
         failure = failure.followed_by(f"The {route} route failed too: {build.failure.summary}")
     return replace(stock, pending=pending).failing(failure)
+
+
+def can_trace_again(context: BuildContext, build: ModelBuild) -> bool:
+    """Whether a failed model is traced for open sizes, and might work for one case's own."""
+    model, failure = context.program.model, build.failure
+    is_refused = failure and failure.outcome in (Outcome.ERROR, Outcome.CRASH)
+    if not (is_refused and model.is_traced_here):
+        return False
+    return bool(build.compiled) if model.dynamic else len(model.input_types) > 1
+
+
+def trace_alone(
+    context: BuildContext, failed: ModelBuild, own: tuple[InputTypes, ...], device: Device | None
+) -> Flow[ModelBuild]:
+    """Trace a model for one case's types, since no one module serves all of its cases."""
+    assert failed.failure
+    model, pending = context.program.model, failed.pending
+
+    def traced_for(types: Sequence[InputTypes]) -> Flow[ModelBuild]:
+        fixed = model.replace(input_types=tuple(types), dynamic=False)
+        alone = replace(context, program=context.program.replace(model=fixed))
+        return build_module(alone, pending, (), device)
+
+    if model.dynamic:
+        fixed = yield from traced_for(model.input_types[:1])
+        return failed if fixed.failure else failed.failing(needing_fixed_sizes(failed.failure))
+    # Two sets of types stand for the rest, so that a broken model is not tried for hundreds.
+    trials = model.input_types[:_TRIAL_TRACES]
+    if not any(types in trials for types in own):
+        tried = yield from gather([traced_for([types]) for types in trials])
+        if all(each.failure for each in tried):
+            return failed
+    build = yield from traced_for(own)
+    if build.failure:
+        return build
+    types = (each.values() if isinstance(each, dict) else each for each in own)
+    shapes = shorten("+".join(str(type) for each in types for type in each), 80)
+    warning = (
+        f"No one module serves all the cases, since that failed at {failed.step}, so each set of "
+        f"sizes has its own. {failed.failure.summary}"
+    )
+    pending = build.pending.noting(warning, shapes=shapes)
+    return replace(build, pending=pending.but(fallback=len(context.frontend.fallbacks) + 1))
 
 
 def _decompose(
@@ -332,7 +383,8 @@ def _decompose(
 
 def _refused_by(build: ModelBuild) -> str:
     """Give the operation of PyTorch's that the compiler's diagnostic is about, if any."""
-    return build.failure.operation if build.compiled and build.failure else ""
+    operation = build.failure.operation if build.compiled and build.failure else ""
+    return operation if operation.startswith("aten.") else ""
 
 
 def _import(

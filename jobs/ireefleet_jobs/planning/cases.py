@@ -1,55 +1,66 @@
-"""A program's cases against its functions: default cases and inputs, and the signature check."""
+"""A program's cases against its functions: the cases that we add, and the signature check."""
 
-import ast
-import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
 from ireefleet_jobs.base.errors import InputError, suggest
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.planning.inputs import default_inputs, in_order, resized_inputs
 from ireefleet_jobs.protocol.calls import BoundCall
-from ireefleet_jobs.resolve.job import JobCall, JobCase, JobProgram
+from ireefleet_jobs.resolve.job import JobCall, JobCase, JobProgram, SizeCheck
 from ireefleet_jobs.results.pairing import UNNAMED
 from ireefleet_jobs.tensors.literals import parse_values
-from ireefleet_jobs.tensors.signatures import AllowedSizes, Argument, Function
+from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import (
     BareNumber,
     GivenTensor,
-    GivenTensors,
     IgnoredOutput,
     LiteralTensor,
     Tensor,
-    drawn,
 )
 from ireefleet_jobs.tensors.types import TensorType
 
 DYNAMIC_SIZES = (2, 5)
 """Not 1, which broadcasts and so hides mistakes."""
-_IMAGE_SCALE = 16
-"""A dynamic height or width of 2 would not get through a few convolutions."""
-_LONGEST_EXPRESSION = 200
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-}
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "floor": lambda value: value // 1,
-    "ceiling": lambda value: -(-value // 1),
-    "min": min,
-    "max": max,
-}
 
 
 def cases_of(program: JobProgram, functions: Sequence[Function]) -> Collection[JobCase]:
-    """The stated cases, or else the default ones."""
-    return program.cases or [
-        case for function in functions for case in _default_cases(program, function)
+    """List the stated cases or else the default ones, and those that check dynamic sizes."""
+    if not program.model.dynamic:
+        return program.cases or [c for each in functions for c in _default_cases(program, each)]
+    cases = list(program.cases)
+    for function in functions:
+        if function.is_dynamic:
+            cases += size_checks(program, function)
+        elif not program.cases:
+            cases += _default_cases(program, function)
+    return cases
+
+
+def size_checks(program: JobProgram, function: Function) -> list[JobCase]:
+    """Make the cases that call a function at small, odd and large sizes."""
+    calls = (c for case in program.cases for c in case.calls if c.function in (None, function.name))
+    like = next((call.inputs for call in calls if _has_fitting_inputs(call, function)), None)
+    axes = program.model.dynamic if isinstance(program.model.dynamic, dict) else None
+    checks = (SizeCheck(kind=kind, like=like, axes=axes) for kind in ("small", "odd", "large"))
+    first = next(iter(program.cases), None)
+    return [
+        JobCase(
+            name=f"{function.name}[{check.kind}]",
+            calls=(JobCall(function=function.name, size_check=check),),
+            tolerance=first.tolerance if first else program.tolerance,
+            reference=program.reference,
+            benchmark=None if first else program.benchmark,
+        )
+        for check in checks
     ]
+
+
+def _has_fitting_inputs(call: JobCall, function: Function) -> bool:
+    try:
+        return call.inputs is not None and bool(_bind(call, [function], ()))
+    except InputError:
+        return False
 
 
 def with_names(cases: Collection[JobCase], functions: Sequence[Function]) -> Iterator[JobCase]:
@@ -102,12 +113,12 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
     try:
         if call.inputs is None and call.expect is not None and function.inputs:
             raise InputError("the case has `expect` but no `inputs`")
-        given = (
-            tuple(default_inputs(function, call.dynamic_size))
-            if call.inputs is None
-            else call.inputs
-        )
-        ordered = _in_order(given, function.inputs, "input")
+        given = call.inputs
+        if call.size_check:
+            given = tuple(resized_inputs(function, call.size_check))
+        elif given is None:
+            given = tuple(default_inputs(function, call.dynamic_size))
+        ordered = in_order(given, function.inputs, "input")
         if len(ordered) != len(function.inputs):
             raise InputError(
                 f"{counted(len(ordered), 'input')} given, {len(function.inputs)} taken"
@@ -118,7 +129,7 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
         _check_named_sizes(inputs, function.inputs)
         expect = None
         if call.expect is not None:
-            outputs = _in_order(call.expect, function.outputs, "output")
+            outputs = in_order(call.expect, function.outputs, "output")
             declared = (*function.outputs, *[Argument()] * len(outputs))
             expect = tuple(
                 each if isinstance(each, IgnoredOutput) else _typed(each, argument)
@@ -155,22 +166,6 @@ def _check_named_sizes(inputs: Sequence[Tensor], arguments: Sequence[Argument]) 
                 )
 
 
-def _in_order(
-    given: GivenTensors, arguments: Sequence[Argument], noun: str
-) -> Sequence[GivenTensor]:
-    if not isinstance(given, dict):
-        return given
-    names = [argument.name for argument in arguments]
-    if not all(names):
-        raise InputError(f"the {noun}s have no names, so they must be given as a list")
-    for name in given:
-        if name not in names:
-            raise InputError(f"there is no {noun} '{name}'. {suggest(name, names)}".rstrip("?"))
-    if missing := [name for name in names if name not in given]:
-        raise InputError(f"{noun} '{missing[0]}' is not given")
-    return [given[name] for name in names]
-
-
 def _typed(tensor: GivenTensor, argument: Argument) -> Tensor:
     """Let the signature settle what the spelling left open: a number's type, an integer's sign."""
     if isinstance(tensor, IgnoredOutput):
@@ -197,76 +192,3 @@ def _check_input(
 def misfit(problem: InputError) -> Failure:
     """Describe what `bind_case` has refused."""
     return Failure.of(Fault.REFUSED, str(problem), cause="the case does not fit its function")
-
-
-def default_inputs(function: Function, dynamic_size: int) -> Iterator[Tensor]:
-    named = _sizes_by_name(function, dynamic_size)
-    for index, argument in enumerate(function.inputs):
-        if argument.example:
-            yield argument.example
-            continue
-        if argument.type is None:
-            raise InputError(f"the type of input {index} is unknown, so `inputs` must be given")
-        shape = tuple(
-            _size_of(argument, axis, dynamic_size, named) if size is None else size
-            for axis, size in enumerate(argument.type.shape)
-        )
-        dtype = argument.type.dtype
-        if argument.quantized and dtype.is_exact:
-            low = -(1 << dtype.bits - 1) if dtype.kind == "int" else 0
-            yield drawn(TensorType(shape, dtype), index, low, low + (1 << dtype.bits))
-        else:
-            yield drawn(TensorType(shape, dtype), index)
-
-
-def _sizes_by_name(function: Function, dynamic_size: int) -> dict[str, int]:
-    """Choose one size for each named dimension: the largest that any of its places would get."""
-    sizes: dict[str, int] = {}
-    for argument in function.inputs:
-        for axis, name in enumerate(argument.dims):
-            if name:
-                sizes[name] = max(sizes.get(name, 0), _usual_size(argument, axis, dynamic_size))
-    return sizes
-
-
-def _size_of(argument: Argument, axis: int, dynamic_size: int, named: Mapping[str, int]) -> int:
-    usual = _usual_size(argument, axis, dynamic_size)
-    if argument.sizes or not (name := argument.dims[axis] if argument.dims else ""):
-        return usual
-    try:
-        size = int(_value_of(_parsed(name), lambda symbol: named.get(symbol, dynamic_size)))
-    except (ValueError, SyntaxError, TypeError, ArithmeticError):
-        size = 0
-    return size if size > 0 else named[name]  # Else it is a name, such as `batch-size`.
-
-
-def _usual_size(argument: Argument, axis: int, dynamic_size: int) -> int:
-    assert argument.type
-    allowed = argument.sizes[axis] if argument.sizes else AllowedSizes()
-    usual = AllowedSizes()
-    if (allowed.first, allowed.step) != (usual.first, usual.step):
-        size = allowed.first + allowed.step * (dynamic_size - usual.first)
-    else:
-        size = dynamic_size * (_IMAGE_SCALE if axis and len(argument.type.shape) == 4 else 1)
-    return size if allowed.most is None else min(size, allowed.most)
-
-
-@lru_cache(maxsize=1024)
-def _parsed(text: str) -> ast.expr:
-    if len(text) > _LONGEST_EXPRESSION:
-        raise ValueError(text)
-    return ast.parse(text.strip(), mode="eval").body
-
-
-def _value_of(node: ast.expr, size_of: Callable[[str], int]) -> Any:
-    """Work out a size such as `2*n` or `past + seq`, without running any code."""
-    match node:
-        case ast.Name(name):
-            return size_of(name)
-        case ast.Constant(int(number)):
-            return number
-        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            return _OPERATORS[type(op)](_value_of(left, size_of), _value_of(right, size_of))
-        case ast.Call(ast.Name(name), arguments) if name.lower() in _FUNCTIONS:
-            return _FUNCTIONS[name.lower()](*(_value_of(each, size_of) for each in arguments))
-    raise ValueError(node)

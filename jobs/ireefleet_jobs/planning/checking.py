@@ -20,6 +20,7 @@ from ireefleet_jobs.planning.flow import (
     Verdict,
 )
 from ireefleet_jobs.planning.references import has_random_inputs, needs_for, right_outputs
+from ireefleet_jobs.planning.samples import wants_answer, with_answer
 from ireefleet_jobs.planning.timing import timed_verdict
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.building import Compiled
@@ -73,12 +74,14 @@ def check_case(
     doubt = answers.doubt if answers else None
     proves_nothing = bool(doubt and doubt.is_fatal)
     is_old_tool = has_old_comparison(context.target.toolchain)
+    keeps_outputs = context.job.keep_outputs or proves_nothing
+    has_answer = wants_answer(context, calls)
     request = build.verify_request(
         context,
         calls,
         pending.run_name,
         tolerance=case.tolerance.under(context.target.thresholds, is_old_tool=is_old_tool),
-        keep_outputs=context.job.keep_outputs or proves_nothing,
+        keep_outputs=keeps_outputs or has_answer,
     )
     task = context.task(request, pending.label, needs, fallback_needs)
     task = replace(task, device_memory=_least_memory(build.compiled, calls))
@@ -90,6 +93,10 @@ def check_case(
         wrong_outputs=list(verified.answer.wrong_outputs),
         unchecked_outputs=list(verified.answer.unchecked_outputs),
     )
+    if has_answer:
+        pending = yield from with_answer(context, pending, calls[0], verified.answer.outputs)
+        if not (keeps_outputs or verified.answer.failure):
+            pending = pending.noting(outputs=[])
     if failure := verified.answer.failure:
         failure = failure if answers else _owning_up_to_inputs(failure, calls)
         if verified.answer.is_flaky:  # A pass on a peer would prove nothing about this device.
@@ -129,7 +136,7 @@ def _unproven(doubt: Doubt, calls: Sequence[BoundCall]) -> str:
 def _owning_up_to_inputs(failure: Failure, calls: Sequence[BoundCall]) -> Failure:
     """Add to a failure that the inputs were ours, since those may be what is wrong."""
     ours = [call.input_types for call in calls if call.are_inputs_ours]
-    if not ours or failure.outcome not in (Outcome.ERROR, Outcome.CRASH):
+    if not ours or failure.precedes_calls or failure.outcome not in (Outcome.ERROR, Outcome.CRASH):
         return failure
     advice = (
         f"The inputs were ours: random values of {ours[0]}. Give `inputs` that fit the program."

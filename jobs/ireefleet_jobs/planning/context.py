@@ -1,6 +1,7 @@
 """What the flows of one program on one target share, and the choice of their software."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import Step
@@ -12,6 +13,7 @@ from ireefleet_jobs.protocol.building import Compiled
 from ireefleet_jobs.protocol.tasks import Request, TaskSpec
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget
 from ireefleet_jobs.spec.frontends import FRONTENDS, FrontendInfo
+from ireefleet_jobs.spec.samples import ModelTask
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class BuildContext:
     on_demand: Toolchain | None = None
     """The toolchain, if no node has it as its own. `compiler` is then empty, and so is `toolchain`,
     except for a build folder: there it is the installed release, whose importers are used."""
+    model_task: ModelTask | None = None
+    """What the model's outputs mean, once its preprocessor has said."""
+    sample_warnings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By the names of their cases."""
 
     @property
     def frontend(self) -> FrontendInfo:
@@ -83,6 +89,15 @@ class BuildContext:
             priority=self.job.priority,
             ignores_cache=not self.job.cache,
         )
+
+
+def find_framework(context: BuildContext, frontend: str) -> Flow[dict[str, str] | Failure]:
+    """Find the software of a frontend, which need not be the program's own."""
+    if frontend in context.framework:
+        return context.framework
+    needs = Needs(software=((frontend, ""),))
+    found: FoundPlacements = yield FindPlacements(needs, context.program.limits.device_timeout)
+    return found.lack or {frontend: found.usual_software(frontend)[frontend]}
 
 
 def choose_software(

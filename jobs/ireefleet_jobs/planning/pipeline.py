@@ -1,8 +1,9 @@
 """The way of one program to one target: which modules to build, and where their cases run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.faults import Failure, Fault
@@ -10,14 +11,17 @@ from ireefleet_jobs.base.outcomes import Outcome, Step
 from ireefleet_jobs.devices.inventory import Device, Needs
 from ireefleet_jobs.planning.building import (
     ModelBuild,
+    can_trace_again,
     compile_for,
     has_fallback,
     import_stock,
+    trace_alone,
     try_fallbacks,
 )
-from ireefleet_jobs.planning.cases import bind_case, cases_of, misfit
+from ireefleet_jobs.planning.cases import bind_case, cases_of, misfit, size_checks
 from ireefleet_jobs.planning.checking import check_case
 from ireefleet_jobs.planning.context import BuildContext, choose_software
+from ireefleet_jobs.planning.dynamic import unmet_contract, with_usual_sizes
 from ireefleet_jobs.planning.flow import (
     FindPlacements,
     Flow,
@@ -25,19 +29,23 @@ from ireefleet_jobs.planning.flow import (
     ForkCases,
     FoundPlacements,
     Position,
+    Verdict,
 )
 from ireefleet_jobs.planning.references import request_reference
+from ireefleet_jobs.planning.samples import unusable_sample, with_samples_prepared
 from ireefleet_jobs.planning.timing import ranked
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.building import Compiled, ImportRequest, InstallRequest
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.running import ReferenceRequest
 from ireefleet_jobs.protocol.tasks import Answer, FinishedTask
-from ireefleet_jobs.resolve.job import Bundling, Job, JobProgram, JobTarget
+from ireefleet_jobs.resolve.job import Bundling, Job, JobCase, JobProgram, JobTarget
+from ireefleet_jobs.resolve.programs import input_types_of
 from ireefleet_jobs.tensors.signatures import Function
 
 _MOST_MOVES = 3
 _STRANDED = (Fault.NO_DEVICE, Fault.DEVICE_GONE)
+_NEARER_SIZES = "The reference refuses the sizes that were tried first, so it got more usual ones."
 _LIT_CHECKS = (
     "Its `// RUN:` and `// CHECK:` lines are not evaluated, so a wrong result would go unseen. "
     "State a case, as with --function, --input and --expect, or pass --compile-only."
@@ -81,7 +89,24 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
             pending = pending.noting(
                 f"It was imported by the installed {installed}: a build folder has no importers."
             )
-        yield from Pipeline(context).run(pending)
+        yield from _prepare_and_run(context, pending)
+
+
+def _prepare_and_run(context: BuildContext, pending: PendingResult) -> Flow[None]:
+    if context.program.preprocessor:
+        prepared = yield from with_samples_prepared(context, pending)
+        if isinstance(prepared, tuple):
+            yield from _fail_all_results(context.job, prepared[0], Step.PREPARE, prepared[1])
+            return
+        context = prepared
+        pending = pending.but(program=context.program)
+    cases = context.program.cases
+    if cases and all(map(unusable_sample, cases)):  # There is nothing to compile it for.
+        failure = unusable_sample(next(iter(cases)))
+        assert failure
+        yield from _fail_all_results(context.job, pending, Step.PREPARE, failure)
+        return
+    yield from Pipeline(context).run(pending)
 
 
 def _fail_all_results(
@@ -91,9 +116,15 @@ def _fail_all_results(
     failure: Failure,
     functions: Sequence[Function] = (),
 ) -> Flow[None]:
-    """Give the failure to every result that lies beyond this point."""
+    """Give the failure to every result that lies beyond this point, unless it has its own."""
     for each in pending.per_result(job, functions):
-        yield each.failed(step, failure)
+        yield _without_sample(each) or each.failed(step, failure)
+
+
+def _without_sample(pending: PendingResult) -> Verdict | None:
+    """Give the verdict on a case whose sample cannot be read."""
+    failure = unusable_sample(pending.case)
+    return pending.failed(Step.PREPARE, failure) if failure else None
 
 
 class Pipeline:
@@ -108,7 +139,10 @@ class Pipeline:
 
     def run(self, pending: PendingResult) -> Flow[None]:
         build = yield from import_stock(self.context, pending)
-        if self.job.import_only or (build.failure and not self._survives_failed_import(build)):
+        dynamic = self.context.program.model.dynamic
+        if build.functions and (unmet := unmet_contract(dynamic, build.functions)):
+            yield from _fail_all_results(self.job, build.pending, Step.IMPORT, unmet)
+        elif self.job.import_only or (build.failure and not self._survives_failed_import(build)):
             yield from self._use_or_fall_back(build, None)
         elif self.context.frontend.name == "vmfb":
             yield from self._use_ready_module(build)
@@ -128,7 +162,15 @@ class Pipeline:
         """Reading MLIR only finds its signatures: whether it is valid is the compiler's to say."""
         assert failed.failure
         is_mlir = self.context.frontend.name == "mlir" and bool(failed.imported.digest)
-        return (is_mlir and failed.failure.blames_program) or has_fallback(self.context, failed)
+        return (is_mlir and failed.failure.blames_program) or self._has_other_way(failed)
+
+    def _has_other_way(self, build: ModelBuild) -> bool:
+        return has_fallback(self.context, build) or self._can_trace_again(build)
+
+    def _can_trace_again(self, build: ModelBuild) -> bool:
+        """A job that runs nothing wants one module, so only `dynamic` has use for another trace."""
+        is_of_use = self.target.run or self.context.program.model.dynamic
+        return bool(is_of_use) and not self.job.import_only and can_trace_again(self.context, build)
 
     def _use_ready_module(self, build: ModelBuild) -> Flow[None]:
         module, kind = build.imported, self.compile_target.backend.kind
@@ -144,13 +186,13 @@ class Pipeline:
         yield from self._use_or_fall_back(replace(build, pending=pending), None)
 
     def _compile(self, build: ModelBuild, device: Device | None) -> Flow[None]:
-        if not has_fallback(self.context, build):
+        if not self._has_other_way(build):
             build = yield from compile_for(self.context, build, self.compile_target, device)
         yield from self._use_or_fall_back(build, device)
 
     def _use_or_fall_back(self, stock: ModelBuild, device: Device | None) -> Flow[None]:
         """Go on with the stock route's module, or let each case find a route of its own."""
-        if has_fallback(self.context, stock):
+        if self._has_other_way(stock):
             fall_back = partial(self._fall_back, stock, device)
             yield stock.pending.fork_per_result(self.job, stock.functions, fall_back)
         else:
@@ -159,31 +201,48 @@ class Pipeline:
     def _fall_back(
         self, stock: ModelBuild, device: Device | None, pending: PendingResult
     ) -> Flow[None]:
-        stock = replace(stock, pending=pending)
-        try:
-            calls = (
-                bind_case(pending.case, stock.functions, ())
-                if pending.case
-                else self._shapes(stock)
-            )
-        except InputError as problem:
-            yield pending.failed(Step.VERIFY, misfit(problem))
+        if verdict := _without_sample(pending):
+            yield verdict
             return
+        build: ModelBuild | Verdict = replace(stock, pending=pending)
+        if has_fallback(self.context, stock):
+            build = yield from self._try_routes(replace(stock, pending=pending), device)
+        if isinstance(build, Verdict):
+            yield build
+            return
+        own = input_types_of(pending.case.calls) if pending.case else ()
+        if self._can_trace_again(build) and (own or self.context.program.model.dynamic):
+            build = yield from trace_alone(self.context, build, own, device)
+        yield from self._report_or_run(build, device)
+
+    def _try_routes(self, stock: ModelBuild, device: Device | None) -> Flow[ModelBuild | Verdict]:
+        pending = stock.pending
+        is_own = pending.case and not self.context.program.model.dynamic
+        try:
+            calls = bind_case(pending.case, stock.functions, ()) if is_own else self._shapes(stock)
+        except InputError as problem:
+            return pending.failed(Step.VERIFY, misfit(problem))
         compile_target = None if self.job.import_only else self.compile_target
         build = yield from try_fallbacks(self.context, stock, calls, compile_target, device)
-        chose_shapes = pending.case and any(call.function.is_dynamic for call in calls)
+        chose_shapes = is_own and any(call.function.is_dynamic for call in calls)
         if build.failure and build.failure.blames_program and chose_shapes:
             # Shapes that the framework refuses are not IREE's fault.
             asked = yield from request_reference(self.context, stock.model, build.pending, calls)
             if asked.failure:
-                yield asked.pending.failed(Step.REFERENCE, asked.failure)
-                return
-        yield from self._report_or_run(build, device)
+                return asked.pending.failed(Step.REFERENCE, asked.failure)
+        return build
 
     def _shapes(self, stock: ModelBuild) -> tuple[BoundCall, ...]:
-        """Give the first call of each function, whose shapes serve a job that runs nothing."""
+        """Give one call of each function, whose shapes serve where no case's own are to.
+
+        That is in a job that runs nothing, and with `dynamic`, where pinning is only a diagnosis.
+        """
         program, firsts = self.context.program, dict[str, BoundCall]()
-        for case in cases_of(program, stock.functions):
+        if program.model.dynamic:
+            cases: Iterable[JobCase] = [size_checks(program, f)[1] for f in stock.functions]
+        else:
+            cases = filterfalse(unusable_sample, cases_of(program, stock.functions))
+        for case in cases:
             for call in bind_case(case, stock.functions, ()):
                 firsts.setdefault(call.function.name, call)
         return tuple(firsts.values())
@@ -229,6 +288,9 @@ class Pipeline:
 
     def _run_case(self, build: ModelBuild, needs: Needs, pending: PendingResult) -> Flow[None]:
         """A case whose module fits no device any more is built again for those that are left."""
+        if verdict := _without_sample(pending):
+            yield verdict
+            return
         if self._would_skip_lit_checks(build, pending):
             yield pending.failed(
                 Step.VERIFY, Failure.of(Fault.REFUSED, _LIT_CHECKS, "only lit checks it")
@@ -236,7 +298,7 @@ class Pipeline:
             return
         may_move = self._imported and self.target.spread == "any" and pending.moves < _MOST_MOVES
         fallback_needs = self._any_device if may_move else None
-        verdict = yield from check_case(self.context, build, pending, needs, fallback_needs)
+        verdict = yield from self._check(build, pending, needs, fallback_needs)
         is_stranded = verdict.result.code in _STRANDED and verdict.result.step == Step.VERIFY
         if self._imported and fallback_needs and is_stranded:
             left = (yield FindPlacements(fallback_needs, 0)).placements
@@ -245,6 +307,20 @@ class Pipeline:
                 yield from self._compile_for_the_devices(replace(self._imported, pending=anew))
                 return
         yield verdict
+
+    def _check(
+        self, build: ModelBuild, pending: PendingResult, needs: Needs, fallback_needs: Needs | None
+    ) -> Flow[Verdict]:
+        """Check a case. Sizes of ours that the reference refuses give way to more usual ones."""
+        if pending.case:
+            pending = pending.noting(*self.context.sample_warnings.get(pending.case.name or "", ()))
+        while True:
+            verdict = yield from check_case(self.context, build, pending, needs, fallback_needs)
+            result = verdict.result
+            is_refused = (result.step, result.code) == (Step.REFERENCE, Fault.REFUSED)
+            if not (is_refused and pending.case and (nearer := with_usual_sizes(pending.case))):
+                return verdict
+            pending = pending.but(case=nearer).noting(_NEARER_SIZES)
 
     def _would_skip_lit_checks(self, build: ModelBuild, pending: PendingResult) -> bool:
         """Whether only the source's comments, which we do not evaluate, say what is right."""

@@ -1,4 +1,4 @@
-"""The right outputs of a case that states none: from a framework, a function or another target.
+"""The right outputs of a case that states none: from a framework, function, model or target.
 
 Where the usual random inputs prove little, others are drawn.
 """
@@ -12,7 +12,7 @@ from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import Needs
 from ireefleet_jobs.iree.toolchains import RUN_TOOL
 from ireefleet_jobs.planning.building import ModelBuild, build_module
-from ireefleet_jobs.planning.context import BuildContext, choose_software
+from ireefleet_jobs.planning.context import BuildContext, choose_software, find_framework
 from ireefleet_jobs.planning.flow import FindPlacements, Flow, FoundPlacements
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.building import Compiled
@@ -60,6 +60,8 @@ def right_outputs(
     may_widen = True
     if stated and stated.function:
         ask = partial(request_reference, context, stated.function, pending)
+    elif stated and stated.source:
+        ask = partial(_ask_other_model, context, stated.source, pending)
     elif stated and stated.target and stated.target.name != context.target.name:
         ask = partial(_ask_target, context, stated.target, pending)
         # A framework refuses an index that is out of range, where a module would read garbage.
@@ -122,6 +124,29 @@ def request_reference(
 ) -> Flow[ReferenceOutputs]:
     bare = tuple(call.replace(expect=None) for call in calls)
     request = ReferenceRequest(software=context.framework, model=model, calls=bare)
+    return (yield from _ask_framework(context, request, pending, calls))
+
+
+def _ask_other_model(
+    context: BuildContext, model: Model, pending: PendingResult, calls: Sequence[BoundCall]
+) -> Flow[ReferenceOutputs]:
+    software = yield from find_framework(context, model.frontend)
+    if isinstance(software, Failure):
+        return ReferenceOutputs(pending, failure=software)
+    if model.symbol and model.is_traced_here:
+        types = dict.fromkeys(tuple(each.type for each in call.inputs) for call in calls)
+        model = model.replace(input_types=tuple(types))
+    bare = tuple(call.replace(expect=None) for call in calls)
+    request = ReferenceRequest(software=software, model=model, calls=bare, is_other_model=True)
+    return (yield from _ask_framework(context, request, pending, calls))
+
+
+def _ask_framework(
+    context: BuildContext,
+    request: ReferenceRequest,
+    pending: PendingResult,
+    calls: Sequence[BoundCall],
+) -> Flow[ReferenceOutputs]:
     done: FinishedTask[Referenced] = yield context.task(request, pending.label)
     if done.answer.failure:
         return ReferenceOutputs(pending.after(done), failure=done.answer.failure)

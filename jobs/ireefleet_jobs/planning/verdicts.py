@@ -6,18 +6,20 @@ from typing import Any, TypedDict, Unpack
 
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import FINE, NO_VERDICT, Outcome, Step, is_failure
+from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.value import Digest, digest_of
 from ireefleet_jobs.devices.inventory import CodeTarget, Needs, Placement
 from ireefleet_jobs.planning.cases import cases_of, with_names
 from ireefleet_jobs.planning.flow import Flow, ForkCases, Position, Verdict
 from ireefleet_jobs.planning.matching import placements_for
 from ireefleet_jobs.protocol.tasks import Answer, FinishedTask
-from ireefleet_jobs.resolve.job import Files, Job, JobCase, JobProgram, JobTarget
-from ireefleet_jobs.results.report import CompileCost, Output, Result, RunCost, Timing
+from ireefleet_jobs.resolve.job import Files, Job, JobCase, JobProgram, JobTarget, Sample
+from ireefleet_jobs.results.report import CompileCost, ModelAnswer, Output, Result, RunCost, Timing
 from ireefleet_jobs.tensors.comparison import Metrics
 from ireefleet_jobs.tensors.signatures import Function
 
 _NOT_TESTED = {"cases", "xfail", "skip", "targets", "settings", "path", "origin"}
+_LONGEST_SHOWN = 500
 _UPDATE = "Take it off the list, or run with --update-expected."
 
 
@@ -28,6 +30,9 @@ class ResultFields(TypedDict, total=False):
     functions: list[Function]
     arch: str | None
     shapes: str | None
+    pinned_to: str | None
+    weights_size: int | None
+    answer: ModelAnswer | None
     artifact: Digest | None
     compile: CompileCost | None
     files: Files
@@ -178,6 +183,7 @@ class PendingResult:
             owner=blamed.policy.owner if blamed else None,
             fingerprint=self._fingerprint(fields["arch"] or ""),
             warnings=list(dict.fromkeys(self.warnings)),
+            sample=_in_brief(self.case.sample) if self.case and self.case.sample else None,
             **fields,
         )
         threshold = self.case.benchmark.threshold if self.case and self.case.benchmark else 0
@@ -189,6 +195,11 @@ class PendingResult:
     def _fingerprint(self, arch: str) -> str:
         case = self.case.stable_json(exclude={"xfail"}) if self.case else ""
         return digest_of(f"{self.basis}\n{case}\n{arch}".encode())[-12:]
+
+
+def _in_brief(sample: Sample) -> Sample:
+    texts = {"text": sample.text, "context": sample.context}
+    return sample.replace(**{k: shorten(text, _LONGEST_SHOWN) for k, text in texts.items() if text})
 
 
 def closing_verdicts(

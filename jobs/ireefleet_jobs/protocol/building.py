@@ -37,6 +37,9 @@ class Imported(Answer):
     route: str = ""
     """What the frontend did, in words."""
     parameters: tuple[Parameters, ...] = ()
+    parameters_size: int = 0
+    pinned_to: str = ""
+    """The inputs that alone the module will take, if the import has fixed their sizes."""
 
 
 class ImportRequest(Request):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ireefleet_jobs.base.outcomes import Step
-from ireefleet_jobs.base.value import Value
+from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.devices.inventory import CodeTarget
 from ireefleet_jobs.protocol.building import (
     CompileRequest,
     ImportRequest,
@@ -21,8 +22,10 @@ from ireefleet_jobs.protocol.running import (
     ReferenceRequest,
     VerifyRequest,
 )
+from ireefleet_jobs.protocol.samples import InterpretRequest, PrepareRequest
 from ireefleet_jobs.protocol.tasks import Answer, Request
-from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.resolve.job import Job, Parameters
+from ireefleet_jobs.tensors.signatures import Function
 
 R = TypeVar("R", bound=Request)
 REQUEST_TYPES: dict[Step, type[Request]] = {
@@ -30,7 +33,7 @@ REQUEST_TYPES: dict[Step, type[Request]] = {
     for kind in (
         *(InstallRequest, ImportRequest, ProbeRequest, LowerRequest, CompileRequest),
         *(ReproduceRequest, ReferenceRequest, VerifyRequest, CompareRequest, BenchmarkRequest),
-        *(OutlineRequest, CutRequest, MeasureRequest),
+        *(PrepareRequest, InterpretRequest, OutlineRequest, CutRequest, MeasureRequest),
     )
 }
 
@@ -72,6 +75,29 @@ class JobRecord(Value):
     @property
     def works(self) -> list[TaskRecord]:
         return [each.parsed() for each in self.tasks]
+
+
+class PassedCase(Value):
+    """A run that passed, which a script can repeat."""
+
+    name: str
+    request: VerifyRequest
+    largest_errors: tuple[float, ...]
+    """As its answer has them."""
+
+
+class BuiltModule(Value):
+    """What a job's tasks say of one of its modules, for those who are to ship it."""
+
+    digest: Digest
+    results: list[str]
+    """The ids of those that it was built for."""
+    functions: tuple[Function, ...]
+    flags: tuple[str, ...]
+    code: tuple[CodeTarget, ...]
+    driver: str
+    parameters: tuple[Parameters, ...]
+    example: PassedCase | None
 
 
 def deciding_task(kind: type[R], step: str, work: Sequence[TaskRecord]) -> tuple[R | None, Any]:

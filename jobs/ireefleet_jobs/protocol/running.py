@@ -28,6 +28,8 @@ class ReferenceRequest(Request):
 
     model: Model
     calls: tuple[BoundCall, ...]
+    is_other_model: bool = False
+    """The calls' functions are not its own, so its inputs and outputs must be matched to those."""
 
     def own_inputs(self) -> set[Digest]:
         return {*self.model.files.values(), *stored_in(self.calls)}
@@ -39,6 +41,8 @@ class Verified(Answer):
     metrics: Metrics | None = None
     wrong_outputs: tuple[str, ...] = ()
     unchecked_outputs: tuple[str, ...] = ()
+    largest_errors: tuple[float, ...] = ()
+    """Of each output that was compared. It is 0 for one that keeps to the elementwise rule."""
     cost: RunCost | None = None
     traits: tuple[Traits, ...] = ()
     """Of each output, if the run is a reference."""

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.iree.flags import layer
 from ireefleet_jobs.iree.toolchains import Toolchain
-from ireefleet_jobs.spec.frontends import HUB_CONFIG, SAVED_MODEL
-from ireefleet_jobs.spec.job_spec import Benchmark
+from ireefleet_jobs.spec.frontends import FRONTENDS, HUB_CONFIG, SAVED_MODEL
+from ireefleet_jobs.spec.job_spec import Benchmark, Dynamic
+from ireefleet_jobs.spec.samples import ModelTask
 from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.sources import GivenTensors
 from ireefleet_jobs.tensors.types import TensorType
@@ -39,6 +40,14 @@ class Model(Value):
     exported_names: tuple[str, ...] = ()
     input_types: tuple[InputTypes, ...] = ()
     """Those of its cases, for a model that has no signature until it is traced."""
+    dynamic: Dynamic = False
+    task: ModelTask | None = None
+    """As its program states it."""
+
+    @property
+    def is_traced_here(self) -> bool:
+        """Whether its import takes its shapes from `input_types`."""
+        return self.frontend == "hf" or bool(self.symbol and FRONTENDS[self.frontend].is_traced)
 
     @property
     def main_digest(self) -> Digest:
@@ -63,12 +72,47 @@ class JobLimits(Value):
         return JobLimits(**{name: max(value, getattr(other, name)) for name, value in self})
 
 
+class SampleFile(Value):
+    name: str
+    digest: Digest
+
+
+class Sample(Value):
+    """A real input. One that was given as tensors has none of these."""
+
+    text: str | None = None
+    context: str | None = None
+    image: SampleFile | None = None
+    audio: SampleFile | None = None
+
+    @property
+    def files(self) -> list[SampleFile]:
+        return [each for each in (self.image, self.audio) if each]
+
+    @property
+    def needs_preparing(self) -> bool:
+        return bool(self.text or self.files)
+
+
+class SizeCheck(Value):
+    """A call at other sizes, which shows that a module with dynamic sizes serves them."""
+
+    kind: Literal["small", "odd", "large"]
+    like: GivenTensors | None = None
+    """The inputs of a stated case, which its own are modelled on."""
+    axes: dict[str, tuple[int, ...]] | None = None
+    """Those that are to vary, if not all that can."""
+    retreats: int = 0
+    """How many sizes the reference has refused, each for one that is nearer to the usual."""
+
+
 class JobCall(Value):
     function: str | None = None
     inputs: GivenTensors | None = None
     expect: GivenTensors | None = None
     dynamic_size: int = 2
     """For random inputs, where no others are given."""
+    size_check: SizeCheck | None = None
 
 
 def target_label(name: str, variant: str | None) -> str:
@@ -119,6 +163,7 @@ class JobReference(Value):
     """What says which outputs are right, in place of the model's framework. It has one of these."""
 
     function: Model | None = None
+    source: Model | None = None
     target: JobTarget | None = None
 
 
@@ -131,6 +176,7 @@ class JobCase(Value):
     xfail: dict[str, Step] = {}
     problem: str = ""
     reference_problem: str = ""
+    sample: Sample | None = None
 
     def label(self, only_function: str | None = None) -> str | None:
         return self.name or self.calls[0].function or only_function
@@ -166,6 +212,8 @@ class JobProgram(Value):
     """Of its source, on the submitter's machine. It tells programs of one name apart."""
     has_lit_checks: bool = False
     """It states no case, and its source's `// RUN:` lines say what must come out."""
+    preprocessor: Model | None = None
+    """The files that turn its samples into inputs, and that give its outputs their meaning."""
 
     @property
     def first_benchmark(self) -> Benchmark | None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ireefleet_jobs.base.errors import SpecError, at, forgiving
+from ireefleet_jobs.base.errors import InputError, SpecError, at, forgiving
 from ireefleet_jobs.base.text import as_name, encoding_of
 from ireefleet_jobs.iree.flags import FlagTranslator, RunFlags
 from ireefleet_jobs.resolve.context import ResolveContext, Uploads, require_targets, require_unique
@@ -18,16 +18,19 @@ from ireefleet_jobs.resolve.job import (
     JobProgram,
     Model,
     Parameters,
+    Sample,
+)
+from ireefleet_jobs.resolve.models import resolve_model
+from ireefleet_jobs.resolve.samples import (
+    require_one_input,
+    resolve_preprocessor,
+    resolve_sample,
+    with_sample_names,
+    with_tensors_as_inputs,
 )
 from ireefleet_jobs.resolve.targets import resolve_reference
 from ireefleet_jobs.spec.frontends import (
     FRONTENDS,
-    HUB_CONFIG,
-    SAVED_MODEL,
-    check_content,
-    frontend_of,
-    frontend_of_code,
-    name_for,
     split_source,
 )
 from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM, Accept, Call, Case, Program
@@ -55,7 +58,9 @@ def resolve_program(
 ) -> JobProgram:
     if not isinstance(program.source, str):
         raise SpecError("this must be a path, or MLIR text.", ("source",))
-    path, symbol = split_source(program.source)
+    if program.samples and not program.problem:
+        raise SpecError("only a client reads this. Give each case its `sample`.", ("samples",))
+    path, _ = split_source(program.source)
     beside = posixpath.dirname(path)
     files: Files = {}
     model, parameters = Model(frontend="mlir", name=posixpath.basename(path), files={}), []
@@ -66,11 +71,12 @@ def resolve_program(
                 with at("files", index):
                     context.uploads.lay(extra, files, beside)
             with at("source"):
-                model = _model(context, path, symbol, files, program.frontend)
+                model = resolve_model(context, program.source, files, program.frontend)
             parameters = list(_parameters(context, program.parameters))
             reference = resolve_reference(context, program.reference, program)
     if model.files:
         model = _with_tensorflow_options(model, program)
+        model = model.replace(dynamic=program.dynamic, task=program.task)
     if model.frontend != "mlir":  # Then they are the model's, and the compiler needs none.
         files = {}
     spellings = FlagTranslator()
@@ -78,15 +84,21 @@ def resolve_program(
     for key in ("xfail", "skip", "golden_times", "targets"):
         require_targets(key, getattr(program, key), target_names)
     cases = []
-    for index, case in enumerate(program.case):
+    for index, case in enumerate(with_sample_names(program.case)):
         with at("case", index):
             require_targets("xfail", case.xfail, target_names)
             cases.append(resolve_case(context, case, program))
-    if model.frontend == "hf" or (model.symbol and FRONTENDS[model.frontend].is_traced):
+    if model.is_traced_here:
         stated = stated_input_types(program)
         with at("case"):
             calls = (call for case in cases for call in case.calls)
             model = model.replace(input_types=input_types_of(calls, stated))
+    elif FRONTENDS[model.frontend].is_traced:  # A live model, which its submitter has traced.
+        model = model.replace(input_types=tuple(stated_input_types(program)))
+    preprocessor = None
+    with forgiving(program.keep_going) as further_problems:
+        if model.files:
+            preprocessor = resolve_preprocessor(context.uploads, program, model, cases)
     require_unique("case", [case.name for case in cases])
     limits = context.submission.spec.limits.model_dump(exclude_none=True)
     limits |= program.limits.model_dump(exclude_unset=True) if program.limits else {}
@@ -101,7 +113,8 @@ def resolve_program(
         parameters=tuple(parameters),
         skip=dict(program.skip),
         against=program.against,
-        problem=program.problem or "".join(problems),
+        problem=program.problem or next(iter(problems + further_problems), ""),
+        preprocessor=preprocessor,
         cases=tuple(cases),
         benchmark=program.benchmark,
         xfail=program.xfail,
@@ -120,34 +133,6 @@ def resolve_program(
     ).ready_to_stream()
 
 
-def _model(
-    context: ResolveContext, path: str, symbol: str, extra_files: Files, stated: str | None
-) -> Model:
-    files = dict(extra_files)
-    name = context.uploads.lay(path, files, posixpath.dirname(path))
-    if path not in context.submission.files:
-        if f"{name}/{HUB_CONFIG}" in files and f"{name}/{SAVED_MODEL}" not in files:
-            if stated not in (None, "hf"):
-                raise ValueError(f"{path} is a Hugging Face model. Drop `frontend`.")
-            return Model(frontend="hf", name=name, files=files)
-        return _saved_model(context, path, name, files, stated)
-    if stated == "hf":
-        raise ValueError(f"a Hugging Face model is a folder with a {HUB_CONFIG}. Name that folder.")
-    with context.open(files[name]) as file:
-        if stated:
-            digest = files.pop(name)
-            name = name_for(FRONTENDS[stated], name, file.read(512))
-            files[name] = digest
-            file.seek(0)
-        frontend = stated or frontend_of(name).name
-        check_content(name, file)
-    if name.endswith(".py") and not stated:
-        frontend = frontend_of_code(_scripts(context, name, files))
-    if name.endswith(".py") and not symbol:
-        raise ValueError(f"say which module of {name} to use, as in {name}:MyModule.")
-    return Model(frontend=frontend, name=name, files=files, symbol=symbol)
-
-
 def _has_lit_checks(context: ResolveContext, model: Model) -> bool:
     """Whether it is a test for LLVM's lit that states results. Those say so at their start."""
     if model.frontend != "mlir" or not model.main_digest:
@@ -156,24 +141,6 @@ def _has_lit_checks(context: ResolveContext, model: Model) -> bool:
         head = file.read(_LIT_HEAD)
     text = head.decode(encoding_of(head), errors="replace")
     return bool(_LIT_RUN.search(text) and _LIT_CHECK.search(text))
-
-
-def _scripts(context: ResolveContext, first: str, files: Files) -> Iterable[bytes]:
-    for name in (first, *(each for each in files if each.endswith(".py"))):
-        with context.open(files[name]) as file:
-            yield file.read(1 << 20)
-
-
-def _saved_model(
-    context: ResolveContext, path: str, name: str, files: Files, stated: str | None
-) -> Model:
-    if (graph := f"{name}/{SAVED_MODEL}") not in files:
-        raise ValueError(f"{path} has no {SAVED_MODEL}, so it is no SavedModel. Name a model.")
-    if stated not in (None, "tensorflow"):
-        raise ValueError(f"{path} is a SavedModel, which {stated} does not read. Drop `frontend`.")
-    with context.open(files[graph]) as file:
-        check_content(graph, file)
-    return Model(frontend="tensorflow", name=name, files=files)
 
 
 def _parameters(
@@ -205,10 +172,17 @@ def resolve_accept(accept: Accept | None) -> Metrics | None:
 def resolve_case(context: ResolveContext, case: Case, program: Program) -> JobCase:
     if case.calls and (case.function or case.inputs is not None or case.expect is not None):
         raise SpecError("move function, inputs and expect into one of the calls.", ("calls",))
+    require_one_input(case)
+    sample = Sample() if case.sample_name else None
+    if sample and not case.problem:
+        try:
+            sample = resolve_sample(context.uploads, case)
+        except InputError as error:
+            case = case.replace(problem=str(error))
     calls = list[JobCall]()
     thresholds = None
     reference = None
-    with forgiving(program.keep_going) as problems:
+    with forgiving(program.keep_going or bool(case.sample)) as problems:
         calls += resolve_calls(context.uploads, case)
         if not program.problem:
             reference = resolve_reference(context, case.reference or program.reference, program)
@@ -231,11 +205,13 @@ def resolve_case(context: ResolveContext, case: Case, program: Program) -> JobCa
         reference_problem=case.reference_problem,
         benchmark=case.benchmark if states_benchmark else program.benchmark,
         xfail=case.xfail,
+        sample=sample,
     )
 
 
 def resolve_calls(uploads: Uploads, case: Case) -> Iterator[JobCall]:
-    for index, call in enumerate(() if case.problem else case.calls or (case,)):
+    stated = case.calls or (with_tensors_as_inputs(case),)
+    for index, call in enumerate(() if case.problem else stated):
         with at(*(("calls", index) if case.calls else ())):
             resolved = _call(uploads, call)
         yield resolved

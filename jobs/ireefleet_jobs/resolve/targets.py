@@ -10,7 +10,8 @@ from ireefleet_jobs.iree.backends import BACKENDS, CompileTarget
 from ireefleet_jobs.iree.flags import FlagTranslator, RunFlags, with_file
 from ireefleet_jobs.resolve.context import ResolveContext
 from ireefleet_jobs.resolve.job import Files, JobReference, JobTarget, Model
-from ireefleet_jobs.spec.frontends import NUMPY, split_source
+from ireefleet_jobs.resolve.models import resolve_model
+from ireefleet_jobs.spec.frontends import FRONTENDS, NUMPY, RECORDED_CALLS, split_source
 from ireefleet_jobs.spec.job_spec import Program, Reference, Target
 
 MAX_VARIANTS = 256
@@ -90,20 +91,37 @@ def resolve_reference(
     with at("reference"):
         if reference.target:
             return JobReference(target=_reference_target(context, reference.target))
+        if reference.source:
+            return JobReference(source=_other_model(context, reference.source, program))
         return JobReference(function=_function(context, str(reference.function), program))
 
 
 def _function(context: ResolveContext, spelled: str, program: Program) -> Model:
     path, symbol = split_source(spelled)
-    if not symbol:
+    if not symbol and not path.endswith(RECORDED_CALLS):
         raise ValueError("name a function of a Python file, as in ref.py:answer.")
+    files = _files_beside(context, path, program) if symbol else {}
+    name = context.uploads.lay(path, files, posixpath.dirname(path))
+    return Model(frontend=NUMPY, name=name, files=files, symbol=symbol)
+
+
+def _other_model(context: ResolveContext, source: str, program: Program) -> Model:
+    files = _files_beside(context, split_source(source)[0], program)
+    model = resolve_model(context, source, files, stated=None)
+    if not FRONTENDS[model.frontend].has_framework:
+        raise ValueError(
+            f"only IREE can run {model.name}, so it is no reference. Name a model from a framework."
+        )
+    return model.replace(task=program.task)
+
+
+def _files_beside(context: ResolveContext, path: str, program: Program) -> Files:
+    """Lay out the program's further files around a reference, which may need any of them."""
     files: Files = {}
-    beside = posixpath.dirname(path)
     for each in program.files:
         if each != split_source(program.source)[0]:
-            context.uploads.lay(each, files, beside)
-    name = context.uploads.lay(path, files, beside)
-    return Model(frontend=NUMPY, name=name, files=files, symbol=symbol)
+            context.uploads.lay(each, files, posixpath.dirname(path))
+    return files
 
 
 def _reference_target(context: ResolveContext, name: str) -> JobTarget:

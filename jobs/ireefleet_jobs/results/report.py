@@ -1,5 +1,7 @@
 """What users get back: reports, results and listings. Their JSON form is the public format."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from enum import StrEnum
@@ -10,10 +12,12 @@ from pydantic import PrivateAttr
 
 from ireefleet_jobs.base.errors import JobFailedError, NotFoundError
 from ireefleet_jobs.base.faults import Owner
-from ireefleet_jobs.base.outcomes import FLEET_FAULTS
+from ireefleet_jobs.base.outcomes import FLEET_FAULTS, Outcome, is_failure
 from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.base.units import show_duration
 from ireefleet_jobs.base.value import Digest, Value
-from ireefleet_jobs.resolve.job import target_label
+from ireefleet_jobs.resolve.job import Sample, target_label
+from ireefleet_jobs.results import notebook
 from ireefleet_jobs.results.changes import Change, Comparison, Diff, Gate, Onset
 from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.tensors.comparison import Metrics
@@ -130,6 +134,20 @@ class RunCost(Value):
     """The CPU that it ran on. Empty for another device, whose driver may have a cache."""
 
 
+class ModelAnswer(Value):
+    """A case's outputs in the model's own terms, such as the top label."""
+
+    got: str
+    expected: str
+
+    @property
+    def agrees(self) -> bool:
+        return self.got == self.expected
+
+    def __str__(self) -> str:
+        return self.got if self.agrees else f"{self.got}, but the reference gives {self.expected}"
+
+
 class Result(Value):
     """The answer for one case on one target and device. See docs/report.md#the-report."""
 
@@ -146,7 +164,9 @@ class Result(Value):
     variant: str | None = None
     """Its variant in a sweep and its `shapes`, joined by a plus sign."""
     shapes: str | None = None
-    """The input types that its module was pinned to, if it serves no others."""
+    """The input types that tell its module from those of the other cases, on a pinned route."""
+    pinned_to: str | None = None
+    """The inputs that alone its module takes, if ireefleet has fixed their sizes."""
     outcome: str
     step: str
     as_expected: bool = False
@@ -174,12 +194,17 @@ class Result(Value):
     """Their names. One is unchecked if nothing was expected of it, or zeros would have passed."""
     metrics: Metrics | None = None
     """Of the outputs that were compared: each from the one that does worst by it."""
+    sample: Sample | None = None
+    """The real input of its case, with at most the start of a long text."""
+    answer: ModelAnswer | None = None
     timing: Timing | None = None
     comparison: Comparison | None = None
     is_winner: bool = False
     """The fastest variant of a sweep that verified. Its comparison is with the runner-up."""
     compile: CompileCost | None = None
     run: RunCost | None = None
+    weights_size: int | None = None
+    """The bytes of weights that the import has moved out of its module, into an archive."""
     blame: str | None = None
     """`everywhere` or `only-here`, where a peer of the device tried a module that failed."""
     route: str | None = None
@@ -220,7 +245,7 @@ class Result(Value):
 
     @property
     def is_pinned(self) -> bool:
-        """Whether its module serves only the shapes that it was made for."""
+        """Whether it took a pinned route, since no one module served all its program's sizes."""
         return bool(self.shapes)
 
     @property
@@ -233,6 +258,18 @@ class Result(Value):
         """The outputs that were kept, as numpy arrays."""
         return [output.array for output in self.outputs]
 
+    def _as_row(self) -> notebook.Row:
+        pinned = [f"Its module is pinned to {self.pinned_to}."] if self.pinned_to else []
+        cells = {
+            "Case": self.name,
+            "Target": self.column,
+            "Outcome": self.outcome + (f" at {self.step}" if is_failure(self.outcome) else ""),
+            "Answer": str(self.answer or ""),
+            "Time": show_duration(self.timing.median_ms / 1e3) if self.timing else "",
+            "Message": "\n".join(filter(None, [self.message, *self.warnings, *pinned])),
+        }
+        return notebook.Row(cells, is_bad=not self.as_expected)
+
 
 class FailureGroup(Value):
     """The failures of a job that share a cause."""
@@ -244,6 +281,31 @@ class FailureGroup(Value):
     unexpected: int
     results: list[str]
     """Their ids."""
+
+
+class SampleSummary(Value):
+    """How far IREE and the reference agree on the samples of one program, on one target."""
+
+    program: str
+    target: str
+    samples: int
+    judged: int
+    """Those that IREE ran, and that the reference answered."""
+    agreeing: int
+    agreement: float | None
+    """The share of the judged ones that agree. None if none was judged."""
+    by_answers: bool
+    """Samples agree if their `answer` does. Otherwise they agree if they passed."""
+    worst: list[str]
+    """The ids of results: first those that disagree, and then by their cosine similarity."""
+
+    def __str__(self) -> str:
+        what = "give the reference's answer" if self.by_answers else "agree with the reference"
+        share = f" ({math.floor(1000 * self.agreement) / 10:g}%)" if self.agreement else ""
+        line = f"{self.agreeing:,} of {counted(self.judged, 'sample')}{share} {what}."
+        if unjudged := self.samples - self.judged:
+            line += f" {unjudged:,} more could not be judged."
+        return f"{self.program} on {self.target}: {line}"
 
 
 class StepCount(Value):
@@ -275,6 +337,7 @@ class Report(Value):
     steps: dict[str, StepCount]
     results: list[Result]
     groups: list[FailureGroup] = []
+    samples: list[SampleSummary] = []
     waiting: str = ""
     """Why the job is not running, while it is not."""
     notes: list[str] = []
@@ -316,6 +379,26 @@ class Report(Value):
     def __bool__(self) -> bool:
         """Whether the exit status is 0, so that `assert report` holds only if all went well."""
         return self.exit_status == 0
+
+    def _repr_html_(self) -> str:
+        """Show it in a notebook."""
+        return notebook.as_table(self._heading, self._rows())
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """Show it in IPython, which a notebook also saves as the plain form of its cell."""
+        printer.text(notebook.as_text(self._heading, self._rows()))
+
+    @property
+    def _heading(self) -> list[str]:
+        outcomes = Counter(result.outcome for result in self.results).most_common()
+        tally = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes)
+        lines = [f"Job {self.job} ({self.name}) {self.state}: {tally or 'no results'}"]
+        lines += map(str, self.samples)
+        lines += [self.conclusion.text] if self.conclusion else []
+        return lines + ([self.gate.message] if self.gate else [])
+
+    def _rows(self) -> list[notebook.Row]:
+        return [each._as_row() for each in sorted(self.results, key=lambda r: r.as_expected)]
 
     def raise_for_status(self) -> "Report":
         """Raise `JobFailedError` unless the exit status is 0. Gives the report itself."""
@@ -431,3 +514,12 @@ def as_stored(outputs: Iterable[Output]) -> tuple[StoredTensor, ...]:
     return tuple(
         StoredTensor(type=TensorType.parse(each.type), digest=each.artifact) for each in outputs
     )
+
+
+def by_module(results: Iterable[Result]) -> list[list[Result]]:
+    """Group the results that one module was built for, on one target."""
+    groups: dict[tuple[str, str, Digest], list[Result]] = {}
+    for result in results:
+        if result.artifact and result.outcome != Outcome.IMPORTED:
+            groups.setdefault((result.program, result.column, result.artifact), []).append(result)
+    return list(groups.values())

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ireefleet_jobs.base.value import Digest, Value, digest_of
 from ireefleet_jobs.resolve.job import Job, JobProgram
 
-_OF_A_CASE = {"name", "calls", "tolerance", "reference"}
+_OF_A_CASE = {"name", "calls", "tolerance", "reference", "sample"}
 
 
 class ProgramSetup(Value, extra="allow"):

@@ -44,6 +44,8 @@ class FrontendInfo:
     """The install extra that brings its framework."""
     distributions: tuple[str, ...] = ()
     """What a node must have installed. `a|b` is one that may go by either name."""
+    optional_distributions: tuple[str, ...] = ()
+    """What changes its answers where it is installed."""
     packages: tuple[str, ...] = ()
     """An exception out of one of these is the framework's word on a model, and no bug of ours."""
     fallbacks: tuple[Route, ...] = ()
@@ -132,6 +134,7 @@ _TABLE = (
         extra="hf",
         engine="PyTorch",
         distributions=("transformers", "torch", "iree-turbine"),
+        optional_distributions=("tokenizers", "pillow", "soundfile", "soxr", "torchvision", "timm"),
         packages=("transformers", "safetensors"),
         fallbacks=(Route.DECOMPOSED,),
     ),
@@ -140,7 +143,10 @@ FRONTENDS = {frontend.name: frontend for frontend in _TABLE}
 NUMPY = "numpy"
 """Stands for a frontend in a `reference`, whose function is only ever called."""
 SAVED_MODEL, HUB_CONFIG = "saved_model.pb", "config.json"
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 HUB_PREFIX = "hf:"
+RECORDED_CALLS = ".npz"
+"""The suffix of a `reference` that holds what a function in its submitter's process gave."""
 
 _FORMATS = (
     *(frontend.format for frontend in _TABLE if frontend.format),
@@ -167,6 +173,14 @@ _FRONTEND_OF_PACKAGES = {
 def is_code(name: str) -> bool:
     """Whether loading this file can run Python code of its author's."""
     return name.lower().endswith((".py", ".keras", ".h5", ".pt2"))
+
+
+def names_a_model(text: str) -> bool:
+    """Whether a reference that is written as plain text is a model, and no function or target."""
+    if ".py" in PurePosixPath(text).name:
+        return False
+    suffixes = tuple(suffix for each in _TABLE for suffix in each.suffixes)
+    return text.startswith(HUB_PREFIX) or "/" in text or text.lower().endswith(suffixes)
 
 
 def is_mlir_text(source: object) -> bool:

@@ -3,10 +3,19 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
 
 from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.base.outcomes import Step
+from ireefleet_jobs.base.text import as_name, shorten
 from ireefleet_jobs.base.units import parse_share
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.iree.flags import OTHER_DEVICE_NAMES
@@ -25,8 +34,9 @@ from ireefleet_jobs.spec.fields import (
     lowered,
     path_as_text,
 )
-from ireefleet_jobs.spec.frontends import FRONTENDS
+from ireefleet_jobs.spec.frontends import FRONTENDS, names_a_model
 from ireefleet_jobs.spec.labels import Labels
+from ireefleet_jobs.spec.samples import ModelTask, checked_text
 from ireefleet_jobs.spec.tensors import Tensors
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
@@ -78,6 +88,37 @@ def _types_of_a_call(value: object) -> object:
     return value
 
 
+def _task(word: object) -> object:
+    if (name := lowered(word)) not in list(ModelTask):
+        raise ValueError(f"unknown task '{word}'. {suggest(str(word), map(str, ModelTask))}")
+    return name
+
+
+def _dynamic(value: object) -> object:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, dict) and value:
+        table = {str(name): [axes] if type(axes) is int else axes for name, axes in value.items()}
+        if all(map(_are_axes, table.values())):
+            return {name: tuple(axes) for name, axes in table.items()}
+    raise ValueError("write true, or name the axes of each input from 0, as in { x = [0, 1] }.")
+
+
+def _are_axes(axes: object) -> bool:
+    if not isinstance(axes, list | tuple) or not axes:
+        return False
+    return all(type(axis) is int and axis >= 0 for axis in axes)
+
+
+def _function(value: object) -> object:
+    if value is None or callable(value) or isinstance(value, str | os.PathLike):
+        return path_as_text(value)
+    raise ValueError('write it like "ref.py:function".')
+
+
+Dynamic = bool | dict[str, tuple[int, ...]]
+"""Whether one module must serve all sizes, or the axes for which it must, by their inputs."""
+Text = Annotated[str, AfterValidator(checked_text)]
 TypesOfACall = Annotated[tuple[str, ...] | dict[str, str], BeforeValidator(_types_of_a_call)]
 ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_listable_step)]]
 Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(_listable_step)]]
@@ -114,28 +155,34 @@ class Accept(Spec):
 
 
 class Reference(Spec):
-    """What gives the right outputs. It has one of these two keys."""
+    """What gives the right outputs. It has one of these keys."""
 
-    function: Annotated[str, BeforeValidator(path_as_text)] | None = None
-    """A function of numpy arrays, as `file.py:name`."""
+    function: Annotated[Any, PlainValidator(_function, str | None)] = None
+    """A function of numpy arrays, as `file.py:name`. In Python it may also be the function itself,
+    which is then called in your own process."""
+    source: FilePath | None = None
+    """Another model, which its own framework runs."""
     target: Name | None = None
     """Another target."""
 
     @model_validator(mode="after")
     def _require_one(self) -> "Reference":
-        if (self.function is None) == (self.target is None):
-            raise ValueError('write it like "ref.py:function", or like { target = "cpu" }.')
+        if sum(each is not None for each in (self.function, self.source, self.target)) != 1:
+            raise ValueError(
+                'write it like "ref.py:function", { source = "f32.onnx" } or { target = "cpu" }.'
+            )
         return self
 
 
-def _function_by_default(value: object) -> object:
-    if callable(value):
-        raise ValueError('a reference runs on a node, so name it in a file, as "ref.py:function".')
-    return {"function": value} if isinstance(value, str | os.PathLike) else value
+def _as_reference(value: object) -> object:
+    value = path_as_text(value)
+    if isinstance(value, str) and names_a_model(value):
+        return {"source": value}
+    return {"function": value} if isinstance(value, str) or callable(value) else value
 
 
 OptionalReference = Annotated[
-    Reference | None, BeforeValidator(_function_by_default, Reference | str | None)
+    Reference | None, BeforeValidator(_as_reference, Reference | str | None)
 ]
 
 
@@ -253,7 +300,17 @@ class Case(Call):
     """One test of a program. It starts from fresh module state."""
 
     name: Name | None = None
-    """By default the function's name."""
+    """By default the function's name, or its sample's."""
+    text: Text | None = None
+    """A text, which the program's preprocessor turns into the inputs. See docs/real-inputs.md."""
+    context: Text | None = None
+    """A second text: the passage that answers the question in `text`, or the other of a pair."""
+    image: FilePath | None = None
+    """A picture's file, for the preprocessor."""
+    audio: FilePath | None = None
+    """A sound's file, for the preprocessor."""
+    sample: FilePath | None = None
+    """A file of tensors, text, a picture or sound. Its suffix says which."""
     calls: Many[Call] = ()
     """Several tables of `function`, `inputs` and `expect`, in place of one call. They share the
     module's state."""
@@ -266,7 +323,8 @@ class Case(Call):
     accept: Accept | None = None
     """Limits on each output as a whole, in place of the tolerances."""
     reference: OptionalReference = None
-    """What gives the right outputs, such as `"ref.py:function"` or `{ target = "cpu" }`."""
+    """What gives the right outputs, such as `"ref.py:function"`, `{ source = "f32.onnx" }` or
+    `{ target = "cpu" }`."""
     benchmark: OptionalBenchmark = None
     """`true` to time it, or a table of settings."""
     xfail: ExpectedFailures = {}
@@ -278,6 +336,14 @@ class Case(Call):
     """Why it could not be read. Its result is an error that says so."""
     reference_problem: str = ""
     """Why its expected outputs could not be had. Its result is an error that says so."""
+
+    @property
+    def sample_name(self) -> str:
+        """Name its sample, by the files and the start of the text. Empty if it has none."""
+        parts = [os.path.basename(path) for path in (self.sample, self.image, self.audio) if path]  # noqa: PTH119
+        if self.text:
+            parts.append(shorten(" ".join(self.text.split()), 40))
+        return as_name(" + ".join(parts)) if parts else ""
 
 
 class Program(Spec):
@@ -328,6 +394,17 @@ class Program(Spec):
     input_types: Many[TypesOfACall] = ()
     """For a model that takes its shapes from its cases: further sets of input types to serve, each
     a list or a table by name, as in `[["8x4xf32"]]`. `-k` keeps the module the same in this way."""
+    samples: FilePath | None = None
+    """A folder with a file for each further case, or a text file with a line for each. See
+    docs/real-inputs.md."""
+    preprocessor: FilePath | None = None
+    """What turns samples into inputs: `hf:ORG/NAME`, or a folder with such a model's tokenizer or
+    processor. By default the model's own."""
+    task: Annotated[ModelTask, BeforeValidator(_task)] | None = None
+    """What the outputs mean, such as `image-classification`. By default the model's config says."""
+    dynamic: Annotated[Dynamic, BeforeValidator(_dynamic)] = False
+    """With `true`, one module must serve every size that the model leaves open. A table such as
+    `{ x = [0, 1] }` names the axes. See docs/shipping.md#dynamic-sizes."""
     keep_ir: Many[Annotated[Literal["framework", "input", "phases"], BeforeValidator(lowered)]] = ()
     """The intermediate IR to keep: any of `framework`, `input` and `phases`."""
     rtol: Tolerated | None = None

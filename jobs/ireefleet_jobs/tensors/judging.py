@@ -100,6 +100,8 @@ class OutputChecker:
     wrong: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """The names of outputs. One is unchecked if it is ignored, or if zeros would have passed."""
+    largest_errors: list[float] = field(default_factory=list)
+    """Of each output that was compared. It is 0 for one that keeps to the elementwise rule."""
     _weaknesses: list[str] = field(default_factory=list)
     _measured: list[Metrics] = field(default_factory=list)
     _is_beyond_metrics: bool = False
@@ -200,6 +202,7 @@ class OutputChecker:
 
         bounds = bounds_for(want, self.tolerance, precision_of(want_type.dtype, self.conversions))
         difference = compare_values(got, want, bounds)
+        self.largest_errors.append(_largest_distance(got, want) if difference else 0.0)
         limits = (
             self.tolerance.accept.model_dump(exclude_none=True) if self.tolerance.accept else {}
         )
@@ -352,6 +355,11 @@ def deviation_of(
         rtol=bounds.rtol,
         atol=bounds.atol,
     )
+
+
+def _largest_distance(got: Array, want: Array) -> float:
+    pairs = zip(in_chunks(got), in_chunks(want), strict=True)
+    return min(UNBOUNDED, max(float(excess_of(*pair, Bounds(0, 0)).max()) for pair in pairs))
 
 
 def _largest_error(got: Array, want: Array, scale: float) -> float:

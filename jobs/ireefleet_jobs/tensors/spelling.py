@@ -19,6 +19,16 @@ FileFinder = Callable[[str], tuple[Digest, IO[bytes]]]
 
 _MOST_ARRAYS = 10_000
 _FORMATS: dict[str, TensorFormat] = {"npy": "npy", "npz": "npz", "pb": "pb"}
+_AS_WEIGHTS = "Give weights under `parameters`, and an input as a .npy file."
+_WITH_A_PREPROCESSOR = "A model that is not from Hugging Face needs a --preprocessor too."
+_OTHER_FORMATS = {
+    rb"IRPA": f"a parameter archive of IREE's, and no tensor. {_AS_WEIGHTS}",
+    rb'....\x00\x00\x00\x00\{"': f"a safetensors file, and no tensor. {_AS_WEIGHTS}",
+    rb"\x89PNG\r\n": f"a PNG picture. Give it with --image. {_WITH_A_PREPROCESSOR}",
+    rb"\xff\xd8\xff": f"a JPEG picture. Give it with --image. {_WITH_A_PREPROCESSOR}",
+    rb"RIFF....WAVE|fLaC|OggS": f"a sound. Give it with --audio. {_WITH_A_PREPROCESSOR}",
+    rb"\x93NUMPY": "a numpy array. End its name in .npy.",
+}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf|nan|true|false", re.IGNORECASE)
 
 
@@ -138,6 +148,7 @@ def _read_file(
             file.seek(start)
             member = _choose_member(file, reference.member) if format == "npz" else ""
             if format == "raw":
+                _refuse_other_formats(file, stated, size)
                 type = _check_raw(size - start, may_hold_more, stated, reference)
             elif stated not in (None, type := read_type(file, format, member)):
                 raise ValueError(f"it holds {type}, not {stated}. Leave the type out.")
@@ -154,6 +165,18 @@ def _read_file(
         is_buffer=spelled != reference.type,
     )
     return tensor, end, end >= size
+
+
+def _refuse_other_formats(file: IO[bytes], stated: TensorType | None, size: int) -> None:
+    """Say what a file is, unless it is plainly meant as the bytes of the stated type."""
+    start = file.tell()
+    head = file.read(16)
+    file.seek(start)
+    if start or (stated and stated.byte_size == size):
+        return
+    for mark, what in _OTHER_FORMATS.items():
+        if re.match(mark, head, re.DOTALL):
+            raise ValueError(f"it is {what}")
 
 
 def _check_raw(

@@ -1,9 +1,11 @@
 """The options that change a job, which `run` shares with the other commands that submit one."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +19,7 @@ from ireefleet_jobs.base.errors import Place, RequestError, SpecError, at
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.iree.flags import split_flags
 from ireefleet_jobs.resolve.retargeting import with_only_targets
+from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, SAVED_MODEL, names_a_model
 from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Target, target_spelled
 from ireefleet_jobs.timing.comparison_jobs import with_versions
 
@@ -25,13 +28,18 @@ _OPTION_OF_KEY = {
     "expect": "--expect",
     "flags": "--flag",
     "target": "--target",
+    "dynamic": "--dynamic-axes",
 }
 _KEYS_OF_OPTIONS = (
     *("rtol", "atol", "keep_ir", "tags", "exported_names", "import_type", "input_type"),
     *("function", "name", "priority", "toolchain", "threads", "time", "threshold"),
-    *("accept", "reference", "frontend"),
+    *("accept", "reference", "frontend", "text", "context", "image", "audio", "samples"),
+    *("preprocessor", "task"),
 )
-_OF_A_PROGRAM = ("input_type", "import_type", "tags", "exported_names", "rtol", "atol", "frontend")
+_OF_A_PROGRAM = (
+    *("input_type", "import_type", "tags", "exported_names"),
+    *("rtol", "atol", "frontend", "task"),
+)
 _OF_TIMING = ("benchmark", "streamed", "threads", "time", "threshold", "profile")
 _Texts = tuple[str, ...]
 
@@ -56,6 +64,24 @@ class JobOptions:
     """An input, such as '2xf32=1 2', @x.npy or NAME:@x.npy. Repeatable."""
     expect: Annotated[_Texts, Parameter(metavar="TENSOR")] = ()
     """An expected output. Repeatable."""
+    text: Annotated[_Texts, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
+    """A text to check the model on. Repeatable."""
+    context: Annotated[str | None, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = None
+    """A second text for each --text, such as the passage that answers a question."""
+    image: Annotated[_Texts, Parameter(metavar="FILE")] = ()
+    """A picture to check the model on. Repeatable."""
+    audio: Annotated[_Texts, Parameter(metavar="FILE")] = ()
+    """A sound to check the model on. Repeatable."""
+    samples: Annotated[str | None, Parameter(metavar="DIR|FILE")] = None
+    """A folder with a file for each case, or a text file with a line for each."""
+    preprocessor: Annotated[str | None, Parameter(metavar="hf:ORG/NAME|DIR")] = None
+    """What turns texts, pictures and sounds into inputs. Default: the model's own."""
+    task: Annotated[str | None, Parameter(metavar="TASK")] = None
+    """What the outputs mean, such as image-classification. Default: what the config says."""
+    dynamic: bool = False
+    """Require one module for every size that the model leaves open, and check several."""
+    dynamic_axes: Annotated[_Texts, Parameter(metavar="INPUT=AXES")] = ()
+    """As --dynamic, for these axes alone, such as x=0,1. Repeatable."""
     flag: Annotated[_Texts, Parameter(metavar="FLAG")] = ()
     """A compiler flag. Repeatable."""
     input_type: Annotated[str | None, Parameter(metavar="TYPE")] = None
@@ -74,7 +100,7 @@ class JobOptions:
     """Absolute tolerance, where a case states none."""
     accept: Annotated[_Texts, Parameter(metavar="METRIC=LIMIT")] = ()
     """Judge whole outputs in place of elements, as with cosine=0.999. Repeatable."""
-    reference: Annotated[str | None, Parameter(metavar="FILE.py:NAME|TARGET")] = None
+    reference: Annotated[str | None, Parameter(metavar="FILE.py:NAME|MODEL|TARGET")] = None
     """What gives the right outputs."""
     frontend: Annotated[str | None, Parameter(metavar="NAME")] = None
     """What reads the source, such as torch or jax."""
@@ -131,8 +157,11 @@ class JobOptions:
         """Give the options for `Fleet.submit`. A problem in the block is put down to its option."""
         if self._states_a_case and any(map(is_job_file, sources)):
             raise RequestError(
-                "--function, --input and --expect go with a model. A job file has cases."
+                "--function, --input, --expect, --text, --image and --audio go with a model. A job "
+                "file has cases."
             )
+        if self.context and not self.text:
+            raise RequestError("--context goes with --text. Add that, or drop it.")
         if self.timing is not None and (self.compile_only or self.import_only):
             raise RequestError(
                 "--benchmark needs to run the program. Drop it, or the --…-only option."
@@ -151,7 +180,15 @@ class JobOptions:
 
     @property
     def _states_a_case(self) -> bool:
-        return bool(self.function or self.input or self.expect)
+        return any((self.function, self.input, self.expect, self.text, self.image, self.audio))
+
+    def _cases(self) -> Iterator[Case]:
+        """Make a case of each sample. Where kinds are mixed, each case has one of each kind."""
+        call = {"inputs": _named(self.input), "expect": _named(self.expect)}
+        choices = (each or (None,) for each in (self.text, self.image, self.audio))
+        for text, image, audio in product(*choices):
+            sample = {"text": text, "context": self.context, "image": image, "audio": audio}
+            yield Case.of({"function": self.function} | call | sample)
 
     def _applied(self, spec: JobSpec) -> JobSpec:
         targets = self._targets_of(spec)
@@ -195,8 +232,13 @@ class JobOptions:
             keys["accept"] = dict(each.partition("=")[::2] for each in limits)
         if self.reference and ".py" in self.reference:  # From here, and not from a job's folder.
             keys["reference"] = {"function": str(Path(self.reference).absolute())}
+        elif self.reference and (names_a_model(self.reference) or _is_a_folder(self.reference)):
+            keys["reference"] = {"source": _from_here(self.reference)}
         elif self.reference:
             keys["reference"] = {"target": self.reference}
+        for key in ("samples", "preprocessor"):
+            keys[key] = getattr(self, key) and _from_here(getattr(self, key))
+        keys["dynamic"] = _axes_of(self.dynamic_axes) or self.dynamic or None
         return {key: value for key, value in keys.items() if value not in (None, ())}
 
     def _program(self, program: Program, targets: Sequence[Target]) -> Program | None:
@@ -213,10 +255,7 @@ class JobOptions:
         own = (key for key in is_given if is_given[key] and getattr(program, key) is not None)
         program = program.replace(**dict.fromkeys(own))  # The option holds for the whole job.
         if self._states_a_case:
-            case = Case(
-                function=self.function, inputs=_named(self.input), expect=_named(self.expect)
-            )
-            program = program.replace(case=(case,))
+            program = program.replace(case=tuple(self._cases()))
         if self.timing is not None:
             program = self._timed(program)
         if self.target:  # What the file says of targets that are no longer there falls away.
@@ -243,6 +282,28 @@ def by_name(versions: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Mapp
     for name, keys in versions:
         named[f"{name}#{len(named) + 1}" if name in named else name] = keys
     return named
+
+
+def _from_here(written: str) -> str:
+    """Keep a path from being read as relative to a job's folder."""
+    return written if written.startswith(HUB_PREFIX) else str(Path(written).expanduser().absolute())
+
+
+def _is_a_folder(reference: str) -> bool:
+    """Whether a bare word names a model's folder. A kind of device is always a target."""
+    marks = (Path(reference, name) for name in (HUB_CONFIG, SAVED_MODEL))
+    return reference not in BACKENDS and any(map(os.path.isfile, marks))
+
+
+def _axes_of(words: Sequence[str]) -> dict[str, list[int]]:
+    """Read words such as `x=0,1`."""
+    table: dict[str, list[int]] = {}
+    for word in words:
+        if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d{1,2}(?:\s*,\s*\d{1,2})*)\s*", word)):
+            problem = f"write {word!r:.40} as an input's name and its axes from 0, such as x=0,1."
+            raise SpecError(problem, ("dynamic",))
+        table.setdefault(match[1], []).extend(map(int, match[2].split(",")))
+    return table
 
 
 def _named(tensors: Sequence[str]) -> object:

@@ -22,7 +22,6 @@ from ireefleet.base.terminal import fitted
 from ireefleet.cli.options import FileOption, JsonOption
 from ireefleet.client.fleet import Fleet
 from ireefleet.client.handle import JobHandle
-from ireefleet.reports.files import products
 from ireefleet.reports.formats import FORMATS
 from ireefleet.reports.printing import Rendered, print_all
 from ireefleet.reports.saved import SavedReport, begins_as_report, require_separate
@@ -51,7 +50,7 @@ class Destinations:
     csv: FileOption = None
     """Write a row for each result."""
     out: Annotated[Path | None, Parameter(metavar="DIR")] = None
-    """Write each module as DIR/PROGRAM.TARGET.vmfb, with its weights and kept IR."""
+    """Write each module as DIR/PROGRAM.TARGET.vmfb, with its weights, a manifest and a script."""
 
     @property
     def files(self) -> dict[str, Path]:
@@ -121,17 +120,26 @@ class Outputs:
 
     def _write_products(self, fleet: Fleet, report: Report, folder: Path) -> None:
         """Write none if any is in the way, so that the folder never mixes two jobs' files."""
-        files = {folder / name: digest for name, digest in products(report).items()}
-        for path, digest in files.items():
+        from ireefleet.reports.shipping import shipped_files
+
+        modules = fleet._api.modules(report.job)
+        named = shipped_files(report, modules, fleet.read)
+        files = {folder / name: content for name, content in named.items()}
+        for path, content in files.items():
+            digest = digest_of(content) if isinstance(content, bytes) else content
             if not self._may_replace(fleet, path, digest):
                 raise RequestError(
                     f"{path} would be overwritten, and ireefleet did not write it as it is. "
                     f"Move it, or choose another folder: ireefleet show {report.job} --out DIR"
                 )
-        for path, digest in files.items():
+        for path, content in files.items():
             with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
-            self._download(fleet, digest, path)
+            if isinstance(content, bytes):
+                saving.write(path, content)
+                self._note_written(path, _ARTIFACT, digest_of(content))
+            else:
+                self._download(fleet, content, path)
 
     def _download(self, fleet: Fleet, digest: Digest, path: Path) -> None:
         """A file that has this content already stays whose it was, as a user's own source must."""

@@ -12,16 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from ireefleet.base.saving import has_content, replacing
+from ireefleet.base.saving import has_content, is_stream, replacing, write
 from ireefleet_jobs.base.errors import InputError, RequestError, suggest
 from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.protocol.calls import encode_array
+from ireefleet_jobs.protocol.records import BuiltModule
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import TensorType, as_array, raw_bytes
 from ireefleet_workers.runner.wire import Header
-
-_PARAMETERS = "parameters/"
 
 
 class CompiledModule:
@@ -31,25 +30,21 @@ class CompiledModule:
     """
 
     def __init__(
-        self,
-        result: Result,
-        functions: Sequence[Function],
-        driver: str,
-        download: Callable[[str, Path], None],
+        self, job: str, result: Result, module: BuiltModule, download: Callable[[str, Path], None]
     ) -> None:
-        assert result.artifact
         self.result = result
-        self.functions = {f.name: f for f in functions}
-        self._driver = driver
+        self.functions = {f.name: f for f in module.functions}
+        self._job = job
+        self._module = module
+        self._driver = module.driver
         self._folder = Path(tempfile.mkdtemp(prefix="ireefleet-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        download(result.artifact, self._folder / "module.vmfb")
+        download(module.digest, self._folder / "module.vmfb")
         self._archives: list[Header] = []
-        for name, digest in result.files.items():
-            if name.startswith(_PARAMETERS):
-                path = self._folder / Path(name).name
-                download(digest, path)
-                self._archives.append({"scope": path.stem, "path": str(path), "format": "irpa"})
+        for archive in module.parameters:
+            path = self._folder / "weights.irpa"
+            download(archive.digest, path)
+            self._archives.append({"scope": archive.scope, "path": str(path), "format": "irpa"})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(self.functions) != 1:
@@ -68,10 +63,16 @@ class CompiledModule:
         return [*super().__dir__(), *self.functions]
 
     def __repr__(self) -> str:
-        return f"<CompiledModule {'; '.join(map(str, self.functions.values()))}>"
+        pinned = ", pinned to those sizes" if self.result.pinned_to else ""
+        return f"<CompiledModule {'; '.join(map(str, self.functions.values()))}{pinned}>"
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Write the module, and beside it the archive of its weights if it has one."""
+        """Write the module, and the archive of its weights if it has one, and give those paths.
+
+        Its manifest goes beside it, under its whole name with `.json` added.
+        """
+        from ireefleet.reports.shipping import manifest
+
         weights = Path(path).with_suffix(".irpa")
         copies = {Path(path): self._folder / "module.vmfb"}
         if self._archives:
@@ -81,12 +82,22 @@ class CompiledModule:
                 f"The module's weights would overwrite {weights}, which has no module beside it. "
                 "Choose another name, or remove it."
             )
+        papers = Path(f"{path}.json")
+        if has_content(papers) and not Path(path).exists():
+            raise RequestError(
+                f"The module's manifest would overwrite {papers}, which has no module beside it. "
+                "Choose another name, or remove it."
+            )
         with ExitStack() as stack:  # Neither takes its place before both are written.
             for copy, original in copies.items():
                 file = stack.enter_context(replacing(copy))
                 with Path(original).open("rb") as content:
                     shutil.copyfileobj(content, file)
                 file.flush()
+        names = {self._module.digest: Path(path).name}
+        names |= {each.digest: weights.name for each in self._module.parameters}
+        if not is_stream(Path(path)):
+            write(papers, manifest(self._job, self._module, [self.result], names))
         return list(copies)
 
     @cached_property

@@ -15,6 +15,7 @@ from ireefleet.base.settings import Settings
 from ireefleet.client.compiled import CompiledModule
 from ireefleet.client.connection import Connection, Transport
 from ireefleet.client.handle import JobHandle
+from ireefleet.client.verifying import program_of, require_passed, with_default_inputs
 from ireefleet.client.workflows import follow_bisection, with_folders
 from ireefleet.service.operations import Operations
 from ireefleet.submission.ci_labels import ci_labels
@@ -23,7 +24,6 @@ from ireefleet.submission.sources import Adjust, PreparedSubmission, Source
 from ireefleet_jobs.base.errors import MissingFilesError, RequestError, WaitTimeoutError, at
 from ireefleet_jobs.changes.history import CaseHistory, Series
 from ireefleet_jobs.devices.inventory import DeviceStatus, Node
-from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
 from ireefleet_jobs.results.administration import (
     Collected,
@@ -37,9 +37,10 @@ from ireefleet_jobs.results.changes import Diff, FailOn
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanations
 from ireefleet_jobs.results.filters import CaseFilter, JobFilter
 from ireefleet_jobs.results.report import ArtifactRecord, AttemptLog, JobSummary, Report
-from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Target, target_spelled
+from ireefleet_jobs.spec.job_spec import Benchmark, JobSpec, Program, Target, target_spelled
 from ireefleet_jobs.spec.labels import label_words
 from ireefleet_jobs.spec.requests import JobComparison, Resubmission, WorkflowRequest
+from ireefleet_jobs.tensors.signatures import Function
 
 if TYPE_CHECKING:
     from ireefleet.client.diffs import Baseline, Side
@@ -71,6 +72,10 @@ class Fleet:
     Leaving the block of an embedded fleet cancels the unfinished jobs that it submitted. Leaving
     that of a remote one only disconnects.
     """
+
+    _default_target = "cpu"
+    _job_name: str | None = None
+    """The fixture for pytest sets these two."""
 
     def __init__(
         self,
@@ -200,25 +205,42 @@ class Fleet:
         return report
 
     def compile(
-        self, model: Any, target: Target | str = "cpu", *, inputs: Any = None, **program: Any
+        self, model: Any, target: Target | str | None = None, *, inputs: Any = None, **program: Any
     ) -> CompiledModule:
         """Compile a model on the fleet, and give a module to call in this process.
 
         `model` is any source of a `Program`, and `program` has that class's other keys. `inputs`
-        are examples, for a model that must be traced. A failure raises `JobFailedError`.
+        are examples, for a model that must be traced. The target is the CPU, unless pytest's
+        `--fleet-target` names another. A failure raises `JobFailedError`.
         """
-        target = target_spelled(target) if isinstance(target, str) else target
-        if target.sweep or program.get("parameters"):
+        chosen = self._target_or_default(target)
+        if chosen.sweep or program.get("parameters"):
             raise RequestError("`compile` takes neither `sweep` nor `parameters`. Use `submit`.")
-        cases = {} if inputs is None else {"case": Case(inputs=inputs)}
-        stated = Program.of({"source": model, **cases, **program})
-        spec = JobSpec(target=(target.replace(run=False),), program=(stated,))
-        backend = CompileTarget.of(target.device, None, (*target.flags, *stated.flags)).backend
+        stated = program_of(model, {"inputs": inputs, **program})
         with self.holding():
-            (result,) = self.submit(spec).wait().raise_for_status().results
-            assert result.artifact
-            functions = self.artifact(result.artifact).functions
-            return CompiledModule(result, functions, backend.driver, self.download)
+            report = self._run(stated, chosen.replace(run=False)).raise_for_status()
+            (result,) = report.results
+            (module,) = self._api.modules(report.job)
+            return CompiledModule(report.job, result, module, self.download)
+
+    def verify(self, model: Any, target: Target | str | None = None, **keys: Any) -> Report:
+        """Check a model against its reference, and give the report if every case passes.
+
+        It takes what `compile` takes, and the keys of a `Case`, such as `inputs`, `expect`, `text`
+        and `reference`. Otherwise it raises `VerificationError`, which is an `AssertionError`, or
+        if the fleet itself failed, `JobFailedError`.
+        """
+        __tracebackhide__ = True  # So that pytest shows the caller's line.
+        chosen = self._target_or_default(target)
+        program = program_of(model, keys)
+        if not chosen.run or program.import_only:
+            raise RequestError("`verify` must run the model. To only compile it, call `compile`.")
+
+        def functions_of(imported: Program) -> Sequence[Function]:
+            __tracebackhide__ = True
+            return require_passed(self._run(imported, chosen, named=False)).results[0].functions
+
+        return require_passed(self._run(with_default_inputs(program, functions_of), chosen))
 
     def bundle(
         self,
@@ -509,6 +531,18 @@ class Fleet:
     @property
     def _api(self) -> Operations:
         return self._connection.api
+
+    def _target_or_default(self, target: Target | str | None) -> Target:
+        with at("target"):
+            return (
+                target
+                if isinstance(target, Target)
+                else target_spelled(target or self._default_target)
+            )
+
+    def _run(self, program: Program, target: Target, *, named: bool = True) -> Report:
+        name = self._job_name if named else None
+        return self.submit(JobSpec(name=name, target=(target,), program=(program,))).wait()
 
     def _handle_of(self, job: JobSummary, *, detach: bool = False) -> JobHandle:
         """Give the handle of a new job. Unless it is detached, see that a scheduler runs it."""

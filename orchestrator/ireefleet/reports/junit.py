@@ -8,7 +8,7 @@ import re
 from xml.etree import ElementTree
 
 from ireefleet.reports.diffs import detail_of
-from ireefleet.reports.wording import owner_of, verdict_of
+from ireefleet.reports.wording import answer_of, owner_of, verdict_of
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome, is_failure
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.results.report import Report, Result
@@ -92,6 +92,10 @@ def _add_case(suite: ElementTree.Element, name: str, result: Result, tag: str, n
     emulated = "emulated" if result.emulated else ""
     facts = (result.outcome, emulated, f"result {result.id}", owner_of(result))
     notes = ["; ".join(filter(None, facts)), *result.warnings]
+    if result.answer:
+        notes.append(f"Answer: {answer_of(result)}")
+    if result.pinned_to:
+        notes.append(f"Its module is pinned to {result.pinned_to}.")
     ElementTree.SubElement(case, "system-out").text = _text("\n".join(notes))
 
 

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from ireefleet.reports import modules
 from ireefleet.reports.diffs import difference_lines, sections, side_words, tally_of_changes
 from ireefleet.reports.wording import (
+    answer_of,
     needs_attention,
     tally_of,
     time_of,
     trends_of,
     urgency,
     verdict_of,
+    worst_samples,
 )
 from ireefleet_jobs.base.text import printable, shorten
 from ireefleet_jobs.results.changes import Diff
@@ -18,6 +21,7 @@ from ireefleet_jobs.results.report import Report, Result
 from ireefleet_jobs.timing.speeds import comparison_of
 
 MOST_ROWS = 100
+_MOST_MODULES = 12
 
 
 def markdown(report: Report) -> str:
@@ -46,6 +50,8 @@ def markdown(report: Report) -> str:
             ("Case", "Median", "Compared"),
             [(r.label, time_of(r.timing), comparison_of(r)) for r in results if r.timing],
         ),
+        *_samples(report),
+        *table("Modules", modules.HEADINGS, modules.module_rows(results), _MOST_MODULES),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -54,6 +60,16 @@ def _summary(report: Report) -> list[str]:
     if report.conclusion:
         return [f"Job `{report.job}`.", *map(plain, report.conclusion.text.splitlines())]
     return [f"Job `{report.job}`: {tally_of(report.results)}. {trends_of(report)}".strip()]
+
+
+def _samples(report: Report) -> Iterator[str]:
+    answered = [(r.label, answer_of(r)) for r in report.results if r.answer]
+    yield from table("Answers", ("Case", "Answer"), answered if len(answered) <= 20 else ())
+    for summary in (each for each in report.samples[:MOST_ROWS] if each.samples > 1):
+        yield plain(str(summary))
+        yield from table(
+            "", ("Worst", "Outcome", "Cosine", "Answer"), worst_samples(report, summary)
+        )
 
 
 def _gate(report: Report) -> Iterator[str]:

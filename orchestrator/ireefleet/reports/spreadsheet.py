@@ -3,6 +3,7 @@
 import csv
 import io
 
+from ireefleet.reports.modules import ModuleCosts
 from ireefleet_jobs.base.text import printable
 from ireefleet_jobs.results.report import Report
 
@@ -11,13 +12,18 @@ _OF_A_RESULT = (
     *("message", "warnings", "arch", "toolchain", "node", "device_id", "artifact", "id"),
 )
 _OF_A_TIMING = ("median_ms", "ci_low_ms", "ci_high_ms", "reference_ms", "speedup")
-_LAST = ("owner", "code", "is_flaky", "emulated", "build")
+_LAST = ("owner", "code", "is_flaky", "emulated", "build", "pinned_to")
+_OF_A_MODULE = ("size", "peak_memory", "load_ms")
+_OF_AN_ANSWER = ("answer", "expected_answer")
 
 
 def csv_table(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow((*_OF_A_RESULT, *_OF_A_TIMING, "compared", "ratio", "is_unlike", *_LAST))
+    comparison = ("compared", "ratio", "is_unlike")
+    writer.writerow(
+        (*_OF_A_RESULT, *_OF_A_TIMING, *comparison, *_LAST, *_OF_A_MODULE, *_OF_AN_ANSWER)
+    )
     for result in report.results:
         timing = (getattr(result.timing, key, None) for key in _OF_A_TIMING)
         compared = (
@@ -26,7 +32,8 @@ def csv_table(report: Report) -> str:
         first, last = (
             [_cell(getattr(result, key)) for key in keys] for keys in (_OF_A_RESULT, _LAST)
         )
-        writer.writerow((*first, *timing, *compared, *last))
+        answer = (_cell(getattr(result.answer, side, None)) for side in ("got", "expected"))
+        writer.writerow((*first, *timing, *compared, *last, *ModuleCosts.of([result]), *answer))
     return text.getvalue()
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from ireefleet.reports.diffs import render_gate
+from ireefleet.reports.modules import module_rows
 from ireefleet.reports.printing import ByStream, Line, Rendered, TextTable
 from ireefleet.reports.wording import (
+    answer_of,
     method_of,
     needs_attention,
     owner_of,
@@ -13,6 +15,7 @@ from ireefleet.reports.wording import (
     trends_of,
     urgency,
     verdict_of,
+    worst_samples,
 )
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.outcomes import AS_IT_IS, FINE, Outcome, is_failure
@@ -29,9 +32,10 @@ _GROUPED_FROM = 5
 _MOST_IN_A_TERMINAL, _MOST_TIMES_IN_A_TERMINAL = 50, 20
 _HEADINGS = (
     *("PROGRAM", "CASE", "TARGET", "DEVICE", "OUTCOME", "OWNER"),
-    *("TIME", "FRAMEWORK", "SPEED-UP", "COMPARED"),
+    *("TIME", "FRAMEWORK", "SPEED-UP", "COMPARED", "ANSWER"),
 )
 _MOST_CAUSES, _MOST_EXAMPLES = 8, 2
+_MOST_MODULES = 12
 
 
 def render_report(report: Report, *, has_a_store: bool = True) -> Rendered:
@@ -53,6 +57,8 @@ def _in_brief(report: Report, has_a_store: bool) -> Rendered:
     if not report.diff:
         yield from unexpected_by_cause(results)
     yield from warnings_in_brief(results)
+    yield from _samples(report)
+    yield from _modules(results)
     yield from _summary(report)
     if not report.diff:
         yield from next_commands(report, has_a_store=has_a_store)
@@ -67,7 +73,9 @@ def _results_table(shown: Sequence[Result], of_all: Sequence[Result]) -> TextTab
     places = {(result.target, result.device_id) for result in of_all if result.device_id}
     rows = [_row(result, with_device=len(places) > len(dict(places))) for result in shown]
     repeats = ["CASE"] if all(result.name == result.program for result in shown) else []
-    return TextTable(_HEADINGS, rows, notes=("COMPARED",), optional=(*repeats, "FRAMEWORK"))
+    return TextTable(
+        _HEADINGS, rows, notes=("COMPARED", "ANSWER"), optional=(*repeats, "FRAMEWORK")
+    )
 
 
 def _in_full(report: Report, has_a_store: bool) -> Rendered:
@@ -89,6 +97,8 @@ def _in_full(report: Report, has_a_store: bool) -> Rendered:
     if report.conclusion:
         yield Line(report.conclusion.text)
     yield Line()
+    yield from _samples(report)
+    yield from _modules(results)
     yield from _summary(report)
     yield from render_gate(report, has_a_store=has_a_store)
 
@@ -107,6 +117,7 @@ def _row(result: Result, with_device: bool) -> list[str | Line]:
         show_duration(timing.reference_ms / 1e3) if timing and timing.reference_ms else "",
         f"{timing.speedup:.2f}×" if timing and timing.speedup else "",
         comparison_of(result),
+        answer_of(result),
     ]
 
 
@@ -185,9 +196,11 @@ def _next_commands(result: Result) -> Iterator[Line]:
         result.owner
         and was_placed
         and result.outcome not in ("mismatch", "disagreed", "over_limit")
+        and (result.step, result.code) != ("prepare", Fault.BAD_SOURCE)
     ):
         yield _indented(f"For the command and its output: ireefleet logs {result.id}", "dim")
-    if is_failure(result.outcome) and result.step != "install" and result.code != Fault.OVER_LIMIT:
+    has_run = result.step not in ("install", "prepare")
+    if is_failure(result.outcome) and has_run and result.code != Fault.OVER_LIMIT:
         yield _indented(f"For a script that repeats it: ireefleet repro {result.id}", "dim")
 
 
@@ -240,6 +253,30 @@ def _routes(results: Sequence[Result]) -> Iterator[Line]:
         yield Line()
     for program, route in routes:
         yield Line(f"{program} was imported by {route}", "dim")
+
+
+def _samples(report: Report) -> Rendered:
+    """Say how many of each program's samples agree, and list the worst."""
+    for summary in (each for each in report.samples[:_MOST_NOTES] if each.samples > 1):
+        yield Line(str(summary), "bold")
+        if rows := worst_samples(report, summary):
+            yield TextTable(("WORST", "OUTCOME", "COSINE", "ANSWER"), rows, notes=("ANSWER",))
+        yield Line()
+
+
+def _modules(results: Sequence[Result]) -> Iterator[Line]:
+    """Say what each module costs. Of many, name only those that are pinned."""
+    rows = module_rows(results)
+    pinned = [row for row in rows if row.pinned_to]
+    for row in rows if len(rows) <= _MOST_MODULES else pinned[:_MOST_MODULES]:
+        memory = row.peak_memory and f"{row.peak_memory} of memory, loaded in {row.load_time}"
+        yield Line(f"Module {row.name}: {', '.join(filter(None, (row.size, memory)))}", "dim")
+        if row.pinned_to:
+            yield _indented(f"It is pinned to {row.pinned_to}.", "yellow")
+    if len(pinned) > _MOST_MODULES:
+        yield Line(f"And {len(pinned) - _MOST_MODULES:,} more are pinned; --csv has all.", "yellow")
+    if pinned:
+        yield Line("For one module that serves other sizes too, pass --dynamic.", "dim")
 
 
 def _summary(report: Report) -> Iterator[Line]:

@@ -5,8 +5,17 @@ from collections.abc import Sequence
 
 from ireefleet_jobs.base.faults import Fault, Owner
 from ireefleet_jobs.base.outcomes import FINE, Step, is_failure
+from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.base.units import show_duration, show_size
-from ireefleet_jobs.results.report import CompileCost, Report, Result, RunCost, Timing, Trend
+from ireefleet_jobs.results.report import (
+    CompileCost,
+    Report,
+    Result,
+    RunCost,
+    SampleSummary,
+    Timing,
+    Trend,
+)
 
 _WHOSE = {
     Owner.PROGRAM: "the program's",
@@ -43,6 +52,8 @@ def part_of_iree(result: Result) -> str:
     """A sentence on whether a failure of the program may be IREE's doing. Else empty."""
     if result.owner is not Owner.PROGRAM:
         return ""
+    if result.step == Step.PREPARE:
+        return "The sample could not be turned into inputs, which is no bug in IREE."
     if result.code == Fault.BAD_SOURCE:
         return "The source could not be read, which is no bug in IREE."
     if result.step == Step.REFERENCE:
@@ -74,6 +85,28 @@ def cost_of(cost: CompileCost) -> str:
 
 def run_cost_of(cost: RunCost) -> str:
     return f"{show_size(cost.peak_memory)} of memory, loaded in {show_duration(cost.load_ms / 1e3)}"
+
+
+def answer_of(result: Result) -> str:
+    """Word what IREE and the reference answered, if the outputs have a meaning."""
+    if not result.answer:
+        return ""
+    got, expected = (
+        shorten(each, 200).replace("\n", "\\n")
+        for each in (result.answer.got, result.answer.expected)
+    )
+    return f"{got} (as the reference)" if result.answer.agrees else f"{got} (reference: {expected})"
+
+
+def worst_samples(report: Report, summary: SampleSummary) -> list[tuple[str, str, str, str]]:
+    """Give the case, the outcome, the cosine similarity and the answer of each."""
+    wanted = {each.id: each for each in report.results if each.id in summary.worst}
+    rows = []
+    for result in (wanted[id] for id in summary.worst if id in wanted and summary.samples > 1):
+        cosine = result.metrics and result.metrics.cosine
+        shown = "" if cosine is None else f"{cosine:.6f}"
+        rows.append((result.case or "", verdict_of(result), shown, answer_of(result)))
+    return rows
 
 
 def tally_of(results: Sequence[Result]) -> str:

@@ -17,7 +17,7 @@ from ireefleet_jobs.changes.diffing import THRESHOLD
 from ireefleet_jobs.changes.history import CaseHistory, Series
 from ireefleet_jobs.devices.inventory import DeviceAction, DeviceStatus, Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.protocol.records import JobRecord
+from ireefleet_jobs.protocol.records import BuiltModule, JobRecord
 from ireefleet_jobs.results.administration import (
     Collected,
     JobHold,
@@ -156,6 +156,10 @@ class Operations(Protocol):
     @operation("GET /jobs/{job}/evidence")
     def evidence(self, job: str) -> list[Evidence]:
         """Give what shows each of the job's failures, as its page and `--html` do."""
+
+    @operation("GET /jobs/{job}/modules")
+    def modules(self, job: str) -> list[BuiltModule]:
+        """Give the signatures, flags and weights of the job's modules, each with a passed case."""
 
     @operation("GET /jobs/{job}/record", Role.SUBMIT)
     def job_record(self, job: str) -> JobRecord:

@@ -23,7 +23,7 @@ from ireefleet_jobs.changes.diffing import THRESHOLD, diff_reports
 from ireefleet_jobs.changes.history import CaseHistory, Series
 from ireefleet_jobs.devices.inventory import DeviceAction, DeviceStatus, Node
 from ireefleet_jobs.iree.toolchains import RegisteredToolchain, Toolchain
-from ireefleet_jobs.protocol.records import JobRecord, TaskRecord
+from ireefleet_jobs.protocol.records import BuiltModule, JobRecord, TaskRecord
 from ireefleet_jobs.resolve.job import Job
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.resolve.retargeting import resubmitted
@@ -249,6 +249,11 @@ class FleetService:
         from ireefleet.service import evidence
 
         return evidence.evidence_of_job(self.store, self.find(job))
+
+    def modules(self, job: str) -> list[BuiltModule]:
+        from ireefleet.service.modules import modules_of_job
+
+        return modules_of_job(self.store, self.find(job))
 
     def job_record(self, job: str) -> JobRecord:
         job_id = self._own_job(job).id

@@ -23,6 +23,7 @@ from ireefleet_jobs.results.report import (
     Result,
     StepCount,
 )
+from ireefleet_jobs.results.samples import summarise_samples
 from ireefleet_jobs.results.setup import Setup
 from ireefleet_jobs.spec.labels import parse_labels
 
@@ -115,6 +116,7 @@ class JobViews(StorePart):
             steps=steps,
             results=found,
             groups=group_failures(found),
+            samples=summarise_samples(found),
             notes=notes,
             name=job.name,
             state=job.state,

@@ -74,16 +74,26 @@ def _in_order(parent: Path, pattern: str) -> list[Path]:
 
 
 def _external_data(model: Path) -> list[Path]:
-    """Found by pattern, since a client may have no ONNX. The importer names any that is missing."""
+    """Find the files of weights beside an ONNX model. The importer names any that is missing."""
+    paths = (model.parent / name for name in external_data_names(model))
+    return [path for path in paths if path.is_file()]
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a file that another names lies in the same folder, or below it."""
+    return name.isprintable() and not name.startswith("/") and ".." not in name.split("/")
+
+
+def external_data_names(model: Path) -> list[str]:
+    """List the files that an ONNX model names. It goes by pattern, as a client may have no ONNX."""
+    if not model.stat().st_size:
+        return []
     names = set()
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for end, varint in [(match.end(), match[1]) for match in _ONNX_LOCATION.finditer(data)]:
             length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(varint))
             names.add(data[end : end + length].decode(errors="replace"))
-    inside = [
-        n for n in names if n.isprintable() and not n.startswith("/") and ".." not in n.split("/")
-    ]
-    return [model.parent / name for name in sorted(inside) if (model.parent / name).is_file()]
+    return sorted({os.path.normpath(name) for name in names if stays_inside(name)})
 
 
 def local_imports(script: Path, symbol: str) -> list[Path]:

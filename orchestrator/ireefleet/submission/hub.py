@@ -1,35 +1,74 @@
 """Fetch `hf:ORG/NAME[@REVISION]` and `hf:ORG/NAME/PATH` into Hugging Face's own cache."""
 
 import json
+import posixpath
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import quote, unquote
 
+from ireefleet.submission.companions import external_data_names, stays_inside
 from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.spec.frontends import (
     FRONTENDS,
     HUB_CONFIG,
     HUB_PREFIX,
+    PROCESSOR_CONFIGS,
     frontend_of,
     install_command,
     split_source,
 )
+from ireefleet_jobs.spec.samples import is_preprocessor_file
 
-_SPELLING = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/([^@]+))?(?:@(.+))?")
-_WEIGHTS = (r"model(-\d+-of-\d+)?\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
+_REVISION = r"refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+"
+_SPELLING = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)(?:@({_REVISION}))?(?:/([^@]+))?(?:@(.+))?")
+_WEIGHTS = [
+    f"{name}{end}"
+    for name in ("model.safetensors", "pytorch_model.bin")
+    for end in ("", ".index.json")
+]
+"""In the order in which transformers looks for them."""
+_TOKENIZER_MARKS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+_WORTH_A_RETRY = (429, 500, 502, 503, 504)
+_TIMEOUT = 20
 _DATA_SUFFIXES = tuple(s for each in FRONTENDS.values() if each.is_only_data for s in each.suffixes)
 _DATA_FORMATS = " or ".join(_DATA_SUFFIXES)
 
 
-def weights_among(names: list[str]) -> list[str]:
-    """The weights in the best format that a model has, with what else loading it needs."""
-    for kind in _WEIGHTS:
-        if weights := [name for name in names if re.fullmatch(rf"{kind}(\.index\.json)?", name)]:
-            return [*{"preprocessor_config.json"}.intersection(names), *sorted(weights)]
-    return []
+def weights_file(names: Collection[str]) -> str | None:
+    """Find the file that holds a model's weights, or that lists their shards."""
+    return next((name for name in _WEIGHTS if name in names), None)
+
+
+def files_of_model(names: Collection[str], get: Callable[[str], Path]) -> dict[str, Path]:
+    """Get what loading a model takes, out of the files with these names. Empty without weights."""
+    if not (weights := weights_file(names)):
+        return {}
+    wanted = [HUB_CONFIG, weights, *(name for name in PROCESSOR_CONFIGS if name in names)]
+    if weights.endswith(".json"):
+        wanted += _shards_in(get(weights))
+    return {name: get(name) for name in wanted}
+
+
+def has_preprocessor(folder: Path) -> bool:
+    """Whether a folder has a tokenizer or a processor. timm keeps the latter in its config."""
+    config = folder / HUB_CONFIG
+    if any((folder / name).is_file() for name in (*_TOKENIZER_MARKS, *PROCESSOR_CONFIGS)):
+        return True
+    return config.is_file() and b'"pretrained_cfg"' in config.read_bytes()
+
+
+def _shards_in(index: Path) -> list[str]:
+    try:
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if all(map(stays_inside, shards)):
+            return shards
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise ValueError(f"{index.name} does not list shards in its own folder. Save the model again.")
 
 
 @dataclass(frozen=True)
@@ -77,43 +116,78 @@ class HubSource:
         file = split_source(self.file)[0]
         return shlex.join(["hf", "download", self.repository, file, *revision, "--local-dir", "."])
 
-    def fetch(self) -> tuple[list[Path], str]:
-        """Fetch its files, the model's file or config first, and give them with its full name."""
-        try:
-            import huggingface_hub as hub
-        except ImportError:
-            raise ValueError(f"this needs an extra. Run: {install_command('hf')}") from None
+    def fetch(self) -> tuple[dict[str, Path], "HubSource"]:
+        """Fetch the model's files, the main one first. Gives them by name, and it at its commit."""
         with self._in_plain_words():
             first = self.file or HUB_CONFIG
-            path = Path(hub.hf_hub_download(self.repository, first, revision=self.revision))
-            snapshot = path.parents[first.count("/")]
-            commit, paths = snapshot.name, [path]
-            for name in self._companions(path, commit, snapshot):
-                paths.append(Path(hub.hf_hub_download(self.repository, name, revision=commit)))
-        pinned = f"{HUB_PREFIX}{self.repository}@{commit}"
-        return paths, f"{pinned}/{self.file}" if self.file else pinned
+            path = self._download(first)
+            pinned = replace(self, revision=path.parents[first.count("/")].name)
+            if self.file:  # ONNX keeps large weights in files that the model names.
+                folder, name = posixpath.split(self.file)
+                beside = external_data_names(path) if name.lower().endswith(".onnx") else []
+                files = {each: pinned._download(posixpath.join(folder, each)) for each in beside}
+                return {name: path} | files, pinned
+            self._refuse_remote_code(path)
+            names = pinned._names(path.parent, is_enough=weights_file)
+            if not (files := files_of_model(names, pinned._download)):
+                advice = self._advice(names)
+                raise ValueError(f"{self.repository} has no weights for PyTorch. {advice}")
+            return files, pinned
 
-    def _companions(self, first: Path, commit: str, snapshot: Path) -> list[str]:
-        if not self.file:
-            self._refuse_remote_code(first)
-        names = self._names(commit, snapshot)
-        if self.file:  # ONNX keeps large weights beside the model.
-            return [name for name in names if name.startswith((f"{self.file}_", f"{self.file}."))]
-        if not (weights := weights_among(names)):
-            raise ValueError(f"{self.repository} has no weights for PyTorch. {self._advice(names)}")
-        return weights
+    def fetch_preprocessor(self) -> dict[str, Path]:
+        """Fetch the files of the repository's tokenizer or processor, and its config."""
 
-    def _names(self, commit: str | None, snapshot: Path | None = None) -> list[str]:
-        """List a commit's files, or with no network, those that the cache has."""
-        import huggingface_hub as hub
+        with self._in_plain_words():
+            snapshot = self._cached_snapshot()
+            names = self._names(snapshot, lambda _: snapshot and has_preprocessor(snapshot))
+            return {name: self._download(name) for name in filter(is_preprocessor_file, names)}
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{HUB_PREFIX}{self.repository}{revision}/{self.file}".removesuffix("/")
+
+    def _download(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.repository, name, revision=self.revision))
+
+    def _cached_snapshot(self) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        for name in (HUB_CONFIG, "tokenizer_config.json", *PROCESSOR_CONFIGS):
+            path = try_to_load_from_cache(self.repository, name, revision=self.revision)
+            if isinstance(path, str):
+                return Path(path).parent
+        return None
+
+    def _names(self, snapshot: Path | None, is_enough: Callable[[list[str]], object]) -> list[str]:
+        """List its files. If the hub does not answer, those in the cache serve, if they suffice."""
+        from huggingface_hub import errors
 
         try:
-            info = hub.model_info(self.repository, revision=commit)
-            return [each.rfilename for each in info.siblings or ()]
-        except (OSError, hub.errors.HTTPError):
-            if snapshot is None:
-                return []
-            return [str(each.relative_to(snapshot)) for each in snapshot.rglob("*")]
+            return self._listing()
+        except (OSError, errors.HTTPError):
+            names = [each.name for each in snapshot.iterdir()] if snapshot else []
+            if is_enough(names):
+                return names
+            raise
+
+    def _listing(self) -> list[str]:
+        """Ask as `model_info` does, which itself neither tries again nor times out."""
+        from huggingface_hub import constants, utils
+
+        revision = quote(self.revision or "main", safe="")
+        response = utils.http_backoff(
+            "GET",
+            f"{constants.ENDPOINT}/api/models/{self.repository}/revision/{revision}",
+            headers=utils.build_hf_headers(),
+            timeout=_TIMEOUT,
+            max_retries=3,
+            retry_on_exceptions=(),
+            retry_on_status_codes=_WORTH_A_RETRY,
+        )
+        utils.hf_raise_for_status(response)
+        return [each["rfilename"] for each in response.json().get("siblings") or ()]
 
     def _refuse_remote_code(self, config_path: Path) -> None:
         """Refuse a model that needs its own code before we fetch its weights, if we can tell."""
@@ -138,8 +212,10 @@ class HubSource:
 
     @contextmanager
     def _in_plain_words(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
+        try:
+            from huggingface_hub import errors
+        except ImportError:
+            raise ValueError(f"this needs an extra. Run: {install_command('hf')}") from None
         name = self.repository
         try:
             yield
@@ -155,10 +231,20 @@ class HubSource:
                 f"Hugging Face has no model {name}, or it is private. Check the name, or sign in "
                 "with `hf auth login`."
             ) from None
-        except errors.RemoteEntryNotFoundError:
-            advice = self._advice(self._names(self.revision))
-            raise ValueError(f"{name} has no {self.file or HUB_CONFIG}. {advice}") from None
+        except errors.RemoteEntryNotFoundError as error:
+            lacking = unquote(error.response.url.path).partition("/resolve/")[2].partition("/")[2]
+            names = self._names(None, is_enough=lambda _: True)
+            first = self.file or HUB_CONFIG
+            if first in names:
+                raise ValueError(f"{name} lacks {lacking}, which the model needs.") from None
+            raise ValueError(f"{name} has no {first}. {self._advice(names)}") from None
         except (OSError, errors.HTTPError) as error:
+            response = getattr(error.__cause__, "response", getattr(error, "response", None))
+            if response is not None and response.status_code in _WORTH_A_RETRY:
+                raise ValueError(
+                    f"Hugging Face answers {response.status_code} {response.reason_phrase} for "
+                    f"{name}, which is not in the cache. Try again later."
+                ) from None
             said = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ValueError(
                 f"{name} cannot be fetched, and is not in the cache: {said.rstrip('.')}. Check its "

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ireefleet_jobs.resolve.job import InputTypes
+from ireefleet_jobs.spec.job_spec import Dynamic
 from ireefleet_workers.runner.wire import RefusedError
 
 
-def save_live_model(model: Any, folder: Path, calls: Callable[[], Sequence[InputTypes]]) -> Path:
+def save_live_model(
+    model: Any, folder: Path, calls: Callable[[], Sequence[InputTypes]], dynamic: Dynamic
+) -> Path:
     """`calls` gives the types that its cases pass, for a model that must be traced."""
     name = str(getattr(model, "__name__", type(model).__name__)).strip("<>")
     try:
-        return _save(model, folder / name, calls)
+        return _save(model, folder / name, calls, dynamic)
     except (RefusedError, _NotAModelError) as error:
         raise ValueError(str(error)) from None
     except Exception as error:  # Tracing runs the caller's own code.
@@ -26,7 +29,9 @@ class _NotAModelError(Exception):
     pass
 
 
-def _save(model: Any, stem: Path, calls: Callable[[], Sequence[InputTypes]]) -> Path:
+def _save(
+    model: Any, stem: Path, calls: Callable[[], Sequence[InputTypes]], dynamic: Dynamic
+) -> Path:
     """Whoever holds a live model has imported its framework already."""
     loaded = sys.modules.get
     if (keras := loaded("keras")) and isinstance(model, keras.Model):
@@ -47,12 +52,12 @@ def _save(model: Any, stem: Path, calls: Callable[[], Sequence[InputTypes]]) -> 
         from ireefleet_workers.frontends.torch.exporting import save_module
 
         path = stem.with_suffix(".pt2")
-        save_module(model, calls(), path)
+        save_module(model, calls(), dynamic, path, must_serve_all=False)
     elif (jax := loaded("jax")) and (callable(model) or isinstance(model, jax.export.Exported)):
         from ireefleet_workers.frontends.jax import save_function
 
         path = stem.with_suffix(".jaxexport")
-        save_function(model, calls(), path)
+        save_function(model, calls(), dynamic, path)
     else:
         raise _NotAModelError(
             "a source is a path, MLIR text, a tf.Module, a Keras model, a torch.nn.Module, an "

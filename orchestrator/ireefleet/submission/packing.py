@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -11,9 +11,10 @@ import numpy as np
 
 from ireefleet.submission.companions import companions_of, with_data_sets
 from ireefleet.submission.downloads import Download, Downloader, DownloadError
-from ireefleet.submission.hub import HubSource, weights_among
+from ireefleet.submission.hub import HubSource, files_of_model, has_preprocessor
 from ireefleet.submission.live_models import save_live_model
-from ireefleet_jobs.base.errors import at, forgiving, suggest
+from ireefleet.submission.live_references import NEEDS_INPUTS, record_calls
+from ireefleet_jobs.base.errors import SpecError, at, forgiving, suggest
 from ireefleet_jobs.base.value import Digest, digest_of_file
 from ireefleet_jobs.iree.flags import split_flags, with_file
 from ireefleet_jobs.resolve.context import Uploads
@@ -28,6 +29,7 @@ from ireefleet_jobs.spec.frontends import (
 )
 from ireefleet_jobs.spec.job_spec import Call, Case, JobSpec, Program, Reference, Target
 from ireefleet_jobs.spec.jobfile import read_text
+from ireefleet_jobs.spec.samples import is_preprocessor_file, kind_of_sample
 from ireefleet_jobs.spec.tensors import Formula, Random
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
@@ -91,7 +93,12 @@ class FilePacker:
         cases = []
         for index, case in enumerate(program.case):
             with at("case", index):
-                cases.append(self._case(case, program.keep_going, runs))
+                packed = self._case(case, program.keep_going, runs)
+                cases.append(self._with_live_reference_called(packed, program))
+        if program.reference and callable(program.reference.function):
+            if not cases:
+                raise SpecError(NEEDS_INPUTS, ("reference",))
+            program = program.replace(reference=None)
         program = program.replace(case=tuple(cases))
         with forgiving(program.keep_going) as problems:
             if not program.problem:
@@ -101,44 +108,88 @@ class FilePacker:
         return program.replace(flags=self._flags(program.flags))
 
     def _with_files(self, program: Program) -> Program:
+        on_hub = None
         with at("source"):
-            if isinstance(program.source, str) and program.source.startswith(HUB_PREFIX):
-                program = self._fetched(program)
-            path, symbol = split_source(self._source_path(program))
+            if not isinstance(program.source, str):
+                program = self._with_live_model_saved(program)
+            elif program.source.startswith(HUB_PREFIX):
+                source, on_hub = self._fetched(program.source, program.frontend)
+                name = program.name or on_hub.name
+                program = program.replace(source=source, name=name, origin=str(on_hub))
+            path, symbol = split_source(self._as_path(program.source))
             path = self._add_source(path)
         with at("files"):
             files = [self.add(each) for each in program.files]
-            files += [self.add(str(each)) for each in companions_of(Path(path), symbol)]
+            files += self._add_companions(path, symbol)
         with at("parameters"):
             parameters = {s: tuple(map(self.add, paths)) for s, paths in program.parameters.items()}
-        source = f"{path}:{symbol}" if symbol else path
+        with at("preprocessor"):
+            preprocessor = self._preprocessor(program, on_hub or Path(path))
+        program = self._with_reference(program)
         for reference in (program.reference, *(case.reference for case in program.case)):
-            if reference and reference.function:
-                script, function = split_source(reference.function)
-                needed = companions_of(Path(locate(script, self._base)), function)
-                files += [self.add(str(each)) for each in needed]
-        program = program.replace(source=source, files=tuple(files), parameters=parameters)
-        return self._with_reference(program)
+            if written := reference and (reference.function or reference.source):
+                files += self._add_companions(*split_source(written))
+        return program.replace(
+            source=f"{path}:{symbol}" if symbol else path,
+            files=tuple(dict.fromkeys(files)),
+            parameters=parameters,
+            preprocessor=preprocessor,
+        )
+
+    def _add_companions(self, path: str, symbol: str) -> list[str]:
+        return [self.add(str(each)) for each in companions_of(Path(path), symbol)]
 
     def _with_reference(self, owner: R) -> R:
-        if not owner.reference or not owner.reference.function:
+        reference = owner.reference
+        if not reference or reference.target or callable(reference.function):
             return owner
         with at("reference"):
-            path, symbol = split_source(owner.reference.function)
-            function = f"{self.add(path)}:{symbol}" if symbol else self.add(path)
-        return owner.replace(reference=Reference(function=function))
+            written = str(reference.function or reference.source)
+            if written.startswith(HUB_PREFIX):
+                written, _ = self._fetched(written, stated_frontend=None)
+            path, symbol = split_source(written)
+            path = self._add_source(path)
+        key = "function" if reference.function else "source"
+        return owner.replace(reference=Reference.of({key: f"{path}:{symbol}" if symbol else path}))
 
-    def _fetched(self, program: Program) -> Program:
-        """Fetch a hub's model, as a folder of links to its own files in the cache."""
-        wanted = HubSource.parse(program.source)
-        wanted.require_only_data(program.frontend)
-        paths, origin = wanted.fetch()
-        folder = self._new_folder() / wanted.repository.rpartition("/")[2]
-        folder.mkdir()
-        for path in paths:
-            (folder / path.name).symlink_to(path)
-        source = folder / paths[0].name if wanted.file else folder
-        return program.replace(source=str(source), name=program.name or wanted.name, origin=origin)
+    def _with_live_reference_called(self, case: Case, program: Program) -> Case:
+        reference = case.reference or program.reference
+        if not reference or not callable(reference.function):
+            return case
+        if case.problem:
+            return case.replace(reference=None)
+        with at("reference"):
+            calls = resolve_calls(Uploads(self.files, self.open), case)
+            path = record_calls(reference.function, calls, self.open, self._new_folder())
+        return case.replace(reference=Reference(function=self.add(str(path))))
+
+    def _fetched(self, written: str, stated_frontend: str | None) -> tuple[str, HubSource]:
+        """Fetch a hub's model. Gives its path, and the model at the commit that was fetched."""
+        wanted = HubSource.parse(written)
+        wanted.require_only_data(stated_frontend)
+        files, pinned = wanted.fetch()
+        folder = self._folder_of_links(files, wanted.repository.rpartition("/")[2])
+        return str(folder / next(iter(files)) if wanted.file else folder), pinned
+
+    def _preprocessor(self, program: Program, model: HubSource | Path) -> str | None:
+        """Take in the stated preprocessor, or for a program with samples, the model's own."""
+        home: HubSource | Path | None = None
+        if stated := program.preprocessor:
+            is_on_hub = stated.startswith(HUB_PREFIX)
+            home = HubSource.parse(stated) if is_on_hub else Path(locate(stated, self._base))
+        elif any(case.sample_name for case in program.case):
+            home = model if isinstance(model, HubSource) else _preprocessor_beside(model)
+        files: dict[str, Path] = {}
+        if isinstance(home, HubSource):
+            files = home.fetch_preprocessor()
+        elif home and home.is_dir():
+            files = {each.name: each for each in home.iterdir() if is_preprocessor_file(each.name)}
+        if stated and not files:
+            raise ValueError(
+                f"{stated} has no tokenizer or processor. Name a model as hf:ORG/NAME, or a folder "
+                "that `save_pretrained` wrote."
+            )
+        return self.add(str(self._folder_of_links(files, "preprocessor"))) if files else None
 
     def _add_source(self, written: str) -> str:
         """Take in a source. Of a model's folder, only the model's own files are sent.
@@ -153,15 +204,30 @@ class FilePacker:
             self.add(f"{folder}/{name}")
         return folder
 
-    def _source_path(self, program: Program) -> str:
-        source = program.source
-        if isinstance(source, str) and not is_mlir_text(source):
+    def _as_path(self, source: str) -> str:
+        if not is_mlir_text(source):
             return source
-        folder = self._new_folder()
-        if isinstance(source, str):
-            (folder / "module.mlir").write_text(source, encoding="utf-8")
-            return str(folder / "module.mlir")
-        return str(save_live_model(source, folder, lambda: self._types_passed(program)))
+        path = self._new_folder() / "module.mlir"
+        path.write_text(source, encoding="utf-8")
+        return str(path)
+
+    def _with_live_model_saved(self, program: Program) -> Program:
+        """Save a model in memory. Its `input_types` then tell that we traced it, and for which."""
+        traced_for: list[InputTypes] = []
+
+        def calls() -> Sequence[InputTypes]:
+            traced_for.extend(self._types_passed(program))
+            return traced_for
+
+        path = save_live_model(program.source, self._new_folder(), calls, program.dynamic)
+        return program.replace(source=str(path), input_types=tuple(map(spelled, traced_for)))
+
+    def _folder_of_links(self, files: Mapping[str, Path], name: str) -> Path:
+        folder = self._new_folder() / name
+        for member, path in files.items():
+            (folder / member).parent.mkdir(parents=True, exist_ok=True)
+            (folder / member).symlink_to(path)
+        return folder
 
     def _flags(self, flags: Sequence[str]) -> tuple[str, ...]:
         packed: list[str] = []
@@ -178,13 +244,27 @@ class FilePacker:
             isinstance(each, Download) for each in case.expect
         ):
             case = self._with_downloads(case) if runs else case.replace(expect=None)
-        with forgiving(keep_going) as problems:
+        with forgiving(keep_going or bool(case.sample)) as problems:
+            case = case.replace(**self._sample_files(case))
             calls = []
             for index, call in enumerate(case.calls):
                 with at("calls", index):
                     calls.append(self._call(call))
             return self._with_reference(self._call(case).replace(calls=tuple(calls)))
         return case.replace(inputs=None, expect=None, calls=(), reference=None, problem=problems[0])
+
+    def _sample_files(self, case: Case) -> dict[str, str]:
+        """Take in a case's files by their keys. One that is no kind of sample stays here."""
+        files = {}
+        for key in ("image", "audio", "sample"):
+            written = getattr(case, key)
+            if not written or case.problem or (key == "sample" and not kind_of_sample(written)):
+                continue
+            with at(key):
+                if os.path.isdir(locate(written, self._base)):
+                    raise ValueError(f"{written!r} is a folder. Give that as --samples.")
+                files[key] = self.add(written)
+        return files
 
     def _with_downloads(self, case: Case) -> Case:
         fetch = self._downloader.fetch
@@ -256,11 +336,28 @@ class FilePacker:
 
 def _files_of_model_in(folder: str) -> list[str]:
     """The entries that make up a Hugging Face model or a SavedModel, if the folder is one."""
-    if os.path.isfile(f"{folder}/{HUB_CONFIG}") and (weights := weights_among(os.listdir(folder))):
-        return [HUB_CONFIG, *weights]
+    if os.path.isfile(f"{folder}/{HUB_CONFIG}"):
+        files = files_of_model(os.listdir(folder), lambda name: Path(folder, name))
+        if files:
+            return list(files)
     if os.path.isfile(f"{folder}/{SAVED_MODEL}"):
         return [name for name in _OF_A_SAVED_MODEL if os.path.exists(f"{folder}/{name}")]
     return []
+
+
+def _preprocessor_beside(model: Path) -> Path | None:
+    """Find the preprocessor in a model's own folder. Exporters may put the model below that."""
+    if model.is_dir():
+        return model
+    folders = model.parents[: 2 if model.parent.name == "onnx" else 1]
+    return next(filter(has_preprocessor, folders), None)
+
+
+def spelled(types: InputTypes) -> tuple[str, ...] | dict[str, str]:
+    """Write the types of a call as a program's `input_types` has them."""
+    if isinstance(types, dict):
+        return {name: str(type) for name, type in types.items()}
+    return tuple(map(str, types))
 
 
 def _may_be_traced(source: object, base: Path) -> bool:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import filterfalse, groupby
 from pathlib import Path
 
-from ireefleet.submission.packing import FilePacker, locate
+from ireefleet.submission.packing import FilePacker, locate, spelled
+from ireefleet.submission.samples import cases_of_samples
 from ireefleet.submission.suites.config import locating, read_configs, with_configs
 from ireefleet.submission.suites.discovery import default_name, spec_of_models
 from ireefleet_jobs.base.errors import RequestError, SpecError, at
 from ireefleet_jobs.base.text import as_name, is_unicode, printable
 from ireefleet_jobs.base.value import digest_of
-from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.resolve.resolver import Resolver
 from ireefleet_jobs.spec import jobfile
 from ireefleet_jobs.spec.frontends import HUB_PREFIX, is_mlir_text
@@ -150,9 +150,21 @@ class PreparedSubmission:
             spec = self.adjust(spec) if self.adjust else spec
             origin = "" if spec.name else part.origin
             spec = spec.replace(name=spec.name or part.spec.name)
+            spec = _with_samples_as_cases(spec, part.base)
             if self.select:
                 spec = _selected(spec, self.select, self.packer, part.base)
             return SpecPart(self.packer.pack(spec, part.base), part.file, origin)
+
+
+def _with_samples_as_cases(spec: JobSpec, base: Path) -> JobSpec:
+    programs = []
+    for index, program in enumerate(spec.program):
+        if program.samples:
+            with at("program", index, "samples"):
+                cases = cases_of_samples(Path(locate(program.samples, base)))
+            program = program.replace(samples=None, case=(*program.case, *cases))
+        programs.append(program)
+    return spec.replace(program=tuple(programs))
 
 
 def _selected(spec: JobSpec, expression: str, packer: FilePacker, base: Path) -> JobSpec:
@@ -164,21 +176,19 @@ def _selected(spec: JobSpec, expression: str, packer: FilePacker, base: Path) ->
     programs = []
     for index, program in enumerate(spec.program):
         name = default_name(program)
-        cases = tuple(c for c in program.case if selects(f"{name}/{c.name or c.function or ''}"))
+        cases = tuple(
+            c
+            for c in program.case
+            if selects(f"{name}/{c.name or c.sample_name or c.function or ''}")
+        )
         if cases and len(cases) < len(program.case):
             with at("program", index):
                 types = packer.input_types(program, base)
             if types:
-                program = program.replace(input_types=tuple(map(_spelled, types)))
+                program = program.replace(input_types=tuple(map(spelled, types)))
         if cases or (not program.case and selects(name)):
             programs.append(program.replace(case=cases))
     return spec.replace(program=tuple(programs))
-
-
-def _spelled(types: InputTypes) -> tuple[str, ...] | dict[str, str]:
-    if isinstance(types, dict):
-        return {name: str(type) for name, type in types.items()}
-    return tuple(map(str, types))
 
 
 def _merge(specs: Sequence[JobSpec]) -> JobSpec:

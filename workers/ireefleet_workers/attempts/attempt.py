@@ -39,6 +39,8 @@ from ireefleet_workers.machine.probe import PrebuiltSoftware
 from ireefleet_workers.runner.wire import Header, Payload
 
 _BAD_NAMES = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+_MOST_KEPT_FOLDERS = 2
+"""A model, and its preprocessor."""
 
 
 @dataclass
@@ -99,6 +101,22 @@ class Attempt:
                 problem = f"{name} cannot be a file's name: {error.strerror}. Rename it."
                 raise failed(Fault.REFUSED, problem) from None
         return root
+
+    def lay_out_for(self, child: WarmChild, files: Files) -> Path:
+        """Lay out files that a child keeps, since the other cases of their model come next."""
+        assert child.folder
+        key = tuple(files.items())
+        folder = child.kept_files.pop(key, None)
+        if folder and all((folder / name).exists() for name in files):
+            self._laid_out += (folder / name for name in files)
+        else:
+            for old in list(child.kept_files)[: 1 - _MOST_KEPT_FOLDERS]:
+                shutil.rmtree(child.kept_files.pop(old), ignore_errors=True)
+            folder = self.folder_of(child)
+            self.lay_out(files, folder)
+            self._folders.remove(folder)
+        child.kept_files[key] = folder
+        return folder
 
     def show(self, digest: Digest, child: WarmChild) -> str:
         """A path by which the child can read an artifact. It cannot read the node's cache."""

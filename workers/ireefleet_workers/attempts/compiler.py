@@ -20,10 +20,11 @@ from ireefleet_workers.base.diagnostics import (
     crash_frames,
     crashed_pass,
     is_diagnostic,
+    lacking_module,
     linker_signal,
     location_in,
+    operation_in,
     runtime_problem,
-    torch_operation_in,
 )
 from ireefleet_workers.base.module_info import code_in_module, functions_in
 from ireefleet_workers.base.software import LIST_FLAGS, flags_in, installed_toolchain
@@ -145,7 +146,7 @@ def require_success(ended: ToolExit, made: Path) -> None:
             advice,
         )
         raise TaskFailedError(
-            failure.replace(location=location_in(said), operation=torch_operation_in(output))
+            failure.replace(location=location_in(said), operation=operation_in(output))
         )
 
 
@@ -167,6 +168,8 @@ def describe_module(
         readable=[reader.root],
         environment=reader.environment,
     )
+    if status and (lacking := lacking_module(output)):
+        raise failed(Fault.REFUSED, lacking, cause_of(runtime_problem(output)))
     if status and notes:
         raise failed(Fault.UNSUPPORTED, f"{notes[0]} That one cannot read its modules. Build one.")
     if status:

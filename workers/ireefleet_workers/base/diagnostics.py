@@ -70,6 +70,13 @@ def torch_operation_in(output: str) -> str:
     return named[1] if named else ""
 
 
+def operation_in(output: str) -> str:
+    """Find the source's operation that the first error names, or quotes."""
+    pattern = r"""(?:= |["'])((?:onnx|tf|tosa|stablehlo|chlo)\.\w+)"""
+    named = re.search(pattern, "\n".join(_first_error(output)))
+    return named[1] if named else torch_operation_in(output)
+
+
 def location_in(said: str) -> Location | None:
     place = re.search(r"(?:\./)?([^\n]+?):(\d{1,9}):(\d{1,9}): error", said[:_LONGEST_LINE])
     return place and Location(file=place[1], line=int(place[2]), column=int(place[3]))
@@ -122,6 +129,22 @@ def runtime_problem(error: str) -> str:
     text = re.sub(r"\S+\.(c|cc|h):\d+: ", "", error.strip().partition("\n")[0])
     text = re.sub(r"^(ValueError|RuntimeError): |; while (invoking|calling).*", "", text)
     return shorten(printable(text).rstrip(";: ."), _LONGEST_LINE)
+
+
+def lacking_module(status: str) -> str:
+    """Say which other module a module needs, if that is why it does not load."""
+    if named := re.search(r"no type registered with name '!?((\w+)[\w.]*)'", status):
+        return (
+            f"It uses the type !{named[1]} of the custom module `{named[2]}`, which only an "
+            "application that registers that module can run. Pass --compile-only, or run a "
+            "function that does without it."
+        )
+    if named := re.search(r"required module '([^']+)' not registered", status):
+        return (
+            f"It calls functions of another module, `{named[1]}`, and only one module is loaded. "
+            "Copy those functions into this program, or pass --compile-only."
+        )
+    return ""
 
 
 def framework_problem(error: str) -> str:

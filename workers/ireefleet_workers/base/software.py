@@ -118,6 +118,8 @@ def installed_frontends() -> dict[str, str]:
         found = [_find(*names.split("|")) for names in frontend.distributions]
         if all(found):
             versions = [each.version for each in found if each]
+            further = (_find(name) for name in frontend.optional_distributions)
+            versions += (f"{each.name} {each.version}" for each in further if each)
             installed[frontend.name] = _fingerprint(versions)
     return installed
 

@@ -9,7 +9,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
@@ -39,6 +39,8 @@ class WarmChild:
     """Its own. It may write in `work` and `tmp`, and read in `given`."""
     spins_when_idle: bool = False
     on_stuck: Callable[[], None] = lambda: None
+    kept_files: dict[tuple[tuple[str, str], ...], Path] = field(default_factory=dict)
+    """The folders that it keeps for its next tasks, by their files, the latest last."""
     uses: int = 0
     is_spent: bool = False
     """It must serve no further task."""

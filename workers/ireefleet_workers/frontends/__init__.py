@@ -126,6 +126,10 @@ class Reference:
         """A call that is ready to be made, so that timing it leaves out converting its inputs."""
         raise NotImplementedError
 
+    def function_like(self, function: Function, inputs: Sequence[Array]) -> Function | None:
+        """Describe a call of its own like another model's, if it has no fixed signature."""
+        return None
+
     def random_ops(self, function: Function) -> list[str]:
         """The operations of a function that draw random numbers, where the framework can tell."""
         return []
@@ -142,6 +146,9 @@ class Frontend:
 
     Its methods raise `RefusedError` for what the user can put right.
     """
+
+    has_stateless_models = False
+    """No call changes a model, so one that is loaded can answer case after case."""
 
     def preload(self) -> None:
         """Load what every task needs, once for all children. It must be safe to fork after it."""

@@ -13,18 +13,21 @@ from pathlib import Path
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.spec.frontends import FRONTENDS, NUMPY, Route
-from ireefleet_workers.frontends import Conversion, Frontend, Source, mlir, watching
+from ireefleet_workers.frontends import Conversion, Frontend, Reference, Source, mlir, watching
 from ireefleet_workers.frontends.installation import require_sound_packages
 from ireefleet_workers.runner import wire
 from ireefleet_workers.runner.wire import Response
 
 _FRAMEWORKS = {package for each in FRONTENDS.values() for package in each.packages}
+_OF_CASES = ("run", "prepare", "interpret")
 
 
 class FrontendServer:
     def __init__(self, name: str) -> None:
         self._name = name
         packages = FRONTENDS[name].packages if name in FRONTENDS else ()
+        self._latest: tuple[object, Reference] | None = None
+        """The reference that answered last, if it can answer again."""
         self._imports = watching.ForeignImports(keyed=("numpy", *packages))
 
     @cached_property
@@ -40,6 +43,8 @@ class FrontendServer:
     def answer(self, request: wire.Header, data: list[bytearray]) -> Response:
         """Do what a request asks, and add any import of its source that no key covers."""
         self._imports.folder = Path(request["folder"]) if "folder" in request else None
+        if request["op"] not in _OF_CASES:
+            self._latest = None
         try:
             reply, buffers = getattr(self, request["op"])(request, data)
         except wire.BrokenInstallationError:
@@ -80,7 +85,18 @@ class FrontendServer:
     def run(self, request: wire.Header, data: list[bytearray]) -> Response:
         from ireefleet_workers.frontends import reference_calls
 
-        return reference_calls.run(self.frontend, _source(request), request, data)
+        load = partial(self._load, _source(request), request["is_other_model"])
+        return reference_calls.run(load, request, data)
+
+    def prepare(self, request: wire.Header, data: list[bytearray]) -> Response:
+        from ireefleet_workers.frontends.hf import handlers
+
+        return handlers.prepare(_source(request), request, data)
+
+    def interpret(self, request: wire.Header, data: list[bytearray]) -> Response:
+        from ireefleet_workers.frontends.hf import handlers
+
+        return handlers.interpret(_source(request), request, data)
 
     def time(self, request: wire.Header, data: list[bytearray]) -> Response:
         from ireefleet_workers.frontends import reference_calls
@@ -96,6 +112,20 @@ class FrontendServer:
         from ireefleet_workers.frontends.graphs import handlers
 
         return handlers.cut(_source(request), request, data)
+
+    def _load(self, source: Source, is_other_model: bool) -> Reference:
+        """Load a reference, unless it is loaded: that may take far longer than its calls."""
+        from ireefleet_workers.frontends.other_model import OtherModel
+
+        key = source, is_other_model
+        if self._latest and self._latest[0] == key:
+            return self._latest[1]
+        self._latest = None  # Its memory is needed.
+        frontend = self.frontend
+        loaded = OtherModel(frontend, source) if is_other_model else frontend.load_to_check(source)
+        if frontend.has_stateless_models:
+            self._latest = key, loaded
+        return loaded
 
 
 def _source(request: wire.Header) -> Source:
@@ -121,7 +151,7 @@ def preload(name: str) -> None:
 
 def serve(channel: socket.socket, name: str) -> None:
     host = FrontendServer(name)
-    operations = ("save", "signatures", "convert", "describe", "run", "time", "outline", "cut")
+    operations = ("save", "signatures", "convert", "describe", "time", "outline", "cut", *_OF_CASES)
     handlers: dict[str, wire.Handler] = dict.fromkeys(operations, host.answer)
     handlers |= {"software": host.software, "watch": partial(host.watch, channel)}
     wire.serve(channel, handlers, _is_refusal)

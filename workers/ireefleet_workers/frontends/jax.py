@@ -5,6 +5,7 @@ A function is saved as a zip of its exports, one for each set of types that it w
 
 import inspect
 import json
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,41 +17,104 @@ import jax
 import numpy as np
 
 from ireefleet_jobs.resolve.job import InputTypes
+from ireefleet_jobs.spec.job_spec import Dynamic
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
-from ireefleet_workers.frontends.tracing import TRACING_ADVICE, common_types, require_inputs
+from ireefleet_workers.frontends.tracing import (
+    TRACING_ADVICE,
+    common_types,
+    in_order,
+    named_axes,
+    open_in,
+    require_inputs,
+)
 from ireefleet_workers.frontends.user_code import named_value, user_code
 from ireefleet_workers.runner.wire import RefusedError
 
 _NAMES = "names.json"
+_SHAPE_ASSERTION = re.compile(r"^ *stablehlo\.custom_call @shape_assertion\(.*\n", re.MULTILINE)
+"""Only XLA knows this call, by which an export checks that its symbolic sizes agree."""
 
 
-def save_function(function: Any, calls: Sequence[InputTypes], path: Path) -> None:
-    """`function` may also be a `jax.export.Exported`, whose own types serve if no call has any."""
+def save_function(function: Any, calls: Sequence[InputTypes], dynamic: Dynamic, path: Path) -> None:
+    """Save a function, or a `jax.export.Exported`, whose own types serve if no call has any.
+
+    A call that the function refuses is left out, and fails later as its own case.
+    """
     if isinstance(function, jax.export.Exported):
-        function, calls = _flat_call_of(function), calls or [_types_of(function.in_avals)]
-    common = common_types(require_inputs(calls))
-    keys = list(common) if isinstance(common, dict) else []
-    names = {"inputs": keys or _names(function, len(common))}
+        calls = calls or [_types_of(function.in_avals)]
+        if open_in(in_order(calls[0])):
+            raise RefusedError(
+                "The export has symbolic sizes. Give it a case with `inputs`.", "it needs inputs"
+            )
+        function = _flat_call_of(function)
+    exports: dict[int, tuple[Any, list[str]]] = {}
+    errors: dict[str, Exception] = {}
+    for index, call in enumerate(require_inputs(calls)):
+        try:
+            exports[index] = _export(function, call, [each.shape for each in in_order(call)])
+        except Exception as error:
+            errors[_listed(in_order(call))] = error
+    if not exports:
+        raise next(iter(errors.values()))
+    served = [calls[index] for index in exports]
+    common = common_types(served)
+    inputs = list(common) if isinstance(common, dict) else _names(function, len(common))
+    if dynamic:
+        exports = {0: _export(function, served[0], _symbolic_shapes(served, inputs, dynamic))}
+    names = {
+        "inputs": inputs,
+        "outputs": next(iter(exports.values()))[1],
+        "refused": {types: f"{type(error).__name__}: {error}" for types, error in errors.items()},
+    }
+    with zipfile.ZipFile(path, "w") as archive:
+        for number, (export, _) in enumerate(exports.values()):
+            archive.writestr(zipfile.ZipInfo(str(number)), bytes(export.serialize()))
+        archive.writestr(zipfile.ZipInfo(_NAMES), json.dumps(names))
+
+
+def _export(function: Any, call: InputTypes, shapes: Sequence[Any]) -> tuple[Any, list[str]]:
+    """Export a function for a call's element types in these shapes, and name its outputs."""
+    output_names: list[str] = []
 
     def flat(*arrays: Any) -> tuple[Any, ...]:
-        results = function(**dict(zip(keys, arrays, strict=True))) if keys else function(*arrays)
-        leaves = jax.tree.leaves_with_path(results)
-        names["outputs"] = [
-            jax.tree_util.keystr(key, simple=True, separator=".") for key, _ in leaves
-        ]
+        named = dict(zip(call, arrays, strict=True)) if isinstance(call, dict) else {}
+        leaves = jax.tree.leaves_with_path(function(**named) if named else function(*arrays))
+        output_names[:] = (jax.tree_util.keystr(k, simple=True, separator=".") for k, _ in leaves)
         return tuple(leaf for _, leaf in leaves)
 
+    types = in_order(call)
+    avals = [jax.ShapeDtypeStruct(s, t.dtype.numpy) for s, t in zip(shapes, types, strict=True)]
     # A `jit` of our own keeps every argument, and undoes any donation of one.
     export = jax.export.export(jax.jit(flat, keep_unused=True), platforms=["cpu"])
-    with zipfile.ZipFile(path, "w") as archive:
-        for number, call in enumerate(calls):
-            types = call.values() if isinstance(call, dict) else call
-            avals = [jax.ShapeDtypeStruct(each.static_shape, each.dtype.numpy) for each in types]
-            with with_64_bits(avals):
-                archive.writestr(zipfile.ZipInfo(str(number)), bytes(export(*avals).serialize()))
-        archive.writestr(zipfile.ZipInfo(_NAMES), json.dumps(names))
+    with with_64_bits(avals):
+        return export(*avals), output_names
+
+
+def _symbolic_shapes(calls: Sequence[InputTypes], names: list[str], dynamic: Dynamic) -> list[Any]:
+    """Open the axes that are named, or else the batch, and those in which the calls differ.
+
+    Axes that are equally long in every call get one symbol.
+    """
+    first = in_order(calls[0])
+    axes = open_in(in_order(common_types(calls)))
+    if isinstance(dynamic, dict):
+        axes |= named_axes(dynamic, names, calls[0])
+    else:
+        axes |= {(i, 0) for i, t in enumerate(first) if t.shape and t.shape[0] == first[0].shape[0]}
+
+    def spelled(index: int, axis: int) -> str:
+        sizes = [str(in_order(call)[index].shape[axis]) for call in calls]
+        return f"n{axis}_{'_'.join(sizes)}" if (index, axis) in axes else sizes[0]
+
+    scope = jax.export.SymbolicScope()
+    specs = (", ".join(spelled(i, a) for a in range(len(t.shape))) for i, t in enumerate(first))
+    return [jax.export.symbolic_shape(spec, scope=scope) for spec in specs]
+
+
+def _listed(types: Iterable[TensorType]) -> str:
+    return ", ".join(map(str, types))
 
 
 def with_64_bits(avals: Iterable[Any]) -> AbstractContextManager[Any]:
@@ -67,24 +131,31 @@ class SavedFunction:
             exports = [jax.export.deserialize(bytearray(each)) for each in members]
         self.input_names: list[str] = names["inputs"]
         self.output_names: list[str] = names["outputs"]
+        self._refused: dict[str, str] = names.get("refused", {})
         self.exports = {_types_of(each.in_avals): each for each in exports}
         self.output_types = [_types_of(each.out_avals) for each in exports]
 
     def export_for(self, types: tuple[TensorType, ...]) -> Any:
-        if types not in self.exports:
-            raise RefusedError(
-                f"The function was not traced for {', '.join(map(str, types))}. Give that case "
-                "`inputs` of its own."
-            )
-        return self.exports[types]
+        if said := self._refused.get(_listed(types)):
+            raise RefusedError(f"The function refuses {_listed(types)}. {said}", cause=said)
+        for own, export in self.exports.items():
+            pairs = zip(own, types, strict=True)
+            if all(
+                a.dtype == b.dtype and (a == b or a.admits_shape(b.static_shape)) for a, b in pairs
+            ):
+                return export
+        raise RefusedError(
+            f"The function was not traced for {_listed(types)}. Give that case `inputs` of its own."
+        )
 
 
 def _types_of(avals: Iterable[Any]) -> tuple[TensorType, ...]:
-    if not all(isinstance(size, int) for each in avals for size in each.shape):
-        raise RefusedError(
-            "The export has symbolic sizes. Give it a case with `inputs`.", cause="it needs inputs"
+    return tuple(
+        TensorType(
+            tuple(n if isinstance(n, int) else None for n in each.shape), dtype_of(each.dtype)
         )
-    return tuple(TensorType(tuple(each.shape), dtype_of(each.dtype)) for each in avals)
+        for each in avals
+    )
 
 
 def _flat_call_of(export: Any) -> Any:
@@ -115,7 +186,7 @@ class Jax(Frontend):
                 )
         with user_code(source, TRACING_ADVICE):
             path = out / f"{source.stem}.jaxexport"
-            save_function(function, source.model.input_types, path)
+            save_function(function, source.model.input_types, source.model.dynamic, path)
         return path.name
 
     def signatures(self, source: Source) -> list[Function]:
@@ -137,8 +208,11 @@ class Jax(Frontend):
                 "JAX traces a function for one set of shapes, and its cases have more."
             )
         types = conversion.pinned_types() if conversion.pins else next(iter(saved.exports))
-        steps = [f"traced for {', '.join(map(str, types)) or 'no inputs'}", "exported as StableHLO"]
-        return Converted(conversion.write(saved.export_for(types).mlir_module()), steps)
+        steps = [f"traced for {_listed(types) or 'no inputs'}", "exported as StableHLO"]
+        export = saved.exports.get(types) or saved.export_for(types)
+        if conversion.pins and types not in saved.exports:  # Its sizes are symbolic.
+            export, _ = _export(export.call, types, [each.shape for each in types])
+        return Converted(conversion.write(_SHAPE_ASSERTION.sub("", export.mlir_module())), steps)
 
     def load(self, source: Source) -> Reference:
         return JaxReference(SavedFunction(source.path))

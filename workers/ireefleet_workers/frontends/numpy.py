@@ -1,5 +1,6 @@
 """A user's own function of numpy arrays, as the reference for a program of any frontend."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ireefleet_jobs.base.errors import InputError
 from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.tensors.recordings import RecordedCall, read_calls
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, as_array, dtype_of
 from ireefleet_workers.frontends import Frontend, Reference, Source
@@ -16,7 +18,7 @@ from ireefleet_workers.runner.wire import RefusedError
 
 class Numpy(Frontend):
     def load(self, source: Source) -> Reference:
-        return NumpyReference(source)
+        return NumpyReference(source) if source.model.symbol else RecordedReference(source)
 
 
 class NumpyReference(Reference):
@@ -29,6 +31,25 @@ class NumpyReference(Reference):
         def call() -> list[Array]:
             with user_code(self._source):
                 results = _in_order(self._function(*(each.copy() for each in inputs)), function)
+            return [_as_declared(*pair) for pair in zip(results, function.outputs, strict=True)]
+
+        return call
+
+
+class RecordedReference(Reference):
+    """What a function gave in its submitter's process. It knows no other inputs than those."""
+
+    def __init__(self, source: Source) -> None:
+        self.engine = "a function in Python"
+        self._calls = itertools.cycle(read_calls(source.path))
+
+    def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+        recorded: RecordedCall = next(self._calls)
+
+        def call() -> list[Array]:
+            if not all(map(recorded.has_input, inputs)):
+                raise RefusedError("It was called with other inputs than these.")
+            results = _in_order(recorded.results, function)
             return [_as_declared(*pair) for pair in zip(results, function.outputs, strict=True)]
 
         return call

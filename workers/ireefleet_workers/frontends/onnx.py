@@ -1,7 +1,7 @@
 """ONNX, through IREE's importer. The reference is onnxruntime, or else ONNX's own evaluator."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -186,8 +186,25 @@ PROTOBUF_LIMIT = (2 << 30) - (64 << 20)
 
 
 class Onnx(Frontend):
+    has_stateless_models = True
+
     def preload(self) -> None:
         import iree.compiler.tools.import_onnx.__main__  # noqa: F401
+
+    def save(self, source: Source, out: Path) -> str | None:
+        """Save a copy with the axes open that `dynamic` names, if the model has fixed any."""
+        if not isinstance(source.model.dynamic, dict):
+            return None
+        model = read_model(source)
+        if not _open_axes(model.graph, source.model.dynamic):
+            return None
+        if sum(path.stat().st_size for path in _data_files(source, model)) >= PROTOBUF_LIMIT:
+            raise RefusedError(
+                "It is too large for us to open its axes. Export it with those open."
+            )
+        onnx.load_external_data_for_model(model, str(source.folder))
+        onnx.save(model, out / source.path.name)
+        return source.path.name
 
     def signatures(self, source: Source) -> list[Function]:
         graph = read_model(source).graph
@@ -341,6 +358,23 @@ def _complete_outputs(model: Any) -> None:
                 "which IREE needs. State its shape in the model.",
                 cause="an output has no rank",
             )
+
+
+def _open_axes(graph: Any, named: Mapping[str, Sequence[int]]) -> bool:
+    """Make the named axes dynamic, and say whether any was fixed. Equal ones stay equal."""
+    fixed = [
+        (axis, dim)
+        for index, value in enumerate(inputs_of(graph))
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+        if axis in named.get(value.name, named.get(str(index), ())) and dim.HasField("dim_value")
+    ]
+    for axis, dim in fixed:
+        dim.dim_param = f"axis{axis}_was{dim.dim_value}"
+    if fixed:
+        del graph.value_info[:]
+        for dim in (dim for value in graph.output for dim in value.type.tensor_type.shape.dim):
+            dim.Clear()
+    return bool(fixed)
 
 
 def _pin(model: Any, conversion: Conversion) -> str:

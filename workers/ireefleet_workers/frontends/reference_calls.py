@@ -46,12 +46,10 @@ class Call:
     """For each input, whether it was drawn at random."""
 
 
-def run(
-    frontend: Frontend, source: Source, request: wire.Header, data: list[bytearray]
-) -> Response:
+def run(load: Callable[[], Reference], request: wire.Header, data: list[bytearray]) -> Response:
     """Reply with each output and its traits. The data holds each output, then any scores of it."""
     try:
-        examination = Examination(lambda: frontend.load_to_check(source), _calls(request, data))
+        examination = Examination(load, _calls(request, data))
     except CannotLoadError as error:
         return {"cannot_load": str(error)}, []
     described: list[list[wire.Header]] = []

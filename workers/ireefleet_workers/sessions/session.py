@@ -14,7 +14,7 @@ from ireefleet_jobs.resolve.job import Parameters
 from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.results.report import RunCost
 from ireefleet_workers.attempts.attempt import Attempt
-from ireefleet_workers.base.diagnostics import runtime_problem
+from ireefleet_workers.base.diagnostics import lacking_module, runtime_problem
 from ireefleet_workers.children.watchdog import ChildLimits, TaskFailedError, failed
 from ireefleet_workers.runner.wire import Header, Payload
 
@@ -105,7 +105,9 @@ def refusal(status: str, *, is_in_our_words: bool = False) -> TaskFailedError:
     code = Fault.MEMORY_REFUSED if _NO_ROOM.search(status) else Fault.REFUSED
     problem = runtime_problem(status)
     cause = _REFUSED if is_in_our_words else cause_of(f"{_REFUSED}: {problem}")
-    return failed(code, f"The runtime refused it: {problem}.", cause, advice)
+    lacking = lacking_module(status)
+    error = failed(code, f"The runtime refused it: {problem}.", cause, lacking or advice)
+    return TaskFailedError(error.failure.replace(precedes_calls=bool(lacking or advice)))
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from ireefleet_jobs.protocol.running import (
     ReferenceRequest,
     VerifyRequest,
 )
+from ireefleet_jobs.protocol.samples import InterpretRequest, PrepareRequest
 from ireefleet_jobs.protocol.tasks import Answer, Request
 from ireefleet_workers.attempts.attempt import Attempt
 
@@ -32,6 +33,8 @@ STEPS: dict[type[Request], str] = {
     ReproduceRequest: "compiling:run_reproduce",
     ImportRequest: "models:run_import",
     ReferenceRequest: "models:run_reference",
+    PrepareRequest: "samples:run_prepare",
+    InterpretRequest: "samples:run_interpret",
     OutlineRequest: "models:run_outline",
     CutRequest: "models:run_cut",
     VerifyRequest: "verifying:run_verify",

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import AS_IT_IS
+from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.protocol.building import Imported, ImportRequest
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.graphs import CutOut, CutRequest, Outlined, OutlineRequest
 from ireefleet_jobs.protocol.running import Referenced, ReferenceRequest
 from ireefleet_jobs.resolve.job import Model, Parameters
-from ireefleet_jobs.spec.frontends import FRONTENDS, NUMPY
+from ireefleet_jobs.spec.frontends import FRONTENDS, NUMPY, RECORDED_CALLS
 from ireefleet_jobs.tensors.signatures import Function, Selection, is_internal, parse_arguments
 from ireefleet_jobs.tensors.sources import RandomTensor, StoredTensor
 from ireefleet_jobs.tensors.traits import Traits
@@ -72,9 +73,7 @@ def run_import(request: ImportRequest, attempt: Attempt) -> Imported:
     found = Imported()
     importer = FrontendClient(model, attempt)
     try:
-        if FRONTENDS[
-            model.frontend
-        ].has_framework:  # Only a framework has anything to say to these two.
+        if FRONTENDS[model.frontend].has_framework:
             # Users' code may depend on anything, such as a download, so its failure is not cached.
             if saved := importer.ask("save", Fault.REFUSED)["saved"]:
                 saved = Path(saved).name
@@ -105,9 +104,12 @@ def run_import(request: ImportRequest, attempt: Attempt) -> Imported:
             Path(made["parameters"])
         )
         found = found.replace(
-            parameters=(Parameters(scope=PARAMETER_SCOPE, digest=archive, format="irpa"),)
+            parameters=(Parameters(scope=PARAMETER_SCOPE, digest=archive, format="irpa"),),
+            parameters_size=attempt.made[archive],
         )
-    steps = "; ".join(made["steps"]) or AS_IT_IS
+    pinned_to = _pinned_to(request, found.functions)
+    is_unsaid = pinned_to and not request.pins
+    steps = "; ".join([*made["steps"], *(["sizes pinned"] if is_unsaid else [])]) or AS_IT_IS
     functions = _functions(read) if request.pins else found.functions or _functions(read)
     if model.frontend != "mlir":  # Whoever writes MLIR has chosen the expected values too.
         functions = tuple(_with_precisions(each, read) for each in functions)
@@ -116,8 +118,24 @@ def run_import(request: ImportRequest, attempt: Attempt) -> Imported:
         element_types=frozenset(read["element_types"]),
         route="" if model.frontend == "mlir" else f"{model.frontend}: {steps}",
         files=files,
+        pinned_to=pinned_to,
         warnings=tuple(made["warnings"]),
     )
+
+
+def _pinned_to(request: ImportRequest, functions: Sequence[Function]) -> str:
+    """List the inputs that alone a module will take, if their sizes are our doing."""
+    model = request.model
+    inputs: Sequence[object] = ()
+    if request.pins:
+        dynamic = {function.name for function in functions if function.is_dynamic}
+        inputs = [type for pin in request.pins if pin.function in dynamic for type in pin.inputs]
+    elif (model.is_traced_here or model.input_types) and functions and not model.dynamic:
+        shapes = [each.type.shape for each in functions[0].inputs if each.type and each.type.shape]
+        has_one_batch = model.frontend == "hf" and any(shape[0] for shape in shapes)
+        if shapes and (has_one_batch or not functions[0].is_dynamic):
+            inputs = functions[0].inputs
+    return shorten(", ".join(map(str, inputs)), 300)
 
 
 def _with_precisions(function: Function, described: Header) -> Function:
@@ -153,9 +171,8 @@ def run_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced:
     """Ask the source framework for the right outputs of some calls."""
     attempt.command = f"call {request.model.name} in {request.model.frontend}"
     child_limits = attempt.child_limits("The framework")
-    reply, outputs = ask_framework(
-        {"op": "run"}, request.model, request.calls, attempt, child_limits
-    )
+    asked = {"op": "run", "is_other_model": request.is_other_model}
+    reply, outputs = ask_framework(asked, request.model, request.calls, attempt, child_limits)
     digests = map(attempt.keep_bytes, outputs)
 
     def stored(described: Header) -> StoredTensor:
@@ -197,7 +214,7 @@ def ask_framework(
         )
     inputs = bytes_of(wanted, attempt)
     child = attempt.frontend(model, threads)
-    folder = attempt.lay_out(model.files, attempt.folder_of(child) / "source")
+    folder = attempt.lay_out_for(child, model.files)
     request = request | {"model": model.model_dump(), "folder": str(folder), "calls": described}
     reply, data = attempt.ask(child, child_limits, request, inputs)
     if "cannot_load" in reply:
@@ -211,18 +228,23 @@ def ask_framework(
             advice="Give the case `expect` or a `reference`.",
         )
     if "error" in reply:
+        is_stated = model.frontend == NUMPY or request.get("is_other_model")
+        summary = _silence_of(model) if is_stated else _refusal(model, calls)
         raise failed(
             Fault.REFUSED,
-            f"{_refusal(model, calls)}\n{framework_problem(reply['error'])}",
+            f"{summary}\n{framework_problem(reply['error'])}",
             cause_in(reply),
-            advice="" if model.frontend == NUMPY else "Give `inputs` that the model accepts.",
+            advice="" if is_stated else "Give `inputs` that the model accepts.",
         )
     return reply, data
 
 
+def _silence_of(reference: Model) -> str:
+    name = f"{reference.name}:{reference.symbol}" if reference.symbol else reference.name
+    return f"The reference, {name.removesuffix(RECORDED_CALLS)}, gives no answer to this case."
+
+
 def _refusal(model: Model, calls: Sequence[BoundCall]) -> str:
-    if model.frontend == NUMPY:
-        return f"The reference, {model.name}:{model.symbol}, gives no answer to this case."
     if ours := next((call for call in calls if call.are_inputs_ours), None):
         return (
             f"{model.frontend} refuses this case, but its inputs and their sizes were ours "

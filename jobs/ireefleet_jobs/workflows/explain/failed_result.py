@@ -22,6 +22,7 @@ from ireefleet_jobs.workflows.workflow import StoredResults
 FILES_ARE_GONE = "`gc` has removed files that it needs. Run its job again, and explain that."
 _NOT_IREES_STEPS = {
     Step.INSTALL: "Its toolchain could not be installed",
+    Step.PREPARE: "Its sample could not be turned into inputs",
     Step.REFERENCE: "The model's own framework failed on it",
     Step.BENCHMARK: "It verified, and failed only while it was timed",
 }

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup, escape
 
-from ireefleet.reports import diffs, wording
+from ireefleet.reports import diffs, modules, wording
 from ireefleet.reports.html import plots
 from ireefleet.reports.html.matrix import Matrix
 from ireefleet_jobs.base.outcomes import FINE, is_failure
@@ -58,7 +58,7 @@ def html_report(report: Report, spans: Sequence[Span], evidence: Sequence[Eviden
     notable = [
         r
         for r in report.results
-        if r.outcome not in FINE or r.timing or r.warnings or not r.as_expected
+        if r.outcome not in FINE or r.timing or r.warnings or r.answer or not r.as_expected
     ]
     details = sorted(notable, key=wording.urgency)[:_MOST_DETAILS]
     return (
@@ -111,6 +111,7 @@ def _environment(*, is_saved: bool) -> jinja2.Environment:
         "is_saved": is_saved,
         "link": _unlinked if is_saved else link,
         "words": wording,
+        "modules": modules,
         "diff_words": diffs,
         "query_of_labels": lambda labels: shlex.join(label_words(labels)),
         "comparison_of": comparison_of,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ireefleet.submission.companions import DATA_SET, ONNX_TEST_MODEL, owner_of_data_sets
-from ireefleet.submission.hub import HubSource, weights_among
+from ireefleet.submission.hub import HubSource, weights_file
 from ireefleet.submission.suites.cases import is_case, is_described, read_case
 from ireefleet_jobs.base.errors import SpecError, at
 from ireefleet_jobs.base.text import as_name
@@ -118,7 +118,7 @@ def _beside(path: str) -> list[str]:
 
 
 def _is_one_model(folder: str, entries: Sequence[str]) -> bool:
-    is_from_the_hub = HUB_CONFIG in entries and bool(weights_among([*entries]))
+    is_from_the_hub = HUB_CONFIG in entries and bool(weights_file(entries))
     return SAVED_MODEL in entries or _is_onnx_test(folder, entries) or is_from_the_hub
 
 

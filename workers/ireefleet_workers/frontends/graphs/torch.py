@@ -13,10 +13,8 @@ from ireefleet_jobs.protocol.graphs import GraphValue, Operation, Piece
 from ireefleet_workers.frontends import Source
 from ireefleet_workers.frontends.graphs import STEM, Cut, ProgramGraph
 from ireefleet_workers.frontends.torch.exporting import (
-    dynamic_sizes,
     read_program,
     save_program,
-    zeros,
 )
 from ireefleet_workers.frontends.torch.lowering import (
     argument_of,
@@ -24,6 +22,7 @@ from ireefleet_workers.frontends.torch.lowering import (
     is_constant,
     user_outputs,
 )
+from ireefleet_workers.frontends.torch.tracer import dynamic_sizes, zeros
 
 
 class TorchGraph(ProgramGraph):

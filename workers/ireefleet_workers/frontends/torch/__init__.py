@@ -45,7 +45,8 @@ class Torch(Frontend):
             if isinstance(value, torch.export.ExportedProgram):
                 save_program(value, path)
             elif callable(value):
-                save_module(value, source.model.input_types, path)
+                model = source.model
+                save_module(value, model.input_types, model.dynamic, path, must_serve_all=True)
             else:
                 raise RefusedError(
                     f"{source.model.name}:{source.model.symbol} gives a {type(value).__name__}. "
@@ -82,13 +83,13 @@ class TorchReference(Reference):
         self._call, self.engine = call, f"torch {torch.__version__} on CPU"
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
-        tensors = [_to_tensor(each) for each in inputs]
+        tensors = [to_tensor(each) for each in inputs]
         return lambda: list(map(as_array, self._outputs(function, tensors)))
 
     def look_inside(
         self, function: Function, inputs: Sequence[Array], replaces_nans: bool
     ) -> Inside | None:
-        tensors = [_to_tensor(each) for each in inputs]
+        tensors = [to_tensor(each) for each in inputs]
         try:
             with OtherChoices(tensors, replaces_nans) as choices:
                 outputs = self._outputs(function, tensors)
@@ -107,7 +108,7 @@ class TorchReference(Reference):
         return [each for each in results if isinstance(each, torch.Tensor)]
 
 
-def _to_tensor(array: Array) -> Any:
+def to_tensor(array: Array) -> Any:
     """Convert an array, through bytes where numpy and torch share no type, as with bfloat16."""
     if (dtype := dtype_of(array.dtype)).is_native:
         return torch.from_numpy(array.copy())

@@ -15,14 +15,17 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ireefleet_jobs.resolve.job import InputTypes
-from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.spec.job_spec import Dynamic
 from ireefleet_workers.frontends import Source
-from ireefleet_workers.frontends.tracing import common_types, require_inputs
+from ireefleet_workers.frontends.torch.tracer import Tracer
+from ireefleet_workers.frontends.tracing import require_inputs
 from ireefleet_workers.runner.wire import RefusedError
 
 
-def save_module(module: Any, calls: Sequence[InputTypes], path: Path) -> None:
-    """`module` may also be a plain function of tensors."""
+def save_module(
+    module: Any, calls: Sequence[InputTypes], dynamic: Dynamic, path: Path, *, must_serve_all: bool
+) -> None:
+    """Export and save a module, or a plain function of tensors."""
     if isinstance(module, type):
         raise RefusedError(
             f"{module.__name__} is a class. Give an instance of it, or a function that takes "
@@ -33,7 +36,8 @@ def save_module(module: Any, calls: Sequence[InputTypes], path: Path) -> None:
         module.forward = functools.wraps(function)(
             lambda *args, **kwargs: function(*args, **kwargs)
         )
-    save_program(export(module, require_inputs(calls)), path)
+    program = export(module, require_inputs(calls), dynamic, must_serve_all=must_serve_all)
+    save_program(program, path)
 
 
 def save_program(program: Any, path: Path) -> None:
@@ -43,43 +47,35 @@ def save_program(program: Any, path: Path) -> None:
     torch.export.save(program, path)
 
 
-def export(module: Any, calls: Sequence[InputTypes], *, as_one_dict: bool = False) -> Any:
-    """Export one program for all the calls. A size in which they differ is dynamic."""
-    common = common_types(calls)
-    types = list(common.values() if isinstance(common, dict) else common)
-    if None in types:
-        raise RefusedError(
-            "The cases pass an input in different ranks or element types, and one export serves "
-            "only one of each. Give those cases a program of their own."
-        )
-    by_input = zip(*(c.values() if isinstance(c, dict) else c for c in calls), strict=True)
-    tensors, sizes = [], torch.export.ShapesCollection()
-    for type, given in zip(types, by_input, strict=True):
-        assert type
-        # The largest, since torch takes a size of 1 for a constant.
-        largest = tuple(map(max, zip(*(each.static_shape for each in given), strict=True)))
-        tensor = zeros(TensorType(largest, type.dtype))
-        tensors.append(tensor)
-        sizes[tensor] = dynamic_sizes(type)
-    args, kwargs = tuple(tensors), {}
-    if isinstance(common, dict):
-        named = dict(zip(common, tensors, strict=True))
-        args, kwargs = ((named,), {}) if as_one_dict else ((), named)
-    is_dynamic = any(type and not type.is_static for type in types)
+def export(
+    module: Any,
+    calls: Sequence[InputTypes],
+    dynamic: Dynamic = False,
+    *,
+    as_one_dict: bool = False,
+    must_serve_all: bool = True,
+) -> Any:
+    """Export one program for all the calls that the model itself accepts.
+
+    A size in which they differ is dynamic. A call that is left out fails later, as its own case.
+    """
+    tracer = Tracer(module, as_one_dict)
+
+    def export_for(served: Sequence[InputTypes]) -> Any:
+        program = tracer.trace_open(served, dynamic) if dynamic else tracer.trace_all(served)
+        if must_serve_all:
+            tracer.require_to_hold(program, served)
+        _name_tuples(program.call_spec.out_spec)
+        return program
+
     with _for_inference(module):
-        program = torch.export.export(
-            module, args, kwargs, dynamic_shapes=sizes if is_dynamic else None
-        )
-    _name_tuples(program.call_spec.out_spec)
-    return program
-
-
-def zeros(type: TensorType) -> Any:
-    return torch.zeros(type.static_shape, dtype=getattr(torch, type.dtype.numpy_name))
-
-
-def dynamic_sizes(type: TensorType) -> dict[int, Any]:
-    return {axis: torch.export.Dim.AUTO for axis, size in enumerate(type.shape) if size is None}
+        try:
+            return export_for(calls)
+        except Exception:
+            accepted = list(filter(tracer.accepts, calls)) if len(calls) > 1 else []
+            if len(accepted) in (0, len(calls)):
+                raise
+        return export_for(accepted)
 
 
 def _name_tuples(spec: Any) -> None:

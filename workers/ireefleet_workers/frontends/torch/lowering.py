@@ -42,8 +42,8 @@ def function_of(program: Any) -> Function:
     names = [each.name for each in inputs]
     args, kwargs = pytree.tree_unflatten(names, program.call_spec.in_spec)
     keyed = len(args) == 1 and isinstance(args[0], dict) and not kwargs
-    input_names = _paths(args[0]) if keyed else names
-    output_names = _paths(pytree.tree_unflatten([""] * len(outputs), program.call_spec.out_spec))
+    input_names = paths_in(args[0]) if keyed else names
+    output_names = paths_in(pytree.tree_unflatten([""] * len(outputs), program.call_spec.out_spec))
     return Function(
         name="main",
         inputs=tuple(
@@ -71,7 +71,7 @@ def is_constant(argument: Any) -> bool:
     return isinstance(argument, ConstantArgument)
 
 
-def _paths(tree: Any) -> list[str]:
+def paths_in(tree: Any) -> list[str]:
     def word(key: Any) -> str:
         return str(getattr(key, "key", getattr(key, "idx", getattr(key, "name", ""))))
 
