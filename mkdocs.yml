@@ -21,6 +21,8 @@ nav:
       - laptop.md
       - models.md
       - hugging-face.md
+      - real-inputs.md
+      - shipping.md
       - writing-jobs.md
       - checks.md
       - suites.md

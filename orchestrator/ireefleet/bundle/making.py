@@ -27,8 +27,9 @@ from ireefleet_jobs.planning.matching import PROBED_FACTS
 from ireefleet_jobs.protocol.building import Compiled, Imported
 from ireefleet_jobs.protocol.records import JobRecord, TaskRecord
 from ireefleet_jobs.protocol.running import Referenced
+from ireefleet_jobs.protocol.samples import Prepared
 from ireefleet_jobs.protocol.tasks import CompilerRequest, key_of
-from ireefleet_jobs.resolve.job import Bundling, Job
+from ireefleet_jobs.resolve.job import Bundling, Job, JobProgram, Model
 from ireefleet_jobs.results.report import Report
 from ireefleet_jobs.tensors.sources import StoredTensor
 from ireefleet_workers.base.diagnostics import compiler_problem
@@ -77,7 +78,7 @@ def write_job_bundle(
     if only_compiled:
         job = skipping(job, _pairs_without_a_module(prepared))
     software = [toolchain_software(job.targets[0].toolchain)]
-    software += [program.model.frontend for program in job.programs]
+    software += [model.frontend for program in job.programs for model in _models_of(program)]
     codes = list(_codes(works))
     manifest = Manifest(
         job=job,
@@ -128,6 +129,13 @@ def _second_half(job: Job) -> Job:
     )
 
 
+def _models_of(program: JobProgram) -> Iterator[Model]:
+    """The program's model, its preprocessor, and the models that are its references."""
+    references = (program.reference, *(case.reference for case in program.cases))
+    sources = (each.source for each in references if each)
+    return filter(None, (program.model, program.preprocessor, *sources))
+
+
 def _as_bundled(work: TaskRecord) -> TaskRecord:
     request = work.request.replace(software=dict.fromkeys(work.request.software, _BUNDLED))
     if isinstance(request, CompilerRequest):
@@ -162,6 +170,9 @@ def _needed_to_run(job: Job, works: Iterable[TaskRecord]) -> Iterator[Digest]:
                 yield digest
             case Imported(parameters=parameters):
                 yield from (each.digest for each in parameters)
+            case Prepared(samples=samples):
+                inputs = (tensor for each in samples for tensor in each.inputs.values())
+                yield from (each.digest for each in inputs if isinstance(each, StoredTensor))
             case Referenced(outputs=outputs):
                 yield from (tensor.digest for call in outputs for tensor in call)
 

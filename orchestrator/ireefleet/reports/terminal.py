@@ -259,7 +259,8 @@ def _samples(report: Report) -> Rendered:
     """Say how many of each program's samples agree, and list the worst."""
     for summary in (each for each in report.samples[:_MOST_NOTES] if each.samples > 1):
         yield Line(str(summary), "bold")
-        if rows := worst_samples(report, summary):
+        rows = worst_samples(report, summary)
+        if rows and (summary.judged > len(rows) or summary.agreeing < summary.judged):
             yield TextTable(("WORST", "OUTCOME", "COSINE", "ANSWER"), rows, notes=("ANSWER",))
         yield Line()
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from http.server import BaseHTTPRequestHandler
 
+import numpy as np
 import onnx
 import pytest
 from services import Server
@@ -11,7 +12,22 @@ from support import http_server, job_of, only
 
 COMMIT = "c0ffee" * 6 + "abcd"
 GRAPH = '<ir_version: 8, opset_import: ["": 17]> main (float[3] x) => (float[3] y) { y = Tanh(x) }'
+
+
+def with_weights_in(location):
+    """An ONNX model and its external data, as diffusers writes them."""
+    model = onnx.parser.parse_model(GRAPH.replace("Tanh(x)", "Add(x, w)"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2, 3]), "w"))
+    (weights,) = model.graph.initializer
+    data = weights.raw_data
+    onnx.external_data_helper.set_external_data(weights, location)
+    weights.ClearField("raw_data")
+    return {"unet/model.onnx": model.SerializeToString(), f"unet/{location}": data}
+
+
 REPOSITORIES = {
+    "org/external": with_weights_in("weights.pb"),
+    "org/busy": {"config.json": b"{}", "model.safetensors": b""},
     "org/small": {"onnx/model.onnx": onnx.parser.parse_model(GRAPH).SerializeToString()},
     "org/weightless": {"config.json": b"{}", "model.onnx": b""},
     "org/custom": {"config.json": b'{"model_type": "mine", "auto_map": {"AutoModel": "a.B"}}'},
@@ -36,6 +52,8 @@ class StandInHub(BaseHTTPRequestHandler):
             )
         if revision not in ("main", COMMIT, ""):
             return self.answer(404, code="RevisionNotFound")
+        if self.path.startswith("/api") and name == "busy":
+            return self.answer(429)
         if self.path.startswith("/api"):
             listing = {
                 "id": name,
@@ -80,9 +98,15 @@ def test_one_file_of_a_repository_is_fetched_once_and_its_commit_is_recorded(cli
         assert result["origin"] == f"hf:org/small@{COMMIT}/onnx/model.onnx"
 
 
+def test_external_data_is_fetched_under_the_name_that_the_model_gives(cli, hub):
+    done = cli("run", "hf:org/external/unet/model.onnx", env=hub)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("source", "said"),
     [
+        ("hf:org/busy", "answers 429 Too Many Requests"),
         ("hf:org/gated", "is gated. Accept its terms"),
         ("hf:org/absent", "has no model org/absent"),
         ("hf:org/small@v9", "has no revision v9"),

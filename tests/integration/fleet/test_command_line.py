@@ -36,7 +36,8 @@ def test_compile_only_gives_one_result_and_one_file_for_each_target(fleet_cli, t
     )
     assert [(r["case"], r["outcome"]) for r in report["results"]] == [(None, "compiled")] * 2
     names = sorted(path.name for path in (tmp_path / "out").iterdir())
-    assert names == ["ledger.cpu-aarch64.vmfb", "ledger.cuda-sm_80.vmfb"]
+    stems = ("ledger.cpu-aarch64", "ledger.cuda-sm_80")
+    assert names == [f"{stem}.{suffix}" for stem in stems for suffix in ("json", "vmfb")]
 
 
 def test_inspect_lists_a_models_functions(fleet_cli):

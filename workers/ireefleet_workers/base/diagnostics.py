@@ -136,8 +136,7 @@ def lacking_module(status: str) -> str:
     if named := re.search(r"no type registered with name '!?((\w+)[\w.]*)'", status):
         return (
             f"It uses the type !{named[1]} of the custom module `{named[2]}`, which only an "
-            "application that registers that module can run. Pass --compile-only, or run a "
-            "function that does without it."
+            "application that registers that module can run. Pass --compile-only."
         )
     if named := re.search(r"required module '([^']+)' not registered", status):
         return (

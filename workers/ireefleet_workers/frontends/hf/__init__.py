@@ -149,8 +149,7 @@ def _batch_and_sequence(call: dict[str, TensorType]) -> Dynamic:
 def _by_name(types: InputTypes, module: TensorsOnly, source: Source) -> dict[str, TensorType]:
     """Inputs in a list stand for those that we would make, in their order."""
     if isinstance(types, dict):
-        module.require_parameters(types)
-        return types
+        return module.in_its_order(types)
     names = list(_examples(module, source))
     if len(types) > len(names):
         raise RefusedError(f"In a list, the inputs are {', '.join(names)}. Give others by name.")

@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -16,6 +16,8 @@ from ireefleet_jobs.spec.frontends import HUB_CONFIG
 from ireefleet_jobs.spec.samples import ModelTask
 from ireefleet_workers.frontends.hf.tasks import auto_class_for, task_of
 from ireefleet_workers.runner.wire import BrokenInstallationError, RefusedError
+
+T = TypeVar("T")
 
 
 class _Loaded(NamedTuple):
@@ -53,6 +55,11 @@ class TensorsOnly(torch.nn.Module):  # type: ignore[misc]
             if name not in self._parameter_names:
                 advice = suggest(name, self._parameter_names)
                 raise RefusedError(f"{type(self.model).__name__} has no input '{name}'. {advice}")
+
+    def in_its_order(self, inputs: dict[str, T]) -> dict[str, T]:
+        """Order inputs as the model's own parameters, which is how people will call its module."""
+        self.require_parameters(inputs)
+        return {name: inputs[name] for name in self._parameter_names if name in inputs}
 
     def forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
         options = {"use_cache": False} if "use_cache" in self._parameter_names else {}

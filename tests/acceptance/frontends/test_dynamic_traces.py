@@ -1,0 +1,111 @@
+"""PyTorch and JAX models at open sizes, and with cases that they refuse."""
+
+import pytest
+import torch
+from support import job_of, only
+
+from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_workers.frontends.torch.exporting import export
+from ireefleet_workers.frontends.torch.lowering import user_inputs
+from ireefleet_workers.runner.wire import RefusedError
+
+SOURCE = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.linear(x).tanh()
+
+def by_parity(x):
+    return x * 2 if x.shape[0] % 2 else x + 1
+"""
+SIZES = ["main[small]", "main[odd]", "main[large]"]
+
+
+def module_of(forward):
+    return type("Net", (torch.nn.Module,), {"forward": forward})()
+
+
+def shapes_of(module, dynamic, *types):
+    program = export(module, [tuple(map(TensorType.parse, types))], dynamic)
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    return [
+        [size if isinstance(size, int) else None for size in values[each.name].shape]
+        for each in user_inputs(program)
+    ]
+
+
+def test_the_axes_that_a_model_leaves_open_are_found():
+    convolution = torch.nn.Conv1d(3, 2, 3)
+    assert shapes_of(convolution, True, "1x3x8xf32") == [[None, 3, None]]
+    assert shapes_of(convolution, {"input": (0,)}, "1x3x8xf32") == [[None, 3, 8]]
+
+
+def sums_its_rows(self, x):
+    return sum(x[row] for row in range(x.shape[0]))
+
+
+def branches_on_its_length(self, x):
+    return x * 2 if x.shape[0] > 6 else x
+
+
+@pytest.mark.parametrize(
+    ("forward", "line"), [(sums_its_rows, "range"), (branches_on_its_length, "> 6")]
+)
+def test_code_that_needs_a_fixed_size_is_named_by_its_line(forward, line):
+    said = rf"{line}.*`, at test_dynamic_traces.py:\d+, needs a fixed size"
+    with pytest.raises(RefusedError, match=said):
+        shapes_of(module_of(forward), True, "4x3xf32")
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "net.py").write_text(SOURCE)
+    return f"{tmp_path}/net.py"
+
+
+def test_one_bad_case_fails_no_other(run, source):
+    cases = [{"inputs": f"{shape}xf32=random"} for shape in ("2x4", "2x5", "3x4")]
+    results = run(job_of(f"{source}:Net", *cases)).results
+    assert [each.outcome for each in results] == ["passed", "error", "passed"]
+    assert results[0].artifact == results[2].artifact
+
+
+def test_cases_that_take_different_branches_each_get_a_module(run, source):
+    cases = [{"inputs": f"{size}xf32=random"} for size in (4, 5)]
+    even, odd = run(job_of(f"{source}:by_parity", *cases)).results
+    assert (even.outcome, odd.outcome) == ("passed", "passed"), even.message
+    assert ["4xf32" in even.pinned_to, "5xf32" in odd.pinned_to] == [True, True]
+
+
+def test_a_live_module_is_checked_at_other_sizes(fleet):
+    report = fleet.verify(torch.nn.Linear(4, 3), inputs=[torch.ones(2, 4)], dynamic=True)
+    assert [each.case for each in report.results][1:] == SIZES
+    assert {(each.artifact, each.pinned_to) for each in report.results} == {
+        (report.results[0].artifact, None)
+    }
+
+
+def test_a_jax_function_gets_a_symbolic_batch(run, tmp_path):
+    (tmp_path / "f.py").write_text("import jax\ndef f(x): return jax.nn.softmax(x)")
+    job = job_of(f"{tmp_path}/f.py:f", {"inputs": "2x5xf32=random"}, program={"dynamic": True})
+    results = run(job).results
+    assert [each.outcome for each in results] == ["passed"] * 4, results[-1].message
+    assert len({each.artifact for each in results}) == 1
+
+
+def test_an_export_under_another_suffix_runs_and_its_relatives_are_named(run, fleet_cli, tmp_path):
+    layer = torch.nn.Linear(4, 3)
+    with (tmp_path / "exported.pt").open("wb") as file:
+        torch.export.save(torch.export.export(layer, (torch.ones(2, 4),)), file)
+    assert only(run(tmp_path / "exported.pt")).outcome == "passed"
+    torch.save(layer.state_dict(), tmp_path / "weights.pth")
+    torch.save(layer.state_dict(), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    torch.jit.trace(layer, torch.ones(2, 4)).save(tmp_path / "script.pt")
+    for name, kind in [("weights.pth", "state"), ("old.pt", "state"), ("script.pt", "TorchScript")]:
+        done = fleet_cli("run", name)
+        assert (done.returncode, kind in done.stderr) == (2, True), done.stderr
