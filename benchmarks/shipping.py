@@ -13,6 +13,7 @@ import itertools
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -156,8 +157,9 @@ def folders(folder, *names):
         for result in passed:
             repro = folder / f"repro{number}{result['id']}"
             Cli(folder / "home", folder)("repro", result["id"], f"--out={repro}")
+            inputs = re.findall(r"--input=\S+", (repro / "repro.sh").read_text())
             options = [f"--parameters=model={weights}"]
-            options += [f"--input=@{each}" for each in sorted(repro.rglob("*input*.npy"))]
+            options += [each.replace("@", f"@{repro}/") for each in inputs]
             theirs = peak_of_the_tool(out / manifest["module"]["file"], *options) - empty
             ours = result["run"]["peak_memory"]
             print(f"  {result['case']}: {ours / 2**20:.1f} MiB, {ours / theirs:.2f}× the tool's")
@@ -175,7 +177,7 @@ def peak_of_the_tool(module, *options):
     """The most that `iree-run-module` has in memory. A small parent keeps ours out of the count."""
     tool = installed_toolchain().tool("iree-run-module")
     command = [tool, f"--module={module}", "--function=main", "--device=local-task", *options]
-    timed = ["/usr/bin/time", "--format=%M", *command, "--output="]
+    timed = ["/usr/bin/time", "--format=%M", *command]
     said = subprocess.run(timed, capture_output=True, text=True, check=True).stderr
     return int(said.split()[-1]) << 10
 

@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
-from support import CASES, adds, identity
+from support import CASES, adds, identity, job_of, only
 
 pytestmark = pytest.mark.slow
 
@@ -67,3 +68,15 @@ def test_a_module_that_passed_nothing_gets_no_script_and_its_manifest_says_so(fl
     assert sorted(each.suffix for each in (tmp_path / "ship").iterdir()) == [".json", ".vmfb"]
     described = json.loads((tmp_path / "ship/a.cpu.json").read_text())
     assert (described["passed"], list(described["not_passed"].values())) == ([], ["mismatch"])
+
+
+def test_weights_that_a_case_does_not_read_count_as_memory(run, tmp_path):
+    rows = 8192
+    table = onnx.numpy_helper.from_array(np.ones((rows, 1024), "f4"), "table")
+    signature = "main (int64[2] ids) => (float[2, 1024] y)"
+    header = '<ir_version: 8, opset_import: ["": 17]>'
+    model = onnx.parser.parse_model(f"{header} {signature} {{ y = Gather(table, ids) }}")
+    model.graph.initializer.append(table)
+    onnx.save(model, tmp_path / "lookup.onnx")
+    result = only(run(job_of(tmp_path / "lookup.onnx", {"inputs": "2xi64=0 1"})))
+    assert result.run.peak_memory == pytest.approx(rows * 4096, rel=0.1)

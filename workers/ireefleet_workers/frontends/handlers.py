@@ -37,6 +37,7 @@ class FrontendServer:
             frontend: Frontend = importlib.import_module(f"{__package__}.{self._name}").FRONTEND
             frontend.preload()
         except Exception as error:  # Nothing of a job's has been read yet.
+            require_sound_packages(error)
             raise wire.BrokenInstallationError(f"{self._name} does not load: {error}") from None
         return frontend
 

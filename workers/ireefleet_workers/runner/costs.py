@@ -16,7 +16,8 @@ class CostMeter:
     """Make it just before the module is loaded.
 
     On a CPU, memory is the growth of this process, since IREE's allocator does not count a call's
-    temporary buffers. On another device, it is all that the device's allocator handed out.
+    temporary buffers. On another device, it is all that the device's allocator handed out. The
+    module and its weights count whole: one call reads a few rows of a vocabulary, many read all.
     """
 
     def __init__(self, request: Header, device: Any, *, is_cpu: bool) -> None:
@@ -34,12 +35,12 @@ class CostMeter:
 
     def figures(self) -> Header:
         if self._at_start is None:
-            peak = self._allocated_so_far() - self._allocated + self._file_bytes
+            peak = self._allocated_so_far() - self._allocated
         else:
             now = _memory_sizes()
-            # Files other than the module and its weights are the runtime's own code.
-            of_files = now["RssFile"] - self._at_start["RssFile"]
-            peak = now["VmHWM"] - self._at_start["VmRSS"] - max(0, of_files - self._file_bytes)
+            of_files = sum(now[kind] - self._at_start[kind] for kind in ("RssFile", "RssShmem"))
+            peak = now["VmHWM"] - self._at_start["VmRSS"] - of_files
+        peak += self._file_bytes
         return {"peak_memory": max(peak, 1), "load_ms": round(1e3 * self._load_seconds, 3)}
 
     def _allocated_so_far(self) -> int:
@@ -60,5 +61,5 @@ def _start_anew() -> dict[str, int] | None:
 
 def _memory_sizes() -> dict[str, int]:
     with open("/proc/self/status") as file:  # noqa: PTH123
-        found = re.findall(r"(VmHWM|VmRSS|RssFile):\s*(\d+)", file.read())
+        found = re.findall(r"(VmHWM|VmRSS|RssFile|RssShmem):\s*(\d+)", file.read())
     return {name: int(kibibytes) << 10 for name, kibibytes in found}
