@@ -11,6 +11,7 @@ from ireefleet_jobs.iree.toolchains import has_old_comparison
 from ireefleet_jobs.planning.building import ModelBuild
 from ireefleet_jobs.planning.cases import bind_case, misfit
 from ireefleet_jobs.planning.context import BuildContext
+from ireefleet_jobs.planning.dynamic import worded_for
 from ireefleet_jobs.planning.flow import (
     Barrier,
     BarrierStage,
@@ -65,7 +66,7 @@ def check_case(
     if answers:
         pending = answers.pending
         if answers.failure:
-            return pending.failed(Step.REFERENCE, answers.failure)
+            return pending.failed(Step.REFERENCE, worded_for(case, answers.failure))
         calls = tuple(answers.calls)
 
     if context.job.bundling is Bundling.PREPARING:

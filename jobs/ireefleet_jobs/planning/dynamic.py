@@ -35,6 +35,8 @@ def _problem_with_axes(named: dict[str, tuple[int, ...]], functions: Sequence[Fu
             return f"`dynamic` names the input '{name}', which there is not. {suggest(name, known)}"
     for index, argument in inputs:
         for axis in varied_axes(argument, index, named):
+            if argument.type and axis >= len(argument.type.shape):
+                return f"{argument} has no axis {axis}, counting from 0. Correct `dynamic`."
             if argument.type and argument.type.shape[axis : axis + 1] != (None,):
                 return (
                     f"The input {argument.name or index} is {argument.type}, so its axis {axis} "
@@ -54,6 +56,17 @@ def needing_fixed_sizes(failure: Failure) -> Failure:
         "case's sizes. `ireefleet explain` finds the operation's place in the model."
     )
     return failure.introduced_by(summary).replace(advice=advice)
+
+
+def worded_for(case: JobCase, failure: Failure) -> Failure:
+    """Reword a reference's refusal, if the case is one of the checks of `dynamic`."""
+    if failure.code is not Fault.REFUSED or not case.calls[0].size_check:
+        return failure
+    return failure.replace(
+        summary="The reference gives no answer at the sizes that `dynamic` calls for.",
+        advice="If the model needs a fixed size there, export it with that size dynamic, name "
+        "fewer axes as in --dynamic-axes x=0, or drop `dynamic`.",
+    )
 
 
 def with_usual_sizes(case: JobCase) -> JobCase | None:

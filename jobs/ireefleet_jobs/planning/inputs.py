@@ -156,8 +156,7 @@ def _lengths(check: SizeCheck, usual: int) -> list[int]:
 
 def _nearest_allowed(size: int, allowed: AllowedSizes | None) -> int:
     allowed = allowed or AllowedSizes()
-    if (allowed.first, allowed.step) != (AllowedSizes().first, AllowedSizes().step):
-        size = allowed.first + allowed.step * max(0, (size - allowed.first) // allowed.step)
+    size = allowed.least + allowed.step * max(0, (size - allowed.least) // allowed.step)
     return max(1, min(size, allowed.most or size))
 
 

@@ -314,13 +314,13 @@ class Pipeline:
         """Check a case. Sizes of ours that the reference refuses give way to more usual ones."""
         if pending.case:
             pending = pending.noting(*self.context.sample_warnings.get(pending.case.name or "", ()))
-        while True:
-            verdict = yield from check_case(self.context, build, pending, needs, fallback_needs)
-            result = verdict.result
-            is_refused = (result.step, result.code) == (Step.REFERENCE, Fault.REFUSED)
-            if not (is_refused and pending.case and (nearer := with_usual_sizes(pending.case))):
-                return verdict
+        first = verdict = yield from check_case(self.context, build, pending, needs, fallback_needs)
+        while (verdict.result.step, verdict.result.code) == (Step.REFERENCE, Fault.REFUSED):
+            if not (pending.case and (nearer := with_usual_sizes(pending.case))):
+                return first
             pending = pending.but(case=nearer).noting(_NEARER_SIZES)
+            verdict = yield from check_case(self.context, build, pending, needs, fallback_needs)
+        return verdict
 
     def _would_skip_lit_checks(self, build: ModelBuild, pending: PendingResult) -> bool:
         """Whether only the source's comments, which we do not evaluate, say what is right."""

@@ -25,6 +25,7 @@ from ireefleet_jobs.protocol.running import (
 from ireefleet_jobs.protocol.samples import InterpretRequest, PrepareRequest
 from ireefleet_jobs.protocol.tasks import Answer, Request
 from ireefleet_jobs.resolve.job import Job, Parameters
+from ireefleet_jobs.tensors.judging import Distance
 from ireefleet_jobs.tensors.signatures import Function
 
 R = TypeVar("R", bound=Request)
@@ -82,7 +83,7 @@ class PassedCase(Value):
 
     name: str
     request: VerifyRequest
-    largest_errors: tuple[float, ...]
+    distances: tuple[Distance, ...]
     """As its answer has them."""
 
 

@@ -10,6 +10,7 @@ from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.results.report import Output, RunCost, Timing
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_jobs.tensors.comparison import Metrics, Tolerance
+from ireefleet_jobs.tensors.judging import Distance
 from ireefleet_jobs.tensors.sources import StoredTensor
 from ireefleet_jobs.tensors.traits import Traits
 
@@ -41,7 +42,7 @@ class Verified(Answer):
     metrics: Metrics | None = None
     wrong_outputs: tuple[str, ...] = ()
     unchecked_outputs: tuple[str, ...] = ()
-    largest_errors: tuple[float, ...] = ()
+    distances: tuple[Distance, ...] = ()
     """Of each output that was compared. It is 0 for one that keeps to the elementwise rule."""
     cost: RunCost | None = None
     traits: tuple[Traits, ...] = ()

@@ -5,10 +5,13 @@ import zipfile
 from pathlib import PurePosixPath
 from typing import IO
 
+from ireefleet_jobs.spec.samples import SampleKind, kind_of_sample
+
 _TO_EXPORT = "or save it with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
 _STATE_DICT = (
     "a checkpoint of PyTorch's from torch.save, such as a state dict, which holds weights and not "
-    f"the model's code. Load it in a Python file and give that as file.py:Name, {_TO_EXPORT}."
+    "the model's code. Load it in a Python file, and give that as file.py:Name with --files and "
+    f"the checkpoint, {_TO_EXPORT}."
 )
 _TORCHSCRIPT = (
     "a TorchScript module, which torch.export cannot read. Give the module that it was made from "
@@ -39,6 +42,8 @@ def refuse_other_formats(name: str, file: IO[bytes]) -> None:
     file.seek(0)
     head = file.read(16)
     what = next((text for mark, text in _BY_MARK.items() if re.match(mark, head, re.DOTALL)), "")
+    if kind_of_sample(name) in (SampleKind.IMAGE, SampleKind.AUDIO):
+        what = "a sample, and no model. Put --image or --audio before each, or use --samples DIR."
     members = _members_of(file)
     if "data.pkl" in members and "archive_format" not in members:
         what = _TORCHSCRIPT if "constants.pkl" in members else _STATE_DICT

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,13 @@ DEEP_RTOL, MOST_DEEP_OUTLIERS = 1e-3, 0.001
 """In whisper-tiny, PyTorch's own f32 is half of f32's tolerance away from its f64."""
 UNBOUNDED = 1e30
 """The error of a NaN, an infinity or a wrong shape. JSON has no infinity."""
+
+
+class Distance(NamedTuple):
+    """How far the elements of an output are from the right ones."""
+
+    largest: float
+    mean: float
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,7 @@ class OutputChecker:
     wrong: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """The names of outputs. One is unchecked if it is ignored, or if zeros would have passed."""
-    largest_errors: list[float] = field(default_factory=list)
+    distances: list[Distance] = field(default_factory=list)
     """Of each output that was compared. It is 0 for one that keeps to the elementwise rule."""
     _weaknesses: list[str] = field(default_factory=list)
     _measured: list[Metrics] = field(default_factory=list)
@@ -202,7 +210,7 @@ class OutputChecker:
 
         bounds = bounds_for(want, self.tolerance, precision_of(want_type.dtype, self.conversions))
         difference = compare_values(got, want, bounds)
-        self.largest_errors.append(_largest_distance(got, want) if difference else 0.0)
+        self.distances.append(_distance(got, want) if difference else Distance(0, 0))
         limits = (
             self.tolerance.accept.model_dump(exclude_none=True) if self.tolerance.accept else {}
         )
@@ -357,9 +365,12 @@ def deviation_of(
     )
 
 
-def _largest_distance(got: Array, want: Array) -> float:
-    pairs = zip(in_chunks(got), in_chunks(want), strict=True)
-    return min(UNBOUNDED, max(float(excess_of(*pair, Bounds(0, 0)).max()) for pair in pairs))
+def _distance(got: Array, want: Array) -> Distance:
+    largest = total = 0.0
+    for pair in zip(in_chunks(got), in_chunks(want), strict=True):
+        distances = excess_of(*pair, Bounds(0, 0)).astype(np.float64).clip(0)
+        largest, total = max(largest, float(distances.max())), total + float(distances.sum())
+    return Distance(min(UNBOUNDED, largest), min(UNBOUNDED, total / want.size))
 
 
 def _largest_error(got: Array, want: Array, scale: float) -> float:

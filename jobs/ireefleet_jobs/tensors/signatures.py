@@ -20,6 +20,18 @@ class AllowedSizes(Value):
     step: int = 1
     most: int | None = None
 
+    @property
+    def least(self) -> int:
+        """A size of 1 is allowed too, unless the model says where its sizes start."""
+        return 1 if self.replace(most=None) == AllowedSizes() else self.first
+
+    def admits(self, size: int) -> bool:
+        return size in range(self.least, (self.most or size) + 1, self.step)
+
+    def __str__(self) -> str:
+        span = f"from {self.least} to {self.most}" if self.most else f"at least {self.least}"
+        return span if self.step == 1 else f"{span}, in steps of {self.step}"
+
 
 class Leeway(Value):
     """How far a reference's own answer moves when the last bits of its inputs change."""
@@ -66,6 +78,16 @@ class Argument(Value):
     def _whole_example(self, example: Tensor | None) -> dict[str, Any] | None:
         """Results are stored without their defaults, but its `kind` is needed to read it."""
         return example.model_dump() if example else None
+
+    @property
+    def limits(self) -> dict[int, AllowedSizes]:
+        """Give the open axes that do not take every size."""
+        pairs = zip(self.type.shape if self.type else (), self.sizes, strict=False)
+        return {
+            axis: allowed
+            for axis, (size, allowed) in enumerate(pairs)
+            if size is None and allowed != AllowedSizes()
+        }
 
     def __str__(self) -> str:
         type = "unknown" if self.type is None else f"{self.type}{' scalar' if self.scalar else ''}"

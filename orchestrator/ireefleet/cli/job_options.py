@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +21,7 @@ from ireefleet_jobs.iree.flags import split_flags
 from ireefleet_jobs.resolve.retargeting import with_only_targets
 from ireefleet_jobs.spec.frontends import HUB_CONFIG, HUB_PREFIX, SAVED_MODEL, names_a_model
 from ireefleet_jobs.spec.job_spec import Benchmark, Case, JobSpec, Program, Target, target_spelled
+from ireefleet_jobs.spec.samples import SampleKind, kind_of_sample
 from ireefleet_jobs.timing.comparison_jobs import with_versions
 
 _OPTION_OF_KEY = {
@@ -34,7 +35,7 @@ _KEYS_OF_OPTIONS = (
     *("rtol", "atol", "keep_ir", "tags", "exported_names", "import_type", "input_type"),
     *("function", "name", "priority", "toolchain", "threads", "time", "threshold"),
     *("accept", "reference", "frontend", "text", "context", "image", "audio", "samples"),
-    *("preprocessor", "task"),
+    *("preprocessor", "task", "files"),
 )
 _OF_A_PROGRAM = (
     *("input_type", "import_type", "tags", "exported_names"),
@@ -66,13 +67,14 @@ class JobOptions:
     """An expected output. Repeatable."""
     text: Annotated[_Texts, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
     """A text to check the model on. Repeatable."""
-    context: Annotated[str | None, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = None
-    """A second text for each --text, such as the passage that answers a question."""
+    context: Annotated[_Texts, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
+    """A second text, such as the passage that answers a question: one for all, or one for each
+    --text."""
     image: Annotated[_Texts, Parameter(metavar="FILE")] = ()
     """A picture to check the model on. Repeatable."""
     audio: Annotated[_Texts, Parameter(metavar="FILE")] = ()
     """A sound to check the model on. Repeatable."""
-    samples: Annotated[str | None, Parameter(metavar="DIR|FILE")] = None
+    samples: Annotated[str | None, Parameter(metavar="DIR|FILE", allow_repeating=False)] = None
     """A folder with a file for each case, or a text file with a line for each."""
     preprocessor: Annotated[str | None, Parameter(metavar="hf:ORG/NAME|DIR")] = None
     """What turns texts, pictures and sounds into inputs. Default: the model's own."""
@@ -82,6 +84,8 @@ class JobOptions:
     """Require one module for every size that the model leaves open, and check several."""
     dynamic_axes: Annotated[_Texts, Parameter(metavar="INPUT=AXES")] = ()
     """As --dynamic, for these axes alone, such as x=0,1. Repeatable."""
+    files: Annotated[_Texts, Parameter(metavar="PATH")] = ()
+    """A file or folder that the source's code reads, such as its weights. Repeatable."""
     flag: Annotated[_Texts, Parameter(metavar="FLAG")] = ()
     """A compiler flag. Repeatable."""
     input_type: Annotated[str | None, Parameter(metavar="TYPE")] = None
@@ -160,8 +164,12 @@ class JobOptions:
                 "--function, --input, --expect, --text, --image and --audio go with a model. A job "
                 "file has cases."
             )
-        if self.context and not self.text:
-            raise RequestError("--context goes with --text. Add that, or drop it.")
+        if self.context and (not self.text or len(self.context) not in (1, len(self.text))):
+            raise RequestError(
+                "--context goes with --text. Give one for all texts, or one for each."
+            )
+        if file := next(filter(_names_a_text_file, self.text), None):
+            raise RequestError(f"--text takes the text itself. For a file, use --samples {file}.")
         if self.timing is not None and (self.compile_only or self.import_only):
             raise RequestError(
                 "--benchmark needs to run the program. Drop it, or the --…-only option."
@@ -185,9 +193,11 @@ class JobOptions:
     def _cases(self) -> Iterator[Case]:
         """Make a case of each sample. Where kinds are mixed, each case has one of each kind."""
         call = {"inputs": _named(self.input), "expect": _named(self.expect)}
-        choices = (each or (None,) for each in (self.text, self.image, self.audio))
-        for text, image, audio in product(*choices):
-            sample = {"text": text, "context": self.context, "image": image, "audio": audio}
+        texts = zip(self.text or (None,), cycle(self.context or (None,)))
+        for (text, context), image, audio in product(
+            texts, self.image or (None,), self.audio or (None,)
+        ):
+            sample = {"text": text, "context": context, "image": image, "audio": audio}
             yield Case.of({"function": self.function} | call | sample)
 
     def _applied(self, spec: JobSpec) -> JobSpec:
@@ -254,6 +264,8 @@ class JobOptions:
         }
         own = (key for key in is_given if is_given[key] and getattr(program, key) is not None)
         program = program.replace(**dict.fromkeys(own))  # The option holds for the whole job.
+        if self.files:
+            program = program.replace(files=(*program.files, *map(_from_here, self.files)))
         if self._states_a_case:
             program = program.replace(case=tuple(self._cases()))
         if self.timing is not None:
@@ -287,6 +299,10 @@ def by_name(versions: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Mapp
 def _from_here(written: str) -> str:
     """Keep a path from being read as relative to a job's folder."""
     return written if written.startswith(HUB_PREFIX) else str(Path(written).expanduser().absolute())
+
+
+def _names_a_text_file(text: str) -> bool:
+    return kind_of_sample(text) is SampleKind.TEXT and os.path.isfile(text)  # noqa: PTH113
 
 
 def _is_a_folder(reference: str) -> bool:

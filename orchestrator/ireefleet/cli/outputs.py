@@ -140,6 +140,12 @@ class Outputs:
                 self._note_written(path, _ARTIFACT, digest_of(content))
             else:
                 self._download(fleet, content, path)
+        for module in (path for path in files if path.suffix == ".vmfb"):
+            for script in (module.with_suffix(".py"), module.with_suffix(".npz")):
+                is_left_over = script not in files and has_content(script)
+                if is_left_over and self._is_as_written(script, _ARTIFACT):
+                    with writing(script):
+                        script.unlink()  # It is about the module that was here before.
 
     def _download(self, fleet: Fleet, digest: Digest, path: Path) -> None:
         """A file that has this content already stays whose it was, as a user's own source must."""

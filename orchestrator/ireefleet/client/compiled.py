@@ -157,4 +157,7 @@ def _fitted(value: Any, argument: Argument) -> Any:
         raise InputError(
             f"The input {argument.name} is {given}, but must be {wanted}.".replace("  ", " ")
         )
+    for axis, limit in argument.limits.items():
+        if not limit.admits(array.shape[axis]):
+            raise InputError(f"Axis {axis} of {argument.name} must be {limit}, but it is {given}.")
     return cast

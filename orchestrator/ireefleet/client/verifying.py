@@ -3,7 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ireefleet_jobs.base.errors import InputError, JobFailedError, RequestError, VerificationError
+from ireefleet_jobs.base.errors import (
+    InputError,
+    JobFailedError,
+    RequestError,
+    SpecError,
+    VerificationError,
+    suggest,
+)
 from ireefleet_jobs.base.outcomes import NO_VERDICT, Outcome
 from ireefleet_jobs.planning.cases import DYNAMIC_SIZES
 from ireefleet_jobs.planning.inputs import default_inputs
@@ -18,6 +25,9 @@ _UNCHECKED = "Nothing said which outputs are right. Give `expect` or a `referenc
 
 def program_of(model: Any, keys: Mapping[str, Any]) -> Program:
     """Make a program of its own keys and those of a case. A key of both is the program's."""
+    known = Program.model_fields | Case.model_fields
+    if unknown := next((key for key in keys if key not in known), None):
+        raise SpecError(f"unknown key. {suggest(unknown, known)}", (unknown,))
     of_a_case = {
         k: v for k, v in keys.items() if k in Case.model_fields.keys() - Program.model_fields
     }

@@ -57,7 +57,7 @@ def _module(store: Store, job: Job, results: Sequence[Result]) -> BuiltModule:
 
 
 def _with_names(built: Function, declared: Sequence[Function]) -> Function:
-    """Give a module's function the names of its arguments, which only the model has."""
+    """Give a module's function the names and limits of its inputs, which only the model has."""
     names = (built.name, built.name.rpartition("__")[0])  # A pinned copy ends in its number.
     own = next((each for name in names for each in declared if each.name == name), built)
 
@@ -65,7 +65,8 @@ def _with_names(built: Function, declared: Sequence[Function]) -> Function:
         if len(arguments) != len(theirs):
             return tuple(arguments)
         return tuple(
-            a.replace(name=a.name or b.name) for a, b in zip(arguments, theirs, strict=True)
+            a.replace(name=a.name or b.name, sizes=b.sizes)
+            for a, b in zip(arguments, theirs, strict=True)
         )
 
     return built.replace(
@@ -79,12 +80,12 @@ def _passed_cases(store: Store, results: Sequence[Result]) -> Iterator[PassedCas
     for result in ([each for each in passed if each.sample] or passed)[:_MOST_CANDIDATES]:
         work: Sequence[TaskRecord] = store.records.work_behind(result.id)
         request, verified = deciding_task(VerifyRequest, result.step, work)
-        if not request or not verified.largest_errors or store.artifacts.missing(request.inputs()):
+        if not request or not verified.distances or store.artifacts.missing(request.inputs()):
             continue
         calls = request.execution.calls
         if not any(c.function.assertions or any(map(is_buffer, c.inputs)) for c in calls):
             name = result.case or ""
-            yield PassedCase(name=name, request=request, largest_errors=verified.largest_errors)
+            yield PassedCase(name=name, request=request, distances=verified.distances)
 
 
 def _unhandiness(case: PassedCase) -> tuple[bool, int]:

@@ -171,7 +171,8 @@ def _conclusion(stored: str | None) -> Conclusion | None:
 
 def _notes(connection: sa.Connection, job_id: str, state: str) -> list[str]:
     notes = [] if JobState(state).is_finished else open_notes(connection, job_id)
-    return [f"{note.label} is being tried by another route. {note.text}" for note in notes]
+    first_of_each = {note.text: note for note in reversed(notes)}.values()
+    return [f"{n.label} is being tried by another route. {n.text}" for n in reversed(first_of_each)]
 
 
 def _count_tasks(connection: sa.Connection, job_id: str) -> dict[tuple[str, str, bool], int]:

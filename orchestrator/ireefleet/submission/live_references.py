@@ -4,9 +4,11 @@ A closure may hold anything, such as a session or a secret, and so is never sent
 """
 
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +50,14 @@ def _array_of(tensor: GivenTensor, open: Opener) -> Array:
 def _call(function: Callable[..., Any], names: Sequence[str], arrays: Sequence[Array]) -> Any:
     """Pass named inputs as keywords where the function has those names, and else in order."""
     copies = [each.copy() for each in arrays]
-    keywords = {}
+    keywords, declared = {}, function
+    if (torch := sys.modules.get("torch")) and isinstance(function, torch.nn.Module):
+        from ireefleet_workers.frontends.torch.exporting import call_with_arrays
+
+        declared = function.forward
+        function = partial(call_with_arrays, function)
     with suppress(TypeError, ValueError):
-        inspect.signature(function).bind(**dict(zip(names, copies, strict=True)))
+        inspect.signature(declared).bind(**dict(zip(names, copies, strict=True)))
         keywords = dict(zip(names, copies, strict=True))
     try:
         return function(**keywords) if keywords else function(*copies)

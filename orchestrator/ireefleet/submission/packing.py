@@ -185,8 +185,10 @@ class FilePacker:
         elif home and home.is_dir():
             files = {each.name: each for each in home.iterdir() if is_preprocessor_file(each.name)}
         if stated and not files:
+            is_absent = isinstance(home, Path) and not home.is_dir()
+            lack = "is no folder" if is_absent else "has no tokenizer or processor"
             raise ValueError(
-                f"{stated} has no tokenizer or processor. Name a model as hf:ORG/NAME, or a folder "
+                f"{stated} {lack}. Name a model as hf:ORG/NAME, or a folder "
                 "that `save_pretrained` wrote."
             )
         return self.add(str(self._folder_of_links(files, "preprocessor"))) if files else None
@@ -313,6 +315,8 @@ class FilePacker:
             elif os.path.isdir(path) and written:
                 for file in filter(Path.is_file, sorted(Path(path).rglob("*"))):
                     self._hash(str(file))
+            elif os.path.islink(path):
+                raise ValueError(f"{written!r} links to {os.readlink(path)}, which does not exist.")
             else:
                 parent = Path(path).parent
                 advice = suggest(Path(path).name, os.listdir(parent) if parent.is_dir() else [])

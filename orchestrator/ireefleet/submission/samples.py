@@ -23,13 +23,17 @@ def cases_of_samples(path: Path) -> list[Case]:
     elif kind_of_sample(path.name) is SampleKind.TEXT:
         lines = enumerate(read_text(path).split("\n"), start=1)
         found = (_of_line(number, line) for number, line in lines if line.strip())
-    else:
+    elif kind_of_sample(path.name):
         return [Case(sample=str(path))]
+    else:
+        raise ValueError(
+            f"{path.name} is no sample by its suffix. Give a folder, or a .txt file with one text "
+            "on each line and nothing else."
+        )
     cases = list(islice(found, MAX_RESULTS + 1))
     if not cases:
-        raise ValueError(
-            f"{path} holds no sample. Put .npz files, texts, pictures or sounds there."
-        )
+        wanted = ".npz files, texts, pictures or sounds" if path.is_dir() else "a text on each line"
+        raise ValueError(f"{path} holds no sample. Put {wanted} there.")
     if len(cases) > MAX_RESULTS:
         raise ValueError(
             f"{path} holds over {MAX_RESULTS:,} samples, which is the limit. Split it."

@@ -1,10 +1,13 @@
 """PyTorch and JAX models at open sizes, and with cases that they refuse."""
 
+import copy
+
 import pytest
 import torch
 from support import job_of, only
 
 from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_workers.frontends.jax import save_function
 from ireefleet_workers.frontends.torch.exporting import export
 from ireefleet_workers.frontends.torch.lowering import user_inputs
 from ireefleet_workers.runner.wire import RefusedError
@@ -53,13 +56,51 @@ def branches_on_its_length(self, x):
     return x * 2 if x.shape[0] > 6 else x
 
 
+def cuts_long_rows(self, x):
+    return (x[:, :256] if x.shape[1] > 256 else x).sum(1)
+
+
+def branches_on_a_few(self, x):
+    return x * 2 if x.shape[0] < 3 else x
+
+
+def branches_on_one_size(self, x):
+    return x * 2 if x.shape[0] == 100 else x
+
+
+def branches_on_its_count(self, x):
+    return x * 2 if x.numel() // 1000 > 7 else x
+
+
 @pytest.mark.parametrize(
-    ("forward", "line"), [(sums_its_rows, "range"), (branches_on_its_length, "> 6")]
+    ("forward", "line"),
+    [
+        (sums_its_rows, "range"),
+        (branches_on_its_length, "> 6"),
+        (cuts_long_rows, "> 256"),
+        (branches_on_a_few, "< 3"),
+        (branches_on_one_size, "== 100"),
+        (branches_on_its_count, "> 7"),
+    ],
 )
 def test_code_that_needs_a_fixed_size_is_named_by_its_line(forward, line):
     said = rf"{line}.*`, at test_dynamic_traces.py:\d+, needs a fixed size"
     with pytest.raises(RefusedError, match=said):
         shapes_of(module_of(forward), True, "4x3xf32")
+
+
+def test_a_branch_on_a_size_of_one_is_found_though_no_trace_records_it(tmp_path):
+    def forward(x):
+        return x * 2 if x.shape[0] == 1 else x + 1
+
+    module = module_of(lambda self, x: forward(x))
+    one, five = ((TensorType.parse(f"{size}x3xf32"),) for size in (1, 5))
+    with pytest.raises(RefusedError, match="treats a size of 1 apart"):
+        export(module, [five], dynamic=True)
+    with pytest.raises(RefusedError, match="does not hold for 1x3xf32"):
+        export(module, [one, five])
+    with pytest.raises(RefusedError, match="treats 1x3xf32 apart"):
+        save_function(forward, [five], True, tmp_path / "f.jaxexport")
 
 
 @pytest.fixture
@@ -90,6 +131,12 @@ def test_a_live_module_is_checked_at_other_sizes(fleet):
     }
 
 
+def test_a_module_in_memory_is_the_reference_of_its_half_precision_copy(fleet):
+    full = torch.nn.Linear(8, 4)
+    half, x = copy.deepcopy(full).half(), torch.ones(2, 8).half()
+    assert fleet.verify(half, inputs=[x], reference=full)
+
+
 def test_a_jax_function_gets_a_symbolic_batch(run, tmp_path):
     (tmp_path / "f.py").write_text("import jax\ndef f(x): return jax.nn.softmax(x)")
     job = job_of(f"{tmp_path}/f.py:f", {"inputs": "2x5xf32=random"}, program={"dynamic": True})
@@ -109,3 +156,9 @@ def test_an_export_under_another_suffix_runs_and_its_relatives_are_named(run, fl
     for name, kind in [("weights.pth", "state"), ("old.pt", "state"), ("script.pt", "TorchScript")]:
         done = fleet_cli("run", name)
         assert (done.returncode, kind in done.stderr) == (2, True), done.stderr
+
+    (tmp_path / "load.py").write_text(
+        "import torch\nnet = torch.nn.Linear(4, 3)\nnet.load_state_dict(torch.load('weights.pth'))"
+    )
+    done = fleet_cli("run", "load.py:net", "--files=weights.pth", "--input=2x4xf32=random")
+    assert done.returncode == 0, done.stdout

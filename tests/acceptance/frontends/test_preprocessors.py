@@ -113,6 +113,7 @@ def test_a_text_is_cut_or_padded_to_what_the_model_takes(tmp_path):
     ("model", "sample", "said"),
     [
         ("vit", {"image": b"<html>"}, "no picture of a known kind"),
+        ("vit", {"image": b"P5 1 1 65535 \x80\x00"}, "would turn white"),
         ("vit", {"text": "a cat"}, "no tokenizer"),
         ("vit", {"audio": b"RIFF"}, "takes no sound"),
         ("wav2vec2", {"audio": b"RIFF"}, "Save it as WAV"),
@@ -132,3 +133,14 @@ def test_a_language_model_that_sees_gets_a_token_for_each_patch(tmp_path):
         assert (arrays["input_ids"] == tiny_models.WORDS.index("<image>")).sum() == 4
         assert arrays["pixel_values"].shape == (1, 3, 16, 16)
         assert np.isfinite(outputs_for(folder, arrays)["logits"]).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"), [("Bert", 20), ("Roberta", 18), ("GPT2", 20), ("Llama", None)]
+)
+def test_a_table_of_positions_limits_the_length(tmp_path, kind, most):
+    config = getattr(transformers, f"{kind}Config")(
+        vocab_size=50, max_position_embeddings=20, **tiny_models.SIZES
+    )
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    assert load_model(tmp_path, None).most_tokens == most

@@ -1,9 +1,11 @@
 """Sentences and pictures, from the command line to the report and the shipped folder."""
 
 import json
+import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tiny_models
 import transformers
@@ -57,6 +59,11 @@ def test_sentences_share_one_dynamic_module_whose_script_runs(fleet_cli, tmp_pat
     names = ("input_ids", "attention_mask", "token_type_ids")
     assert (inputs, manifest["pinned_to"]) == ([(name, "?x?xi64") for name in names], None)
     subprocess.run([sys.executable, tmp_path / "ship/ner.cpu.py"], check=True)
+
+    assert manifest["functions"][0]["inputs"][0]["limits"][0]["most"] == 32
+    script = runpy.run_path(str(tmp_path / "ship/ner.cpu.py"))
+    with pytest.raises(ValueError, match=r"has the shape \(1, 33\)"):
+        script["call"](script["load"](), "main", *[np.ones((1, 33), np.int64)] * 3)
 
 
 @pytest.mark.long

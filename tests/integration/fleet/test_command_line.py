@@ -97,3 +97,19 @@ def test_show_names_a_file_that_is_no_report(cli, tmp_path, content):
 def test_an_unknown_executor_is_refused(cli):
     refused = cli("run", CASES / "double.mlir", "--executor=locl")
     assert (refused.returncode, "Did you mean 'local'?" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--samples=a --samples=b", "--samples"),
+        ("--text=a --text=b --text=c --context=1 --context=2", "or one for each"),
+        ("--text=lines.txt", "use --samples lines.txt"),
+        ("--samples=lines.csv", "a .txt file with one text on each line"),
+    ],
+)
+def test_no_sample_is_dropped_or_misread_in_silence(fleet_cli, tmp_path, words, said):
+    for name in ("lines.txt", "lines.csv"):
+        (tmp_path / name).write_text("a\n")
+    done = fleet_cli("run", CASES / "double.mlir", *words.split())
+    assert (done.returncode, said in " ".join(done.stderr.split())) == (2, True), done.stderr

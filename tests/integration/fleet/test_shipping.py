@@ -80,3 +80,24 @@ def test_weights_that_a_case_does_not_read_count_as_memory(run, tmp_path):
     onnx.save(model, tmp_path / "lookup.onnx")
     result = only(run(job_of(tmp_path / "lookup.onnx", {"inputs": "2xi64=0 1"})))
     assert result.run.peak_memory == pytest.approx(rows * 4096, rel=0.1)
+
+
+def test_a_failed_module_takes_the_place_of_the_earlier_ones_script_too(fleet_cli, tmp_path):
+    for constant in (1.0, 2.0):
+        (tmp_path / "a.mlir").write_text(adds(constant))
+        fleet_cli("run", "a.mlir", "--input=2xf32=1", "--expect=2xf32=2", "--out=ship")
+        assert (tmp_path / "ship/a.cpu.py").exists() == (constant == 1.0)
+
+
+def test_one_far_element_that_was_accepted_excuses_no_other_in_the_script(fleet_cli, tmp_path):
+    (tmp_path / "a.mlir").write_text(identity(["tensor<1000xf32>"]))
+    np.save(tmp_path / "x.npy", values := np.linspace(-1, 1, 1000, dtype="f4"))
+    values[0] += 1
+    np.save(tmp_path / "y.npy", values)
+    options = ("--input=@x.npy", "--expect=@y.npy", "--accept=cosine=0.9", "--out=ship")
+    assert fleet_cli("run", "a.mlir", *options).returncode == 0
+    script = tmp_path / "ship/a.cpu.py"
+    assert call(script).returncode == 0
+    with np.load(tensors := script.with_suffix(".npz")) as case:
+        np.savez(tensors, **{**case, "input_0": case["input_0"] * 0})
+    assert call(script).returncode == 1

@@ -39,6 +39,7 @@ def test_what_nothing_checked_is_not_verified(fleet):
         ({"reference": lambda x: 1 // 0}, r"ZeroDivisionError, at test_verify\.py"),
         ({"reference": lambda x: None}, "returns None"),
         ({"refrence": np.abs}, "Did you mean 'reference'"),
+        ({"input": X}, "Did you mean 'inputs'"),
         ({"import_only": True}, "call `compile`"),
     ],
 )

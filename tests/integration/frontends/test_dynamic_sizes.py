@@ -64,3 +64,11 @@ def test_a_reference_of_another_shape_is_no_verdict_on_iree(run, tmp_path):
     result = only(run(job_of(tanh(tmp_path / "a.onnx", "2, 4"), program={"reference": reference})))
     assert (result.outcome, result.step) == ("error", "reference")
     assert "The reference, wide.onnx" in result.message
+
+
+def test_a_size_that_the_graph_itself_fixes_is_put_down_to_its_node(run, tmp_path):
+    nodes = "s = Constant<value_ints=[1, 8]>() [flatten] y = Reshape(x, s)"
+    path = model(tmp_path / "a.onnx", "(float[n, 2, 4] x) => (float[1, 8] y)", nodes)
+    small, odd, _ = run(job_of(path, program={"dynamic": True})).results
+    assert (small.outcome, odd.outcome, odd.warnings) == ("passed", "error", [])
+    assert "flatten" in odd.message and "drop `dynamic`" in odd.message

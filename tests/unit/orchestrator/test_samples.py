@@ -2,6 +2,7 @@
 
 import pytest
 
+from ireefleet.cli.job_options import JobOptions
 from ireefleet.submission.hub import HubSource, files_of_model
 from ireefleet.submission.samples import cases_of_samples
 from ireefleet_jobs.results.report import ModelAnswer, Result
@@ -73,3 +74,12 @@ def test_shards_are_those_that_the_index_names_and_stay_in_its_folder(tmp_path):
     index.write_text('{"weight_map": {"a": "../secret"}}')
     with pytest.raises(ValueError, match="in its own folder"):
         files_of_model(names, tmp_path.joinpath)
+
+
+def test_each_text_gets_its_own_context_or_the_only_one():
+    def pairs(*contexts):
+        cases = JobOptions(text=("a", "b"), context=contexts)._cases()
+        return [(each.text, each.context) for each in cases]
+
+    assert pairs("1", "2") == [("a", "1"), ("b", "2")]
+    assert pairs("1") == [("a", "1"), ("b", "1")]

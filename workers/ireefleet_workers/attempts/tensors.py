@@ -99,7 +99,7 @@ def judge(
         metrics=checker.metrics,
         wrong_outputs=tuple(checker.wrong),
         unchecked_outputs=tuple(checker.unchecked),
-        largest_errors=tuple(checker.largest_errors),
+        distances=tuple(checker.distances),
         outputs=tuple(_output(*each) for each in kept),
         traits=tuple(traits_of(array) for *_, array in kept if request.is_reference),
     )

@@ -4,6 +4,7 @@ A function is saved as a zip of its exports, one for each set of types that it w
 """
 
 import inspect
+import io
 import json
 import re
 import zipfile
@@ -19,12 +20,14 @@ import numpy as np
 from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.spec.job_spec import Dynamic
 from ireefleet_jobs.tensors.signatures import Argument, Function
+from ireefleet_jobs.tensors.sources import drawn
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
 from ireefleet_workers.frontends.tracing import (
     TRACING_ADVICE,
     common_types,
     in_order,
+    in_the_form_of,
     named_axes,
     open_in,
     require_inputs,
@@ -32,6 +35,7 @@ from ireefleet_workers.frontends.tracing import (
 from ireefleet_workers.frontends.user_code import named_value, user_code
 from ireefleet_workers.runner.wire import RefusedError
 
+_MOST_TRIED = 8
 _NAMES = "names.json"
 _SHAPE_ASSERTION = re.compile(r"^ *stablehlo\.custom_call @shape_assertion\(.*\n", re.MULTILINE)
 """Only XLA knows this call, by which an export checks that its symbolic sizes agree."""
@@ -62,7 +66,9 @@ def save_function(function: Any, calls: Sequence[InputTypes], dynamic: Dynamic, 
     common = common_types(served)
     inputs = list(common) if isinstance(common, dict) else _names(function, len(common))
     if dynamic:
-        exports = {0: _export(function, served[0], _symbolic_shapes(served, inputs, dynamic))}
+        shapes = _symbolic_shapes(served, inputs, dynamic)
+        exports = {0: _export(function, served[0], shapes)}
+        _require_to_hold(exports[0][0], function, served, shapes)
     names = {
         "inputs": inputs,
         "outputs": next(iter(exports.values()))[1],
@@ -111,6 +117,32 @@ def _symbolic_shapes(calls: Sequence[InputTypes], names: list[str], dynamic: Dyn
     scope = jax.export.SymbolicScope()
     specs = (", ".join(spelled(i, a) for a in range(len(t.shape))) for i, t in enumerate(first))
     return [jax.export.symbolic_shape(spec, scope=scope) for spec in specs]
+
+
+def _require_to_hold(
+    export: Any, function: Any, calls: Sequence[InputTypes], symbolic: Sequence[Any]
+) -> None:
+    """A symbolic size equals no number, so JAX takes one side of `size == 1` and says nothing."""
+    dtypes = [each.dtype for each in in_order(calls[0])]
+    own = [[each.static_shape for each in in_order(call)] for call in calls[:_MOST_TRIED]]
+    ones = [tuple(size if isinstance(size, int) else 1 for size in each) for each in symbolic]
+    for shapes in (ones, *own):
+        types = list(map(TensorType, shapes, dtypes))
+        arrays = [drawn(each, seed=0).load(lambda _: io.BytesIO()) for each in types]
+        with with_64_bits(export.in_avals):
+            try:
+                wanted = _export(function, in_the_form_of(calls[0], types), shapes)[0].call(*arrays)
+            except Exception:  # The function itself does not take these sizes.
+                continue
+            pairs = zip(export.call(*arrays), wanted, strict=True)
+            if not all(
+                a.shape == b.shape and jax.numpy.allclose(a, b, 1e-3, 1e-5, True) for a, b in pairs
+            ):
+                raise RefusedError(
+                    f"The function needs a fixed size: it treats {_listed(types)} apart from other "
+                    "sizes. Change that code, name fewer axes in `dynamic`, or drop it.",
+                    cause="its code needs a fixed size",
+                )
 
 
 def _listed(types: Iterable[TensorType]) -> str:

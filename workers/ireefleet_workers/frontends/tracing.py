@@ -1,6 +1,6 @@
 """The signature of a model in code, which only the inputs of its cases can give it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from ireefleet_jobs.base.errors import suggest
@@ -17,6 +17,11 @@ T = TypeVar("T")
 
 def in_order(types: tuple[T, ...] | dict[str, T]) -> tuple[T, ...]:
     return tuple(types.values()) if isinstance(types, dict) else types
+
+
+def in_the_form_of(call: InputTypes, types: Iterable[TensorType]) -> InputTypes:
+    """Give other types the names of a call's inputs, if those have names."""
+    return dict(zip(call, types, strict=True)) if isinstance(call, dict) else tuple(types)
 
 
 def open_in(types: Sequence[TensorType | None]) -> Axes:

@@ -55,7 +55,7 @@ def user_code(source: Source, advice: str = "Correct that code.") -> Iterator[No
             f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else source.model.name
         )
         missing = isinstance(error, ModuleNotFoundError | FileNotFoundError)
-        advice = "List it under `files`, or install it." if missing else advice
+        advice = "List it under `files` (--files), or install it." if missing else advice
         if _comes_from_a_refusal(error):
             advice = (
                 "A server's nodes confine the code that they run. List the file under `files`, or "

@@ -110,4 +110,8 @@ def manifest(
 
 def _argument(argument: Argument) -> dict[str, Any]:
     type = None if argument.type is None else str(argument.type)
-    return {"name": argument.name, "type": type, "is_scalar": argument.scalar}
+    limits = [
+        {"axis": axis, "least": each.least, "most": each.most, "step": each.step}
+        for axis, each in argument.limits.items()
+    ]
+    return {"name": argument.name, "type": type, "is_scalar": argument.scalar, "limits": limits}

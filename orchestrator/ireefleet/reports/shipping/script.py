@@ -16,6 +16,7 @@ from ireefleet_jobs.protocol.calls import ModuleCall, calls_of
 from ireefleet_jobs.protocol.records import BuiltModule
 from ireefleet_jobs.results.report import Result
 from ireefleet_jobs.tensors.comparison import bounds_for, precision_of
+from ireefleet_jobs.tensors.judging import Distance
 from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.sources import IgnoredOutput, Tensor
 from ireefleet_jobs.tensors.types import Array, dtype_of
@@ -30,6 +31,8 @@ class _Expectation:
     key: str
     rtol: float
     atol: float
+    mean_error: float
+    """It is 0 for an output that keeps to the elementwise rule."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,14 @@ class CallingScript:
         assert self.module.example
         self._example = self.module.example
         self._arrays: dict[str, Any] = {}
-        errors = iter(self._example.largest_errors)
+        errors = iter(self._example.distances)
         self._calls = [
             self._call(each, errors) for each in calls_of(self._example.request.execution)
         ]
 
     def text(self) -> str:
         environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
-        environment.filters |= {"quoted": _quoted, "comment": _as_comment}
+        environment.filters |= {"quoted": _quoted, "comment": _as_comment, "sizes": _sizes}
         template = (resources.files(__package__) / "call.py.jinja").read_text("utf-8")
         scopes: dict[str, list[str]] = {}
         for archive in self.module.parameters:
@@ -86,7 +89,7 @@ class CallingScript:
         np.savez(file, **self._arrays)
         return file.getvalue()
 
-    def _call(self, call: ModuleCall, errors: Iterator[float]) -> _ScriptCall:
+    def _call(self, call: ModuleCall, errors: Iterator[Distance]) -> _ScriptCall:
         request = self._example.request
         declared = (*call.built.inputs, *[Argument()] * len(call.call.inputs))
         arguments = [
@@ -101,8 +104,9 @@ class CallingScript:
             precision = precision_of(expected.type.dtype, request.conversions)
             bounds = bounds_for(want, request.tolerance, precision)
             self._arrays[key] = want if expected.type.dtype.is_native else want.astype(np.float32)
-            atol = max(bounds.atol, _MARGIN * next(errors))
-            expectations.append(_Expectation(index, key, bounds.rtol, _rounded_up(atol)))
+            largest, mean = (_rounded_up(_MARGIN * each) for each in next(errors))
+            atol = max(_rounded_up(bounds.atol), largest)
+            expectations.append(_Expectation(index, key, bounds.rtol, atol, mean))
         return _ScriptCall(call.built.name, arguments, expectations)
 
     def _argument(self, key: str, tensor: Tensor, argument: Argument) -> str:
@@ -117,6 +121,18 @@ class CallingScript:
 
     def _load(self, tensor: Tensor) -> Array:
         return tensor.load(lambda digest: io.BytesIO(self.read(digest)))
+
+
+def _sizes(argument: Argument) -> str:
+    """Write in Python which sizes each axis may have."""
+    axes = []
+    for axis, size in enumerate(argument.type.shape if argument.type else ()):
+        if limit := argument.limits.get(axis):
+            end = limit.most + 1 if limit.most else "sys.maxsize"
+            axes.append(f"range({limit.least}, {end}, {limit.step})".replace(", 1)", ")"))
+        else:
+            axes.append("ANY" if size is None else f"[{size}]")
+    return f"[{', '.join(axes)}]"
 
 
 def _rounded_up(value: float) -> float:

@@ -50,10 +50,12 @@ class HuggingFace(Torch):
             each.replace(is_deep=bool(each.type and not each.type.dtype.is_exact))
             for each in function.outputs
         )
-        function = function.replace(outputs=tuple(outputs))
+        module, _ = self._exported(source)
+        limited = (_limited_to(module.most_tokens, each) for each in function.inputs)
+        function = function.replace(inputs=tuple(limited), outputs=tuple(outputs))
         if source.model.input_types:
             return [function]
-        examples = _examples(self._exported(source)[0], source)
+        examples = _examples(module, source)
         inputs = tuple(each.replace(example=examples[each.name]) for each in function.inputs)
         return [function.replace(inputs=inputs)]
 
@@ -120,6 +122,15 @@ class HubReference(TorchReference):
 
     def _call_by_name(self, function: Function, tensors: Sequence[Any]) -> Any:
         return self._module({a.name: t for a, t in zip(function.inputs, tensors, strict=True)})
+
+
+def _limited_to(most_tokens: int | None, argument: Argument) -> Argument:
+    is_open = argument.type and argument.type.shape[1:] == (None,)
+    if not (most_tokens and is_open and argument.name == "input_ids"):
+        return argument
+    batch, length = argument.sizes
+    most = min(most_tokens, length.most or most_tokens)
+    return argument.replace(sizes=(batch, length.replace(most=most)))
 
 
 def _examples(module: TensorsOnly, source: Source) -> dict[str, Tensor]:

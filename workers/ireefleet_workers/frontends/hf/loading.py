@@ -47,6 +47,16 @@ class TensorsOnly(torch.nn.Module):  # type: ignore[misc]
             f"{_listed(self._unused)} of its files unused, so those are not checked."
         ]
 
+    @property
+    def most_tokens(self) -> int | None:
+        """Give the number of positions that it has learnt. A module would read past their table."""
+        stated = getattr(self.model.config.get_text_config(), "max_position_embeddings", 0)
+        tables = (each for each in self.model.modules() if isinstance(each, torch.nn.Embedding))
+        for table in tables:
+            if stated and 0 <= table.num_embeddings - stated <= 2:  # Some begin with unused rows.
+                return int(stated - (0 if table.padding_idx is None else table.padding_idx + 1))
+        return None
+
     def takes(self, name: str) -> bool:
         return name in self._parameter_names
 

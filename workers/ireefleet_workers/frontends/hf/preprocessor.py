@@ -187,7 +187,12 @@ def _read_image(content: bytes) -> Any:
     from transformers.image_utils import load_image
 
     try:
-        return load_image(Image.open(io.BytesIO(content)))
+        image = Image.open(io.BytesIO(content))
+        if image.mode.startswith(("I", "F")):
+            raise InputError("it has over 8 bits of grey, which would turn white. Save it with 8.")
+        return load_image(image)
+    except InputError:
+        raise
     except Image.UnidentifiedImageError:
         raise InputError("it is no picture of a known kind. Save it as JPEG or PNG.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.spec.job_spec import Dynamic
+from ireefleet_jobs.tensors.types import Array, dtype_of
 from ireefleet_workers.frontends import Source
 from ireefleet_workers.frontends.torch.tracer import Tracer
 from ireefleet_workers.frontends.tracing import require_inputs
@@ -76,6 +77,20 @@ def export(
             if len(accepted) in (0, len(calls)):
                 raise
         return export_for(accepted)
+
+
+def call_with_arrays(module: Any, *args: Array, **kwargs: Array) -> Any:
+    """Call a module as a reference, with floats in the type of its own weights."""
+    floats = (each.dtype for each in module.parameters() if each.is_floating_point())
+    own = next(floats, torch.float32)
+
+    def as_tensor(array: Array) -> Any:
+        if dtype_of(array.dtype).kind != "float":
+            return torch.from_numpy(array)
+        return torch.from_numpy(array.astype("f8")).to(own)
+
+    with _for_inference(module), torch.no_grad():
+        return module(*map(as_tensor, args), **{k: as_tensor(v) for k, v in kwargs.items()})
 
 
 def _name_tuples(spec: Any) -> None:

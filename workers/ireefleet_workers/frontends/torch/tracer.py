@@ -1,7 +1,8 @@
 """Trace a PyTorch module with some of its sizes open, and find out for which sizes a trace holds.
 
 A *guard* is a condition on the sizes that torch assumed while it traced, such as that one is even.
-IREE checks none of them, so a module gives wrong answers where one is broken.
+IREE checks none of them, so a module gives wrong answers where one is broken. torch also assumes
+that no open size is 1, and keeps no guard for that.
 """
 
 import inspect
@@ -13,14 +14,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.spec.job_spec import Dynamic
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.frontends.torch.lowering import user_inputs
-from ireefleet_workers.frontends.tracing import Axes, common_types, in_order, named_axes, open_in
+from ireefleet_workers.frontends.tracing import (
+    Axes,
+    common_types,
+    in_order,
+    in_the_form_of,
+    named_axes,
+    open_in,
+)
 from ireefleet_workers.runner.wire import RefusedError
 
+_MOST_ELEMENTS = 1 << 26
+"""Of the inputs that the model is tried on. A larger size that breaks a guard becomes its limit."""
 _GUARDS_LOG = "torch.fx.experimental.symbolic_shapes"
 _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(logging.__file__).parent, Path(__file__).parent)
 
@@ -32,15 +43,8 @@ class Tracer:
     """Named inputs are passed as one dictionary, and not as keywords."""
 
     def accepts(self, call: InputTypes) -> bool:
-        """Whether the model itself runs on inputs of these types. Its buffers stay as they are."""
-        buffers = {name: each.clone() for name, each in self.module.named_buffers()}
-        try:
-            with torch.no_grad():
-                tensors = list(map(zeros, in_order(call)))
-                torch.func.functional_call(self.module, buffers, *self._arguments(call, tensors))
-        except Exception:
-            return False
-        return True
+        """Whether the model itself runs on inputs of these types."""
+        return self._outputs(self.module, call, list(map(zeros, in_order(call)))) is not None
 
     def trace_all(self, calls: Sequence[InputTypes]) -> Any:
         """Trace it with the sizes open in which the calls differ."""
@@ -66,30 +70,80 @@ class Tracer:
         for group in _groups(usual, axes):
             example = _resized(example, group, max(2, _size_of(usual, group)))
         program = self._trace(example, axes)
+        names = self._names(usual)
         for group in _groups(example, axes):
+            index, axis = min(group)
             size = _size_of(example, group)
-            for other in (size + 1, 2 * size + 1, 8 * size):
-                resized = _resized(example, group, other)
-                guard = self._broken_guard(program, resized)
-                if guard and (_is_fixed(guard) or self.accepts(resized)):
-                    index, axis = min(group)
-                    raise RefusedError(
-                        f"{self._place_of(guard, example, axes)} needs a fixed size: PyTorch's "
-                        f"trace does not hold once axis {axis} of {self._names(usual)[index]} is "
-                        f"{other} and not {size}. Change that code, name fewer axes in `dynamic`, "
-                        "or drop it.",
-                        cause="its code needs a fixed size",
-                    )
+            if broken := self._first_break(program, example, group):
+                other, guard = broken
+                raise RefusedError(
+                    f"{self._place_of(guard, example, axes)} needs a fixed size: PyTorch's trace "
+                    f"does not hold once axis {axis} of {names[index]} is {other} and not {size}. "
+                    "Change that code, name fewer axes in `dynamic`, or drop it.",
+                    cause="its code needs a fixed size",
+                )
         return program
 
     def require_to_hold(self, program: Any, calls: Sequence[InputTypes]) -> None:
         for call in calls:
-            if self._broken_guard(program, call):
+            if self._broken_guard(program, call) or (
+                _has_open_one(program, self._in_traced_order(program, call))
+                and self._answers_otherwise(program, call)
+            ):
                 raise RefusedError(
                     "PyTorch's trace for the other cases does not hold for "
-                    f"{', '.join(map(str, in_order(call)))}.",
+                    f"{', '.join(map(str, in_order(call)))}, since the code branches or loops on a "
+                    "size. Change that code, or give that case a program of its own.",
                     cause="one trace does not serve all its cases",
                 )
+
+    def _first_break(
+        self, program: Any, example: InputTypes, group: Axes
+    ) -> tuple[int, Any] | None:
+        """Find a size that the model takes and its trace does not serve, with the guard it breaks.
+
+        Small sizes break guards of torch's own that are only about strides, so those count only if
+        the answer changes.
+        """
+        size, seen = _size_of(example, group), set()
+        for other in _sizes_to_try(program, example, group):
+            resized = _resized(example, group, other)
+            guard = self._broken_guard(program, resized)
+            if guard and _is_fixed(guard):
+                return other, guard
+            if other > size:
+                if guard and guard.expr not in seen and self.accepts(resized):
+                    return other, guard
+                is_far = other > 8 * size  # Nearer ones may be refused for not dividing evenly.
+                seen |= {guard.expr} if guard and is_far else set()
+            elif (guard or other == 1) and self._answers_otherwise(program, resized):
+                return other, guard
+        return None
+
+    def _answers_otherwise(self, program: Any, call: InputTypes) -> bool:
+        """Whether the model takes random inputs of these types, and its trace answers otherwise."""
+        tensors = list(map(_drawn, in_order(call)))
+        if (wanted := self._outputs(self.module, call, tensors)) is None:
+            return False
+        traced = program.module(check_guards=False)
+        traced.validate_inputs = False
+        got = self._outputs(traced, call, tensors)
+        return got is None or len(got) != len(wanted) or not all(map(_is_close, got, wanted))
+
+    def _outputs(self, module: Any, call: InputTypes, tensors: Sequence[Any]) -> list[Any] | None:
+        """Run a module, or give None if it refuses. Its buffers and inputs stay as they are."""
+        buffers = {name: each.clone() for name, each in module.named_buffers()}
+        arguments = self._arguments(call, [each.clone() for each in tensors])
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=()):
+                results = torch.func.functional_call(module, buffers, *arguments)
+        except Exception:
+            return None
+        return [each for each in pytree.tree_leaves(results) if isinstance(each, torch.Tensor)]
+
+    def _in_traced_order(self, program: Any, call: InputTypes) -> list[TensorType]:
+        given = self._arguments(call, in_order(call))
+        return list(program.call_spec.in_spec.flatten_up_to(given))
 
     def _trace(self, example: InputTypes, axes: Axes) -> Any:
         tensors = list(map(zeros, in_order(example)))
@@ -128,11 +182,11 @@ class Tracer:
 
     def _broken_guard(self, program: Any, call: InputTypes) -> Any:
         """Find a guard that a call's sizes break. Sizes of 1, which no trace has, break none."""
-        given = program.call_spec.in_spec.flatten_up_to(self._arguments(call, in_order(call)))
+        given = self._in_traced_order(program, call)
         pairs = [
             (traced, size)
             for value, type in zip(_traced_inputs(program), given, strict=True)
-            for traced, size in zip(value.shape, type.shape, strict=True)
+            for traced, size in zip(value.shape, type.static_shape, strict=True)
         ]
         guards = _guards_of(program)
         sizes: dict[Any, int] = {}
@@ -150,6 +204,8 @@ class Tracer:
 
     def _place_of(self, guard: Any, example: InputTypes, axes: Axes) -> str:
         """Trace it again, and look at the stack when torch logs that guard, as it keeps none."""
+        if guard is None:
+            return "Code that treats a size of 1 apart"
         places: list[traceback.FrameSummary] = []
 
         def note(record: logging.LogRecord) -> bool:
@@ -174,6 +230,39 @@ class Tracer:
 
 def zeros(type: TensorType) -> Any:
     return torch.zeros(type.static_shape, dtype=getattr(torch, type.dtype.numpy_name))
+
+
+def _drawn(type: TensorType) -> Any:
+    """Draw floats. Integers are 0 and 1, which are valid as tokens and as masks."""
+    values = torch.rand(type.static_shape, generator=torch.Generator().manual_seed(0))
+    return (values > 0.2 if type.dtype.is_exact else values).to(zeros(type).dtype)
+
+
+def _is_close(got: Any, wanted: Any) -> bool:
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    return bool(torch.allclose(got, wanted, rtol=1e-4, atol=1e-5, equal_nan=True))
+
+
+def _sizes_to_try(program: Any, example: InputTypes, group: Axes) -> list[int]:
+    """List sizes near the example's, near each number in a guard, and at each power of 2."""
+    size = _size_of(example, group)
+    atoms = (atom for guard in _guards_of(program) for atom in guard.expr.atoms())
+    numbers = {abs(int(atom)) for atom in atoms if atom.is_Integer}
+    sizes = {1, 2, 3, size + 1, 2 * size + 1, 8 * size, *(1 << power for power in range(27))}
+    sizes |= {number + step for number in numbers for step in (-1, 0, 1)}
+    most = size * _MOST_ELEMENTS // sum(each.count for each in in_order(example))
+    larger = sorted(each for each in sizes if size < each <= max(most, 8 * size))
+    return [*larger, *sorted((each for each in sizes if 0 < each < size), reverse=True)]
+
+
+def _has_open_one(program: Any, types: Sequence[TensorType]) -> bool:
+    """Whether a size is 1 where the trace has left it open."""
+    return any(
+        size == 1 and not isinstance(traced, int)
+        for value, type in zip(_traced_inputs(program), types, strict=True)
+        for traced, size in zip(value.shape, type.shape, strict=True)
+    )
 
 
 def dynamic_sizes(type: TensorType) -> dict[int, Any]:
@@ -213,7 +302,7 @@ def _resized(call: InputTypes, group: Axes, size: int) -> InputTypes:
 
 def _with_shapes(call: InputTypes, shapes: Iterable[tuple[int, ...]]) -> InputTypes:
     types = (TensorType(s, each.dtype) for s, each in zip(shapes, in_order(call), strict=True))
-    return dict(zip(call, types, strict=True)) if isinstance(call, dict) else tuple(types)
+    return in_the_form_of(call, types)
 
 
 def _traced_inputs(program: Any) -> list[Any]:
