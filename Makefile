@@ -49,9 +49,9 @@ test-acceptance: .venv/has-torch bytecode
 test-ray: .venv/has-dev bytecode
 	$(PYTEST) --ignore=tests/acceptance/frontends -m end_to_end --executor=ray
 
-# What takes minutes by itself, and so does not fit in CI's time.
-test-long: .venv/has-dev bytecode
-	$(PYTEST) -m long
+# The acceptance tests that CI has no time for.
+test-long: .venv/has-torch bytecode
+	$(IN_PARALLEL) --numprocesses=$(CORES) -m long
 
 # Real Ray nodes, each in namespaces of its own.
 test-cluster: .venv/has-dev .venv/aarch64

@@ -10,6 +10,7 @@ import subprocess
 import termios
 from contextlib import suppress
 
+import pytest
 from receivers import receiving
 from rich.cells import cell_len
 from services import Server, answers, free_ports
@@ -44,6 +45,7 @@ def lines_of(process, terminal):
     return [line.rstrip() for line in CONTROL.sub("", shown.decode()).splitlines()]
 
 
+@pytest.mark.long
 def test_every_command_fits_80_columns(tmp_path):
     (models := tmp_path / "models").mkdir()
     (models / f"{LONG}.mlir").write_text(adds(1.0).replace("@main", f"@{LONG[:70]}"))

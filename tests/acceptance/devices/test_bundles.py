@@ -132,6 +132,7 @@ def test_another_python_is_told_which_one_it_needs(many, bare, tmp_path):
     assert (refused.returncode, "It needs Python 3.99" in refused.stderr) == (3, True)
 
 
+@pytest.mark.long
 def test_its_verdicts_are_the_fleets_own_with_no_framework_there(fleet, run, bare, tmp_path):
     """TensorFlow's references, weights, state, benchmarks, crashes and failed compiles."""
     sources = (EXAMPLES / "quickstart.toml", CASES / "awkward.toml")
@@ -148,6 +149,7 @@ def test_its_verdicts_are_the_fleets_own_with_no_framework_there(fleet, run, bar
         assert status == at_home.exit_status
 
 
+@pytest.mark.long
 def test_a_server_can_prepare_it_and_what_does_not_compile_can_be_skipped(bare, tmp_path):
     sources = (CASES / "undefined_value.mlir", CASES / "double.mlir")
     with Server(tmp_path / "home") as server, server.fleet() as fleet:
@@ -196,3 +198,14 @@ def test_the_bundle_checks_a_host_that_has_only_numpy_and_the_runtime(tmp_path):
     checked = subprocess.run(command, capture_output=True, text=True)
     assert checked.returncode == 0, checked
     assert {"local-task", "vulkan"} <= set(re.findall(r"passed  ([\w-]+):", checked.stdout))
+
+
+@pytest.mark.long
+def test_it_carries_the_tensors_of_its_samples(fleet, bare, tmp_path):
+    import tiny_models
+
+    picture = tiny_models.pictures(tmp_path / "pictures")[0]
+    job = job_of(tiny_models.vit(tmp_path / "vit"), {"image": picture})
+    fleet.bundle(bundle := tmp_path / "job.pyz", job, pythons=ONLY_THIS)
+    assert bare(bundle).returncode == 0
+    assert [each.outcome for each in report_beside(bundle).results] == ["passed"]

@@ -69,6 +69,7 @@ def test_ctrl_c_cancels_it_and_keeps_what_was_found(cli, in_process_cli):
     assert "From 100 operations to" in done.stdout
 
 
+@pytest.mark.long
 def test_it_survives_the_death_of_its_server(tmp_path):
     with Server(tmp_path / "home") as server:
         fleet = server.fleet()

@@ -35,6 +35,7 @@ def test_a_diagnostic_about_a_lowered_operation_is_tied_to_its_node(explain, rep
     assert rerun(found.folder).outcome == "error"
 
 
+@pytest.mark.long
 def test_a_crash_of_the_compiler_shrinks_though_its_stack_varies(explain, repro):
     flags = ["--iree-opt-level=O1", "--iree-opt-const-eval=false"]
     found = explain(job_of(BURIED / "crash.mlir", target={"flags": flags}))

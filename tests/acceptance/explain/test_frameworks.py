@@ -51,6 +51,7 @@ def test_a_wrong_pytorch_operation_is_named_by_its_fx_node(explain, exported, re
     assert (found.confirmed, found.notes, repro(found.folder)) == (True, [], 1)
 
 
+@pytest.mark.long
 def test_a_pytorch_operation_that_does_not_compile_is_named(explain, exported, repro):
     found = explain(exported(lambda torch, x: torch.lgamma(x + 1)))
     assert [each.name for each in found.culprits] == ["lgamma"]

@@ -1,5 +1,6 @@
 import textwrap
 
+import pytest
 from support import EXAMPLES, job_of, only
 
 MODULE = """
@@ -42,6 +43,7 @@ def test_the_quickstart_passes_and_a_second_run_imports_and_compiles_nothing(run
     ]
 
 
+@pytest.mark.long
 def test_the_vulkan_example_passes(run, vulkan):
     assert [result.outcome for result in run(EXAMPLES / "vulkan.toml").results] == ["passed"] * 7
 

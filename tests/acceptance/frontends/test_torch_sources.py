@@ -90,7 +90,7 @@ def test_live_models_go_through_a_server_and_are_left_as_they_were(torch, tmp_pa
             return self.total.add_(x) * 2
 
     live, x = Total(), torch.ones(2, requires_grad=True)
-    with Server(tmp_path / "home") as server:
+    with Server(tmp_path / "home", "--executor=local") as server:
         fleet = server.fleet()
         for model in (live, jax.nn.gelu):
             assert only(fleet.submit(job_of(model, {"inputs": x})).wait()).outcome == "passed"

@@ -14,9 +14,11 @@ from support import EXAMPLES, ROOT, eventually, processes_of
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITHOUT_A_SERVER = ("server.md", "boards.md")
+LONG = ("bisect.md", "gpus.md", "own-build.md", "boards.md")
 WITH_EVERY_OUTPUT = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
-VARYING = r"\b[0-9a-f]{12,}\b|[\d.e+]+ (?:[µm]?s|m)\b|[\d.]+(?=[%×]| to \d)|(?<=\d to )[\d.]+(?=\))"
-"""Ids and times."""
+VARYING = r"\b[0-9a-f]{12,}\b|[\d.e+]+ (?:[µm]?s|m|[KM]iB)\b"
+VARYING += r"|[\d.]+(?=[%×]| to \d)|(?<=\d to )[\d.]+(?=\))"
+"""Ids, times and sizes."""
 
 
 def blocks(page, language):
@@ -48,8 +50,11 @@ def surroundings(page, tmp_path):
 @pytest.mark.usefixtures("surroundings")
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if (blocks(p, "sh") or blocks(p, "python")) and p not in WITH_EVERY_OUTPUT],
-    ids=lambda p: p.name,
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.long] if page.name in LONG else [])
+        for page in PAGES
+        if (blocks(page, "sh") or blocks(page, "python")) and page not in WITH_EVERY_OUTPUT
+    ],
 )
 def test_a_pages_commands_succeed(cli, shared, tmp_path, page):
     shutil.copytree(EXAMPLES, tmp_path / "jobs/examples", ignore=shutil.ignore_patterns("built"))

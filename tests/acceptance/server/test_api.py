@@ -210,7 +210,8 @@ def test_tls_and_s3_serve_a_job_whose_damaged_module_is_then_rebuilt(tmp_path, b
         assert [each["path"] for each in objects.list().collect()] == ["ireefleet-artifacts"]
 
 
-@pytest.mark.parametrize("phase", ["coverage", pytest.param("fuzzing", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("phase", ["coverage", "fuzzing"])
 def test_no_generated_request_gets_a_server_error(tmp_path, phase):
     with Server(tmp_path / "home") as server:
         server.fleet().submit(job_of(adds(1.0))).wait(60)

@@ -63,12 +63,14 @@ def test_sigterm_drains_without_costing_attempts(tmp_path):
 def test_an_embedded_scheduler_yields_to_a_server(tmp_path):
     with Fleet(home=tmp_path / "home") as embedded:
         own = under_way(embedded)
-        with Server(tmp_path / "home") as server:
+        with Server(tmp_path / "home", "--executor=local") as server:
             assert only(server.fleet().submit(job_of(adds(0.5))).wait(120)).outcome == "ran"
             assert_whole(own.wait(120))
 
 
-@pytest.mark.parametrize("database_url", ["postgresql", "pgbouncer"], indirect=True)
+@pytest.mark.parametrize(
+    "database_url", ["postgresql", pytest.param("pgbouncer", marks=pytest.mark.long)], indirect=True
+)
 def test_a_standby_takes_over_and_the_frozen_leader_that_wakes_writes_nothing(
     tmp_path, database_url
 ):
@@ -85,6 +87,7 @@ def test_a_standby_takes_over_and_the_frozen_leader_that_wakes_writes_nothing(
             assert (job.report(), standby.fleet().logs(job.id)) == (report, attempts)
 
 
+@pytest.mark.long
 def test_a_database_restart_pauses_work_and_loses_nothing(tmp_path, postgres):
     with Server(tmp_path / "home", "--db", postgres.new_database()) as server:
         job = under_way(server.fleet())
@@ -99,6 +102,7 @@ def test_a_database_restart_pauses_work_and_loses_nothing(tmp_path, postgres):
         assert "db-secret" not in server.log.read_text() + refused.text
 
 
+@pytest.mark.long
 def test_a_full_disk_pauses_work_and_loses_nothing(tmp_path):
     isolate = ["unshare", "--map-root-user", "--mount"]
     require(subprocess.run([*isolate, "true"]).returncode == 0, "permission for mount namespaces")
@@ -119,7 +123,9 @@ def test_a_backup_taken_while_serving_restores_whole(tmp_path, database_url, req
     """As docs/server.md says: the database first, then the artifacts."""
     home, restored = tmp_path / "home", tmp_path / "restored"
     spec = job_of(adds(1.0, "100000xf32"), {"inputs": [np.ones(100_000, "f4")]})
-    with Server(home, *(("--db", database_url) if database_url else ())) as server:
+    with Server(
+        home, "--executor=local", *(("--db", database_url) if database_url else ())
+    ) as server:
         report = server.fleet().submit(spec).wait(60)
         restored.mkdir()
         if database_url:

@@ -59,6 +59,7 @@ def test_registered_wheels_reach_the_node_outlive_gc_and_can_be_bisected(tmp_pat
         assert "linalg.exp" in found.result.message
 
 
+@pytest.mark.long
 def test_a_bisection_through_a_server_outlives_its_client(cli, tmp_path):
     with Server(tmp_path / "served") as server:
         remote = ("--server", server.url, "--token", server.TOKEN)
