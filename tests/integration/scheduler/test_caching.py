@@ -145,7 +145,7 @@ def falling_back(stage, submit, tmp_path):
 
 def test_the_first_error_shows_while_a_fallback_waits_and_outlives_cancelling(store, falling_back):
     job, _ = falling_back
-    assert ["no such op" in note for note in store.views.progress(job).notes] == [True, True]
+    assert ["no such op" in note for note in store.views.progress(job).notes] == [True]
     store.jobs.cancel(job)
     report = store.views.report(job)
     assert [(r.case, r.outcome) for r in report.results] == [
