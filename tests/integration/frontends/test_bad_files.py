@@ -63,7 +63,7 @@ def test_empty_files_pointers_and_web_pages_are_named_as_such(complaint, name):
         ),
         ("m.onnx", (CASES / "spin.mlir").read_bytes(), "is text, not a .onnx file"),
         ("m.keras", b"\x89HDF\r\n", "is an HDF5 file"),
-        ("m.pt2", archive("model/data.pkl"), "Write it with torch.export.save"),
+        ("m.pt2", archive("model/data.pkl"), "checkpoint of PyTorch's from torch.save"),
         ("m.pt2", archive("model/archive_format")[:500], "truncated"),
         ("m.keras", archive("config.json")[:500], "truncated"),
         ("m.onnx", b"\x08\x08\x12\x07pytorch\x3a\xff\x01\x0a", "truncated"),
