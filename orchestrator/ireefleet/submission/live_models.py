@@ -52,7 +52,7 @@ def _save(
         from ireefleet_workers.frontends.torch.exporting import save_module
 
         path = stem.with_suffix(".pt2")
-        save_module(model, calls(), dynamic, path, must_serve_all=False)
+        save_module(model, calls(), dynamic, path, can_trace_again=False)
     elif (jax := loaded("jax")) and (callable(model) or isinstance(model, jax.export.Exported)):
         from ireefleet_workers.frontends.jax import save_function
 

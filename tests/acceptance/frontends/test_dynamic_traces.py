@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import job_of, only
 
+from ireefleet import SpecError
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.frontends.jax import save_function
 from ireefleet_workers.frontends.torch.exporting import export
@@ -101,6 +102,25 @@ def test_a_branch_on_a_size_of_one_is_found_though_no_trace_records_it(tmp_path)
         export(module, [one, five])
     with pytest.raises(RefusedError, match="treats 1x3xf32 apart"):
         save_function(forward, [five], True, tmp_path / "f.jaxexport")
+
+
+@pytest.mark.parametrize(
+    ("is_special", "size"),
+    [(lambda n: n == 100, 100), (lambda n: n // 2 == 45, 90), (lambda n: n in {16, 32}, 16)],
+)
+def test_a_jax_branch_on_any_one_size_is_found(tmp_path, is_special, size):
+    def function(x):
+        return x * 2 if is_special(x.shape[0]) else x + 1
+
+    with pytest.raises(RefusedError, match=f"treats {size}x3xf32 apart"):
+        save_function(function, [(TensorType.parse("5x3xf32"),)], True, tmp_path / "f.jaxexport")
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_live_module_whose_cases_take_different_branches_is_refused(run, size):
+    module = module_of(lambda self, x: x * 2 if x.shape[0] == size else x + 1)
+    with pytest.raises(SpecError, match=f"does not hold for {size}x3xf32"):
+        run(job_of(module, *({"inputs": f"{n}x3xf32=random"} for n in (size, 5))))
 
 
 @pytest.fixture

@@ -6,16 +6,19 @@ A function is saved as a zip of its exports, one for each set of types that it w
 import inspect
 import io
 import json
+import math
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, repeat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
+from jax._src.export.shape_poly import UnexpectedDimVar
 
 from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.spec.job_spec import Dynamic
@@ -24,6 +27,7 @@ from ireefleet_jobs.tensors.sources import drawn
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of
 from ireefleet_workers.frontends import Conversion, Converted, Frontend, Reference, Source
 from ireefleet_workers.frontends.tracing import (
+    MOST_TRIED_ELEMENTS,
     TRACING_ADVICE,
     common_types,
     in_order,
@@ -35,7 +39,10 @@ from ireefleet_workers.frontends.tracing import (
 from ireefleet_workers.frontends.user_code import named_value, user_code
 from ireefleet_workers.runner.wire import RefusedError
 
-_MOST_TRIED = 8
+Shapes = Sequence[tuple[int, ...]]
+
+_USUAL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64)
+_MOST_SEARCHED = 4096
 _NAMES = "names.json"
 _SHAPE_ASSERTION = re.compile(r"^ *stablehlo\.custom_call @shape_assertion\(.*\n", re.MULTILINE)
 """Only XLA knows this call, by which an export checks that its symbolic sizes agree."""
@@ -67,8 +74,10 @@ def save_function(function: Any, calls: Sequence[InputTypes], dynamic: Dynamic, 
     inputs = list(common) if isinstance(common, dict) else _names(function, len(common))
     if dynamic:
         shapes = _symbolic_shapes(served, inputs, dynamic)
-        exports = {0: _export(function, served[0], shapes)}
-        _require_to_hold(exports[0][0], function, served, shapes)
+        with _noting_comparisons() as compared:
+            exports = {0: _export(function, served[0], shapes)}
+        own = ([each.static_shape for each in in_order(call)] for call in served)
+        _require_to_hold(exports[0][0], function, served[0], chain(own, _to_try(shapes, compared)))
     names = {
         "inputs": inputs,
         "outputs": next(iter(exports.values()))[1],
@@ -119,19 +128,50 @@ def _symbolic_shapes(calls: Sequence[InputTypes], names: list[str], dynamic: Dyn
     return [jax.export.symbolic_shape(spec, scope=scope) for spec in specs]
 
 
-def _require_to_hold(
-    export: Any, function: Any, calls: Sequence[InputTypes], symbolic: Sequence[Any]
-) -> None:
-    """A symbolic size equals no number, so JAX takes one side of `size == 1` and says nothing."""
-    dtypes = [each.dtype for each in in_order(calls[0])]
-    own = [[each.static_shape for each in in_order(call)] for call in calls[:_MOST_TRIED]]
-    ones = [tuple(size if isinstance(size, int) else 1 for size in each) for each in symbolic]
-    for shapes in (ones, *own):
+@contextmanager
+def _noting_comparisons() -> Iterator[list[tuple[Any, Any]]]:
+    """Note what symbolic sizes are compared with. JAX calls them unequal, and says nothing."""
+    kind: Any = type(jax.export.symbolic_shape("n")[0])
+    equals, compared = kind.__eq__, []
+
+    def noting(size: Any, other: Any) -> Any:
+        if isinstance(other, kind | int | np.integer):
+            compared.append((size, other))
+        return equals(size, other)
+
+    with mock.patch.object(kind, "__eq__", noting):
+        yield compared
+
+
+def _to_try(symbolic: Sequence[Any], compared: Sequence[tuple[Any, Any]]) -> Iterator[Shapes]:
+    """Give shapes whose open sizes are usual ones, or make the sides of a comparison equal."""
+    symbols = {str(size) for shape in symbolic for size in shape if not isinstance(size, int)}
+
+    def at(size: Any, value: int) -> int:
+        if not jax.export.is_symbolic_dim(size):
+            return int(size)
+        return int(size._evaluate(dict.fromkeys(symbols, value)))
+
+    values = set(_USUAL_SIZES)
+    for size, other in {(str(a), str(b)): (a, b) for a, b in compared}.values():
+        with suppress(UnexpectedDimVar, ArithmeticError):  # It is JAX's own, or has no value.
+            candidates = chain(range(1, _MOST_SEARCHED), [at(other, 1)])
+            values.update(islice((n for n in candidates if at(size, n) == at(other, n)), 1))
+    for value in sorted(each for each in values if each > 0):
+        shapes = [tuple(at(size, value) for size in shape) for shape in symbolic]
+        if sum(map(math.prod, shapes)) <= MOST_TRIED_ELEMENTS:
+            yield shapes
+
+
+def _require_to_hold(export: Any, function: Any, call: InputTypes, tried: Iterable[Shapes]) -> None:
+    """Refuse an export with symbolic sizes if the function itself answers otherwise at any."""
+    dtypes = [each.dtype for each in in_order(call)]
+    for shapes in tried:
         types = list(map(TensorType, shapes, dtypes))
         arrays = [drawn(each, seed=0).load(lambda _: io.BytesIO()) for each in types]
         with with_64_bits(export.in_avals):
             try:
-                wanted = _export(function, in_the_form_of(calls[0], types), shapes)[0].call(*arrays)
+                wanted = _export(function, in_the_form_of(call, types), shapes)[0].call(*arrays)
             except Exception:  # The function itself does not take these sizes.
                 continue
             pairs = zip(export.call(*arrays), wanted, strict=True)

@@ -8,6 +8,8 @@ from ireefleet_jobs.resolve.job import InputTypes
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.runner.wire import RefusedError
 
+MOST_TRIED_ELEMENTS = 1 << 26
+"""Of the inputs on which a trace is held against its model."""
 TRACING_ADVICE = "It is traced with the inputs of all its cases: check those, and that code."
 CommonTypes = tuple[TensorType | None, ...] | dict[str, TensorType | None]
 Axes = set[tuple[int, int]]

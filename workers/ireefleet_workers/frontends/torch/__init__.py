@@ -46,7 +46,7 @@ class Torch(Frontend):
                 save_program(value, path)
             elif callable(value):
                 model = source.model
-                save_module(value, model.input_types, model.dynamic, path, must_serve_all=True)
+                save_module(value, model.input_types, model.dynamic, path, can_trace_again=True)
             else:
                 raise RefusedError(
                     f"{source.model.name}:{source.model.symbol} gives a {type(value).__name__}. "

@@ -24,7 +24,7 @@ from ireefleet_workers.runner.wire import RefusedError
 
 
 def save_module(
-    module: Any, calls: Sequence[InputTypes], dynamic: Dynamic, path: Path, *, must_serve_all: bool
+    module: Any, calls: Sequence[InputTypes], dynamic: Dynamic, path: Path, *, can_trace_again: bool
 ) -> None:
     """Export and save a module, or a plain function of tensors."""
     if isinstance(module, type):
@@ -37,7 +37,7 @@ def save_module(
         module.forward = functools.wraps(function)(
             lambda *args, **kwargs: function(*args, **kwargs)
         )
-    program = export(module, require_inputs(calls), dynamic, must_serve_all=must_serve_all)
+    program = export(module, require_inputs(calls), dynamic, can_trace_again=can_trace_again)
     save_program(program, path)
 
 
@@ -54,7 +54,7 @@ def export(
     dynamic: Dynamic = False,
     *,
     as_one_dict: bool = False,
-    must_serve_all: bool = True,
+    can_trace_again: bool = True,
 ) -> Any:
     """Export one program for all the calls that the model itself accepts.
 
@@ -64,8 +64,7 @@ def export(
 
     def export_for(served: Sequence[InputTypes]) -> Any:
         program = tracer.trace_open(served, dynamic) if dynamic else tracer.trace_all(served)
-        if must_serve_all:
-            tracer.require_to_hold(program, served)
+        tracer.require_to_hold(program, served, strict=can_trace_again)
         _name_tuples(program.call_spec.out_spec)
         return program
 

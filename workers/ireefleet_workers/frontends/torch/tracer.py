@@ -21,6 +21,7 @@ from ireefleet_jobs.spec.job_spec import Dynamic
 from ireefleet_jobs.tensors.types import TensorType
 from ireefleet_workers.frontends.torch.lowering import user_inputs
 from ireefleet_workers.frontends.tracing import (
+    MOST_TRIED_ELEMENTS,
     Axes,
     common_types,
     in_order,
@@ -30,8 +31,6 @@ from ireefleet_workers.frontends.tracing import (
 )
 from ireefleet_workers.runner.wire import RefusedError
 
-_MOST_ELEMENTS = 1 << 26
-"""Of the inputs that the model is tried on. A larger size that breaks a guard becomes its limit."""
 _GUARDS_LOG = "torch.fx.experimental.symbolic_shapes"
 _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(logging.__file__).parent, Path(__file__).parent)
 
@@ -84,12 +83,12 @@ class Tracer:
                 )
         return program
 
-    def require_to_hold(self, program: Any, calls: Sequence[InputTypes]) -> None:
+    def require_to_hold(self, program: Any, calls: Sequence[InputTypes], *, strict: bool) -> None:
+        """Refuse a trace that answers a call wrongly, or if `strict`, whose guard one breaks."""
         for call in calls:
-            if self._broken_guard(program, call) or (
-                _has_open_one(program, self._in_traced_order(program, call))
-                and self._answers_otherwise(program, call)
-            ):
+            is_broken = self._broken_guard(program, call) is not None
+            is_in_doubt = is_broken or _has_open_one(program, self._in_traced_order(program, call))
+            if (is_broken and strict) or (is_in_doubt and self._answers_otherwise(program, call)):
                 raise RefusedError(
                     "PyTorch's trace for the other cases does not hold for "
                     f"{', '.join(map(str, in_order(call)))}, since the code branches or loops on a "
@@ -251,7 +250,7 @@ def _sizes_to_try(program: Any, example: InputTypes, group: Axes) -> list[int]:
     numbers = {abs(int(atom)) for atom in atoms if atom.is_Integer}
     sizes = {1, 2, 3, size + 1, 2 * size + 1, 8 * size, *(1 << power for power in range(27))}
     sizes |= {number + step for number in numbers for step in (-1, 0, 1)}
-    most = size * _MOST_ELEMENTS // sum(each.count for each in in_order(example))
+    most = size * MOST_TRIED_ELEMENTS // sum(each.count for each in in_order(example))
     larger = sorted(each for each in sizes if size < each <= max(most, 8 * size))
     return [*larger, *sorted((each for each in sizes if 0 < each < size), reverse=True)]
 
