@@ -8,6 +8,7 @@ from ireefleet_jobs.base.text import counted
 from ireefleet_jobs.planning.inputs import default_inputs, in_order, resized_inputs
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.resolve.job import JobCall, JobCase, JobProgram, SizeCheck
+from ireefleet_jobs.resolve.naming import with_unique_names
 from ireefleet_jobs.results.pairing import UNNAMED
 from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.signatures import Argument, Function
@@ -66,20 +67,7 @@ def _has_fitting_inputs(call: JobCall, function: Function) -> bool:
 def with_names(cases: Collection[JobCase], functions: Sequence[Function]) -> Iterator[JobCase]:
     """Yield the cases, each with a name that no other has."""
     only = functions[0].name if len(functions) == 1 else None
-    taken: set[str] | None = None
-    repeats: dict[str, int] = {}
-    for case in cases:
-        if case.name:
-            yield case
-            continue
-        if taken is None:
-            taken = {each.name for each in cases if each.name}
-        name = base = case.label(only) or UNNAMED
-        while name in taken:
-            repeats[base] = repeats.get(base, 1) + 1
-            name = f"{base}-{repeats[base]}"
-        taken.add(name)
-        yield case.replace(name=name)
+    return with_unique_names(cases, lambda case: case.label(only) or UNNAMED)
 
 
 def bind_case(

@@ -37,7 +37,7 @@ def _problem_with_axes(named: dict[str, tuple[int, ...]], functions: Sequence[Fu
         for axis in varied_axes(argument, index, named):
             if argument.type and axis >= len(argument.type.shape):
                 return f"{argument} has no axis {axis}, counting from 0. Correct `dynamic`."
-            if argument.type and argument.type.shape[axis : axis + 1] != (None,):
+            if argument.type and argument.type.shape[axis] is not None:
                 return (
                     f"The input {argument.name or index} is {argument.type}, so its axis {axis} "
                     "is not open. Export the model with that size dynamic, or correct `dynamic`."

@@ -204,9 +204,10 @@ class Pipeline:
         if verdict := _without_sample(pending):
             yield verdict
             return
-        build: ModelBuild | Verdict = replace(stock, pending=pending)
+        stock = replace(stock, pending=pending)
+        build: ModelBuild | Verdict = stock
         if has_fallback(self.context, stock):
-            build = yield from self._try_routes(replace(stock, pending=pending), device)
+            build = yield from self._try_routes(stock, device)
         if isinstance(build, Verdict):
             yield build
             return

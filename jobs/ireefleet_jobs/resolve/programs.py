@@ -21,11 +21,11 @@ from ireefleet_jobs.resolve.job import (
     Sample,
 )
 from ireefleet_jobs.resolve.models import resolve_model
+from ireefleet_jobs.resolve.naming import with_unique_names
 from ireefleet_jobs.resolve.samples import (
     require_one_input,
     resolve_preprocessor,
     resolve_sample,
-    with_sample_names,
     with_tensors_as_inputs,
 )
 from ireefleet_jobs.resolve.targets import resolve_reference
@@ -84,7 +84,7 @@ def resolve_program(
     for key in ("xfail", "skip", "golden_times", "targets"):
         require_targets(key, getattr(program, key), target_names)
     cases = []
-    for index, case in enumerate(with_sample_names(program.case)):
+    for index, case in enumerate(with_unique_names(program.case, lambda each: each.sample_name)):
         with at("case", index):
             require_targets("xfail", case.xfail, target_names)
             cases.append(resolve_case(context, case, program))

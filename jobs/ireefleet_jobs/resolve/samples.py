@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ireefleet_jobs.base.errors import InputError, SpecError, at
 from ireefleet_jobs.base.text import decode_text
@@ -74,22 +74,6 @@ def _text_in(uploads: Uploads, path: str) -> str:
             return checked_text(decode_text(file.read()).strip())
         except InputError as error:
             raise InputError(f"{found.name}: {error}") from None
-
-
-def with_sample_names(cases: Sequence[Case]) -> Iterator[Case]:
-    """Name each unnamed case that has a sample after that, and apart from all the others."""
-    taken = {case.name for case in cases}
-    repeats: dict[str, int] = {}
-    for case in cases:
-        if case.name or not case.sample_name:
-            yield case
-            continue
-        name = base = case.sample_name
-        while name in taken:
-            repeats[base] = repeats.get(base, 1) + 1
-            name = f"{base}-{repeats[base]}"
-        taken.add(name)
-        yield case.replace(name=name)
 
 
 def resolve_preprocessor(

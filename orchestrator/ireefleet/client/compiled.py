@@ -36,7 +36,6 @@ class CompiledModule:
         self.functions = {f.name: f for f in module.functions}
         self._job = job
         self._module = module
-        self._driver = module.driver
         self._folder = Path(tempfile.mkdtemp(prefix="ireefleet-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         download(module.digest, self._folder / "module.vmfb")
@@ -106,13 +105,13 @@ class CompiledModule:
         from ireefleet_workers.runner.execute import LoadedModule
 
         module = str(self._folder / "module.vmfb")
-        request = {"device": self._driver, "module": module, "parameters": self._archives}
+        request = {"device": self._module.driver, "module": module, "parameters": self._archives}
         try:
             return LoadedModule(request | {"calls": []}, [])
         except Exception as error:
             raise RequestError(
-                f"This machine cannot load the module on {self._driver}. Compile it for a device "
-                f"that is here, and with the IREE that is installed here.\n{error}"
+                f"This machine cannot load the module on {self._module.driver}. Compile it for a "
+                f"device that is here, and with the IREE that is installed here.\n{error}"
             ) from None
 
     def _call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
