@@ -142,6 +142,14 @@ class _Findings:
     def _compare_times(self, pair: Pair, old: Result, new: Result) -> None:
         again = self._retimed.get(_names(new), [])
         in_turns = min(again, key=lambda each: each.device_id != new.device_id, default=None)
+        self._compare_time(pair, old, new, in_turns)
+        in_turns = in_turns and in_turns.at_first_token
+        if in_turns and in_turns.comparison:
+            self._compare_time(pair, old, new, in_turns)
+        elif old.at_first_token and new.at_first_token:
+            self._compare_time(pair, old.at_first_token, new.at_first_token, None)
+
+    def _compare_time(self, pair: Pair, old: Result, new: Result, in_turns: Result | None) -> None:
         if in_turns and in_turns.comparison:
             comparison, timing = in_turns.comparison, in_turns.timing
             ratio = Estimate(comparison.ratio, comparison.ci_low, comparison.ci_high)
@@ -158,7 +166,7 @@ class _Findings:
                 return
             comparison, timing = compare_separate_runs(new, old, self._threshold), new.timing
         assert timing
-        comparison = comparison.replace(against=old.label)
+        comparison = comparison.replace(against=old.label, first_token=None)
         # Of turns, only the ratio is comparable, so the earlier time is taken from it.
         was, now = timing.median_ms / comparison.ratio, timing.median_ms
         is_ruled_out = comparison.interleaved and comparison.ci_high < 1 + self._threshold
@@ -170,11 +178,12 @@ class _Findings:
                 after_ms=now,
                 comparison=comparison,
                 may_be_slower=is_open and not is_same_code(old, new),
+                part=timing.part,
             )
         )
         if comparison.verdict in (Speed.SLOWER, Speed.FASTER):
             times = f"was {show_duration(was / 1e3)}, now {show_duration(now / 1e3)}"
-            detail = f"{times}: {ratio_words(comparison)}"
+            detail = f"{timing.part} {times}: {ratio_words(comparison)}".lstrip()
             self.add(pair, Changed(ChangeKind(comparison.verdict.value), detail))
 
 

@@ -158,7 +158,7 @@ def time_series(line: Sequence[JobResults]) -> Iterator[Series]:
     for case, entries in _by_case(line):
         by_method: dict[tuple[str, str], list[Point]] = {}
         for job, result in entries:
-            if timing := result.timing:
+            for timing in result.timing.parts if result.timing else ():
                 point = Point(**_in_job(job, result), **timing.model_dump(include=figures))
                 by_method.setdefault((result.device_id or "", timing.method), []).append(point)
         for (device_id, method), points in by_method.items():

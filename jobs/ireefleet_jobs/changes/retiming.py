@@ -46,7 +46,8 @@ def doubtful_pairs(before: Report, after: Report, threshold: float) -> list[tupl
 def _is_settled(old: Result, new: Result, threshold: float) -> bool:
     if not (old.timing and new.timing and is_same_code(old, new)):
         return False
-    return compare_separate_runs(new, old, threshold).verdict is Speed.SAME
+    found = compare_separate_runs(new, old, threshold)
+    return all(each.verdict is Speed.SAME for each in (found, found.first_token) if each)
 
 
 def narrowed_to(job: Job, results: Sequence[Result]) -> Job:

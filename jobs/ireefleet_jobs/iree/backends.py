@@ -238,6 +238,13 @@ class Metal(Backend):
 
 BACKENDS = {backend.kind: backend for backend in (Cpu(), Vmvx(), Cuda(), Vulkan(), Rocm(), Metal())}
 BY_COMPILER_NAME = {backend.compiler_name: backend for backend in BACKENDS.values()}
+GENERATING_ON_A_CPU = (
+    "--iree-opt-level=O2",
+    # O2 would fold the transpose after each tiled product into it, which triples a prefill's time.
+    "--iree-global-opt-propagate-transposes=false",
+    # A layer norm over a chunk of a prompt needs more than the default 32 KiB.
+    "--iree-llvmcpu-stack-allocation-limit=131072",
+)
 
 
 @dataclass(frozen=True)
@@ -264,6 +271,11 @@ class CompileTarget:
             stated = backend.baseline
         is_host = "host" in (arch, value_of(flags, backend.arch_flag)) or _names_the_host(flags)
         return CompileTarget(backend, stated, tuple(flags), stock, is_host and not stated)
+
+    @property
+    def is_ours_to_tune(self) -> bool:
+        """Whether a generating module gets our flags for a CPU, and tiled weights."""
+        return self.backend.kind == Cpu.kind and not self.stock
 
     @property
     def has_unusual_arch(self) -> bool:

@@ -28,6 +28,7 @@ from ireefleet_jobs.protocol.building import (
     ReproduceRequest,
 )
 from ireefleet_jobs.protocol.calls import BoundCall, Execution, PinnedFunction
+from ireefleet_jobs.protocol.prompts import Prompt
 from ireefleet_jobs.protocol.running import VerifyRequest
 from ireefleet_jobs.protocol.tasks import FinishedTask, Request, TaskSpec
 from ireefleet_jobs.resolve.job import InputTypes, Model
@@ -81,7 +82,12 @@ class ModelBuild:
         return replace(self, compiled=compiled)
 
     def verify_request(
-        self, context: BuildContext, calls: Sequence[BoundCall], run_name: str, **how: Any
+        self,
+        context: BuildContext,
+        calls: Sequence[BoundCall],
+        run_name: str,
+        prompt: Prompt | None = None,
+        **how: Any,
     ) -> VerifyRequest:
         """Ask for these calls on its module. `how` has further fields of the request.
 
@@ -94,6 +100,7 @@ class ModelBuild:
             driver=context.program.driver or context.target.driver,
             calls=tuple(calls),
             built=tuple(map(self.as_built, calls)),
+            prompt=prompt,
         )
         return VerifyRequest(
             software=context.runtime,
@@ -279,6 +286,8 @@ def try_fallbacks(
     """The first route that works for these calls; else the stock one, with what the others said."""
     assert stock.failure
     pins, pending = _pins_of(calls), stock.pending
+    if not all(type.is_static for pin in pins for type in pin.inputs):
+        return stock  # A size that only an earlier call settles cannot be pinned.
     is_dynamic = any(call.function.is_dynamic for call in calls)
     failure = stock.failure
     first = f"The stock route failed at {stock.step}: {failure.message}"

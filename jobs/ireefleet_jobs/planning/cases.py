@@ -14,9 +14,13 @@ from ireefleet_jobs.tensors.literals import parse_values
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import (
     BareNumber,
+    CallInput,
     GivenTensor,
     IgnoredOutput,
     LiteralTensor,
+    NamedBuffer,
+    OutputPlace,
+    PassedOutput,
     Tensor,
 )
 from ireefleet_jobs.tensors.types import TensorType
@@ -59,7 +63,9 @@ def size_checks(program: JobProgram, function: Function) -> list[JobCase]:
 
 def _has_fitting_inputs(call: JobCall, function: Function) -> bool:
     try:
-        return call.inputs is not None and bool(_bind(call, [function], ()))
+        if call.inputs is None or call.takes_an_output:
+            return False
+        return not _bind(call, [function], ()).is_linked
     except InputError:
         return False
 
@@ -78,7 +84,10 @@ def bind_case(
         raise InputError("The program exports no function to run. Make one public.")
     if case.problem:
         raise InputError(case.problem)
-    return tuple(_bind(call, functions, built) for call in case.calls)
+    calls: list[BoundCall] = []
+    for call in case.calls:
+        calls.append(_bind(call, functions, built, calls))
+    return tuple(calls)
 
 
 def _default_cases(program: JobProgram, function: Function) -> Iterator[JobCase]:
@@ -93,7 +102,12 @@ def _default_cases(program: JobProgram, function: Function) -> Iterator[JobCase]
         )
 
 
-def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function]) -> BoundCall:
+def _bind(
+    call: JobCall,
+    functions: Sequence[Function],
+    built: Sequence[Function],
+    earlier: Sequence[BoundCall] = (),
+) -> BoundCall:
     function = _function(call.function, functions)
     compiled = next((f for f in built if f.name == function.name), function)
     if defect := function.defect or compiled.defect:
@@ -111,7 +125,9 @@ def _bind(call: JobCall, functions: Sequence[Function], built: Sequence[Function
             raise InputError(
                 f"{counted(len(ordered), 'input')} given, {len(function.inputs)} taken"
             )
-        inputs = tuple(map(_typed, ordered, function.inputs))
+        inputs = tuple(
+            _bound(*pair, earlier) for pair in zip(ordered, function.inputs, strict=True)
+        )
         for index, (tensor, wanted) in enumerate(zip(inputs, function.inputs, strict=True)):
             _check_input(index, tensor.type, wanted, compiled.inputs[index : index + 1])
         _check_named_sizes(inputs, function.inputs)
@@ -143,10 +159,12 @@ def _function(name: str | None, functions: Sequence[Function]) -> Function:
     return by_name[name]
 
 
-def _check_named_sizes(inputs: Sequence[Tensor], arguments: Sequence[Argument]) -> None:
+def _check_named_sizes(inputs: Sequence[CallInput], arguments: Sequence[Argument]) -> None:
     seen: dict[str, tuple[int | None, str]] = {}
     for tensor, argument in zip(inputs, arguments, strict=True):
         for name, size in zip(argument.dims, tensor.type.shape, strict=False):
+            if size is None:  # An earlier call will settle it.
+                continue
             first_size, first = seen.setdefault(name, (size, argument.name))
             if name.isidentifier() and size != first_size:
                 raise InputError(
@@ -154,8 +172,37 @@ def _check_named_sizes(inputs: Sequence[Tensor], arguments: Sequence[Argument]) 
                 )
 
 
+def _bound(given: GivenTensor, argument: Argument, earlier: Sequence[BoundCall]) -> CallInput:
+    if isinstance(given, OutputPlace):
+        return _passed(given, earlier[given.call].function, argument)
+    if not isinstance(given, NamedBuffer):
+        return _typed(given, argument)
+    if argument.scalar:
+        raise InputError(f"the buffer {given.name} stands where a plain number is taken")
+    return given.replace(initial=_typed(given.initial, argument))
+
+
+def _passed(place: OutputPlace, giver: Function, argument: Argument) -> PassedOutput:
+    """Find an earlier output, and take the sizes that it leaves open from the input."""
+    names = [each.name for each in giver.outputs]
+    index = names.index(place.output) if place.output in names else place.output
+    if isinstance(index, str) or index >= len(names):
+        raise InputError(f"there is no output {place.output!r} of {giver}, counted from 0")
+    output = giver.outputs[index]
+    if not output.type:
+        raise InputError(f"output {place.output!r} of {giver.name} is no tensor or number")
+    if argument.type and output.scalar != argument.scalar:
+        raise InputError(f"output {place.output!r} of {giver.name} is {output}, not {argument}")
+    type = output.type
+    if argument.type and len(type.shape) == len(argument.type.shape):
+        pairs = zip(type.shape, argument.type.shape, strict=True)
+        type = TensorType(tuple(taken if own is None else own for own, taken in pairs), type.dtype)
+    return PassedOutput(call=place.call, output=index, type=type)
+
+
 def _typed(tensor: GivenTensor, argument: Argument) -> Tensor:
     """Let the signature settle what the spelling left open: a number's type, an integer's sign."""
+    assert not isinstance(tensor, NamedBuffer | OutputPlace)
     if isinstance(tensor, IgnoredOutput):
         raise InputError("only an output can be (ignored)")
     if isinstance(tensor, BareNumber):

@@ -20,7 +20,13 @@ from ireefleet_jobs.planning.flow import (
     Position,
     Verdict,
 )
-from ireefleet_jobs.planning.references import has_random_inputs, needs_for, right_outputs
+from ireefleet_jobs.planning.generation import (
+    generate_in_framework,
+    naming_its_step,
+    with_generation,
+)
+from ireefleet_jobs.planning.references import has_random_inputs, right_outputs
+from ireefleet_jobs.planning.runners import needs_for
 from ireefleet_jobs.planning.samples import wants_answer, with_answer
 from ireefleet_jobs.planning.timing import timed_verdict
 from ireefleet_jobs.planning.verdicts import PendingResult
@@ -31,7 +37,7 @@ from ireefleet_jobs.protocol.tasks import FinishedTask, TaskSpec
 from ireefleet_jobs.resolve.job import Bundling
 from ireefleet_jobs.results.report import Output
 from ireefleet_jobs.tensors.judging import STATE_A_TOLERANCE
-from ireefleet_jobs.tensors.sources import IgnoredOutput
+from ireefleet_jobs.tensors.sources import IgnoredOutput, NamedBuffer, PassedOutput
 from ireefleet_jobs.tensors.traits import Doubt
 
 _ITS_OWN_REFERENCE = "This target is the reference, so nothing checked it."
@@ -49,8 +55,11 @@ def check_case(
 ) -> Flow[Verdict]:
     """Get the right outputs of one case, run it on a device, and decide its outcome."""
     assert build.compiled
+    generates = build.model.generator is not None
     try:
-        calls = bind_case(pending.case, build.functions, build.compiled.functions)
+        calls = (
+            () if generates else bind_case(pending.case, build.functions, build.compiled.functions)
+        )
     except InputError as problem:
         return pending.failed(Step.VERIFY, misfit(problem))
     assert pending.case
@@ -61,7 +70,9 @@ def check_case(
     if isinstance(narrowed := (yield from needs_for(context, calls, needs)), Failure):
         return pending.failed(Step.VERIFY, narrowed)
     needs, answers = narrowed, None
-    if any(call.expect is None for call in calls):
+    if generates:
+        answers = yield from generate_in_framework(context, build, pending)
+    elif any(call.expect is None for call in calls):
         answers = yield from right_outputs(context, build, pending, calls)
     if answers:
         pending = answers.pending
@@ -73,6 +84,7 @@ def check_case(
         return pending.verdict(Step.COMPILE, Outcome.COMPILED)
 
     doubt = answers.doubt if answers else None
+    prompt = answers.prompt if answers else None
     proves_nothing = bool(doubt and doubt.is_fatal)
     is_old_tool = has_old_comparison(context.target.toolchain)
     keeps_outputs = context.job.keep_outputs or proves_nothing
@@ -81,6 +93,7 @@ def check_case(
         context,
         calls,
         pending.run_name,
+        prompt,
         tolerance=case.tolerance.under(context.target.thresholds, is_old_tool=is_old_tool),
         keep_outputs=keeps_outputs or has_answer,
     )
@@ -98,8 +111,11 @@ def check_case(
         pending = yield from with_answer(context, pending, calls[0], verified.answer.outputs)
         if not (keeps_outputs or verified.answer.failure):
             pending = pending.noting(outputs=[])
+    if prompt:
+        pending = yield from with_generation(context, pending, prompt, verified.answer)
     if failure := verified.answer.failure:
         failure = failure if answers else _owning_up_to_inputs(failure, calls)
+        failure = naming_its_step(failure, request.execution)
         if verified.answer.is_flaky:  # A pass on a peer would prove nothing about this device.
             return pending.failed(Step.VERIFY, failure)
         return (yield from blame(task, verified, pending, failure))
@@ -147,11 +163,12 @@ def _owning_up_to_inputs(failure: Failure, calls: Sequence[BoundCall]) -> Failur
 
 def _least_memory(module: Compiled, calls: Sequence[BoundCall]) -> int:
     """Add up a run's weights, inputs and outputs. What else it needs shows only as it runs."""
-    tensors = (each for call in calls for each in (*call.inputs, *(call.expect or ())))
+    inputs = [each for call in calls for each in call.inputs]
+    buffers = {each.name: each for each in inputs if isinstance(each, NamedBuffer)}
+    tensors = (*inputs, *(each for call in calls for each in call.expect or ()))
+    single = (t for t in tensors if not isinstance(t, IgnoredOutput | NamedBuffer | PassedOutput))
     weights = (module.cost and module.cost.size) or 0
-    return weights + sum(
-        each.type.byte_size for each in tensors if not isinstance(each, IgnoredOutput)
-    )
+    return weights + sum(each.type.byte_size for each in (*single, *buffers.values()))
 
 
 def blame(

@@ -20,6 +20,7 @@ from ireefleet_jobs.tensors.sources import (
     GivenTensors,
     IgnoredOutput,
     LiteralTensor,
+    OutputPlace,
     RandomTensor,
     Tensor,
     drawn,
@@ -106,7 +107,7 @@ def _checked_shape(
     shape = [size or (_USUAL_SIDE if len(declared) == 4 else _USUAL_LENGTH) for size in declared]
     if declared[:1] == (None,):
         shape[0] = 1
-    if not isinstance(example, BareNumber | IgnoredOutput | None):
+    if not isinstance(example, BareNumber | IgnoredOutput | OutputPlace | None):
         shape = list(example.type.static_shape)
     for axis in varied_axes(argument, index, check.axes):
         sizes = _lengths(check, shape[axis]) if axis else _batches(check, function)
@@ -166,7 +167,7 @@ def _resized(
     """Repeat written values, which may be tokens that only make sense so. Draw others anew."""
     if example is None:
         return _random(argument, index, shape)
-    if isinstance(example, BareNumber | IgnoredOutput) or example.type.shape == shape:
+    if isinstance(example, BareNumber | IgnoredOutput | OutputPlace) or example.type.shape == shape:
         return example
     type = TensorType(shape, example.type.dtype)
     if isinstance(example, RandomTensor | FormulaTensor):

@@ -32,6 +32,7 @@ from ireefleet_jobs.planning.flow import (
     Verdict,
 )
 from ireefleet_jobs.planning.references import request_reference
+from ireefleet_jobs.planning.runners import refusal_of_every_case
 from ireefleet_jobs.planning.samples import unusable_sample, with_samples_prepared
 from ireefleet_jobs.planning.timing import ranked
 from ireefleet_jobs.planning.verdicts import PendingResult
@@ -93,6 +94,9 @@ def _start(job: Job, pending: PendingResult) -> Flow[None]:
 
 
 def _prepare_and_run(context: BuildContext, pending: PendingResult) -> Flow[None]:
+    if refusal := (yield from refusal_of_every_case(context)):
+        yield from _fail_all_results(context.job, pending, Step.VERIFY, refusal)
+        return
     if context.program.preprocessor:
         prepared = yield from with_samples_prepared(context, pending)
         if isinstance(prepared, tuple):
@@ -218,7 +222,7 @@ class Pipeline:
 
     def _try_routes(self, stock: ModelBuild, device: Device | None) -> Flow[ModelBuild | Verdict]:
         pending = stock.pending
-        is_own = pending.case and not self.context.program.model.dynamic
+        is_own = pending.case and not (stock.model.dynamic or stock.model.generator)
         try:
             calls = bind_case(pending.case, stock.functions, ()) if is_own else self._shapes(stock)
         except InputError as problem:
@@ -239,6 +243,8 @@ class Pipeline:
         That is in a job that runs nothing, and with `dynamic`, where pinning is only a diagnosis.
         """
         program, firsts = self.context.program, dict[str, BoundCall]()
+        if program.model.generator:  # Its functions have one shape each.
+            return ()
         if program.model.dynamic:
             cases: Iterable[JobCase] = [size_checks(program, f)[1] for f in stock.functions]
         else:

@@ -9,21 +9,27 @@ from functools import partial
 
 from ireefleet_jobs.base.faults import Failure, Fault
 from ireefleet_jobs.base.outcomes import Step
-from ireefleet_jobs.devices.inventory import Needs
-from ireefleet_jobs.iree.toolchains import RUN_TOOL
 from ireefleet_jobs.planning.building import ModelBuild, build_module
 from ireefleet_jobs.planning.context import BuildContext, choose_software, find_framework
 from ireefleet_jobs.planning.flow import FindPlacements, Flow, FoundPlacements
+from ireefleet_jobs.planning.runners import needs_for
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.building import Compiled
 from ireefleet_jobs.protocol.calls import BoundCall
+from ireefleet_jobs.protocol.prompts import Prompt
 from ireefleet_jobs.protocol.running import Referenced, ReferenceRequest, Verified
 from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import JobTarget, Model
 from ireefleet_jobs.results.report import as_stored
 from ireefleet_jobs.tensors.comparison import Tolerance
 from ireefleet_jobs.tensors.signatures import Argument, Function
-from ireefleet_jobs.tensors.sources import IgnoredOutput, RandomTensor, StoredTensor, Tensor, drawn
+from ireefleet_jobs.tensors.sources import (
+    CallInput,
+    IgnoredOutput,
+    RandomTensor,
+    StoredTensor,
+    drawn,
+)
 from ireefleet_jobs.tensors.traits import Doubt, Traits, doubt_about
 
 FLOAT_RANGES = ((0.1, 1.0), (-8, 8), (4, 16), (0, 256), (-1.0, -0.1), (-0.01, 0.01), (256, 1024))
@@ -45,6 +51,8 @@ class ReferenceOutputs:
     """With the inputs that it answered, and with its outputs as the expected ones."""
     failure: Failure | None = None
     doubt: Doubt | None = None
+    prompt: Prompt | None = None
+    """If the calls are the steps of its generation from this."""
 
 
 _Asking = Callable[[Sequence[BoundCall]], Flow[ReferenceOutputs]]
@@ -150,28 +158,28 @@ def _ask_framework(
     done: FinishedTask[Referenced] = yield context.task(request, pending.label)
     if done.answer.failure:
         return ReferenceOutputs(pending.after(done), failure=done.answer.failure)
-    return _answered(pending.after(done), calls, done.answer)
+    return answered(pending.after(done), calls, done.answer)
 
 
-def _answered(
+def answered(
     pending: PendingResult, calls: Sequence[BoundCall], answer: Referenced
 ) -> ReferenceOutputs:
     """Give each call that expects nothing the reference's outputs."""
-    answered, named = [], {}
+    expecting, named = [], {}
     for number, (call, outputs, traits) in enumerate(
         zip(calls, answer.outputs, answer.traits, strict=True), start=1
     ):
         if call.expect is not None:
-            answered.append(call)
+            expecting.append(call)
             continue
-        answered.append(_expecting(call, outputs, traits))
+        expecting.append(_expecting(call, outputs, traits))
         prefix = f"call {number}, " if len(calls) > 1 else ""
         for index, each in enumerate(traits):
-            named[f"{prefix}output {answered[-1].function.outputs[index].name or index}"] = each
+            named[f"{prefix}output {expecting[-1].function.outputs[index].name or index}"] = each
     tolerance = pending.case.tolerance if pending.case else Tolerance()
     tolerance = tolerance.under(pending.target.thresholds, is_old_tool=False)
     doubt = doubt_about(named, tolerance, are_inputs_ours=has_random_inputs(calls))
-    return ReferenceOutputs(pending, answered, doubt=doubt)
+    return ReferenceOutputs(pending, expecting, doubt=doubt)
 
 
 def _expecting(
@@ -198,7 +206,7 @@ def _ask_target(
     bare = tuple(call.replace(expect=None) for call in calls)
     ended = yield from _run_on(context, theirs, bare, f"{pending.run_name}|reference")
     if isinstance(ended, Verified):
-        return _answered(pending, calls, _as_reference(ended, len(calls)))
+        return answered(pending, calls, _as_reference(ended, len(calls)))
     step, failure = ended
     summary = f"The reference, {target.name}, gives {failure.outcome} at {step}."
     code = Fault.REFUSED if failure.blames_program else failure.code
@@ -262,7 +270,7 @@ def with_wider_integers(call: BoundCall) -> BoundCall:
 def with_floats_from(call: BoundCall, low: float, high: float) -> BoundCall:
     """The call with its random floats drawn anew from one of `FLOAT_RANGES`."""
 
-    def redrawn(tensor: Tensor) -> Tensor:
+    def redrawn(tensor: CallInput) -> CallInput:
         if not (isinstance(tensor, RandomTensor) and _has_usual_range(tensor)):
             return tensor
         seed = tensor.seed + _SEEDS_APART * (1 + FLOAT_RANGES.index((low, high)))
@@ -291,45 +299,3 @@ def _integer_range(
     if all(each.type and each.type.dtype.is_exact for each in function.outputs):
         return _OPERANDS
     return _PIXELS if dtype.name == "ui8" else None
-
-
-def needs_for(
-    context: BuildContext, calls: Sequence[BoundCall], needs: Needs
-) -> Flow[Needs | Failure]:
-    """Narrow the needs to the devices that can make these calls, or say why there is none.
-
-    IREE's command-line tools cannot make all calls. They run a build folder's modules, and all
-    modules on a board or an emulator.
-    """
-    if not (what := _beyond_the_tools(calls)):
-        return _with_runner(needs) if _fits_any_cpu(needs) else needs
-    if context.target.build:
-        return _refusal(what, "a build folder's modules", "Use a release, or register wheels.")
-    found: FoundPlacements = yield FindPlacements(needs, timeout=0)
-    if found.placements and all(device.is_attached for device in found.devices):
-        where = f"modules on {found.devices[0].id}"
-        return _refusal(what, where, "Run it on a machine that is a node itself.")
-    return _with_runner(needs)
-
-
-def _with_runner(needs: Needs) -> Needs:
-    return needs.replace(on=(*needs.on, ("via", "runner")))
-
-
-def _fits_any_cpu(needs: Needs) -> bool:
-    """A module with no kernels does, and should not stray to a board that nobody asked for."""
-    code = needs.code
-    return bool(code and code.kind == "cpu" and not (code.machine or needs.on or needs.device_id))
-
-
-def _beyond_the_tools(calls: Sequence[BoundCall]) -> str:
-    if len(calls) > 1:
-        return "keep state across calls, and this case makes several"
-    if any(call.function.assertions for call in calls):
-        return "evaluate a module's own assertions (check.expect_*)"
-    return ""
-
-
-def _refusal(what: str, where: str, advice: str) -> Failure:
-    message = f"It was not run: {RUN_TOOL}, which runs {where}, cannot {what}. {advice}"
-    return Failure.of(Fault.UNSUPPORTED, message, f"{RUN_TOOL} cannot {what}")

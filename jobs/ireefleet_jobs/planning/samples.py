@@ -8,6 +8,7 @@ from ireefleet_jobs.base.outcomes import Outcome
 from ireefleet_jobs.planning.building import import_stock
 from ireefleet_jobs.planning.context import BuildContext, find_framework
 from ireefleet_jobs.planning.flow import Flow, gather
+from ireefleet_jobs.planning.prompts import sized_for
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.samples import (
@@ -21,8 +22,9 @@ from ireefleet_jobs.protocol.tasks import FinishedTask
 from ireefleet_jobs.resolve.job import JobCase, Sample
 from ireefleet_jobs.resolve.programs import input_types_of
 from ireefleet_jobs.results.report import Output, as_stored
+from ireefleet_jobs.spec.samples import ModelTask
 from ireefleet_jobs.tensors.signatures import Argument, Function
-from ireefleet_jobs.tensors.sources import GivenTensors, IgnoredOutput
+from ireefleet_jobs.tensors.sources import GivenTensors, IgnoredOutput, Tensor
 
 _TEXTS_IN_A_TASK, _FILES_IN_A_TASK = 256, 8
 
@@ -54,6 +56,7 @@ def with_samples_prepared(
             preprocessor=program.preprocessor,
             samples=tuple(cases[index].sample or Sample() for index in indices),
             arguments=inputs,
+            are_prompts=bool(program.model.generator),
         )
         for inputs, indices in batches
     )
@@ -66,7 +69,12 @@ def with_samples_prepared(
             cases[index] = _with_inputs(context, cases[index], prepared)
             warnings[str(cases[index].name)] = prepared.warnings
     model = program.model
-    if model.is_traced_here:
+    if model.generator:
+        if limits := next((done.answer.limits for done in finished if done.answer.limits), None):
+            shape, cases = sized_for(cases, model.generator.cache_length, limits)
+            is_tiled = context.compile_target_for(context.target).is_ours_to_tune
+            model = model.replace(generator=shape.replace(is_tiled=is_tiled))
+    elif model.is_traced_here:
         calls = (call for case in cases for call in case.calls)
         model = model.replace(input_types=input_types_of(calls, model.input_types))
     return replace(
@@ -131,6 +139,8 @@ def unusable_sample(case: JobCase | None) -> Failure | None:
 
 def wants_answer(context: BuildContext, calls: Sequence[BoundCall]) -> bool:
     """Whether a case's outputs are to be put in words. A bundle has no software for that."""
+    if context.program.model.generator:  # Its answer is its text.
+        return False
     if not context.model_task or context.job.bundling or len(calls) > 1:
         return False
     return bool(calls[0].expect) and not calls[0].are_inputs_ours
@@ -140,11 +150,28 @@ def with_answer(
     context: BuildContext, pending: PendingResult, call: BoundCall, outputs: Sequence[Output]
 ) -> Flow[PendingResult]:
     """Add what IREE and the reference answered. The verdict never depends on that."""
-    preprocessor = context.program.preprocessor
-    assert preprocessor and context.model_task and pending.case
     expected = tuple(each for each in call.expect or () if not isinstance(each, IgnoredOutput))
     if not len(outputs) == len(expected) == len(call.function.outputs):
         return pending
+    names = tuple(each.name for each in call.function.outputs)
+    return (
+        yield from in_words(
+            context, pending, context.model_task, names, as_stored(outputs), expected
+        )
+    )
+
+
+def in_words(
+    context: BuildContext,
+    pending: PendingResult,
+    task: ModelTask | None,
+    names: tuple[str, ...],
+    got: tuple[Tensor, ...],
+    expected: tuple[Tensor, ...],
+) -> Flow[PendingResult]:
+    """Have the preprocessor read both sides' outputs, and note that as the result's answer."""
+    preprocessor = context.program.preprocessor
+    assert preprocessor and pending.case
     software = yield from find_framework(context, preprocessor.frontend)
     if isinstance(software, Failure):
         return pending.noting(f"Its outputs could not be put in words. {software.summary}")
@@ -152,11 +179,11 @@ def with_answer(
     request = InterpretRequest(
         software=software,
         preprocessor=preprocessor,
-        task=context.model_task,
+        task=task,
         text=sample.text,
         context=sample.context,
-        names=tuple(each.name for each in call.function.outputs),
-        got=as_stored(outputs),
+        names=names,
+        got=got,
         expected=expected,
     )
     done: FinishedTask[Interpreted] = yield context.task(request, pending.label)

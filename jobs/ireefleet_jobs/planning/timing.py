@@ -20,6 +20,7 @@ from ireefleet_jobs.planning.flow import (
     ProvisionalVerdict,
     Verdict,
 )
+from ireefleet_jobs.planning.generation import as_published
 from ireefleet_jobs.planning.verdicts import PendingResult
 from ireefleet_jobs.protocol.calls import Execution
 from ireefleet_jobs.protocol.running import BenchmarkCandidate, Benchmarked, BenchmarkRequest, Timed
@@ -68,6 +69,8 @@ def timed_verdict(
     timed = yield from _time_case(context, build, pending, execution, needs, device_id)
     timing = timed.answer.timing
     pending = pending.after(timed).noting(timing=timing)
+    if timing and (generation := pending.fields.get("generation")):
+        pending = pending.noting(generation=generation.timed(timing))
     if failure := timed.answer.failure or _over_golden_time(context, timing):
         return pending.failed(Step.BENCHMARK, failure)
     return pending.verdict(Step.BENCHMARK, outcome, message)
@@ -164,7 +167,7 @@ def _time_together(
         position=first.pending.run_name,
         entries=entries,
         settings=case.benchmark,
-        reference=first.build.model if beside else None,
+        reference=as_published(first.build.model) if beside else None,
     )
     label = first.pending.label + (f" and {len(group) - 1} more" if len(group) > 1 else "")
     done: FinishedTask[Benchmarked] = yield context.task(request, label, both if beside else alone)
@@ -181,7 +184,7 @@ def _time_together(
 def _needs_a_second_run(group: Sequence[_Candidate], first: Benchmarked) -> bool:
     """Whether a run was noisy, and yet would decide a comparison or fail a golden time."""
     timings = [entry.timing for entry in first.entries if entry.timing]
-    if not any(timing.is_noisy for timing in timings):
+    if not any(part.is_noisy for timing in timings for part in timing.parts):
         return False
     by_identity = dict(
         zip(dict.fromkeys(each.identity for each in group), first.entries, strict=True)
@@ -196,7 +199,9 @@ def _needs_a_second_run(group: Sequence[_Candidate], first: Benchmarked) -> bool
     if len(group) == 1:  # What it is compared with is timed on another device.
         return context.job.is_compared(context.program, context.target)
     ratios = (
-        paired_ratio(one.samples_ms, other.samples_ms) for one, other in combinations(timings, 2)
+        paired_ratio(ours.samples_ms, theirs.samples_ms)
+        for one, other in combinations(timings, 2)
+        for ours, theirs in zip(one.parts, other.parts, strict=False)
     )
     threshold = case.benchmark.threshold
     return any(speed_of(ratio, threshold) is not Speed.INCONCLUSIVE for ratio in ratios)
@@ -209,11 +214,16 @@ def _with_second_run(first: Benchmarked, second: Benchmarked) -> Benchmarked:
     entries = []
     for earlier, later in zip(first.entries, second.entries, strict=True):
         if earlier.timing and later.timing:
-            timing = earlier.timing.replace(second_samples_ms=later.timing.samples_ms)
-            entries.append(earlier.replace(timing=timing))
+            entries.append(earlier.replace(timing=_with_samples_of(later.timing, earlier.timing)))
         else:
             entries.append(earlier if earlier.failure else later)
     return first.replace(entries=tuple(entries))
+
+
+def _with_samples_of(second: Timing, first: Timing) -> Timing:
+    if first.first_token and second.first_token:
+        first = first.replace(first_token=_with_samples_of(second.first_token, first.first_token))
+    return first.replace(second_samples_ms=second.samples_ms)
 
 
 @dataclass(frozen=True)

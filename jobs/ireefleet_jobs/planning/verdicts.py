@@ -14,7 +14,15 @@ from ireefleet_jobs.planning.flow import Flow, ForkCases, Position, Verdict
 from ireefleet_jobs.planning.matching import placements_for
 from ireefleet_jobs.protocol.tasks import Answer, FinishedTask
 from ireefleet_jobs.resolve.job import Files, Job, JobCase, JobProgram, JobTarget, Sample
-from ireefleet_jobs.results.report import CompileCost, ModelAnswer, Output, Result, RunCost, Timing
+from ireefleet_jobs.results.report import (
+    CompileCost,
+    Generation,
+    ModelAnswer,
+    Output,
+    Result,
+    RunCost,
+    Timing,
+)
 from ireefleet_jobs.tensors.comparison import Metrics
 from ireefleet_jobs.tensors.signatures import Function
 
@@ -33,6 +41,7 @@ class ResultFields(TypedDict, total=False):
     pinned_to: str | None
     weights_size: int | None
     answer: ModelAnswer | None
+    generation: Generation | None
     artifact: Digest | None
     compile: CompileCost | None
     files: Files

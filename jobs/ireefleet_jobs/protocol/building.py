@@ -7,6 +7,7 @@ from ireefleet_jobs.base.value import Digest
 from ireefleet_jobs.devices.inventory import CodeTarget, KnownArch
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.protocol.calls import PinnedFunction
+from ireefleet_jobs.protocol.prompts import Decoding
 from ireefleet_jobs.protocol.tasks import Answer, CompilerRequest, Request
 from ireefleet_jobs.resolve.job import Model, Parameters
 from ireefleet_jobs.results.report import CompileCost
@@ -40,6 +41,8 @@ class Imported(Answer):
     parameters_size: int = 0
     pinned_to: str = ""
     """The inputs that alone the module will take, if the import has fixed their sizes."""
+    decoding: Decoding | None = None
+    """Of a module that generates text."""
 
 
 class ImportRequest(Request):

@@ -1,15 +1,26 @@
 """Calls of a program: as steps take them, as a runner does, and in the words of IREE's tools."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.protocol.prompts import Prompt
 from ireefleet_jobs.resolve.job import Parameters
 from ireefleet_jobs.tensors.signatures import Argument, Function
-from ireefleet_jobs.tensors.sources import Expected, Opener, StoredTensor, Tensor, is_buffer
+from ireefleet_jobs.tensors.sources import (
+    CallInput,
+    Expected,
+    NamedBuffer,
+    Opener,
+    PassedOutput,
+    StoredTensor,
+    Tensor,
+    is_buffer,
+    values_of,
+)
 from ireefleet_jobs.tensors.types import BY_HAL_CODE, Array, DType, TensorType
 
 Encoded = dict[str, Any]
@@ -22,7 +33,7 @@ class BoundCall(Value):
     """A call whose tensors are in the function's order and have been checked against it."""
 
     function: Function
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[CallInput, ...]
     expect: tuple[Expected, ...] | None = None
     are_inputs_ours: bool = False
     """The case gave none, so they were made up."""
@@ -30,6 +41,16 @@ class BoundCall(Value):
     @property
     def input_types(self) -> str:
         return ", ".join(str(each.type) for each in self.inputs)
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether it takes a named buffer or an earlier call's output."""
+        return any(isinstance(each, NamedBuffer | PassedOutput) for each in self.inputs)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """List the values that its inputs have before any call is made."""
+        return [tensor for each in self.inputs if (tensor := values_of(each))]
 
 
 class PinnedFunction(Value):
@@ -49,15 +70,23 @@ class Execution(Value):
     calls: tuple[BoundCall, ...]
     built: tuple[Function, ...]
     """For each call, its function as compiled: a demotion may have changed the types."""
+    prompt: Prompt | None = None
+    """Set if the calls are the steps of the reference's generation from this."""
 
     def inputs(self) -> set[Digest]:
-        return {self.module, *(p.digest for p in self.parameters), *stored_in(self.calls)}
+        return {
+            self.module,
+            *(p.digest for p in self.parameters),
+            *stored_in(self.calls, self.prompt),
+        }
 
 
-def stored_in(calls: tuple[BoundCall, ...]) -> Iterator[Digest]:
+def stored_in(calls: tuple[BoundCall, ...], prompt: Prompt | None = None) -> Iterator[Digest]:
+    if prompt and isinstance(prompt.tensor, StoredTensor):
+        yield prompt.tensor.digest
     for call in calls:
         yield from (
-            t.digest for t in (*call.inputs, *(call.expect or ())) if isinstance(t, StoredTensor)
+            t.digest for t in (*call.tensors, *(call.expect or ())) if isinstance(t, StoredTensor)
         )
         yield from (o.selection.scores.digest for o in call.function.outputs if o.selection)
 
@@ -97,17 +126,26 @@ class ModuleCall:
     built: Function
     prefix: str = ""
     """What the names of its files start with."""
+    index: int = 0
+    buffer_files: Mapping[str, str] = field(default_factory=dict)
+    """By the buffers' names. All the calls that take a buffer share its file."""
 
     def encoded(self, open: Opener) -> Encoded:
         """Describe the call for a runner. The bytes of `input_files` go with that, in order."""
-        inputs = []
-        for name, tensor, dtype, argument in self._inputs():
-            if argument.scalar:
+        inputs: list[Encoded] = []
+        for name, given, dtype, argument in self._inputs():
+            if isinstance(given, PassedOutput):
+                shape = (argument.type or given.type).shape
+                back = self.index - given.call
+                inputs.append({"calls_back": back, "output": given.output, "shape": shape})
+            elif argument.scalar:
+                assert not isinstance(given, NamedBuffer)
                 with np.errstate(over="ignore"):
-                    inputs.append(encode_array(tensor.load(open).astype(dtype.numpy), argument))
+                    inputs.append(encode_array(given.load(open).astype(dtype.numpy), argument))
             else:
-                described = _encode_tensor(tensor.type.with_dtype(dtype))
-                inputs.append(described | {"file": name, "is_buffer": is_buffer(tensor)})
+                described = _encode_tensor(given.type.with_dtype(dtype))
+                shared = {"is_shared": True} if isinstance(given, NamedBuffer) else {}
+                inputs.append(described | {"file": name, "is_buffer": is_buffer(given)} | shared)
         outputs = [_declared(each) for each in self.built.outputs]
         return {"function": self.built.name, "inputs": inputs, "outputs": outputs}
 
@@ -115,26 +153,35 @@ class ModuleCall:
         return [f"--function={self.built.name}", *map(input_flag, self.encoded(open)["inputs"])]
 
     def input_files(self) -> dict[str, tuple[Tensor, DType]]:
-        """Give each input that is no plain number, with the element type that the module takes."""
+        """Give each input that is made on the host, with the element type that the module takes."""
         return {
             name: (tensor, dtype)
-            for name, tensor, dtype, argument in self._inputs()
-            if not argument.scalar
+            for name, given, dtype, argument in self._inputs()
+            if not argument.scalar and (tensor := values_of(given))
         }
 
-    def _inputs(self) -> Iterator[tuple[str, Tensor, DType, Argument]]:
+    def _inputs(self) -> Iterator[tuple[str, CallInput, DType, Argument]]:
         arguments = (*self.built.inputs, *[Argument()] * len(self.call.inputs))
-        for index, (tensor, argument) in enumerate(zip(self.call.inputs, arguments, strict=False)):
-            dtype = (argument.type or tensor.type).dtype
-            yield f"{self.prefix}input_{index}.bin", tensor, dtype, argument
+        for index, (given, argument) in enumerate(zip(self.call.inputs, arguments, strict=False)):
+            name = f"{self.prefix}input_{index}.bin"
+            if isinstance(given, NamedBuffer):
+                name = self.buffer_files[given.name]
+            yield name, given, (argument.type or given.type).dtype, argument
 
 
 def calls_of(execution: Execution) -> list[ModuleCall]:
-    is_several = len(execution.calls) > 1
+    calls = execution.calls
+    names = (each.name for call in calls for each in call.inputs if isinstance(each, NamedBuffer))
+    files = {name: f"buffer_{index}.bin" for index, name in enumerate(dict.fromkeys(names))}
     return [
-        ModuleCall(call, execution.built[index], f"call_{index + 1}_" if is_several else "")
-        for index, call in enumerate(execution.calls)
+        ModuleCall(call, built, f"call_{index + 1}_" if len(calls) > 1 else "", index, files)
+        for index, (call, built) in enumerate(zip(calls, execution.built, strict=True))
     ]
+
+
+def input_files(calls: Sequence[ModuleCall]) -> dict[str, tuple[Tensor, DType]]:
+    """Give the files of all the calls, each once, in the order of their first use."""
+    return {name: each for call in calls for name, each in call.input_files().items()}
 
 
 def _declared(output: Argument) -> Encoded:

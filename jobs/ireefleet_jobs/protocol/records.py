@@ -16,6 +16,7 @@ from ireefleet_jobs.protocol.building import (
     ReproduceRequest,
 )
 from ireefleet_jobs.protocol.graphs import CutRequest, MeasureRequest, OutlineRequest
+from ireefleet_jobs.protocol.prompts import Decoding
 from ireefleet_jobs.protocol.running import (
     BenchmarkRequest,
     CompareRequest,
@@ -24,7 +25,7 @@ from ireefleet_jobs.protocol.running import (
 )
 from ireefleet_jobs.protocol.samples import InterpretRequest, PrepareRequest
 from ireefleet_jobs.protocol.tasks import Answer, Request
-from ireefleet_jobs.resolve.job import Job, Parameters
+from ireefleet_jobs.resolve.job import Files, Job, Parameters
 from ireefleet_jobs.tensors.judging import Distance
 from ireefleet_jobs.tensors.signatures import Function
 
@@ -99,6 +100,9 @@ class BuiltModule(Value):
     driver: str
     parameters: tuple[Parameters, ...]
     example: PassedCase | None
+    decoding: Decoding | None = None
+    preprocessor: Files = {}
+    """These two are of a module that generates text."""
 
 
 def deciding_task(kind: type[R], step: str, work: Sequence[TaskRecord]) -> tuple[R | None, Any]:

@@ -5,20 +5,31 @@ from ireefleet_jobs.base.value import Digest, Value
 from ireefleet_jobs.devices.inventory import Device
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.protocol.calls import BoundCall, Execution, stored_in
+from ireefleet_jobs.protocol.prompts import Prompt
 from ireefleet_jobs.protocol.tasks import Answer, Request
 from ireefleet_jobs.resolve.job import Model
 from ireefleet_jobs.results.report import Output, RunCost, Timing
 from ireefleet_jobs.spec.job_spec import Benchmark
 from ireefleet_jobs.tensors.comparison import Metrics, Tolerance
 from ireefleet_jobs.tensors.judging import Distance
-from ireefleet_jobs.tensors.sources import StoredTensor
+from ireefleet_jobs.tensors.sources import StoredTensor, Tensor
 from ireefleet_jobs.tensors.traits import Traits
+
+
+class GenerationStep(Value):
+    """One call that generating takes. The named buffers follow its inputs."""
+
+    function: str
+    inputs: tuple[Tensor, ...]
 
 
 class Referenced(Answer):
     outputs: tuple[tuple[StoredTensor, ...], ...] = ()
     traits: tuple[tuple[Traits, ...], ...] = ()
     """Both for each call."""
+    steps: tuple[GenerationStep, ...] = ()
+    prompt: Prompt | None = None
+    """These two answer a prompt: the calls that it took, and the prompt with what came of it."""
 
 
 class ReferenceRequest(Request):
@@ -31,9 +42,13 @@ class ReferenceRequest(Request):
     calls: tuple[BoundCall, ...]
     is_other_model: bool = False
     """The calls' functions are not its own, so its inputs and outputs must be matched to those."""
+    prompt: Prompt | None = None
+    """To generate from, in place of any calls."""
+    until: int | None = None
+    """With a prompt: stop before the step of this index, and give the buffers as the outputs."""
 
     def own_inputs(self) -> set[Digest]:
-        return {*self.model.files.values(), *stored_in(self.calls)}
+        return {*self.model.files.values(), *stored_in(self.calls, self.prompt)}
 
 
 class Verified(Answer):
@@ -47,6 +62,10 @@ class Verified(Answer):
     cost: RunCost | None = None
     traits: tuple[Traits, ...] = ()
     """Of each output, if the run is a reference."""
+    tokens: tuple[int, ...] = ()
+    """What the module generated from the prompt, running freely."""
+    choices: tuple[int, ...] = ()
+    """What it chose at each step, when it was fed the reference's tokens."""
 
 
 class VerifyRequest(Request):

@@ -18,10 +18,21 @@ class PreparedSample(Value):
     warnings: tuple[str, ...] = ()
 
 
+class PromptLimits(Value):
+    """What a model's config says of the texts that it can take."""
+
+    has_encoder: bool
+    most_positions: int | None
+    """Of its decoder."""
+    most_source_tokens: int | None
+
+
 class Prepared(Answer):
     task: ModelTask | None = None
     """What the model's outputs mean, if they mean anything that can be put in words."""
     samples: tuple[PreparedSample, ...] = ()
+    limits: PromptLimits | None = None
+    """If the samples are prompts, and any of them could be prepared."""
 
 
 class PrepareRequest(Request):
@@ -34,6 +45,7 @@ class PrepareRequest(Request):
     samples: tuple[Sample, ...]
     arguments: tuple[Argument, ...] | None
     """What the tensors must fit. None for a model that will be traced with them."""
+    are_prompts: bool = False
 
     def own_inputs(self) -> set[Digest]:
         files = (file.digest for sample in self.samples for file in sample.files)
@@ -51,7 +63,8 @@ class InterpretRequest(Request):
     uses_toolchain = False
 
     preprocessor: Model
-    task: ModelTask
+    task: ModelTask | None
+    """None if the one output holds tokens that were generated."""
     text: str | None
     context: str | None
     names: tuple[str, ...]

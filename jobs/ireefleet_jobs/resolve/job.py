@@ -1,20 +1,21 @@
 """A job as the store keeps it: checked, with its defaults filled in and its files as digests."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.base.value import Digest, Value
-from ireefleet_jobs.iree.backends import CompileTarget
+from ireefleet_jobs.iree.backends import GENERATING_ON_A_CPU, CompileTarget
 from ireefleet_jobs.iree.flags import layer
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.spec.frontends import FRONTENDS, HUB_CONFIG, SAVED_MODEL
-from ireefleet_jobs.spec.job_spec import Benchmark, Dynamic
+from ireefleet_jobs.spec.job_spec import Benchmark, Dynamic, Precision
 from ireefleet_jobs.spec.samples import ModelTask
 from ireefleet_jobs.tensors.comparison import Tolerance
-from ireefleet_jobs.tensors.sources import GivenTensors
+from ireefleet_jobs.tensors.sources import GivenTensors, OutputPlace
 from ireefleet_jobs.tensors.types import TensorType
 
 Files = dict[str, Digest]
@@ -26,6 +27,16 @@ _STREAMING = "--iree-execution-model=async-external"
 
 InputTypes = tuple[TensorType, ...] | dict[str, TensorType]
 """Of one call, by position or by name."""
+
+
+class GeneratorShape(Value):
+    """The sizes of a module that generates text. Planning fills them in from the prompts."""
+
+    cache_length: int | None = None
+    source: TensorType | None = None
+    """What its encoder takes, if it has one."""
+    is_tiled: bool = False
+    """Its weights are laid out in the order in which a CPU reads them."""
 
 
 class Model(Value):
@@ -43,6 +54,11 @@ class Model(Value):
     dynamic: Dynamic = False
     task: ModelTask | None = None
     """As its program states it."""
+    dtype: Precision = "f32"
+    generator: GeneratorShape | None = None
+    """Set if it is to generate text."""
+    has_buffers: bool = False
+    """A case passes it a named buffer, so it may change an input in place."""
 
     @property
     def is_traced_here(self) -> bool:
@@ -114,6 +130,11 @@ class JobCall(Value):
     """For random inputs, where no others are given."""
     size_check: SizeCheck | None = None
 
+    @property
+    def takes_an_output(self) -> bool:
+        inputs = self.inputs.values() if isinstance(self.inputs, dict) else self.inputs or ()
+        return any(isinstance(each, OutputPlace) for each in inputs)
+
 
 def target_label(name: str, variant: str | None) -> str:
     return f"{name} [{variant}]" if variant else name
@@ -177,6 +198,8 @@ class JobCase(Value):
     problem: str = ""
     reference_problem: str = ""
     sample: Sample | None = None
+    max_new_tokens: int | None = None
+    """Set if its sample is a prompt."""
 
     def label(self, only_function: str | None = None) -> str | None:
         return self.name or self.calls[0].function or only_function
@@ -221,7 +244,10 @@ class JobProgram(Value):
 
     def compile_target_for(self, target: JobTarget) -> CompileTarget:
         flags = layer(target.flags, self.flags, as_given=target.stock)
-        return CompileTarget.of(target.device, target.arch, flags, stock=target.stock)
+        stated = CompileTarget.of(target.device, target.arch, flags, stock=target.stock)
+        if self.model.generator and stated.is_ours_to_tune:
+            return replace(stated, flags=layer(GENERATING_ON_A_CPU, flags))
+        return stated
 
     def ready_to_stream(self) -> "JobProgram":
         """Add the flag that the program needs if any of its benchmarks is streamed."""

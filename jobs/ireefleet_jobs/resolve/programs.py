@@ -3,12 +3,14 @@
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ireefleet_jobs.base.errors import InputError, SpecError, at, forgiving
+from ireefleet_jobs.base.errors import InputError, SpecError, at, forgiving, suggest
 from ireefleet_jobs.base.text import as_name, encoding_of
 from ireefleet_jobs.iree.flags import FlagTranslator, RunFlags
 from ireefleet_jobs.resolve.context import ResolveContext, Uploads, require_targets, require_unique
+from ireefleet_jobs.resolve.generation import DEFAULT_PROMPT, as_prompt, with_generator
 from ireefleet_jobs.resolve.job import (
     Files,
     InputTypes,
@@ -34,7 +36,7 @@ from ireefleet_jobs.spec.frontends import (
     split_source,
 )
 from ireefleet_jobs.spec.job_spec import SETTINGS_OF_A_JOB_OR_PROGRAM, Accept, Call, Case, Program
-from ireefleet_jobs.spec.tensors import Formula, Random
+from ireefleet_jobs.spec.tensors import Buffer, EarlierOutput, Formula, Random
 from ireefleet_jobs.tensors.comparison import Metrics, Tolerance
 from ireefleet_jobs.tensors.sources import (
     BareNumber,
@@ -42,6 +44,8 @@ from ireefleet_jobs.tensors.sources import (
     GivenTensor,
     GivenTensors,
     IgnoredOutput,
+    NamedBuffer,
+    OutputPlace,
     drawn,
 )
 from ireefleet_jobs.tensors.spelling import TensorReader, read_archive
@@ -77,6 +81,10 @@ def resolve_program(
     if model.files:
         model = _with_tensorflow_options(model, program)
         model = model.replace(dynamic=program.dynamic, task=program.task)
+        model = model.replace(has_buffers=any(case.buffers for case in program.case))
+        model = with_generator(context, program, model)
+    if model.generator and not program.case:
+        program = program.replace(case=(Case(prompt=DEFAULT_PROMPT),))
     if model.frontend != "mlir":  # Then they are the model's, and the compiler needs none.
         files = {}
     spellings = FlagTranslator()
@@ -87,7 +95,8 @@ def resolve_program(
     for index, case in enumerate(with_unique_names(program.case, lambda each: each.sample_name)):
         with at("case", index):
             require_targets("xfail", case.xfail, target_names)
-            cases.append(resolve_case(context, case, program))
+            resolved = resolve_case(context, case, program)
+            cases.append(as_prompt(resolved, case, program) if model.generator else resolved)
     if model.is_traced_here:
         stated = stated_input_types(program)
         with at("case"):
@@ -209,12 +218,54 @@ def resolve_case(context: ResolveContext, case: Case, program: Program) -> JobCa
     )
 
 
+@dataclass(frozen=True)
+class _Links:
+    """What the inputs of one call may name."""
+
+    buffers: Mapping[str, NamedBuffer] = field(default_factory=dict)
+    earlier_calls: int = 0
+
+    def follow(self, link: EarlierOutput | Buffer) -> NamedBuffer | OutputPlace:
+        if isinstance(link, Buffer):
+            if link.buffer not in self.buffers:
+                advice = suggest(link.buffer, self.buffers) if self.buffers else "State `buffers`."
+                raise ValueError(f"there is no buffer '{link.buffer}'. {advice}")
+            return self.buffers[link.buffer]
+        if not self.earlier_calls:
+            raise ValueError("no call comes before this one. Give a tensor here.")
+        call = self.earlier_calls - 1 if link.call is None else link.call
+        if call >= self.earlier_calls:
+            raise ValueError(
+                f"call {call} does not come before this one. Calls count from 0 here, so write "
+                f"at most {self.earlier_calls - 1}."
+            )
+        return OutputPlace(call=call, output=link.output)
+
+
 def resolve_calls(uploads: Uploads, case: Case) -> Iterator[JobCall]:
-    stated = case.calls or (with_tensors_as_inputs(case),)
-    for index, call in enumerate(() if case.problem else stated):
+    if case.problem:
+        return
+    with at("buffers"):
+        buffers = _buffers(uploads, case.buffers)
+    for index, call in enumerate(case.calls or (with_tensors_as_inputs(case),)):
         with at(*(("calls", index) if case.calls else ())):
-            resolved = _call(uploads, call)
+            resolved = _call(uploads, call, _Links(buffers, index))
         yield resolved
+
+
+def _buffers(uploads: Uploads, given: Any) -> dict[str, NamedBuffer]:
+    if not given:
+        return {}
+    if not isinstance(given, dict):
+        raise ValueError('give each a name, as in { cache = "4x8xf32=0" }.')
+    tensors = _tensors(uploads, given)
+    assert isinstance(tensors, dict)
+    buffers = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, BareNumber | IgnoredOutput | NamedBuffer | OutputPlace):
+            raise SpecError('a buffer needs a type and values, as in "4x8xf32=0".', (name,))
+        buffers[name] = NamedBuffer(name=name, initial=tensor)
+    return buffers
 
 
 def stated_input_types(program: Program) -> list[InputTypes]:
@@ -238,7 +289,7 @@ def input_types_of(
 ) -> tuple[InputTypes, ...]:
     """List each different set of input types that is stated, or that the calls pass."""
     found = {repr(types): types for types in stated}
-    for inputs in (call.inputs for call in calls):
+    for inputs in (call.inputs for call in calls if not call.takes_an_output):
         if isinstance(inputs, dict):
             by_name = {name: _type_of(each) for name, each in sorted(inputs.items())}
             found.setdefault(repr(by_name), by_name)
@@ -249,20 +300,20 @@ def input_types_of(
 
 
 def _type_of(tensor: GivenTensor) -> TensorType:
-    if isinstance(tensor, BareNumber | IgnoredOutput):
+    if isinstance(tensor, BareNumber | IgnoredOutput | OutputPlace):
         raise ValueError('the inputs give this model its types, so each needs one, as in "f32=2".')
     return tensor.type
 
 
-def _call(uploads: Uploads, call: Call) -> JobCall:
+def _call(uploads: Uploads, call: Call, links: _Links) -> JobCall:
     with at("inputs"):
-        inputs = _tensors(uploads, call.inputs)
+        inputs = _tensors(uploads, call.inputs, links)
     with at("expect"):
         expect = _tensors(uploads, call.expect)
     return JobCall(function=call.function, inputs=inputs, expect=expect)
 
 
-def _tensors(uploads: Uploads, given: Any) -> GivenTensors | None:
+def _tensors(uploads: Uploads, given: Any, links: _Links | None = None) -> GivenTensors | None:
     if given is None:
         return None
     by_name = isinstance(given, dict)
@@ -276,7 +327,14 @@ def _tensors(uploads: Uploads, given: Any) -> GivenTensors | None:
     tensors: list[GivenTensor] = []
     for position, (key, value) in enumerate(items):
         with at(key):
-            tensors += reader.read(value) if isinstance(value, str) else [_drawn(value, position)]
+            if isinstance(value, str):
+                tensors += reader.read(value)
+            elif isinstance(value, Random | Formula):
+                tensors.append(_drawn(value, position))
+            elif links:
+                tensors.append(links.follow(value))
+            else:
+                raise ValueError("only an input can be a buffer or an output. Give a tensor.")
             if by_name and len(tensors) > position + 1:
                 raise ValueError("a name stands for one tensor. Give the tensors as a list.")
     return dict(zip(given, tensors, strict=True)) if by_name else tuple(tensors)

@@ -26,7 +26,9 @@ def require_one_input(case: Case) -> None:
     """Refuse a case that states its inputs in more than one way."""
     if case.context and not (case.text or case.sample):
         raise SpecError("this goes with a `text`. Add that, or remove this.", ("context",))
-    if case.sample and (case.text or case.image or case.audio):
+    if case.prompt and case.text:
+        raise SpecError("this takes the place of `text`. Remove one of them.", ("prompt",))
+    if case.sample and (case.text or case.prompt or case.image or case.audio):
         raise SpecError("this takes the place of text, image and audio. Remove it.", ("sample",))
     if case.sample_name and (case.inputs is not None or case.calls):
         raise SpecError("the case's sample gives its inputs. Remove these.", ("inputs",))
@@ -51,7 +53,7 @@ def resolve_sample(uploads: Uploads, case: Case) -> Sample:
         paths[kind] = case.sample
     text_file, image, audio = map(paths.get, (SampleKind.TEXT, SampleKind.IMAGE, SampleKind.AUDIO))
     return Sample(
-        text=_text_in(uploads, text_file) if text_file else case.text,
+        text=_text_in(uploads, text_file) if text_file else case.text or case.prompt,
         context=case.context,
         image=_file(uploads, image, LARGEST_FILE) if image else None,
         audio=_file(uploads, audio, LARGEST_FILE) if audio else None,
@@ -84,6 +86,11 @@ def resolve_preprocessor(
     if program.preprocessor:
         with at("preprocessor"):
             uploads.lay(program.preprocessor, files, posixpath.dirname(program.preprocessor))
+    elif model.generator:
+        raise SpecError(
+            f"{model.name} comes with no tokenizer, so it cannot read a prompt. Save that into its "
+            "folder, or name one with --preprocessor."
+        )
     elif any(case.sample and case.sample.needs_preparing for case in cases):
         raise SpecError(
             f"{model.name} comes with nothing that turns text, pictures or sound into its inputs. "
@@ -95,4 +102,6 @@ def resolve_preprocessor(
     else:
         return None
     named = {f"{_PREPROCESSOR}/{posixpath.basename(name)}": each for name, each in files.items()}
+    if model.generator:  # A prompt must fit this model, whichever one the tokenizer is from.
+        named[f"{_PREPROCESSOR}/{HUB_CONFIG}"] = model.main_digest
     return Model(frontend="hf", name=_PREPROCESSOR, files=named, task=program.task)

@@ -32,6 +32,8 @@ class Comparison(Value):
     is_unlike: bool = False
     """The hardware or the method differs, as `note` says."""
     note: str = ""
+    first_token: "Comparison | None" = None
+    """Of cases that generate text, whose own ratio is that of each later token."""
 
 
 class ChangeKind(StrEnum):
@@ -170,6 +172,8 @@ class TimedCase(PairedCase):
     comparison: Comparison
     may_be_slower: bool = False
     """Its code changed, and its times neither show a slowdown nor rule one out."""
+    part: str = ""
+    """What the times are of, in a case that generates text: `a token` or `the first token`."""
 
 
 class Difference(Value):

@@ -104,12 +104,20 @@ class Timing(Value):
     """Of a second run, which is taken where a noisy one would decide something."""
     heat: str = ""
     """Timings that share it were taken in turns, and their samples pair up."""
+    part: str = ""
+    """What one time is of, where that is not the case's calls: `a token` or `the first token`."""
+    first_token: "Timing | None" = None
+    """Of a case that generates text, whose own time is that of each later token."""
+
+    @property
+    def parts(self) -> list["Timing"]:
+        return [self, self.first_token] if self.first_token else [self]
 
     @property
     def method(self) -> str:
         """Describe how it was timed: its hardware, its mode and its threads."""
         threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
-        return f"{self.hardware}, {self.mode}{threads}"
+        return f"{self.hardware}, {self.mode}{threads}" + (f", {self.part}" if self.part else "")
 
 
 class CompileCost(Value):
@@ -146,6 +154,35 @@ class ModelAnswer(Value):
 
     def __str__(self) -> str:
         return self.got if self.agrees else f"{self.got}, but the reference gives {self.expected}"
+
+
+class Generation(Value):
+    """What a module and its reference wrote from one prompt. See docs/generating.md."""
+
+    text: str
+    reference_text: str
+    """Each as it ran freely."""
+    tokens: int
+    """How many the module generated."""
+    agreement: float
+    """The share of the steps at which it chose the reference's token, when fed the earlier ones."""
+    first_difference: int | None
+    """The index of the first token at which the two free runs part."""
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
+    reference_first_token_ms: float | None = None
+    reference_tokens_per_second: float | None = None
+    flags: list[str] = []
+    """The compiler's flags that ireefleet added for generating, and that the job left in place."""
+
+    def timed(self, timing: Timing) -> "Generation":
+        assert timing.first_token
+        return self.replace(
+            first_token_ms=timing.first_token.median_ms,
+            tokens_per_second=1e3 / timing.median_ms,
+            reference_first_token_ms=timing.first_token.reference_ms,
+            reference_tokens_per_second=timing.reference_ms and 1e3 / timing.reference_ms,
+        )
 
 
 class Result(Value):
@@ -197,6 +234,7 @@ class Result(Value):
     sample: Sample | None = None
     """The real input of its case, with at most the start of a long text."""
     answer: ModelAnswer | None = None
+    generation: Generation | None = None
     timing: Timing | None = None
     comparison: Comparison | None = None
     is_winner: bool = False
@@ -247,6 +285,19 @@ class Result(Value):
     def is_pinned(self) -> bool:
         """Whether it took a pinned route, since no one module served all its program's sizes."""
         return bool(self.shapes)
+
+    @property
+    def at_first_token(self) -> "Result | None":
+        """Give it with the time of its first token in place of its own, if it has such a time."""
+        if not (self.timing and self.timing.first_token):
+            return None
+        comparison = self.comparison and self.comparison.first_token
+        return self.replace(timing=self.timing.first_token, comparison=comparison)
+
+    @property
+    def timed_parts(self) -> list["Result"]:
+        """List it once for each time that it has."""
+        return [each for each in (self, self.at_first_token) if each and each.timing]
 
     @property
     def summary(self) -> str:

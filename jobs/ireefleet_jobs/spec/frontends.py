@@ -143,6 +143,7 @@ FRONTENDS = {frontend.name: frontend for frontend in _TABLE}
 NUMPY = "numpy"
 """Stands for a frontend in a `reference`, whose function is only ever called."""
 SAVED_MODEL, HUB_CONFIG = "saved_model.pb", "config.json"
+GENERATION_CONFIG = "generation_config.json"
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 HUB_PREFIX = "hf:"
 RECORDED_CALLS = ".npz"

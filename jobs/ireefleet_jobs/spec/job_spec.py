@@ -1,7 +1,7 @@
 """A job as users write it: in TOML, in JSON and in Python alike. See docs/job-file.md."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -36,10 +36,12 @@ from ireefleet_jobs.spec.fields import (
 )
 from ireefleet_jobs.spec.frontends import FRONTENDS, names_a_model
 from ireefleet_jobs.spec.labels import Labels
-from ireefleet_jobs.spec.samples import ModelTask, checked_text
+from ireefleet_jobs.spec.samples import LONGEST_CACHE, MOST_NEW_TOKENS, ModelTask, checked_text
 from ireefleet_jobs.spec.tensors import Tensors
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
+_OTHER_PRECISION_NAMES = {"float32": "f32", "fp32": "f32", "bfloat16": "bf16"}
+_OTHER_PRECISION_NAMES |= {"float16": "f16", "fp16": "f16"}
 _LISTABLE_STEPS = ("import", "reference", "compile", "verify", "benchmark")
 
 
@@ -94,6 +96,13 @@ def _task(word: object) -> object:
     return name
 
 
+def _precision(word: object) -> object:
+    name = str(lowered(word))
+    if (name := _OTHER_PRECISION_NAMES.get(name, name)) not in get_args(Precision):
+        raise ValueError(f"unknown precision '{word}'. Write f32, f16 or bf16.")
+    return name
+
+
 def _dynamic(value: object) -> object:
     if isinstance(value, bool):
         return value
@@ -116,9 +125,11 @@ def _function(value: object) -> object:
     raise ValueError('write it like "ref.py:function".')
 
 
+Precision = Literal["f32", "f16", "bf16"]
 Dynamic = bool | dict[str, tuple[int, ...]]
 """Whether one module must serve all sizes, or the axes for which it must, by their inputs."""
 Text = Annotated[str, AfterValidator(checked_text)]
+NewTokens = Annotated[StrictInt, Field(ge=1, le=MOST_NEW_TOKENS)]
 TypesOfACall = Annotated[tuple[str, ...] | dict[str, str], BeforeValidator(_types_of_a_call)]
 ExpectedFailures = dict[str, Annotated[Step, BeforeValidator(_listable_step)]]
 Skips = dict[str, Annotated[Literal[Step.COMPILE, Step.VERIFY], BeforeValidator(_listable_step)]]
@@ -303,6 +314,10 @@ class Case(Call):
     """By default the function's name, or its sample's."""
     text: Text | None = None
     """A text, which the program's preprocessor turns into the inputs. See docs/real-inputs.md."""
+    prompt: Text | None = None
+    """A text, from which a Hugging Face model is to generate. See docs/generating.md."""
+    max_new_tokens: NewTokens | None = None
+    """The most tokens to generate. By default 32, or 120 for a sound or a picture."""
     context: Text | None = None
     """A second text: the passage that answers the question in `text`, or the other of a pair."""
     image: FilePath | None = None
@@ -313,7 +328,11 @@ class Case(Call):
     """A file of tensors, text, a picture or sound. Its suffix says which."""
     calls: Many[Call] = ()
     """Several tables of `function`, `inputs` and `expect`, in place of one call. They share the
-    module's state."""
+    module's state, and an input may be `{ output = 0 }` of the call before. See
+    docs/writing-jobs.md#several-calls."""
+    buffers: Tensors = None
+    """A table of tensors that stay on the device, where calls may change them in place. An input
+    names one as `{ buffer = "cache" }`."""
     rtol: Tolerated | None = None
     """The relative tolerance. See docs/checks.md."""
     atol: Tolerated | None = None
@@ -341,8 +360,8 @@ class Case(Call):
     def sample_name(self) -> str:
         """Name its sample, by the files and the start of the text. Empty if it has none."""
         parts = [os.path.basename(path) for path in (self.sample, self.image, self.audio) if path]  # noqa: PTH119
-        if self.text:
-            parts.append(shorten(" ".join(self.text.split()), 40))
+        if text := self.text or self.prompt:
+            parts.append(shorten(" ".join(text.split()), 40))
         return as_name(" + ".join(parts)) if parts else ""
 
 
@@ -402,6 +421,14 @@ class Program(Spec):
     processor. By default the model's own."""
     task: Annotated[ModelTask, BeforeValidator(_task)] | None = None
     """What the outputs mean, such as `image-classification`. By default the model's config says."""
+    dtype: Annotated[Precision, BeforeValidator(_precision)] = "f32"
+    """What a Hugging Face model computes in: `f32`, `f16` or `bf16`. Its reference stays f32. See
+    docs/hugging-face.md#half-precision."""
+    max_new_tokens: NewTokens | None = None
+    """For the cases that state none. With it, each sample is a prompt."""
+    cache_length: Annotated[StrictInt, Field(ge=2, le=LONGEST_CACHE)] | None = None
+    """How many tokens a generating module can hold, the prompt's and the new ones together. By
+    default enough for its cases. See docs/generating.md#the-cache."""
     dynamic: Annotated[Dynamic, BeforeValidator(_dynamic)] = False
     """With `true`, one module must serve every size that the model leaves open. A table such as
     `{ x = [0, 1] }` names the axes. See docs/shipping.md#dynamic-sizes."""
@@ -431,6 +458,15 @@ class Program(Spec):
     """In place of the job's."""
     case: Many[Case] = ()
     """With none, each function gets one on random inputs. See docs/writing-jobs.md#cases."""
+
+    @property
+    def asks_to_generate(self) -> bool:
+        """Whether any of its keys is one that only a program that generates text has."""
+        if self.max_new_tokens or self.cache_length:
+            return True
+        if not self.case:
+            return self.task is ModelTask.TEXT_GENERATION
+        return any(case.prompt or case.max_new_tokens for case in self.case)
 
 
 class JobSpec(Spec):

@@ -10,6 +10,9 @@ from ireefleet_jobs.spec.frontends import HUB_CONFIG, PROCESSOR_CONFIGS
 
 LONGEST_TEXT = 1 << 20
 LARGEST_FILE = 256 << 20
+MOST_NEW_TOKENS = 2048
+"""The logits of each are kept for the verdict, at up to 1 MB a token."""
+LONGEST_CACHE = 1 << 17
 
 
 class SampleKind(StrEnum):
@@ -49,6 +52,11 @@ _SETTINGS = (
     *("bpe.codes", "normalizer.json", "chat_template.jinja", "chat_template.json"),
     "video_preprocessor_config.json",
 )
+
+
+def usual_new_tokens(*, has_file: bool) -> int:
+    """Give the default of `max_new_tokens`. Half a minute of speech takes about a hundred."""
+    return 120 if has_file else 32
 
 
 def kind_of_sample(name: str) -> SampleKind | None:

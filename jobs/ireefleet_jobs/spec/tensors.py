@@ -41,13 +41,44 @@ class Formula(Spec):
     """How many numbers to draw and drop first."""
 
 
+def _output(value: object) -> object:
+    if isinstance(value, str) or (type(value) is int and value >= 0):
+        return value
+    raise ValueError(f"this must be an output's position from 0, or its name, not {value!r:.40}.")
+
+
+class EarlierOutput(Spec):
+    """An input that is an output of an earlier call of the same case."""
+
+    output: Annotated[int | str, PlainValidator(_output, int | str)]
+    """Its position from 0, or its name."""
+    call: Annotated[StrictInt, Field(ge=0)] | None = None
+    """The call's position from 0. By default it is the call before."""
+
+
+class Buffer(Spec):
+    """An input that is one of its case's `buffers`."""
+
+    buffer: str
+    """Its name."""
+
+
+TABLES = Random | Formula | EarlierOutput | Buffer
+_KINDS_BY_KEY: dict[str, type[Spec]] = {
+    "formula": Formula,
+    "output": EarlierOutput,
+    "call": EarlierOutput,
+    "buffer": Buffer,
+}
+
+
 def _tensor(value: object) -> object:
     if isinstance(value, str) and value.endswith("=random"):
         return Random(random=value.removesuffix("=random"))
-    if isinstance(value, str | Random | Formula):
+    if isinstance(value, str | TABLES):
         return value
     if isinstance(value, Mapping):
-        kind = Formula if "formula" in value else Random
+        kind = next((kind for key, kind in _KINDS_BY_KEY.items() if key in value), Random)
         return kind.of({str(key): each for key, each in value.items()})
     if isinstance(value, np.ndarray | np.generic):
         return value

@@ -26,11 +26,12 @@ from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.numerics import (
     in_chunks,
     metrics_of,
+    root_mean_square_error,
     scale_of,
     select_alike,
     unmet_limits,
 )
-from ireefleet_jobs.tensors.signatures import Argument, Selection
+from ireefleet_jobs.tensors.signatures import Argument, Leeway, Selection
 from ireefleet_jobs.tensors.sources import Opener
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType, dtype_of, raw_bytes
 
@@ -190,7 +191,8 @@ class OutputChecker:
         unchecked = [
             f"Nothing was expected of {call}, so it went unchecked." for call in self.skipped
         ]
-        return (*self._weaknesses[:_MOST_PROBLEMS], *(unchecked if self.compared else ()))
+        weaknesses = list(dict.fromkeys(self._weaknesses))
+        return (*weaknesses[:_MOST_PROBLEMS], *(unchecked if self.compared else ()))
 
     def _add(self, cause: str, problem: str) -> None:
         self._is_beyond_metrics |= cause != _WRONG_VALUES
@@ -231,12 +233,19 @@ class OutputChecker:
     ) -> None:
         rules = looser_rules(declared, self.tolerance)
         looser = next((each for each in rules if each.allows(got, want, difference.count)), None)
-        if looser:
+        asked_for = next((each for each in rules if each.is_asked_for), None)
+        if looser and asked_for:
+            self._weaknesses.append(f"It agrees only at half precision: {looser.reason}.")
+        elif looser:
             self._weaknesses.append(f"{name} agrees {looser.reason}. State `rtol` to be stricter.")
         elif declared.selection and self._selects_alike(got, want, declared.selection):
             self._weaknesses.append(
                 f"{name} has other indices than the reference, which select the same values."
             )
+        elif asked_for:
+            error = f"{_distance(got, want).largest:.3g} in an element"
+            error += f", and {root_mean_square_error(got, want):.3g} as the root mean square"
+            self._add(_WRONG_VALUES, f"{name}: it is off by {error}. {asked_for.reason}")
         else:
             why = f"\n{_NO_METRIC}" if self.tolerance.accept else ""
             self._add(_WRONG_VALUES, f"{name}: {difference}{why}")
@@ -293,10 +302,16 @@ class LooserRule:
     reason: str
     most_inexact: float = 1.0
     """The share of elements that may need this rule."""
+    rms: float | None = None
+    """The most that the root mean square of the errors may be."""
+    is_asked_for: bool = False
+    """The job chose the precision that makes it needed."""
 
     def allows(self, got: Array, want: Array, inexact: int) -> bool:
         """`inexact` is the number of elements that break the usual rule."""
         if inexact > math.ceil(self.most_inexact * want.size):
+            return False
+        if self.rms is not None and root_mean_square_error(got, want) > self.rms:
             return False
         atol = self.rtol * scale_of(want) if self.atol is None else self.atol
         return compare_values(got, want, Bounds(self.rtol, atol)) is None
@@ -306,6 +321,8 @@ def looser_rules(output: Argument, tolerance: Tolerance) -> list[LooserRule]:
     """The rules of which any one may pass this output. A case that states a tolerance has none."""
     if not tolerance.is_default:
         return []
+    if output.leeway and output.leeway.precision:
+        return [_at_half_precision(output.leeway)]
     rules = []
     if output.step:
         reason = (
@@ -330,6 +347,14 @@ def looser_rules(output: Argument, tolerance: Tolerance) -> list[LooserRule]:
         rtol = output.type.dtype.rtol if output.type else 0
         rules.append(LooserRule(rtol, leeway.atol, reason, leeway.most_inexact))
     return rules
+
+
+def _at_half_precision(leeway: Leeway) -> LooserRule:
+    reason = (
+        f"PyTorch's own error in {leeway.precision} allows {leeway.atol:.3g} in an element, and "
+        f"{leeway.rms:.3g} as the root mean square"
+    )
+    return LooserRule(0, leeway.atol, reason, rms=leeway.rms, is_asked_for=True)
 
 
 class Deviation(Value):

@@ -57,6 +57,14 @@ def root_mean_square(array: Array) -> float:
     return _root_mean_square(_sorted_sizes(in_chunks(array), array.size))
 
 
+def root_mean_square_error(got: Array, want: Array) -> float:
+    """The root mean square of the differences that are finite."""
+    pairs = zip(in_chunks(got), in_chunks(want), strict=True)
+    with np.errstate(invalid="ignore"):
+        errors = (widen(got_part) - widen(want_part) for got_part, want_part in pairs)
+        return _root_mean_square(_sorted_sizes(errors, want.size))
+
+
 def excess(got: Array, want: Array, rtol: float, atol: float, equal_nan: bool = True) -> Array:
     """How far each element is beyond `atol + rtol·|want|`; zero or less where it agrees."""
     if want.dtype.name in ("int2", "int4", "uint2", "uint4"):

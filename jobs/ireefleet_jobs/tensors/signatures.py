@@ -39,6 +39,10 @@ class Leeway(Value):
     atol: float
     most_inexact: float
     """The share of elements that may need this tolerance."""
+    precision: str = ""
+    """Set if it is rather how far the answer moves when the reference computes in this type."""
+    rms: float | None = None
+    """The most that the root mean square of the errors may be."""
 
 
 class Selection(Value):

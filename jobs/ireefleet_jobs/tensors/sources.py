@@ -139,12 +139,56 @@ class IgnoredOutput(Value):
 _WithValues = LiteralTensor | StoredTensor | RandomTensor | FormulaTensor
 Tensor = Annotated[_WithValues, Field(discriminator="kind")]
 Expected = Annotated[_WithValues | IgnoredOutput, Field(discriminator="kind")]
-GivenTensor = Annotated[_WithValues | BareNumber | IgnoredOutput, Field(discriminator="kind")]
+
+
+class NamedBuffer(Value):
+    """A tensor that stays on the device for all the calls of a case, which may change it."""
+
+    kind: Literal["buffer"] = "buffer"
+    name: str
+    initial: Tensor
+
+    @property
+    def type(self) -> TensorType:
+        return self.initial.type
+
+
+class OutputPlace(Value):
+    """An output of an earlier call, as a case names it."""
+
+    kind: Literal["place"] = "place"
+    call: int
+    output: int | str
+
+
+class PassedOutput(Value):
+    """An output of an earlier call, which goes to a later one without leaving the device."""
+
+    kind: Literal["passed"] = "passed"
+    call: int
+    output: int
+    type: TensorType
+    """It may have sizes that only the earlier call will settle."""
+
+
+CallInput = Annotated[_WithValues | NamedBuffer | PassedOutput, Field(discriminator="kind")]
+GivenTensor = Annotated[
+    _WithValues | BareNumber | IgnoredOutput | NamedBuffer | OutputPlace,
+    Field(discriminator="kind"),
+]
 GivenTensors = tuple[GivenTensor, ...] | dict[str, GivenTensor]
 """The inputs or expected outputs of a call, by position or by name."""
 
 
-def is_buffer(tensor: Tensor) -> bool:
+def values_of(given: CallInput) -> Tensor | None:
+    """Give the values that an input has before any call is made, if it has any by then."""
+    if isinstance(given, PassedOutput):
+        return None
+    return given.initial if isinstance(given, NamedBuffer) else given
+
+
+def is_buffer(given: CallInput) -> bool:
+    tensor = values_of(given)
     return isinstance(tensor, LiteralTensor | StoredTensor) and tensor.is_buffer
 
 

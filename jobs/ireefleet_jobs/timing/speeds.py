@@ -1,7 +1,7 @@
 """What timing samples say, and which of two timed results is the faster if they can tell."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median, quantiles
 
@@ -81,7 +81,28 @@ def is_over(timing: Timing, limit_ms: float) -> bool:
 
 
 def compare_times(result: Result, baseline: Result, threshold: float) -> Comparison:
-    """Compare two times of one job. A verdict from a noisy run must hold in a second run.
+    """Compare two results of one job."""
+    return _with_first_token(_compare_in_one_job, result, baseline, threshold)
+
+
+def compare_separate_runs(result: Result, baseline: Result, threshold: float) -> Comparison:
+    """Compare results that were timed at different moments, of which less can be said."""
+    return _with_first_token(_compare_across_jobs, result, baseline, threshold)
+
+
+def _with_first_token(
+    compare: Callable[[Result, Result, float], Comparison],
+    result: Result,
+    baseline: Result,
+    threshold: float,
+) -> Comparison:
+    found = compare(result, baseline, threshold)
+    ours, theirs = result.at_first_token, baseline.at_first_token
+    return found.replace(first_token=compare(ours, theirs, threshold)) if ours and theirs else found
+
+
+def _compare_in_one_job(result: Result, baseline: Result, threshold: float) -> Comparison:
+    """A verdict from a noisy run must hold in a second run.
 
     Under load, the kernel can favour one process for as long as it lives, so that even samples
     taken in turns agree on a ratio that is false.
@@ -123,6 +144,8 @@ def _compare_first_runs(result: Result, baseline: Result, threshold: float) -> C
             f"The method differs: {ours.mode} with {ours.threads} threads against {theirs.mode} "
             f"with {theirs.threads}."
         )
+    elif ours.part != theirs.part:
+        note = "The method differs: only one of them generates text."
     elif ours.tool != theirs.tool:
         note = f"The method differs: only one was timed by {ours.tool or theirs.tool}."
     is_twin = result.artifact and result.artifact == baseline.artifact
@@ -138,8 +161,7 @@ def _compare_first_runs(result: Result, baseline: Result, threshold: float) -> C
     )
 
 
-def compare_separate_runs(result: Result, baseline: Result, threshold: float) -> Comparison:
-    """Compare times that were taken at different moments, of which less can be said."""
+def _compare_across_jobs(result: Result, baseline: Result, threshold: float) -> Comparison:
     assert result.timing
     assert baseline.timing
     found = _compare_first_runs(result, baseline, threshold)
@@ -183,5 +205,8 @@ def comparison_of(result: Result) -> str:
         against = "the next"
     elif against.startswith(f"{result.target} ["):
         against = "the fastest"
+    first = ""
+    if found.first_token:
+        first = f"; the first token is {found.first_token.verdict}: {found.first_token.ratio:.2f}×"
     interval = f"{found.ci_low:.2f} to {found.ci_high:.2f}"
-    return f"{verdict}: {found.ratio:.2f}× {against} ({interval}){unlike}"
+    return f"{verdict}: {found.ratio:.2f}× {against} ({interval}){unlike}{first}"

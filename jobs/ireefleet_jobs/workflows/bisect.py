@@ -221,7 +221,8 @@ def first_new_failure(old: Report, new: Report) -> Result | None:
 
 
 def worst_slowdown(report: Report) -> Result | None:
-    slower = [r for r in report.results if r.comparison and r.comparison.verdict is Speed.SLOWER]
+    parts = (part for result in report.results for part in result.timed_parts)
+    slower = [r for r in parts if r.comparison and r.comparison.verdict is Speed.SLOWER]
     return max(slower, key=_ratio, default=None)
 
 
@@ -233,7 +234,10 @@ def result_like(symptom: Result, report: Report) -> Result | None:
         if (each.program, each.column) == (symptom.program, symptom.column)
         and (each.case == symptom.case or None in (each.case, symptom.case))
     ]
-    return min(same, key=lambda each: each.outcome in FINE, default=None)
+    found = min(same, key=lambda each: each.outcome in FINE, default=None)
+    if found and found.timing and symptom.timing and found.timing.part != symptom.timing.part:
+        return found.at_first_token or found
+    return found
 
 
 def judge(symptom: Result, result: Result | None) -> Finding:
@@ -258,7 +262,7 @@ def why_no_difference(old: Report, new: Report, good: str, bad: str) -> str:
                 advice = "Take another --good." if report is old and _is_fault(result) else ""
                 said = f"{result.label} gives {result.outcome} at {result.step}. {advice}".strip()
                 return f"Nothing breaks in between. With {toolchain}, {said}\n{result.message}"
-    for result in new.results:
+    for result in (part for each in new.results for part in each.timed_parts):
         if result.comparison and result.comparison.verdict is Speed.INCONCLUSIVE:
             return (
                 f"Whether {bad} is slower is {comparison_of(result)}. Raise --time, or use a "

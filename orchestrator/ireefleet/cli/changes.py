@@ -144,7 +144,8 @@ def compare(
             with timed.applied_to(sources, partial(_with_rivals, flag_set)) as given:
                 job = cli.fleet.submit(*sources, **given)
             report = follow(cli, job, to, owns_job=True)
-    verdicts = [result.comparison.verdict for result in report.results if result.comparison]
+    parts = (part for result in report.results for part in result.timed_parts)
+    verdicts = [each.comparison.verdict for each in parts if each.comparison]
     if not verdicts:
         say("Nothing was compared: no case was timed on both sides.", sys.stderr)
     return report.exit_status or int(not verdicts or (fail_if_slower and "slower" in verdicts))

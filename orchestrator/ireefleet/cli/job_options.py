@@ -35,11 +35,11 @@ _KEYS_OF_OPTIONS = (
     *("rtol", "atol", "keep_ir", "tags", "exported_names", "import_type", "input_type"),
     *("function", "name", "priority", "toolchain", "threads", "time", "threshold"),
     *("accept", "reference", "frontend", "text", "context", "image", "audio", "samples"),
-    *("preprocessor", "task", "files"),
+    *("preprocessor", "task", "files", "prompt", "max_new_tokens", "cache_length", "dtype"),
 )
 _OF_A_PROGRAM = (
     *("input_type", "import_type", "tags", "exported_names"),
-    *("rtol", "atol", "frontend", "task"),
+    *("rtol", "atol", "frontend", "task", "max_new_tokens", "cache_length", "dtype"),
 )
 _OF_TIMING = ("benchmark", "streamed", "threads", "time", "threshold", "profile")
 _Texts = tuple[str, ...]
@@ -67,6 +67,14 @@ class JobOptions:
     """An expected output. Repeatable."""
     text: Annotated[_Texts, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
     """A text to check the model on. Repeatable."""
+    prompt: Annotated[_Texts, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
+    """A text for a Hugging Face model to generate from. Repeatable."""
+    max_new_tokens: int | None = None
+    """The most tokens to generate [32, or 120 for a sound]. With it, each sample is a prompt."""
+    cache_length: int | None = None
+    """How many tokens a generating module can hold. Default: enough for the prompts."""
+    dtype: Annotated[str | None, Parameter(metavar="f32|f16|bf16")] = None
+    """What a Hugging Face model computes in [f32]. Its reference stays f32."""
     context: Annotated[_Texts, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
     """A second text, such as the passage that answers a question: one for all, or one for each
     --text."""
@@ -161,8 +169,8 @@ class JobOptions:
         """Give the options for `Fleet.submit`. A problem in the block is put down to its option."""
         if self._states_a_case and any(map(is_job_file, sources)):
             raise RequestError(
-                "--function, --input, --expect, --text, --image and --audio go with a model. A job "
-                "file has cases."
+                "--function, --input, --expect, --text, --prompt, --image and --audio go with a "
+                "model. A job file has cases."
             )
         if self.context and (not self.text or len(self.context) not in (1, len(self.text))):
             raise RequestError(
@@ -170,6 +178,11 @@ class JobOptions:
             )
         if file := next(filter(_names_a_text_file, self.text), None):
             raise RequestError(f"--text takes the text itself. For a file, use --samples {file}.")
+        if file := next(filter(_names_a_text_file, self.prompt), None):
+            raise RequestError(
+                f"--prompt takes the text itself. For a file with one on each line, use --samples "
+                f"{file} --max-new-tokens 32."
+            )
         if self.timing is not None and (self.compile_only or self.import_only):
             raise RequestError(
                 "--benchmark needs to run the program. Drop it, or the --…-only option."
@@ -188,17 +201,18 @@ class JobOptions:
 
     @property
     def _states_a_case(self) -> bool:
-        return any((self.function, self.input, self.expect, self.text, self.image, self.audio))
+        samples = (self.text, self.prompt, self.image, self.audio)
+        return any((self.function, self.input, self.expect, *samples))
 
     def _cases(self) -> Iterator[Case]:
         """Make a case of each sample. Where kinds are mixed, each case has one of each kind."""
         call = {"inputs": _named(self.input), "expect": _named(self.expect)}
         texts = zip(self.text or (None,), cycle(self.context or (None,)))
-        for (text, context), image, audio in product(
-            texts, self.image or (None,), self.audio or (None,)
+        for (text, context), prompt, image, audio in product(
+            texts, self.prompt or (None,), self.image or (None,), self.audio or (None,)
         ):
             sample = {"text": text, "context": context, "image": image, "audio": audio}
-            yield Case.of({"function": self.function} | call | sample)
+            yield Case.of({"function": self.function, "prompt": prompt} | call | sample)
 
     def _applied(self, spec: JobSpec) -> JobSpec:
         targets = self._targets_of(spec)

@@ -100,7 +100,8 @@ def title_of(section: str) -> str:
 
 def detail_of(case: PairedCase) -> str:
     if isinstance(case, TimedCase):
-        return f"{ratio_words(case.comparison)}. {case.comparison.note}".strip()
+        part = f"for {case.part}, " if case.part else ""
+        return f"{part}{ratio_words(case.comparison)}. {case.comparison.note}".strip()
     if isinstance(case, KnownFailure):
         day = f" of {case.since.at:%Y-%m-%d}" if case.since.at else ""
         return f"{case.now}, in {counted(case.since.jobs, 'job')} since job {case.since.job}{day}"

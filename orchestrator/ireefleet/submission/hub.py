@@ -14,6 +14,7 @@ from ireefleet.submission.companions import external_data_names, stays_inside
 from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.spec.frontends import (
     FRONTENDS,
+    GENERATION_CONFIG,
     HUB_CONFIG,
     HUB_PREFIX,
     PROCESSOR_CONFIGS,
@@ -47,7 +48,8 @@ def files_of_model(names: Collection[str], get: Callable[[str], Path]) -> dict[s
     """Get what loading a model takes, out of the files with these names. Empty without weights."""
     if not (weights := weights_file(names)):
         return {}
-    wanted = [HUB_CONFIG, weights, *(name for name in PROCESSOR_CONFIGS if name in names)]
+    settings = (name for name in (*PROCESSOR_CONFIGS, GENERATION_CONFIG) if name in names)
+    wanted = [HUB_CONFIG, weights, *settings]
     if weights.endswith(".json"):
         wanted += _shards_in(get(weights))
     return {name: get(name) for name in wanted}

@@ -15,7 +15,14 @@ from typing import Any
 from ireefleet_jobs.resolve.job import JobCall
 from ireefleet_jobs.spec.frontends import RECORDED_CALLS
 from ireefleet_jobs.tensors.recordings import RecordedCall, write_calls
-from ireefleet_jobs.tensors.sources import BareNumber, GivenTensor, IgnoredOutput, Opener
+from ireefleet_jobs.tensors.sources import (
+    BareNumber,
+    GivenTensor,
+    IgnoredOutput,
+    NamedBuffer,
+    Opener,
+    OutputPlace,
+)
 from ireefleet_jobs.tensors.types import Array
 
 NEEDS_INPUTS = (
@@ -44,6 +51,11 @@ def record_calls(
 def _array_of(tensor: GivenTensor, open: Opener) -> Array:
     if isinstance(tensor, IgnoredOutput | BareNumber):
         raise ValueError('a function in memory needs the type of each input, as in "f32=2".')
+    if isinstance(tensor, NamedBuffer | OutputPlace):
+        raise ValueError(
+            "a function in memory cannot follow buffers and outputs from call to call. Name a "
+            'function in a file, as "ref.py:function".'
+        )
     return tensor.load(open)
 
 

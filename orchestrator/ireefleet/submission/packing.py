@@ -30,7 +30,7 @@ from ireefleet_jobs.spec.frontends import (
 from ireefleet_jobs.spec.job_spec import Call, Case, JobSpec, Program, Reference, Target
 from ireefleet_jobs.spec.jobfile import read_text
 from ireefleet_jobs.spec.samples import is_preprocessor_file, kind_of_sample
-from ireefleet_jobs.spec.tensors import Formula, Random
+from ireefleet_jobs.spec.tensors import TABLES
 from ireefleet_jobs.tensors.spelling import FileReference
 from ireefleet_jobs.tensors.types import TensorType, raw_bytes
 
@@ -177,7 +177,7 @@ class FilePacker:
         if stated := program.preprocessor:
             is_on_hub = stated.startswith(HUB_PREFIX)
             home = HubSource.parse(stated) if is_on_hub else Path(locate(stated, self._base))
-        elif any(case.sample_name for case in program.case):
+        elif program.asks_to_generate or any(case.sample_name for case in program.case):
             home = model if isinstance(model, HubSource) else _preprocessor_beside(model)
         files: dict[str, Path] = {}
         if isinstance(home, HubSource):
@@ -253,7 +253,9 @@ class FilePacker:
                 with at("calls", index):
                     calls.append(self._call(call))
             return self._with_reference(self._call(case).replace(calls=tuple(calls)))
-        return case.replace(inputs=None, expect=None, calls=(), reference=None, problem=problems[0])
+        return case.replace(
+            inputs=None, expect=None, calls=(), buffers=None, reference=None, problem=problems[0]
+        )
 
     def _sample_files(self, case: Case) -> dict[str, str]:
         """Take in a case's files by their keys. One that is no kind of sample stays here."""
@@ -280,8 +282,8 @@ class FilePacker:
 
     def _call(self, call: C) -> C:
         packed = {}
-        for side, given in (("inputs", call.inputs), ("expect", call.expect)):
-            if given is None:
+        for side in ("inputs", "expect", "buffers"):
+            if (given := getattr(call, side, None)) is None:
                 continue
             tensors = {}
             for key, value in given.items() if isinstance(given, dict) else enumerate(given):
@@ -290,8 +292,8 @@ class FilePacker:
             packed[side] = tensors if isinstance(given, dict) else tuple(tensors.values())
         return call.replace(**packed)
 
-    def _tensor(self, value: Any) -> str | Random | Formula:
-        if isinstance(value, Random | Formula):
+    def _tensor(self, value: Any) -> str | TABLES:
+        if isinstance(value, TABLES):
             return value
         if not isinstance(value, str):
             array, path = np.asarray(value), self._new_folder() / "array"

@@ -339,6 +339,8 @@ class Attempt:
 def _failure_of(reply: Header, who: str) -> Failure:
     said = framework_problem(reply["error"]).rstrip(".: ")
     match reply["kind"]:
+        case "unsupported":
+            return Failure.of(Fault.UNSUPPORTED, framework_problem(reply["error"]), reply["cause"])
         case "memory":
             return Failure.of(Fault.MEMORY_REFUSED, f"{who} was refused memory ({said}).")
         case "system":

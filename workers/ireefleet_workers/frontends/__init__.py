@@ -14,6 +14,7 @@ from ireefleet_workers.runner.wire import Header, RefusedError
 
 if TYPE_CHECKING:  # These load pydantic, which the frontend of MLIR does without.
     from ireefleet_jobs.protocol.calls import PinnedFunction
+    from ireefleet_jobs.protocol.prompts import Decoding
     from ireefleet_jobs.resolve.job import Model
     from ireefleet_jobs.tensors.signatures import Function
     from ireefleet_jobs.tensors.types import Array, TensorType
@@ -92,6 +93,8 @@ class Converted:
     parameters: Path | None = None
     """An archive of the weights, for `PARAMETER_SCOPE`."""
     warnings: Sequence[str] = ()
+    decoding: Decoding | None = None
+    """Of a module that generates text."""
 
 
 def thread_count() -> int:
@@ -121,10 +124,16 @@ class Reference:
     """The framework, its version and the device that it uses."""
     warnings: Sequence[str] = ()
     can_look_inside = False
+    at_half_precision: tuple[str, Reference] | None = None
+    """If the module computes in a narrower type: that type, and the framework doing the same."""
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         """A call that is ready to be made, so that timing it leaves out converting its inputs."""
         raise NotImplementedError
+
+    def call_in_place(self, function: Function, inputs: Sequence[Array]) -> list[Array]:
+        """Make a call that changes these very arrays, if the model changes its inputs."""
+        return self.prepare(function, inputs)()
 
     def function_like(self, function: Function, inputs: Sequence[Array]) -> Function | None:
         """Describe a call of its own like another model's, if it has no fixed signature."""

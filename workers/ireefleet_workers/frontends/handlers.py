@@ -77,7 +77,8 @@ class FrontendServer:
         made = self.frontend.convert(Conversion(_source(request), out, route, *asked))
         parameters = made.parameters and str(made.parameters)
         said = {"steps": made.steps, "warnings": made.warnings}
-        return {"path": str(made.path), "parameters": parameters, **said}, []
+        decoding = made.decoding and made.decoding.model_dump(mode="json")
+        return {"path": str(made.path), "parameters": parameters, "decoding": decoding, **said}, []
 
     def describe(self, request: wire.Header, _: list[bytearray]) -> Response:
         functions, element_types = mlir.describe(Path(request["path"]))
@@ -87,6 +88,10 @@ class FrontendServer:
         from ireefleet_workers.frontends import reference_calls
 
         load = partial(self._load, _source(request), request["is_other_model"])
+        if "prompt" in request:
+            from ireefleet_workers.frontends.hf import handlers
+
+            return handlers.generate(load(), request, data)
         return reference_calls.run(load, request, data)
 
     def prepare(self, request: wire.Header, data: list[bytearray]) -> Response:
@@ -102,6 +107,10 @@ class FrontendServer:
     def time(self, request: wire.Header, data: list[bytearray]) -> Response:
         from ireefleet_workers.frontends import reference_calls
 
+        if "prompt" in request:
+            from ireefleet_workers.frontends.hf import handlers
+
+            return handlers.time_tokens(_source(request), request, data)
         return reference_calls.take_samples(self.frontend, _source(request), request, data)
 
     def outline(self, request: wire.Header, _: list[bytearray]) -> Response:

@@ -28,12 +28,12 @@ class NumpyReference(Reference):
             self._function = named_value(source)
 
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
-        def call() -> list[Array]:
-            with user_code(self._source):
-                results = _in_order(self._function(*(each.copy() for each in inputs)), function)
-            return [_as_declared(*pair) for pair in zip(results, function.outputs, strict=True)]
+        return lambda: self.call_in_place(function, [each.copy() for each in inputs])
 
-        return call
+    def call_in_place(self, function: Function, inputs: Sequence[Array]) -> list[Array]:
+        with user_code(self._source):
+            results = _in_order(self._function(*inputs), function)
+        return [_as_declared(*pair) for pair in zip(results, function.outputs, strict=True)]
 
 
 class RecordedReference(Reference):

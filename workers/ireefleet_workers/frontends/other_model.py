@@ -30,6 +30,15 @@ class OtherModel(Reference):
         call = self._reference.prepare(own, own_inputs)
         return lambda: _picked(call(), places, function.outputs)
 
+    def call_in_place(self, function: Function, inputs: Sequence[Array]) -> list[Array]:
+        own, own_inputs, places = self._matched(function, inputs)
+        outputs = self._reference.call_in_place(own, own_inputs)
+        for place, array in zip(
+            _places(own.inputs, function.inputs) or (), own_inputs, strict=True
+        ):
+            inputs[place][...] = array
+        return _picked(outputs, places, function.outputs)
+
     def random_ops(self, function: Function) -> list[str]:
         return self._reference.random_ops(function)
 

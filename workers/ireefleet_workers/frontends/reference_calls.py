@@ -16,6 +16,7 @@ from ireefleet_jobs.tensors.signatures import Function, Leeway
 from ireefleet_jobs.tensors.traits import Traits, traits_of
 from ireefleet_jobs.tensors.types import Array, TensorType, dtype_of, raw_bytes
 from ireefleet_workers.frontends import CannotLoadError, Frontend, Reference, Source
+from ireefleet_workers.frontends.precision import loss_at_precision
 from ireefleet_workers.runner import wire
 from ireefleet_workers.runner.sampling import Sampler, one_by_one, rounds_for
 from ireefleet_workers.runner.wire import Response
@@ -39,11 +40,31 @@ Outputs = list[list[Array]]
 
 
 @dataclass(frozen=True)
+class Link:
+    """An input that is an output of an earlier call."""
+
+    call: int
+    output: int
+
+
+@dataclass(frozen=True)
+class SharedBuffer:
+    name: str
+    initial: Array
+
+
+@dataclass(frozen=True)
 class Call:
     function: Function
-    inputs: Sequence[Array]
+    inputs: "Sequence[Array | Link | SharedBuffer]"
     is_random: Sequence[bool]
     """For each input, whether it was drawn at random."""
+
+    @property
+    def arrays(self) -> list[Array] | None:
+        """Give its inputs, unless any of them depends on another call."""
+        arrays = [each for each in self.inputs if isinstance(each, np.ndarray)]
+        return arrays if len(arrays) == len(self.inputs) else None
 
 
 def run(load: Callable[[], Reference], request: wire.Header, data: list[bytearray]) -> Response:
@@ -52,9 +73,13 @@ def run(load: Callable[[], Reference], request: wire.Header, data: list[bytearra
         examination = Examination(load, _calls(request, data))
     except CannotLoadError as error:
         return {"cannot_load": str(error)}, []
+    return reply_with(examination.findings(), examination.reference.warnings)
+
+
+def reply_with(found: Sequence[Sequence["Finding"]], warnings: Sequence[str]) -> Response:
     described: list[list[wire.Header]] = []
     buffers = []
-    for findings in examination.findings():
+    for findings in found:
         described.append([])
         for each in findings:
             output: wire.Header = {
@@ -67,15 +92,20 @@ def run(load: Callable[[], Reference], request: wire.Header, data: list[bytearra
                 output["selection"] = {"type": str(TensorType.of(scores)), "axis": axis}
                 buffers.append(raw_bytes(scores))
             described[-1].append(output)
-    return {"outputs": described, "warnings": examination.reference.warnings}, buffers
+    return {"outputs": described, "warnings": warnings}, buffers
 
 
 def take_samples(
     frontend: Frontend, source: Source, request: wire.Header, data: list[bytearray]
 ) -> Response:
     reference = frontend.load(source)
+    stated = _calls(request, data)
+    inputs = [arrays for call in stated if (arrays := call.arrays) is not None]
+    if len(inputs) < len(stated):
+        inputs = [arrays for arrays, _ in _make_calls(reference, stated)]
     calls: Sequence[Callable[[], object]] = [
-        reference.prepare(call.function, call.inputs) for call in _calls(request, data)
+        reference.prepare(call.function, arrays)
+        for call, arrays in zip(stated, inputs, strict=True)
     ]
     seconds = request["seconds"]
     sampler = Sampler(one_by_one(lambda: [call() for call in calls]), seconds / 5)
@@ -85,12 +115,23 @@ def take_samples(
 
 
 def _calls(request: wire.Header, data: list[bytearray]) -> list[Call]:
-    buffers = iter(data)
+    buffers, shared = iter(data), dict[str, SharedBuffer]()
+
+    def input_of(given: wire.Header) -> "Array | Link | SharedBuffer":
+        if "output" in given:
+            return Link(given["call"], given["output"])
+        type, name = TensorType.parse(given["type"]), given["buffer"]
+        if name is None:
+            return type.view(next(buffers))
+        if name not in shared:
+            shared[name] = SharedBuffer(name, type.view(next(buffers)))
+        return shared[name]
+
     return [
         Call(
             Function.model_validate(call["function"]),
-            [TensorType.parse(type).view(next(buffers)) for type in call["inputs"]],
-            call["is_random"],
+            list(map(input_of, call["inputs"])),
+            [given.get("is_random", False) for given in call["inputs"]],
         )
         for call in request["calls"]
     ]
@@ -128,6 +169,11 @@ class Examination:
             self._check_rounding()
             self._check_dependence()
             self._check_open_choices()
+        if self.reference.at_half_precision:
+            dtype, narrow = self.reference.at_half_precision
+            for found, other in self._pairs(_outputs_of(narrow, self._calls)):
+                if not dtype_of(other.dtype).is_exact:
+                    found.note(**loss_at_precision([found.output], [other], dtype))
         return self._found
 
     def _check_repeats(self) -> bool:
@@ -171,7 +217,9 @@ class Examination:
             return
         reference = self._load() if self._has_state else self.reference
         for call, findings in zip(self._calls, self._found, strict=True):
-            inside = reference.look_inside(call.function, call.inputs, any(call.is_random))
+            if call.arrays is None:
+                return
+            inside = reference.look_inside(call.function, call.arrays, any(call.is_random))
             if inside is None:
                 return
             for index, (found, other) in enumerate(zip(findings, inside.outputs, strict=True)):
@@ -229,8 +277,31 @@ def _is_only_rounding(output: Array, nudged: Array) -> bool:
 
 
 def _outputs_of(reference: Reference, calls: Sequence[Call]) -> Outputs:
-    prepared = [reference.prepare(call.function, call.inputs) for call in calls]
-    return [[array.copy() for array in call()] for call in prepared]
+    return [outputs for _, outputs in _make_calls(reference, calls)]
+
+
+def _make_calls(
+    reference: Reference, calls: Sequence[Call]
+) -> list[tuple[list[Array], list[Array]]]:
+    """Make calls in order, on buffers that start anew. Gives the inputs and outputs of each."""
+    made: list[tuple[list[Array], list[Array]]] = []
+    buffers: dict[str, Array] = {}
+
+    def array_of(given: "Array | Link | SharedBuffer") -> Array:
+        if isinstance(given, SharedBuffer):
+            if given.name not in buffers:
+                buffers[given.name] = given.initial.copy()
+            return buffers[given.name]
+        return (made[given.call][1][given.output] if isinstance(given, Link) else given).copy()
+
+    for call in calls:
+        if (inputs := call.arrays) is None:
+            inputs = list(map(array_of, call.inputs))
+            outputs = reference.call_in_place(call.function, inputs)
+        else:
+            outputs = reference.prepare(call.function, inputs)()
+        made.append((inputs, [array.copy() for array in outputs]))
+    return made
 
 
 def _with_floats(
@@ -241,6 +312,8 @@ def _with_floats(
     for call in calls:
         inputs = list(call.inputs)
         for index, array in enumerate(inputs):
+            if not isinstance(array, np.ndarray):
+                continue
             dtype = dtype_of(array.dtype)
             is_fit = dtype.kind == "float" and dtype.size > 1 and 0 < array.size <= _LARGEST_NUDGED
             if is_fit and (call.is_random[index] or not only_random):

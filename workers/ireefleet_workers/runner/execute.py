@@ -140,8 +140,7 @@ def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer
     loaded = LoadedModule(request, buffers, imports=imports, when_loaded=meter.note_loaded)
     outputs, assertions = list[list[Header]](), list[list[Header]]()
     cost = None
-    for call in loaded.calls:
-        results = loaded.invoke(call)
+    for results in loaded.invoke_each(loaded.calls):
         cost = meter.figures()  # Before the outputs are copied for us.
         outputs.append([reader.read(results.get_variant(i)) for i in range(len(results))])
         assertions.append(log.take())
@@ -153,9 +152,34 @@ def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer
     ]
 
 
+class Link(NamedTuple):
+    """An input that is an output of an earlier call."""
+
+    calls_back: int
+    output: int
+    shape: Sequence[int | None]
+    """What the input must be. A size of None may be any."""
+
+    def value_in(self, earlier: Sequence[Any]) -> Any:
+        value = earlier[-self.calls_back].get_variant(self.output)
+        if isinstance(value, rt.VmRef) and value.isinstance(rt.HalBufferView):
+            # A module from PyTorch checks no shape, and would read past a small tensor.
+            shape = value.deref(rt.HalBufferView).shape
+            fits = (taken in (None, size) for size, taken in zip(shape, self.shape, strict=False))
+            if len(shape) != len(self.shape) or not all(fits):
+                raise RefusedError(
+                    f"output {self.output} of an earlier call has the shape {list(shape)}, which "
+                    "the input that it is passed to does not take"
+                )
+        return value
+
+
 class Call(NamedTuple):
     function: Any
+    values: Sequence[Any]
+    """Its inputs: numbers, what is on the device, and links."""
     arguments: Any
+    """The same as the VM takes them, unless any is a link."""
     takes_fences: bool
 
 
@@ -183,40 +207,79 @@ class LoadedModule:
         when_loaded()
         self._module = module
         self._is_cpu = _is_cpu(request)
+        self._shared: dict[str, Any] = {}
+        """The named buffers, by their files."""
         data = iter(buffers)
         self.calls = [self._prepare(call, data, streamed) for call in request["calls"]]
 
     def call_now(self, call: Header, data: Iterator[Buffer]) -> tuple[list[Header], list[Buffer]]:
         """Make one more call on the same instance, and give its outputs and their bytes."""
         results = self.invoke(self._prepare(call, data, streamed=False))
+        return self.read(results)
+
+    def read(self, results: Any) -> tuple[list[Header], list[Buffer]]:
         reader = OutputReader(self.device, is_cpu=self._is_cpu)
         return [reader.read(results.get_variant(i)) for i in range(len(results))], reader.data
 
+    def put(self, given: Header, data: Buffer) -> Any:
+        """Copy a tensor to the device."""
+        buffer = self.device.allocator.allocate_buffer_copy(
+            memory_type=rt.MemoryType.DEVICE_LOCAL,
+            allowed_usage=rt.BufferUsage.DEFAULT,
+            device=self.device,
+            buffer=np.frombuffer(data, np.uint8),
+        )
+        view = rt.HalBufferView(buffer, given["shape"], given["element"])
+        return (buffer if given.get("is_buffer") else view).ref
+
+    def _value_of(self, given: Header, data: Iterator[Buffer]) -> Any:
+        if "number" in given:
+            return given["number"]
+        if "calls_back" in given:
+            return Link(given["calls_back"], given["output"], given["shape"])
+        if not given.get("is_shared"):
+            return self.put(given, next(data))
+        if given["file"] not in self._shared:
+            self._shared[given["file"]] = self.put(given, next(data))
+        return self._shared[given["file"]]
+
     def _prepare(self, call: Header, data: Iterator[Buffer], streamed: bool) -> Call:
+        values = [self._value_of(given, data) for given in call["inputs"]]
+        return self.call_of(call["function"], values, streamed=streamed)
+
+    def call_of(self, name: str, values: Sequence[Any], *, streamed: bool = False) -> Call:
         # The torch ABI gives each function a twin that takes fences.
-        twin = self._module.lookup_function(f"{call['function']}$async") if streamed else None
-        if (function := twin or self._module.lookup_function(call["function"])) is None:
-            raise RefusedError(f"the module does not export {call['function']}")
+        twin = self._module.lookup_function(f"{name}$async") if streamed else None
+        if (function := twin or self._module.lookup_function(name)) is None:
+            raise RefusedError(f"the module does not export {name}")
         takes_fences = bool(twin) or function.reflection.get("iree.abi.model") == "coarse-fences"
         if streamed and not takes_fences:
             raise RefusedError("to be streamed, it needs --iree-execution-model=async-external")
-        return Call(function, _arguments(self.device, call["inputs"], data), takes_fences)
+        has_links = any(isinstance(each, Link) for each in values)
+        return Call(function, values, None if has_links else _arguments(values, ()), takes_fences)
 
-    def invoke(self, call: Call) -> Any:
+    def invoke_each(self, calls: Sequence[Call]) -> Iterator[Any]:
+        """Make calls in order, and yield the results of each."""
+        earlier: list[Any] = []
+        for call in calls:
+            earlier.append(self.invoke(call, earlier))
+            yield earlier[-1]
+
+    def invoke(self, call: Call, earlier: Sequence[Any] = ()) -> Any:
+        """`earlier` has the results of the calls before it."""
         if call.takes_fences:
-            return self.stream([call])[0]
+            return self.stream([call], earlier)[-1]
         results = rt.VmVariantList(8)
-        self.context.invoke(call.function, call.arguments, results)
+        arguments = _arguments(call.values, earlier) if call.arguments is None else call.arguments
+        self.context.invoke(call.function, arguments, results)
         return results
 
-    def stream(self, calls: Sequence[Call]) -> list[Any]:
+    def stream(self, calls: Sequence[Call], earlier: Sequence[Any] = ()) -> list[Any]:
         """Submit them all, each behind the one before it, and wait once."""
-        semaphore, outputs = self.device.create_semaphore(0), []
+        semaphore, outputs = self.device.create_semaphore(0), list(earlier)
         fence = rt.HalFence.create_at(semaphore, 0)
         for number, call in enumerate(calls, start=1):
-            arguments = rt.VmVariantList(len(call.arguments) + 2)
-            for index in range(len(call.arguments)):
-                _push(arguments, call.arguments.get_variant(index))
+            arguments = _arguments(call.values, outputs)
             arguments.push_ref(fence.ref)
             fence = rt.HalFence.create_at(semaphore, number)
             arguments.push_ref(fence.ref)
@@ -249,27 +312,14 @@ def _providers(archives: list[Header]) -> list[Any]:
     return [index.create_provider(scope=scope) for scope, index in indices.items()]
 
 
-def _arguments(device: Any, inputs: list[Header], data: Iterator[Buffer]) -> Any:
-    arguments = rt.VmVariantList(len(inputs))
-    for given in inputs:
-        if "number" not in given:
-            buffer = device.allocator.allocate_buffer_copy(
-                memory_type=rt.MemoryType.DEVICE_LOCAL,
-                allowed_usage=rt.BufferUsage.DEFAULT,
-                device=device,
-                buffer=np.frombuffer(next(data), np.uint8),
-            )
-            view = rt.HalBufferView(buffer, given["shape"], given["element"])
-            arguments.push_ref((buffer if given.get("is_buffer") else view).ref)
+def _arguments(values: Sequence[Any], earlier: Sequence[Any]) -> Any:
+    arguments = rt.VmVariantList(len(values) + 2)  # Two fences may follow.
+    for each in values:
+        value = each.value_in(earlier) if isinstance(each, Link) else each
+        if isinstance(value, float):
+            arguments.push_float(value)
+        elif isinstance(value, int):
+            arguments.push_int(value)
         else:
-            _push(arguments, given["number"])
+            arguments.push_ref(value)
     return arguments
-
-
-def _push(arguments: Any, value: Any) -> None:
-    if isinstance(value, float):
-        arguments.push_float(value)
-    elif isinstance(value, int):
-        arguments.push_int(value)
-    else:
-        arguments.push_ref(value)

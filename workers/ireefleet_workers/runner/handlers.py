@@ -9,9 +9,9 @@ from pathlib import Path
 
 from iree._runtime_libs import _runtime as rt
 
-from ireefleet_workers.runner import execute, wire
-from ireefleet_workers.runner.execute import LoadedModule
-from ireefleet_workers.runner.sampling import Sampler, one_by_one
+from ireefleet_workers.runner import execute, generating, wire
+from ireefleet_workers.runner.execute import Call, LoadedModule
+from ireefleet_workers.runner.sampling import Sampler, TokenSampler, one_by_one
 from ireefleet_workers.runner.wire import Buffer, Header, RefusedError
 
 _STREAM_SECONDS = 0.02
@@ -22,6 +22,28 @@ class BenchmarkServer:
         """Load a module for timing. No device may be open yet, since that fixes the threads."""
         rt.parse_flags(f"--task_topology_max_group_count={request['threads']}")
         os.environ["LP_NUM_THREADS"] = str(request["threads"])
+        self._sampler: Sampler | TokenSampler
+        if "prompt" in request:
+            self._sampler, overhead = generating.token_sampler(request, buffers)
+        else:
+            overhead = self._prepare_calls(request, buffers)
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        workers = sum(name.startswith(("iree-worker", "llvmpipe")) for name in set(names))
+        figures = {
+            "estimate": self._sampler.estimate,
+            "overhead": overhead,
+            "threads": workers or 1,
+        }
+        return figures | {"cpu": time.process_time()}, []
+
+    def sample(self, request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]:
+        reply = {"sample": self._sampler.sample(request["seconds"]), "cpu": time.process_time()}
+        if isinstance(self._sampler, TokenSampler):
+            reply["first_token"] = self._sampler.first_token
+        return reply, []
+
+    def _prepare_calls(self, request: Header, buffers: list[bytearray]) -> float:
+        """Make the sampler of a case's calls. Gives the seconds of as many idle calls."""
         loaded = LoadedModule(request, buffers, streamed=request["streamed"])
         if request["streamed"]:
             self._sampler = Sampler(
@@ -29,27 +51,11 @@ class BenchmarkServer:
             )
         else:
             self._sampler = Sampler(
-                one_by_one(lambda: [*map(loaded.invoke, loaded.calls)]), request["warm_up"]
+                one_by_one(lambda: [*loaded.invoke_each(loaded.calls)]), request["warm_up"]
             )
-        nothing = loaded.calls[0]._replace(
-            function=loaded.hal.lookup_function("devices.count"),
-            arguments=rt.VmVariantList(0),
-            takes_fences=False,
-        )
-        idle = Sampler(
-            one_by_one(lambda: [*map(loaded.invoke, [nothing] * len(loaded.calls))]), 0.002
-        )
-        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-        workers = sum(name.startswith(("iree-worker", "llvmpipe")) for name in set(names))
-        figures = {
-            "estimate": self._sampler.estimate,
-            "overhead": idle.estimate,
-            "threads": workers or 1,
-        }
-        return figures | {"cpu": time.process_time()}, []
-
-    def sample(self, request: Header, _: list[bytearray]) -> tuple[Header, list[Buffer]]:
-        return {"sample": self._sampler.sample(request["seconds"]), "cpu": time.process_time()}, []
+        nothing = Call(loaded.hal.lookup_function("devices.count"), (), rt.VmVariantList(0), False)
+        idle = [nothing] * len(loaded.calls)
+        return Sampler(one_by_one(lambda: [*loaded.invoke_each(idle)]), 0.002).estimate
 
 
 _BENCHMARK = BenchmarkServer()
@@ -110,6 +116,7 @@ def _nvml_facts(uuid: str) -> dict[str, str]:
 
 _HANDLERS: dict[str, wire.Handler] = {
     "run": execute.run,
+    "generate": generating.generate,
     "prepare": _BENCHMARK.prepare,
     "sample": _BENCHMARK.sample,
     "devices": list_devices,

@@ -17,8 +17,8 @@ Payload = Buffer | Path
 Response = tuple[Header, Sequence[Buffer]]
 Handler = Callable[[Header, list[bytearray]], Response]
 
-ErrorKind = Literal["refusal", "memory", "system", "bug"]
-"""Of an exception in a child: the program's, refused memory, the machine's, or our own."""
+ErrorKind = Literal["refusal", "unsupported", "memory", "system", "bug"]
+"""Of an exception in a child: the program's, our limit, refused memory, the machine's, or a bug."""
 
 SYSTEM_ERRORS = (
     *(errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE),
@@ -36,6 +36,10 @@ class RefusedError(Exception):
     def __init__(self, text: str, cause: str = "") -> None:
         super().__init__(text)
         self.cause = cause
+
+
+class UnsupportedError(RefusedError):
+    """A limit of ireefleet's own, which is no verdict on the program or on IREE."""
 
 
 class BrokenInstallationError(Exception):
@@ -118,6 +122,8 @@ def serve(
 
 def _answer_for(error: BaseException, is_refusal: Callable[[BaseException], bool]) -> Header:
     kind: ErrorKind = "refusal" if isinstance(error, RefusedError) or is_refusal(error) else "bug"
+    if isinstance(error, UnsupportedError):
+        kind = "unsupported"
     if isinstance(error, ImportError):  # One in a user's own code comes as a refusal.
         kind = "system"
     for each in with_causes(error):

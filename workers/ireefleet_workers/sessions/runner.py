@@ -33,13 +33,14 @@ class RunnerSession(DeviceSession):
     def load(self, program: ModuleCalls) -> None:
         """Note the module to load. It travels with the next request, which saves a round trip."""
         attempt, runner = self.attempt, self._runner
-        functions = ", ".join(call["function"] for call in program.calls)
+        functions = ", ".join(dict.fromkeys(call["function"] for call in program.calls))
         attempt.command = f"call {functions} on {self.uri}"
         parameters = [
             {"scope": each.scope, "path": attempt.show(each.digest, runner), "format": each.format}
             for each in program.parameters
         ]
         self._tensors = program.tensors
+        self._prompt = program.prompt
         self._loading: Header = {
             "device": self.uri,
             "module": attempt.show(program.module, runner),
@@ -55,23 +56,38 @@ class RunnerSession(DeviceSession):
             self._runner.is_spent |= is_cpu and self.cost.peak_memory > _MOST_LEFT_BEHIND
         return CallOutputs(reply["outputs"], reply["assertions"], tensors)
 
+    def generate(self, limits: ChildLimits) -> tuple[list[int], list[int]]:
+        reply, _ = self._ask_about_the_prompt(limits, {"op": "generate"})
+        return reply["tokens"], reply["choices"]
+
     def prepare_timing(
         self, limits: ChildLimits, *, threads: int, is_streamed: bool, warm_up: float
     ) -> TimingSetup:
         options = {"op": "prepare", "threads": threads, "streamed": is_streamed, "warm_up": warm_up}
-        reply, _ = self._ask(limits, self._loading | options, self._tensors)
+        if self._prompt:
+            reply, _ = self._ask_about_the_prompt(limits, options)
+        else:
+            reply, _ = self._ask(limits, self._loading | options, self._tensors)
         self.cpu_seconds = reply["cpu"]
         return TimingSetup(reply["estimate"], reply["overhead"], reply["threads"])
 
     def sample(self, limits: ChildLimits, seconds: float) -> float:
         reply, _ = self._ask(limits, {"op": "sample", "seconds": seconds})
         self.cpu_seconds = reply["cpu"]
+        self.first_token = reply.get("first_token")
         return float(reply["sample"])
 
     def close(self) -> None:
         """A shared runner stays with the attempt, whose end decides whether it may serve again."""
         if self.for_timing:
             self._runner.discard()
+
+    def _ask_about_the_prompt(self, limits: ChildLimits, request: Header) -> Response:
+        assert self._prompt
+        described, data = self._prompt
+        return self._ask(
+            limits, self._loading | request | {"calls": [], "prompt": described}, [data]
+        )
 
     def _ask(
         self, limits: ChildLimits, request: Header, payloads: Sequence[Payload] = ()

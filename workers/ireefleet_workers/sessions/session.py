@@ -38,7 +38,9 @@ class ModuleCalls:
     calls: list[Header]
     """As `ModuleCall.encoded` gives them."""
     tensors: Sequence[Payload]
-    """The bytes of all the inputs that are no numbers."""
+    """The bytes of all the inputs that are no numbers. A named buffer has them once."""
+    prompt: tuple[Header, Payload] | None = None
+    """If the calls are the steps of a generation: its prompt for a runner, and its bytes."""
 
 
 class CallOutputs(NamedTuple):
@@ -76,6 +78,8 @@ class DeviceSession(ABC):
         self.warnings: tuple[str, ...] = ()
         self.cost: RunCost | None = None
         """Of its latest `call`, where that can be told apart from the runtime's own."""
+        self.first_token: float | None = None
+        """Of its latest `sample` of a generation: the seconds to the first token."""
         self.cpu_seconds = 0.0
         """What it has used of this machine while timing, which is thus no other program's noise."""
 
@@ -87,6 +91,10 @@ class DeviceSession(ABC):
     def call(self, limits: ChildLimits) -> CallOutputs:
         """Make each call once, on a fresh instance of the module."""
 
+    def generate(self, limits: ChildLimits) -> tuple[list[int], list[int]]:
+        """Give the tokens of a free run, and those that it chooses when fed the reference's."""
+        raise failed(Fault.UNSUPPORTED, "Only a device of a node itself can generate text.")
+
     @abstractmethod
     def prepare_timing(
         self, limits: ChildLimits, *, threads: int, is_streamed: bool, warm_up: float
@@ -94,7 +102,7 @@ class DeviceSession(ABC):
 
     @abstractmethod
     def sample(self, limits: ChildLimits, seconds: float) -> float:
-        """Repeat the calls for about that long. Gives the seconds of one pass over them."""
+        """Repeat the calls for about that long. Gives the seconds of one pass, or of one token."""
 
     @abstractmethod
     def close(self) -> None: ...

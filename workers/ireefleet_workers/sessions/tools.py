@@ -75,9 +75,17 @@ class ToolSession(DeviceSession):
             self._flags.append(parameter_flag(each, path))
         self._flags.append(f"--module={self._host.place('module.vmfb', program.module)}")
         self._calls = program.calls
-        tensors = iter(program.tensors)
+        tensors, shared = iter(program.tensors), dict[str, Payload]()
+
+        def bytes_of(given: Header) -> Payload:
+            if not given.get("is_shared"):
+                return next(tensors)
+            if given["file"] not in shared:
+                shared[given["file"]] = next(tensors)
+            return shared[given["file"]]
+
         self._files = [
-            {given["file"]: next(tensors) for given in call["inputs"] if "file" in given}
+            {given["file"]: bytes_of(given) for given in call["inputs"] if "file" in given}
             for call in self._calls
         ]
 

@@ -46,6 +46,8 @@ class CandidateSamples:
     entry: BenchmarkCandidate
     program: ModuleCalls
     samples: list[float] = field(default_factory=list)
+    first_tokens: list[float] = field(default_factory=list)
+    """Of a generation, whose `samples` are of the later tokens."""
     setup: TimingSetup | None = None
     """Of its latest session."""
     failure: Failure | None = None
@@ -107,15 +109,24 @@ class InterleavedBenchmark:
     def _round(self, number: int, seconds: float) -> None:
         """Every other one goes backwards, so that a drift favours none."""
         for candidate in reversed(self._running) if number % 2 else self._running:
+            session = self._sessions[candidate]
             with _dropping_on_failure(candidate):
-                candidate.samples.append(self._sessions[candidate].sample(self._limits, seconds))
+                candidate.samples.append(session.sample(self._limits, seconds))
+                if session.first_token is not None:
+                    candidate.first_tokens.append(session.first_token)
 
     def _is_known(self) -> bool:
         """Stopping at the first verdict would invite false ones. So its interval must also be
         narrow, or lie further beyond the threshold than it is wide."""
         if len(self._running) < 2:
             return True
-        fastest, second, *_ = sorted((each.samples for each in self._running), key=min)
+        first_tokens = [each.first_tokens for each in self._running if each.first_tokens]
+        if len(first_tokens) > 1 and not self._tells_apart(first_tokens):
+            return False
+        return self._tells_apart([each.samples for each in self._running])
+
+    def _tells_apart(self, samples: Sequence[Sequence[float]]) -> bool:
+        fastest, second, *_ = sorted(samples, key=min)
         ratio = paired_ratio(second, fastest)
         margin = 1 + self._settings.threshold
         width = ratio.high / ratio.low
@@ -206,25 +217,33 @@ def _timed(
         return Timed(failure=candidate.failure)
     device, setup = attempt.device, candidate.setup
     assert device and setup
-    estimate, warnings = estimate_median(candidate.samples), []
-    if foreign > _NOISY_SHARE_OF_CORES * usable_cores() and not device.is_attached:
+    is_busy = foreign > _NOISY_SHARE_OF_CORES * usable_cores() and not device.is_attached
+
+    def timing_of(samples: Sequence[float]) -> Timing:
+        estimate = estimate_median(samples)
+        return Timing(
+            median_ms=1e3 * estimate.median,
+            ci_low_ms=1e3 * estimate.low,
+            ci_high_ms=1e3 * estimate.high,
+            samples=len(samples),
+            samples_ms=_in_ms(samples),
+            mode=candidate.entry.mode,
+            threads=setup.threads if device.physical == "cpu" or device.is_attached else None,
+            overhead_ms=setup.overhead and 1e3 * setup.overhead,
+            tool=setup.tool,
+            hardware=f"{device.name} ({device.kind}, {device.arch})",
+            is_noisy=is_busy or spread(samples) > _NOISY_SPREAD,
+            heat=benchmark_id,
+        )
+
+    timing, warnings = timing_of(candidate.samples), []
+    if candidate.first_tokens:
+        first = timing_of(candidate.first_tokens).replace(part="the first token")
+        timing = timing.replace(part="a token", first_token=first)
+    if is_busy:
         warnings.append("The machine was noisy: other programs were using its cores.")
-    elif spread(candidate.samples) > _NOISY_SPREAD:
+    elif any(part.is_noisy for part in timing.parts):
         warnings.append(f"The machine was noisy: the samples spread by over {_NOISY_SPREAD:.0%}.")
-    timing = Timing(
-        median_ms=1e3 * estimate.median,
-        ci_low_ms=1e3 * estimate.low,
-        ci_high_ms=1e3 * estimate.high,
-        samples=len(candidate.samples),
-        samples_ms=_in_ms(candidate.samples),
-        mode=candidate.entry.mode,
-        threads=setup.threads if device.physical == "cpu" or device.is_attached else None,
-        overhead_ms=setup.overhead and 1e3 * setup.overhead,
-        tool=setup.tool,
-        hardware=f"{device.name} ({device.kind}, {device.arch})",
-        is_noisy=bool(warnings),
-        heat=benchmark_id,
-    )
     files, problems = profile(candidate, request.settings, timing.threads, attempt)
     return Timed(timing=timing, warnings=(*warnings, *problems), files=files)
 
@@ -237,11 +256,12 @@ def _beside_the_framework(
     seconds = (
         2 * settings.time + (settings.samples + 3) * limits.run_timeout + limits.compile_timeout
     )
+    execution = request.entries[0].execution
     try:
         reply, _ = ask_framework(
             {"op": "time", "seconds": settings.time, "fewest": settings.samples},
             request.reference,
-            request.entries[0].execution.calls,
+            execution.prompt or execution.calls,
             attempt,
             attempt.child_limits("The framework", seconds),
             next(each.timing.threads for each in entries if each.timing) or settings.threads,
@@ -251,17 +271,19 @@ def _beside_the_framework(
             raise
         warning = f"The framework was not timed. {error}"
         return [each.replace(warnings=(*each.warnings, warning)) for each in entries]
-    theirs = 1e3 * median(reply["samples"])
-    beside = {
-        "reference_ms": theirs,
-        "reference": reply["engine"],
-        "reference_samples_ms": _in_ms(reply["samples"]),
-    }
-    return [
-        each.replace(
-            timing=each.timing
-            and each.timing.replace(speedup=theirs / each.timing.median_ms, **beside)
+
+    def beside(timing: Timing, samples: Sequence[float]) -> Timing:
+        theirs = 1e3 * median(samples)
+        return timing.replace(
+            reference_ms=theirs,
+            reference=reply["engine"],
+            reference_samples_ms=_in_ms(samples),
+            speedup=theirs / timing.median_ms,
+            first_token=timing.first_token and beside(timing.first_token, reply["first_tokens"]),
         )
+
+    return [
+        each.replace(timing=each.timing and beside(each.timing, reply["samples"]))
         for each in entries
     ]
 
@@ -283,7 +305,10 @@ _FLAGS = {
 def profile(
     candidate: CandidateSamples, settings: Benchmark, threads: int | None, attempt: Attempt
 ) -> tuple[Files, list[str]]:
-    """The files that were asked for, of the case's first call, and why any is missing."""
+    """The files that were asked for, of the case's first call, and why any is missing.
+
+    Of a generation they are of its last call, since most of its time goes to such calls.
+    """
     wanted = [
         name
         for name, asked in zip(_FLAGS, (settings.dispatches, settings.profile), strict=True)
@@ -302,7 +327,10 @@ def profile(
     for name in wanted:
         try:
             printed = "" if name == _PROFILE else name
-            session.run_tool(BENCHMARK_TOOL, _FLAGS[name], limits, [name], stdout=printed)
+            call = -1 if entry.execution.prompt else 0
+            session.run_tool(
+                BENCHMARK_TOOL, _FLAGS[name], limits, [name], call=call, stdout=printed
+            )
             files[f"timing/{name}"] = attempt.keep(session.folder / name)
         except FileNotFoundError:
             problems.append(f"This toolchain and device gave no {name}.")

@@ -9,13 +9,20 @@ from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.protocol.building import Imported, ImportRequest
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.graphs import CutOut, CutRequest, Outlined, OutlineRequest
-from ireefleet_jobs.protocol.running import Referenced, ReferenceRequest
+from ireefleet_jobs.protocol.prompts import Decoding, Prompt
+from ireefleet_jobs.protocol.running import GenerationStep, Referenced, ReferenceRequest
 from ireefleet_jobs.resolve.job import Model, Parameters
 from ireefleet_jobs.spec.frontends import FRONTENDS, NUMPY, RECORDED_CALLS
 from ireefleet_jobs.tensors.signatures import Function, Selection, is_internal, parse_arguments
-from ireefleet_jobs.tensors.sources import RandomTensor, StoredTensor
+from ireefleet_jobs.tensors.sources import (
+    NamedBuffer,
+    PassedOutput,
+    RandomTensor,
+    StoredTensor,
+    Tensor,
+)
 from ireefleet_jobs.tensors.traits import Traits
-from ireefleet_jobs.tensors.types import TensorType
+from ireefleet_jobs.tensors.types import DType, TensorType
 from ireefleet_workers.attempts.attempt import Attempt
 from ireefleet_workers.attempts.compiler import describe_module
 from ireefleet_workers.base.diagnostics import cause_in, framework_problem
@@ -120,6 +127,7 @@ def run_import(request: ImportRequest, attempt: Attempt) -> Imported:
         files=files,
         pinned_to=pinned_to,
         warnings=tuple(made["warnings"]),
+        decoding=made["decoding"] and Decoding.model_validate(made["decoding"]),
     )
 
 
@@ -127,6 +135,8 @@ def _pinned_to(request: ImportRequest, functions: Sequence[Function]) -> str:
     """List the inputs that alone a module will take, if their sizes are our doing."""
     model = request.model
     inputs: Sequence[object] = ()
+    if model.generator:  # It serves any prompt that fits.
+        return ""
     if request.pins:
         dynamic = {function.name for function in functions if function.is_dynamic}
         inputs = [type for pin in request.pins if pin.function in dynamic for type in pin.inputs]
@@ -171,8 +181,9 @@ def run_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced:
     """Ask the source framework for the right outputs of some calls."""
     attempt.command = f"call {request.model.name} in {request.model.frontend}"
     child_limits = attempt.child_limits("The framework")
-    asked = {"op": "run", "is_other_model": request.is_other_model}
-    reply, outputs = ask_framework(asked, request.model, request.calls, attempt, child_limits)
+    asked = {"op": "run", "is_other_model": request.is_other_model, "until": request.until}
+    work = request.prompt or request.calls
+    reply, outputs = ask_framework(asked, request.model, work, attempt, child_limits)
     digests = map(attempt.keep_bytes, outputs)
 
     def stored(described: Header) -> StoredTensor:
@@ -190,32 +201,32 @@ def run_reference(request: ReferenceRequest, attempt: Attempt) -> Referenced:
         outputs=tuple(tuple(output for output, _ in call) for call in calls),
         traits=tuple(tuple(traits for _, traits in call) for call in calls),
         warnings=tuple(reply["warnings"]),
+        steps=tuple(map(GenerationStep.model_validate, reply.get("steps", ()))),
+        prompt=reply.get("prompt") and Prompt.model_validate(reply["prompt"]),
     )
 
 
 def ask_framework(
     request: Header,
     model: Model,
-    calls: Sequence[BoundCall],
+    work: Sequence[BoundCall] | Prompt,
     attempt: Attempt,
     child_limits: ChildLimits,
     threads: int | None = None,
 ) -> Response:
-    described, wanted = [], []
-    for call in calls:
-        types = []
-        for tensor, argument in zip(call.inputs, call.function.inputs, strict=True):
-            dtype = (argument.type or tensor.type).dtype
-            types.append(str(tensor.type.with_dtype(dtype)))
-            wanted.append((tensor, dtype))
-        is_random = [isinstance(tensor, RandomTensor) for tensor in call.inputs]
-        described.append(
-            {"function": call.function.model_dump(), "inputs": types, "is_random": is_random}
-        )
+    """Have the framework make calls, or generate from a prompt."""
+    if isinstance(work, Prompt):
+        calls: Sequence[BoundCall] = ()
+        request = request | {"prompt": work.model_dump(mode="json")}
+        wanted = [(work.tensor, work.tensor.type.dtype)]
+    else:
+        calls = work
+        described, wanted = _described(calls)
+        request = request | {"calls": described}
     inputs = bytes_of(wanted, attempt)
     child = attempt.frontend(model, threads)
     folder = attempt.lay_out_for(child, model.files)
-    request = request | {"model": model.model_dump(), "folder": str(folder), "calls": described}
+    request = request | {"model": model.model_dump(), "folder": str(folder)}
     reply, data = attempt.ask(child, child_limits, request, inputs)
     if "cannot_load" in reply:
         summary = (
@@ -234,9 +245,32 @@ def ask_framework(
             Fault.REFUSED,
             f"{summary}\n{framework_problem(reply['error'])}",
             cause_in(reply),
-            advice="" if is_stated else "Give `inputs` that the model accepts.",
+            advice="" if is_stated or not calls else "Give `inputs` that the model accepts.",
         )
     return reply, data
+
+
+def _described(calls: Sequence[BoundCall]) -> tuple[list[Header], list[tuple[Tensor, DType]]]:
+    """Describe calls for a framework, and list the tensors to send. A named buffer goes once."""
+    described, wanted, sent = [], [], set()
+    for call in calls:
+        inputs: list[Header] = []
+        for given, argument in zip(call.inputs, call.function.inputs, strict=True):
+            if isinstance(given, PassedOutput):
+                inputs.append({"call": given.call, "output": given.output})
+                continue
+            name = given.name if isinstance(given, NamedBuffer) else None
+            tensor = given.initial if isinstance(given, NamedBuffer) else given
+            dtype = (argument.type or tensor.type).dtype
+            type = str(tensor.type.with_dtype(dtype))
+            inputs.append(
+                {"type": type, "buffer": name, "is_random": isinstance(given, RandomTensor)}
+            )
+            if name is None or name not in sent:
+                wanted.append((tensor, dtype))
+            sent.add(name)
+        described.append({"function": call.function.model_dump(), "inputs": inputs})
+    return described, wanted
 
 
 def _silence_of(reference: Model) -> str:

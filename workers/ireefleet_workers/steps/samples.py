@@ -25,7 +25,7 @@ from ireefleet_workers.steps.verifying import bytes_of
 
 _MOST_WRITTEN = 1024
 """Up to so many integers are written into the answer, which spares each an artifact."""
-_LONGEST_ANSWER = 10_000
+_LONGEST_ANSWER = 50_000
 
 
 def run_prepare(request: PrepareRequest, attempt: Attempt) -> Prepared:
@@ -45,12 +45,12 @@ def run_prepare(request: PrepareRequest, attempt: Attempt) -> Prepared:
         )
         for each in reply["samples"]
     )
-    return Prepared(task=reply["task"], samples=tuple(samples))
+    return Prepared(task=reply["task"], samples=tuple(samples), limits=reply["limits"])
 
 
 def run_interpret(request: InterpretRequest, attempt: Attempt) -> Interpreted:
     """Put IREE's outputs and the right ones in the model's own terms."""
-    attempt.command = f"read the outputs as {request.task}"
+    attempt.command = f"read the outputs as {request.task or 'a text'}"
     outputs = [(each, each.type.dtype) for each in (*request.got, *request.expected)]
     reply, _ = _ask("interpret", request, bytes_of(outputs, attempt), attempt)
     if not reply["answer"]:

@@ -5,8 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 from ireefleet_jobs.base.faults import Fault
-from ireefleet_jobs.protocol.calls import Execution, calls_of
+from ireefleet_jobs.protocol.calls import Execution, calls_of, input_files
 from ireefleet_jobs.protocol.graphs import Measured, MeasureRequest
+from ireefleet_jobs.protocol.prompts import Prompt
 from ireefleet_jobs.protocol.running import Compared, CompareRequest, Verified, VerifyRequest
 from ireefleet_jobs.tensors.sources import FormulaTensor, IgnoredOutput, Tensor
 from ireefleet_jobs.tensors.types import DType, TensorType, raw_bytes
@@ -26,7 +27,9 @@ def run_verify(request: VerifyRequest, attempt: Attempt) -> Verified:
     program = module_calls(execution, attempt)
     with closing(open_session(attempt, request.toolchain, execution.driver)) as session:
         session.load(program)
-        described, assertions, outputs = session.call(attempt.child_limits("The program"))
+        limits = attempt.child_limits("The program")
+        described, assertions, outputs = session.call(limits)
+        tokens, choices = session.generate(limits) if execution.prompt else ([], [])
 
     expected = (each for call in execution.calls for each in call.expect or ())
     size = sum(each.type.byte_size for each in expected if not isinstance(each, IgnoredOutput))
@@ -42,7 +45,12 @@ def run_verify(request: VerifyRequest, attempt: Attempt) -> Verified:
         verified = Verified.model_validate_json(reply["answer"])
     for each in kept:
         attempt.keep_bytes(each)
-    return verified.replace(warnings=(*verified.warnings, *session.warnings), cost=session.cost)
+    return verified.replace(
+        warnings=(*verified.warnings, *session.warnings),
+        cost=session.cost,
+        tokens=tuple(tokens),
+        choices=tuple(choices),
+    )
 
 
 def run_compare(request: CompareRequest, attempt: Attempt) -> Compared:
@@ -65,8 +73,22 @@ def run_measure(request: MeasureRequest, attempt: Attempt) -> Measured:
 def module_calls(execution: Execution, attempt: Attempt) -> ModuleCalls:
     calls = calls_of(execution)
     encoded = [call.encoded(attempt.blobs.open) for call in calls]
-    tensors = bytes_of([each for call in calls for each in call.input_files().values()], attempt)
-    return ModuleCalls(execution.module, execution.parameters, encoded, tensors)
+    tensors = bytes_of(list(input_files(calls).values()), attempt)
+    prompt = _for_a_runner(execution.prompt, attempt) if execution.prompt else None
+    return ModuleCalls(execution.module, execution.parameters, encoded, tensors, prompt)
+
+
+def _for_a_runner(prompt: Prompt, attempt: Attempt) -> tuple[Header, Payload]:
+    type = prompt.tensor.type
+    described = {
+        "rules": prompt.decoding.for_a_runner(),
+        "shape": type.shape,
+        "dtype": type.dtype.numpy_name,
+        "most": prompt.max_new_tokens,
+        "lead": prompt.lead,
+        "reference_tokens": prompt.reference_tokens,
+    }
+    return described, bytes_of([(prompt.tensor, type.dtype)], attempt)[0]
 
 
 def bytes_of(wanted: Sequence[tuple[Tensor, DType]], attempt: Attempt) -> list[Payload]:

@@ -14,10 +14,11 @@ from ireefleet_jobs.tensors.sources import Tensor
 from ireefleet_jobs.tensors.types import DTYPES, Array, TensorType
 from ireefleet_workers.frontends import Conversion, Converted, Reference, Source
 from ireefleet_workers.frontends.hf.examples import example_inputs
+from ireefleet_workers.frontends.hf.generator import GeneratingReference, GeneratorExport
 from ireefleet_workers.frontends.hf.loading import TensorsOnly, load_model, require_stored_weights
 from ireefleet_workers.frontends.torch import Torch, TorchReference, to_tensor
 from ireefleet_workers.frontends.torch.exporting import export
-from ireefleet_workers.frontends.torch.lowering import paths_in
+from ireefleet_workers.frontends.torch.lowering import lower, paths_in
 from ireefleet_workers.runner.wire import RefusedError
 
 
@@ -29,6 +30,7 @@ class HuggingFace(Torch):
 
     def __init__(self) -> None:
         self._latest: tuple[Path, TensorsOnly, Any] | None = None
+        self._latest_generator: tuple[Path, GeneratorExport] | None = None
 
     def preload(self) -> None:
         super().preload()
@@ -43,6 +45,8 @@ class HuggingFace(Torch):
         return super().program(source) if source.path.is_file() else self._exported(source)[1]
 
     def signatures(self, source: Source) -> list[Function]:
+        if source.model.generator:
+            return self.generator(source).functions()
         (function,) = super().signatures(source)
         if source.path.is_file():
             return [function]
@@ -62,23 +66,58 @@ class HuggingFace(Torch):
     def convert(self, conversion: Conversion) -> Converted:
         if conversion.source.path.is_file():
             return super().convert(conversion)
+        if conversion.source.model.generator:
+            return self._convert_generator(conversion)
         module, _ = self._exported(conversion.source)
         try:
             made = super().convert(conversion)
         finally:
             self._latest = None
-        steps = [f"{type(module.model).__name__} in f32, without a cache", *made.steps]
+        dtype = conversion.source.model.dtype
+        steps = [f"{type(module.model).__name__} in {dtype}, without a cache", *made.steps]
         return replace(made, steps=steps, warnings=[*module.warnings, *made.warnings])
 
     def load(self, source: Source) -> Reference:
         if source.path.is_file():
             return super().load(source)
-        return HubReference(load_model(source.path, source.model.task))
+        return HubReference(load_model(source.path, source.model.task, source.model.dtype))
+
+    def load_to_check(self, source: Source) -> Reference:
+        model = source.model
+        if model.generator:
+            return GeneratingReference(source)
+        if model.dtype == "f32":
+            return self.load(source)
+        reference = HubReference(load_model(source.path, model.task))
+        reference.at_half_precision = model.dtype, self.load(source)
+        return reference
+
+    def generator(self, source: Source) -> GeneratorExport:
+        """Load and check a model that generates, once for all the stages of an import."""
+        if self._latest_generator is None or self._latest_generator[0] != source.path:
+            self._latest_generator = None  # Its memory is needed.
+            self._latest_generator = source.path, GeneratorExport(source)
+        return self._latest_generator[1]
+
+    def _convert_generator(self, conversion: Conversion) -> Converted:
+        export = self.generator(conversion.source)
+        self._latest_generator = None
+        conversion.note_dialect(".fx.txt", "\n".join(map(str, export.programs.values())))
+        made = lower(export.programs, conversion, archive_from=self.archive_from)
+        name, dtype = type(export.module.model).__name__, conversion.source.model.dtype
+        steps = [f"{name} in {dtype}, with a cache of {export.decoding.cache_length:,} tokens"]
+        steps += ["weights tiled for a CPU"] if export.is_tiled else []
+        return replace(
+            made,
+            steps=[*steps, *made.steps],
+            warnings=[*export.warnings, *made.warnings],
+            decoding=export.decoding,
+        )
 
     def _exported(self, source: Source) -> tuple[TensorsOnly, Any]:
         """Export the model, once for all the stages of an import."""
         if self._latest is None or self._latest[0] != source.path:
-            module = load_model(source.path, source.model.task)
+            module = load_model(source.path, source.model.task, source.model.dtype)
             calls = _calls_of(module, source)
             dynamic = source.model.dynamic
             dynamic = _batch_and_sequence(calls[0]) if dynamic is True else dynamic

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from ireefleet_jobs.base.errors import suggest
 from ireefleet_jobs.base.text import counted, shorten
 from ireefleet_jobs.spec.frontends import HUB_CONFIG
 from ireefleet_jobs.spec.samples import ModelTask
+from ireefleet_jobs.tensors.types import DTYPES
 from ireefleet_workers.frontends.hf.tasks import auto_class_for, task_of
 from ireefleet_workers.runner.wire import BrokenInstallationError, RefusedError
 
@@ -29,10 +31,14 @@ class _Loaded(NamedTuple):
 
 
 class TensorsOnly(torch.nn.Module):  # type: ignore[misc]
-    """Takes and gives a dictionary of tensors, and keeps no cache of earlier tokens."""
+    """Takes and gives a dictionary of tensors, and keeps no cache of earlier tokens.
 
-    def __init__(self, loaded: _Loaded) -> None:
+    Its floats enter and leave as f32, whatever the model computes in.
+    """
+
+    def __init__(self, loaded: _Loaded, dtype: Any) -> None:
         super().__init__()
+        self.dtype = dtype
         self.model = loaded.model
         self.missing = loaded.missing
         self._unused = loaded.unused
@@ -73,20 +79,35 @@ class TensorsOnly(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
         options = {"use_cache": False} if "use_cache" in self._parameter_names else {}
+        if self.dtype != torch.float32:
+            inputs = with_floats_as(self.dtype, inputs)
         results = self.model(**inputs, **options, return_dict=True)
-        return {
+        tensors = {
             name: value
             for name, value in results.items()
             if all(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(value))
         }
+        return tensors if self.dtype == torch.float32 else with_floats_as(torch.float32, tensors)
 
 
-def load_model(folder: Path, task: ModelTask | None) -> TensorsOnly:
-    """Load it as the class that its weights were saved from, or else as that of a stated task."""
+def with_floats_as(dtype: Any, tensors: T) -> T:
+    converted: T = pytree.tree_map(lambda t: t.to(dtype) if t.is_floating_point() else t, tensors)
+    return converted
+
+
+def load_model(
+    folder: Path, task: ModelTask | None, dtype: str = "f32", attention: str | None = "eager"
+) -> TensorsOnly:
+    """Load it as the class that its weights were saved from, or else as that of a stated task.
+
+    With an `attention` of None, transformers chooses its fastest, which may not export.
+    """
+    torch_dtype = getattr(torch, DTYPES[dtype].numpy_name)
+    load_as = partial(_load_as, folder=folder, dtype=torch_dtype, attention=attention)
     named = class_of(folder)
     if task and task is not task_of(named):
         named = auto_class_for(task)
-    loaded = _load_as(named or transformers.AutoModel, folder)
+    loaded = load_as(named or transformers.AutoModel)
     if not named and loaded.unused:
         raise RefusedError(
             f"{HUB_CONFIG} names no class that transformers has, and {type(loaded.model).__name__} "
@@ -101,13 +122,13 @@ def load_model(folder: Path, task: ModelTask | None) -> TensorsOnly:
         and type(loaded.model.config) in transformers.MODEL_MAPPING
     ):
         # Models for embeddings often keep the name of a class whose head they have dropped.
-        headless = _load_as(transformers.AutoModel, folder)
+        headless = load_as(transformers.AutoModel)
         if not headless.missing and not headless.unused:
             loaded = headless
     for config in (each.config for each in loaded.model.modules() if hasattr(each, "config")):
         if getattr(config, "use_cache", False):
             config.use_cache = False
-    return TensorsOnly(loaded)
+    return TensorsOnly(loaded, torch_dtype)
 
 
 def require_stored_weights(module: TensorsOnly, program: Any) -> None:
@@ -128,13 +149,13 @@ def require_stored_weights(module: TensorsOnly, program: Any) -> None:
         )
 
 
-def _load_as(kind: Any, folder: Path) -> _Loaded:
+def _load_as(kind: Any, folder: Path, dtype: Any, attention: str | None) -> _Loaded:
     try:
         torch.manual_seed(0)  # The import and the reference must fill in the same missing weights.
         model, report = kind.from_pretrained(
             folder,
-            dtype=torch.float32,
-            attn_implementation="eager",
+            dtype=dtype,
+            attn_implementation=attention,
             local_files_only=True,
             trust_remote_code=False,
             weights_only=True,

@@ -2,7 +2,7 @@
 
 import inspect
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,8 @@ import numpy as np
 import transformers
 
 from ireefleet_jobs.base.errors import InputError
+from ireefleet_jobs.protocol.prompts import PROMPT
+from ireefleet_jobs.protocol.samples import PromptLimits
 from ireefleet_jobs.resolve.job import Sample
 from ireefleet_jobs.spec.frontends import HUB_CONFIG
 from ireefleet_jobs.spec.samples import ModelTask, is_tokenizer_file
@@ -49,7 +51,7 @@ class Preprocessor:
     def task(self) -> ModelTask | None:
         """Give the task, if its outputs can be put in words."""
         task = self._stated_task or task_of(self._model_class)
-        if self._stated_task is None and task and getattr(self.config, "is_encoder_decoder", False):
+        if self._stated_task is None and task and self._has_encoder:
             task = None if task is ModelTask.FILL_MASK else task
         return None if task is ModelTask.FEATURE_EXTRACTION else task
 
@@ -79,19 +81,57 @@ class Preprocessor:
             if sample.text:
                 self._add_tokens(made, sample, _fixed_length(inputs or ()))
         if sample.audio:
-            rate = self._extractor.sampling_rate
-            sound = _read_sound(contents[sample.audio], rate)
-            made.arrays |= _as_arrays(
-                self._extractor(sound, sampling_rate=rate, return_tensors="np")
-            )
-        if getattr(self.config, "is_encoder_decoder", False) and not self.task:
+            self._add_sound(made, contents[sample.audio])
+        if self._has_encoder and not self.task:
             made.arrays["decoder_input_ids"] = decoder_tokens(self.config)
         made.arrays = self._taken(made.arrays) if inputs is None else _fitted(made.arrays, inputs)
         return made
 
+    def prompt_of(self, sample: Sample, files: Sequence[bytes]) -> Tensors:
+        """Prepare a sample for a model that generates, as one tensor. No prompt is ever cut."""
+        made = Tensors()
+        if len(sample.files) + bool(sample.text) != 1 or (files and not self._has_encoder):
+            raise InputError(
+                "a model generates from one text, or with an encoder from one sound or picture. "
+                "Give just that, or check a single pass with --text."
+            )
+        if sample.audio:
+            self._add_sound(made, files[0])
+        elif sample.image:
+            made.arrays |= _as_arrays(
+                self._image_processor(_read_image(files[0]), return_tensors="pt")
+            )
+        elif self._has_encoder and (self._takes_sound or has_processor(self._folder)):
+            raise InputError("this model's encoder takes no text. Give --audio or --image.")
+        else:
+            made.arrays["tokens"] = self._tokens_of_a_prompt(sample.text or "")
+        return Tensors({PROMPT: next(iter(made.arrays.values()))}, made.warnings)
+
+    @property
+    def prompt_limits(self) -> PromptLimits:
+        def positions(config: Any, own_key: str) -> int | None:
+            stated = getattr(config, own_key, None) or getattr(config, "max_position_embeddings", 0)
+            return int(stated) if stated and stated > 0 else None
+
+        return PromptLimits(
+            has_encoder=self._has_encoder,
+            most_positions=positions(
+                self.config.get_text_config(decoder=True), "max_target_positions"
+            ),
+            most_source_tokens=positions(self.config, "max_source_positions"),
+        )
+
+    def text_of(self, tokens: Iterable[int]) -> str:
+        """Write generated tokens as text, without such special ones as the end token."""
+        return str(self.tokenizer.decode([int(each) for each in tokens], skip_special_tokens=True))
+
     def encode(self, text: str, context: str | None, length: int, **options: Any) -> Any:
         """Tokenize a text, and cut it to a length."""
         return self.tokenizer(text, context, truncation=True, max_length=length, **options)
+
+    @property
+    def _has_encoder(self) -> bool:
+        return bool(getattr(self.config, "is_encoder_decoder", False))
 
     @cached_property
     def _model_class(self) -> Any:
@@ -134,6 +174,35 @@ class Preprocessor:
                 f"transformers cannot load the preprocessor with {kind.__name__}: {said} Name "
                 "another with --preprocessor."
             ) from None
+
+    def _add_sound(self, made: Tensors, content: bytes) -> None:
+        rate = self._extractor.sampling_rate
+        sound = _read_sound(content, rate)
+        if len(sound) > (most := getattr(self._extractor, "n_samples", len(sound))):
+            made.warnings.append(
+                f"Its sound was cut to the {most / rate:g} s that the model takes."
+            )
+        made.arrays |= _as_arrays(self._extractor(sound, sampling_rate=rate, return_tensors="np"))
+
+    def _tokens_of_a_prompt(self, text: str) -> Array:
+        tokenizer = self.tokenizer
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            encoded = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_dict=True
+            )
+        else:
+            encoded = tokenizer(text, verbose=False)
+        tokens = np.array(encoded["input_ids"], np.int64)
+        if not tokens.size:
+            raise InputError("the tokenizer makes no token of it. Write another prompt.")
+        known = getattr(self.config.get_text_config(), "vocab_size", None)
+        if known and tokens.max() >= known:
+            raise InputError(
+                f"it has token {tokens.max()}, and the model knows only {known:,}. Name the "
+                "--preprocessor that fits the model."
+            )
+        return tokens
 
     def _add_tokens(self, made: Tensors, sample: Sample, fixed_length: int | None) -> None:
         assert sample.text

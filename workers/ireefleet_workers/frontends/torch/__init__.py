@@ -60,7 +60,7 @@ class Torch(Frontend):
     def convert(self, conversion: Conversion) -> Converted:
         program = self.program(conversion.source)
         conversion.note_dialect(".fx.txt", str(program))
-        return lower(program, conversion, archive_from=self.archive_from)
+        return lower({"main": program}, conversion, archive_from=self.archive_from)
 
     def load(self, source: Source) -> Reference:
         program = read_program(source)
@@ -85,6 +85,13 @@ class TorchReference(Reference):
     def prepare(self, function: Function, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         tensors = [to_tensor(each) for each in inputs]
         return lambda: list(map(as_array, self._outputs(function, tensors)))
+
+    def call_in_place(self, function: Function, inputs: Sequence[Array]) -> list[Array]:
+        tensors = [to_tensor(each) for each in inputs]
+        outputs = list(map(as_array, self._outputs(function, tensors)))
+        for array, tensor in zip(inputs, tensors, strict=True):
+            array[...] = as_array(tensor)
+        return outputs
 
     def look_inside(
         self, function: Function, inputs: Sequence[Array], replaces_nans: bool

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -105,9 +106,12 @@ def _sizes(value: Any, program: Any) -> tuple[AllowedSizes, ...]:
     return tuple(map(along, value.shape))
 
 
-def lower(program: Any, conversion: Conversion, *, archive_from: int) -> Converted:
-    """Weights of `archive_from` bytes or more in all go to a parameter archive."""
-    if _trains_batch_norm(program):
+def lower(programs: Mapping[str, Any], conversion: Conversion, *, archive_from: int) -> Converted:
+    """Write programs as the functions of one module, which share their weights.
+
+    Weights of `archive_from` bytes or more in all go to a parameter archive.
+    """
+    if any(map(_trains_batch_norm, programs.values())):
         raise RefusedError(
             "The program has a BatchNorm in training mode, which IREE cannot compile. "
             "Call model.eval(), and export it again.",
@@ -118,13 +122,16 @@ def lower(program: Any, conversion: Conversion, *, archive_from: int) -> Convert
             f"PyTorch cannot write {lacking[0]} as simpler operations.",
             cause=f"no lowering for {lacking[0]}",
         )
-    forget_derived_ranges(program)
+    for program in programs.values():
+        forget_derived_ranges(program)
+    model = conversion.source.model
+    write = partial(_write, programs, may_change_inputs=model.has_buffers or bool(model.generator))
     path, archive = (conversion.out / f"{conversion.source.stem}.{s}" for s in ("mlir", "irpa"))
-    has_archive = _archive_weights(program, archive, archive_from)
+    has_archive = _archive_weights(programs.values(), archive, archive_from)
     decomposed = set(conversion.decompose)
     for _ in range(_MOST_ROUNDS):
         # An operation that IREE does not even know needs no failed compile to show it.
-        unknown = {op for op in _write(program, decomposed, path) if _decompositions([op])}
+        unknown = {op for op in write(decomposed, path) if _decompositions([op])}
         if unknown <= decomposed:
             break
         decomposed |= unknown
@@ -141,22 +148,29 @@ def lower(program: Any, conversion: Conversion, *, archive_from: int) -> Convert
     return Converted(path, steps, archive if has_archive else None, warnings)
 
 
-def _write(program: Any, decomposed: Iterable[str], path: Path) -> set[str]:
-    """Write a program's MLIR, and give its operations that IREE's dialect for PyTorch lacks."""
+def _write(
+    programs: Mapping[str, Any], decomposed: Iterable[str], path: Path, *, may_change_inputs: bool
+) -> set[str]:
+    """Write the MLIR, and give its operations that IREE's dialect for PyTorch lacks."""
     from iree.turbine import aot
 
     # Decomposing is what removes in-place operations, as in a residual block. With torch's
     # whole table it also yields operations that IREE cannot compile, so take just these.
-    program = program.run_decompositions(_decompositions([*_NORMS, *_OPERATORS, *decomposed]))
-    if changed := list(program.graph_signature.user_inputs_to_mutate.values()):
-        raise RefusedError(
-            f"The program changes its input {changed[0]} in place, which cannot be checked. "
-            "Clone that input first, and export it again.",
-            cause="an input is changed in place",
-        )
-    _drop_constants(program)
+    table = _decompositions([*_NORMS, *_OPERATORS, *decomposed])
+    functions = aot.FxPrograms()
+    for name, original in programs.items():
+        functions.programs[name] = program = original.run_decompositions(table)
+        changed = list(program.graph_signature.user_inputs_to_mutate.values())
+        if changed and not may_change_inputs:
+            raise RefusedError(
+                f"The program changes its input {changed[0]} in place, which cannot be checked. "
+                "Clone that input first, and export it again. If later calls are to see the "
+                "change, pass one of the case's `buffers`.",
+                cause="an input is changed in place",
+            )
+        _drop_constants(program)
     # Turbine, not IREE's own FX importer, which freezes a buffer that the program changes.
-    aot.export(program).save_mlir(path)
+    aot.export(functions.programs.get("main") or functions).save_mlir(path)
     unknown: set[str] = set()
     with path.open(encoding="utf-8") as file:
         while (line := file.readline(1 << 16)) and not line.startswith("{-#"):  # Weights follow.
@@ -198,12 +212,14 @@ def _drop_constants(program: Any) -> None:
     program.graph_module.recompile()
 
 
-def _archive_weights(program: Any, archive: Path, archive_from: int) -> bool:
+def _archive_weights(programs: Iterable[Any], archive: Path, archive_from: int) -> bool:
     from iree.turbine import aot
 
-    specs = program.graph_signature.input_specs
     named = (
-        (s.target, program.state_dict[s.target]) for s in specs if s.kind == InputKind.PARAMETER
+        (spec.target, program.state_dict[spec.target])
+        for program in programs
+        for spec in program.graph_signature.input_specs
+        if spec.kind == InputKind.PARAMETER
     )
     large = {id(each): (name, each) for name, each in named if each.numel() >= _FEWEST_ARCHIVED}
     if sum(each.nbytes for _, each in large.values()) < archive_from:
