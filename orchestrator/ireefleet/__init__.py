@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         AttemptLog,
         CompileCost,
         FailureGroup,
+        Generation,
         JobState,
         JobSummary,
         ModelAnswer,
@@ -67,20 +68,21 @@ if TYPE_CHECKING:
         Reference,
         Target,
     )
-    from ireefleet_jobs.spec.tensors import Formula, Random
+    from ireefleet_jobs.spec.tensors import Buffer, EarlierOutput, Formula, Random
     from ireefleet_jobs.tensors.comparison import Metrics
 
 __all__ = [  # noqa: RUF022
     "Fleet", "JobHandle", "CompiledModule",
     # What is submitted.
     "JobSpec", "Program", "Case", "Call", "Target", "Limits", "Benchmark", "Random", "Formula",
-    "Accept", "Reference",
+    "EarlierOutput", "Buffer", "Accept", "Reference",
     # What comes back.
     "Report", "Result", "Output", "Outcome", "Step", "Trend", "FailureGroup", "CompileCost",
     "RunCost", "Timing", "Comparison", "Speed", "Series", "Point", "Bisection", "Trial",
     "JobState", "JobSummary", "Progress", "AttemptLog", "Span", "ArtifactRecord", "Fault", "Owner",
     "Explanations", "Explanation", "Culprit", "Drift", "Metrics", "ModelAnswer", "SampleSummary",
     "Diff", "Change", "ChangeKind", "Difference", "Gate", "CaseHistory", "CaseRun", "Onset",
+    "Generation",
     # The fleet itself.
     "Webhook",
     "Device", "DeviceStatus", "Health", "Node", "RegisteredToolchain", "Collected", "Role", "User",

@@ -69,6 +69,8 @@ class Explanation(Value):
     """How many more results have that cause."""
     message: str = ""
     """What was found, or why nothing was."""
+    step: str = ""
+    """Of a program that generates text: the call, or the function, that this is about."""
     culprits: list[Culprit] = []
     drift: list[Drift] = []
     tolerance: dict[str, float] = {}
@@ -176,6 +178,8 @@ def size_of(explanation: Explanation) -> str:
 
 
 def _findings(explanation: Explanation) -> Iterator[str]:
+    if explanation.step:
+        yield f"In {explanation.step}:"
     if explanation.message:
         yield explanation.message
     for culprit in explanation.culprits[:_MOST_CULPRITS]:

@@ -7,20 +7,26 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ireefleet.base.saving import has_content, is_stream, replacing, write
 from ireefleet_jobs.base.errors import InputError, RequestError, suggest
 from ireefleet_jobs.base.text import counted
+from ireefleet_jobs.iree.backends import CompileTarget
 from ireefleet_jobs.protocol.calls import encode_array
 from ireefleet_jobs.protocol.records import BuiltModule
 from ireefleet_jobs.results.report import Result
+from ireefleet_jobs.spec.job_spec import Case, Target
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import TensorType, as_array, raw_bytes
 from ireefleet_workers.runner.wire import Header
+
+if TYPE_CHECKING:
+    from ireefleet.client.generating import TextGenerator
 
 
 class CompiledModule:
@@ -44,9 +50,12 @@ class CompiledModule:
             path = self._folder / "weights.irpa"
             download(archive.digest, path)
             self._archives.append({"scope": archive.scope, "path": str(path), "format": "irpa"})
+        (self._folder / "preprocessor").mkdir()
+        for name, digest in module.preprocessor.items():
+            download(digest, self._folder / "preprocessor" / name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(self.functions) != 1:
+        if len(self.functions) != 1 and not self._module.decoding:
             raise RequestError(f"Say which function to call. {suggest('', self.functions)}")
         return self[next(iter(self.functions))](*args, **kwargs)
 
@@ -64,6 +73,26 @@ class CompiledModule:
     def __repr__(self) -> str:
         pinned = ", pinned to those sizes" if self.result.pinned_to else ""
         return f"<CompiledModule {'; '.join(map(str, self.functions.values()))}{pinned}>"
+
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        audio: str | os.PathLike[str] | None = None,
+        image: str | os.PathLike[str] | None = None,
+        max_new_tokens: int | None = None,
+    ) -> str:
+        """Give the text that a module which generates writes from a prompt, a sound or a picture.
+
+        It takes the likeliest token each time, up to the model's end token or `max_new_tokens`,
+        which by default is 32, or 120 for a file. See docs/generating.md.
+        """
+        if not self._module.decoding:
+            raise RequestError('It does not generate text. Compile it with task="text-generation".')
+        case = Case.of(
+            {"prompt": prompt, "audio": audio, "image": image, "max_new_tokens": max_new_tokens}
+        )
+        return self._generator.generate(case)
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write the module, and the archive of its weights if it has one, and give those paths.
@@ -114,9 +143,18 @@ class CompiledModule:
                 f"device that is here, and with the IREE that is installed here.\n{error}"
             ) from None
 
+    @cached_property
+    def _generator(self) -> "TextGenerator":
+        from ireefleet.client.generating import TextGenerator
+
+        assert self._module.decoding
+        return TextGenerator(self._loaded, self._module, self._folder / "preprocessor")
+
     def _call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         from ireefleet_workers.attempts.tensors import output_array
 
+        if self._module.decoding:
+            raise RequestError("Its functions share a cache on the device. Call `generate`.")
         if function.defect:
             raise RequestError(function.defect)
         try:
@@ -131,6 +169,18 @@ class CompiledModule:
         declared = (*function.outputs, *[Argument()] * len(described))
         outputs = [output_array(each, buffers, declared[i]) for i, each in enumerate(described)]
         return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+
+
+def for_this_cpu(target: Target) -> Target:
+    """Aim a target that leaves its CPU open at this one. Generic code generates far slower."""
+    from ireefleet_workers.machine.probe import host_cpu
+
+    wanted = CompileTarget.of(target.device, target.arch, target.flags, stock=target.stock)
+    if wanted.arch or not wanted.is_ours_to_tune or not find_spec("iree.compiler"):
+        return target
+    cpu = host_cpu()
+    flags = wanted.backend.arch_flags(cpu.arch, cpu, target.flags)
+    return target.replace(flags=(*target.flags, *flags))
 
 
 def _in_order(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ireefleet.base.processes import HeadStart
 from ireefleet.base.saving import replacing, replacing_archive, save_archive
 from ireefleet.base.settings import Settings
-from ireefleet.client.compiled import CompiledModule
+from ireefleet.client.compiled import CompiledModule, for_this_cpu
 from ireefleet.client.connection import Connection, Transport
 from ireefleet.client.handle import JobHandle
 from ireefleet.client.verifying import program_of, require_passed, with_default_inputs
@@ -212,11 +212,16 @@ class Fleet:
         `model` is any source of a `Program`, and `program` has that class's other keys. `inputs`
         are examples, for a model that must be traced. The target is the CPU, unless pytest's
         `--fleet-target` names another. A failure raises `JobFailedError`.
+
+        With `task="text-generation"`, the module can `generate`. It is then built for this
+        machine's own CPU, unless the target has an `arch`.
         """
         chosen = self._target_or_default(target)
         if chosen.sweep or program.get("parameters"):
             raise RequestError("`compile` takes neither `sweep` nor `parameters`. Use `submit`.")
         stated = program_of(model, {"inputs": inputs, **program})
+        if stated.asks_to_generate or any(case.audio for case in stated.case):
+            chosen = for_this_cpu(chosen)
         with self.holding():
             report = self._run(stated, chosen.replace(run=False)).raise_for_status()
             (result,) = report.results

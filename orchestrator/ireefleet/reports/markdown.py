@@ -48,12 +48,18 @@ def markdown(report: Report) -> str:
         *table(
             "Timing",
             ("Case", "Median", "Compared"),
-            [(r.label, time_of(r.timing), comparison_of(r)) for r in results if r.timing],
+            [_timing_row(part) for result in results for part in result.timed_parts],
         ),
         *_samples(report),
         *table("Modules", modules.HEADINGS, modules.module_rows(results), _MOST_MODULES),
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _timing_row(result: Result) -> tuple[str, str, str]:
+    assert result.timing
+    label = ", ".join(filter(None, (result.label, result.timing.part)))
+    return label, time_of(result.timing), comparison_of(result)
 
 
 def _summary(report: Report) -> list[str]:

@@ -15,15 +15,21 @@ _OF_A_TIMING = ("median_ms", "ci_low_ms", "ci_high_ms", "reference_ms", "speedup
 _LAST = ("owner", "code", "is_flaky", "emulated", "build", "pinned_to")
 _OF_A_MODULE = ("size", "peak_memory", "load_ms")
 _OF_AN_ANSWER = ("answer", "expected_answer")
+_OF_A_GENERATION = (
+    "tokens",
+    "agreement",
+    "first_difference",
+    "first_token_ms",
+    "tokens_per_second",
+)
 
 
 def csv_table(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     comparison = ("compared", "ratio", "is_unlike")
-    writer.writerow(
-        (*_OF_A_RESULT, *_OF_A_TIMING, *comparison, *_LAST, *_OF_A_MODULE, *_OF_AN_ANSWER)
-    )
+    further = (*_LAST, *_OF_A_MODULE, *_OF_AN_ANSWER, *_OF_A_GENERATION)
+    writer.writerow((*_OF_A_RESULT, *_OF_A_TIMING, *comparison, *further))
     for result in report.results:
         timing = (getattr(result.timing, key, None) for key in _OF_A_TIMING)
         compared = (
@@ -33,7 +39,9 @@ def csv_table(report: Report) -> str:
             [_cell(getattr(result, key)) for key in keys] for keys in (_OF_A_RESULT, _LAST)
         )
         answer = (_cell(getattr(result.answer, side, None)) for side in ("got", "expected"))
-        writer.writerow((*first, *timing, *compared, *last, *ModuleCosts.of([result]), *answer))
+        generation = (getattr(result.generation, key, None) for key in _OF_A_GENERATION)
+        costs = ModuleCosts.of([result])
+        writer.writerow((*first, *timing, *compared, *last, *costs, *answer, *generation))
     return text.getvalue()
 
 

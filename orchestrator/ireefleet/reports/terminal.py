@@ -7,6 +7,7 @@ from ireefleet.reports.modules import module_rows
 from ireefleet.reports.printing import ByStream, Line, Rendered, TextTable
 from ireefleet.reports.wording import (
     answer_of,
+    generation_of,
     method_of,
     needs_attention,
     owner_of,
@@ -85,6 +86,7 @@ def _in_full(report: Report, has_a_store: bool) -> Rendered:
     if results:
         yield _results_table(results, results)
     yield from _notes(notable, has_a_store)
+    yield from _generations(results)
     yield from _warnings(results)
     yield from _timing_notes(results)
     yield from _routes(notable[:_MOST_DESCRIBED])
@@ -176,7 +178,7 @@ def _notes(results: Sequence[Result], has_a_store: bool) -> Iterator[Line]:
         if has_a_store and first.step == "import" and first.files and not first.as_expected:
             name, digest = next(iter(first.files.items()))
             yield _indented(f"For {name}: ireefleet fetch {digest}", "dim")
-        for output in first.outputs:
+        for output in () if first.generation else first.outputs:
             kept = f", kept as {output.artifact}" if output.values is None else f"={output.values}"
             yield _indented(f"{output.name} was {output.type}{kept}")
         if has_a_store and not first.as_expected:
@@ -210,7 +212,23 @@ def _is_merely_cancelled(result: Result) -> bool:
 
 
 def _shows_outputs(result: Result) -> bool:
-    return bool(result.outputs) and not result.listed and not result.timing
+    return bool(result.outputs) and not (result.listed or result.timing or result.generation)
+
+
+def _generations(results: Sequence[Result]) -> Iterator[Line]:
+    """Show each text whole. Of many, show those that part from the reference's."""
+    found = [(each, each.generation) for each in results if each.generation]
+    if len(found) > _MOST_NAMED:
+        found = [(each, texts) for each, texts in found if texts.first_difference is not None]
+    for result, texts in found[:_MOST_NOTES]:
+        yield Line()
+        yield Line(f"{result.label} wrote:", "bold")
+        yield _indented(texts.text)
+        if texts.first_difference is not None:
+            yield Line("The reference wrote:", "bold")
+            yield _indented(texts.reference_text)
+        yield from (Line(line, "dim") for line in generation_of(result))
+    yield from _left_out(len(found), "text")
 
 
 def _warnings(results: Sequence[Result]) -> Iterator[Line]:

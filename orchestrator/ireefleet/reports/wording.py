@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ireefleet_jobs.base.faults import Fault, Owner
 from ireefleet_jobs.base.outcomes import FINE, Step, is_failure
-from ireefleet_jobs.base.text import shorten
+from ireefleet_jobs.base.text import counted, shorten
 from ireefleet_jobs.base.units import show_duration, show_size
 from ireefleet_jobs.results.report import (
     CompileCost,
@@ -92,10 +92,35 @@ def answer_of(result: Result) -> str:
     if not result.answer:
         return ""
     got, expected = (
-        shorten(each, 200).replace("\n", "\\n")
+        shorten(each, 50 if result.generation else 200).replace("\n", "\\n")
         for each in (result.answer.got, result.answer.expected)
     )
     return f"{got} (as the reference)" if result.answer.agrees else f"{got} (reference: {expected})"
+
+
+def generation_of(result: Result) -> list[str]:
+    """Word how a generation compares with its reference's, in its tokens and in its speed."""
+    if not (found := result.generation):
+        return []
+    lines = [f"It generated {counted(found.tokens, 'token')}, the same as the reference."]
+    if found.first_difference is not None:
+        lines = [
+            f"It generated {counted(found.tokens, 'token')}, and parts from the reference at token "
+            f"{found.first_difference + 1}. Fed the reference's tokens, it chose the same in "
+            f"{found.agreement:.0%} of the steps."
+        ]
+    for who, first, rate in (
+        ("It", found.first_token_ms, found.tokens_per_second),
+        ("The framework", found.reference_first_token_ms, found.reference_tokens_per_second),
+    ):
+        if first and rate:
+            lines.append(
+                f"{who} takes {show_duration(first / 1e3)} to the first token, and then gives "
+                f"{rate:,.1f} tokens a second."
+            )
+    if found.flags:
+        lines.append(f"For generating, it was built with {' '.join(found.flags)}")
+    return lines
 
 
 def worst_samples(report: Report, summary: SampleSummary) -> list[tuple[str, str, str, str]]:

@@ -1,5 +1,6 @@
 """Gather what a job's tasks say of each of its modules, for those who are to ship it."""
 
+import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.protocol.building import Compiled, CompileRequest, Imported
 from ireefleet_jobs.protocol.records import BuiltModule, PassedCase, TaskRecord, deciding_task
 from ireefleet_jobs.protocol.running import VerifyRequest
-from ireefleet_jobs.resolve.job import Job
+from ireefleet_jobs.resolve.job import Files, Job, JobProgram
 from ireefleet_jobs.results.report import Result, by_module
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.sources import IgnoredOutput, is_buffer
@@ -53,7 +54,14 @@ def _module(store: Store, job: Job, results: Sequence[Result]) -> BuiltModule:
         driver=driver,
         parameters=(*program.parameters, *imports[-1].parameters),
         example=min(_passed_cases(store, results), key=_unhandiness, default=None),
+        decoding=imports[-1].decoding,
+        preprocessor=_tokenizer_of(program),
     )
+
+
+def _tokenizer_of(program: JobProgram) -> Files:
+    files = program.preprocessor.files if program.preprocessor and program.model.generator else {}
+    return {posixpath.basename(name): digest for name, digest in files.items()}
 
 
 def _with_names(built: Function, declared: Sequence[Function]) -> Function:
@@ -91,6 +99,6 @@ def _passed_cases(store: Store, results: Sequence[Result]) -> Iterator[PassedCas
 def _unhandiness(case: PassedCase) -> tuple[bool, int]:
     """Sort the largest of the small cases first, since that shows the most."""
     calls = case.request.execution.calls
-    tensors = (each for call in calls for each in (*call.inputs, *(call.expect or ())))
+    tensors = (each for call in calls for each in (*call.tensors, *(call.expect or ())))
     size = sum(each.type.byte_size for each in tensors if not isinstance(each, IgnoredOutput))
     return size > _HANDY_BYTES, size if size > _HANDY_BYTES else -size

@@ -228,6 +228,11 @@ def _ask_driver(
     return reply.get("devices") or runtime_problem(reply.get("error", "the driver has no device"))
 
 
+def host_cpu() -> Device:
+    """Describe the CPU of this machine, which need not be a node."""
+    return _cpu_devices("", None)[0]
+
+
 def _cpu_devices(node: str, prebuilt: PrebuiltSoftware | None) -> list[Device]:
     host = prebuilt.cpu() if prebuilt else _resolve_cpu("host")
     has = set(host.features)

@@ -39,6 +39,8 @@ def new_tokens(
 
 def require_room(rules: Rules, prompt: Any, most: int) -> None:
     """Raise `ValueError` unless the prompt and all the new tokens fit."""
+    if most < 1:
+        raise ValueError("max_new_tokens must be at least 1.")
     if not prompt.size:
         raise ValueError("The prompt is empty. Write something.")
     if prompt.size > rules["source_length"] > 0:

@@ -13,6 +13,7 @@ from ireefleet_jobs.results.explanation import ExplainSettings, Explanation, Exp
 from ireefleet_jobs.results.report import Conclusion
 from ireefleet_jobs.workflows.explain.failed_result import FailedResult, choose_failures
 from ireefleet_jobs.workflows.explain.failures import explain_failure
+from ireefleet_jobs.workflows.explain.generation import explain_generation
 from ireefleet_jobs.workflows.explain.search import Search
 from ireefleet_jobs.workflows.explain.wrong_numbers import explain_wrong_numbers
 from ireefleet_jobs.workflows.workflow import Workflow, WorkflowInputs
@@ -80,10 +81,12 @@ def _explain(search: Search) -> Flow[None]:
         if search.failed.obstacle:
             raise FlowError(search.failed.obstacle)
         yield from search.start()
-        if search.failed.has_wrong_numbers:
-            yield from explain_wrong_numbers(search)
+        if search.failed.program.model.generator:
+            yield from explain_generation(search)
         else:
-            yield from explain_failure(search)
+            yield from search.outline()
+            is_wrong = search.failed.has_wrong_numbers
+            yield from (explain_wrong_numbers if is_wrong else explain_failure)(search)
     except FlowError as end:
         if search.explanation.culprits:
             yield from search.note(str(end))

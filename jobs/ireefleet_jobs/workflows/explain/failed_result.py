@@ -6,6 +6,7 @@ from ireefleet_jobs.base.errors import NotFoundError, RequestError
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import FINE, Outcome, Step, is_failure
 from ireefleet_jobs.base.value import Digest, Value
+from ireefleet_jobs.planning.flow import FlowError
 from ireefleet_jobs.protocol.building import CompileRequest, Imported, ImportRequest
 from ireefleet_jobs.protocol.calls import BoundCall
 from ireefleet_jobs.protocol.graphs import DiagnosticPlace
@@ -14,9 +15,10 @@ from ireefleet_jobs.protocol.running import VerifyRequest
 from ireefleet_jobs.resolve.job import Job, JobProgram, JobTarget, Model
 from ireefleet_jobs.results.causes import group_failures
 from ireefleet_jobs.results.explanation import ExplainSettings, Explanation
-from ireefleet_jobs.results.report import Report, Result
+from ireefleet_jobs.results.report import Report, Result, as_stored
 from ireefleet_jobs.spec.frontends import FRONTENDS
 from ireefleet_jobs.tensors.judging import FAILED_ASSERTION
+from ireefleet_jobs.tensors.sources import CallInput, NamedBuffer, PassedOutput, Tensor
 from ireefleet_jobs.workflows.workflow import StoredResults
 
 FILES_ARE_GONE = "`gc` has removed files that it needs. Run its job again, and explain that."
@@ -26,6 +28,12 @@ _NOT_IREES_STEPS = {
     Step.REFERENCE: "The model's own framework failed on it",
     Step.BENCHMARK: "It verified, and failed only while it was timed",
 }
+
+
+class SearchedStep(Value):
+    function: str
+    call: BoundCall | None = None
+    """With the buffers as the reference had them before it. None if nothing ran."""
 
 
 class FailedResult(Value):
@@ -44,6 +52,8 @@ class FailedResult(Value):
     """It compiled only with its sizes pinned."""
     obstacle: str = ""
     """Why it cannot be explained."""
+    step: SearchedStep | None = None
+    """Of a program that generates: the step that is being searched, in place of the failed call."""
 
     @staticmethod
     def of(result: Result, others: int, job: Job, work: dict[int, TaskRecord]) -> "FailedResult":
@@ -98,11 +108,36 @@ class FailedResult(Value):
 
     @property
     def call(self) -> BoundCall | None:
+        if self.step:
+            return self.step.call
         return self.verify.execution.calls[self.call_index] if self.verify else None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """Give the call's inputs. One that an earlier call gave is as that call really gave it."""
+        inputs = list(map(self._value_of, self.call.inputs if self.call else ()))
+        if None in inputs:
+            raise FlowError(
+                f"Call {self.call_index + 1} needs what earlier calls left on the device, which "
+                "is not traced. Give it a case of its own, with those tensors as its inputs."
+            )
+        return [each for each in inputs if each]
+
+    def _value_of(self, given: CallInput) -> Tensor | None:
+        assert self.verify
+        if isinstance(given, PassedOutput):
+            kept = as_stored(each for each in self.result.outputs if each.call == given.call)
+            return kept[given.output] if given.output < len(kept) else None
+        if isinstance(given, NamedBuffer):
+            earlier = self.verify.execution.calls[: self.call_index]
+            return None if any(given in call.inputs for call in earlier) else given.initial
+        return given
 
     @property
     def function(self) -> str:
         """Name the failed function as the compiler's input does, or nothing if none was called."""
+        if self.step:
+            return self.step.function
         return self.verify.execution.built[self.call_index].name if self.verify else ""
 
     @property

@@ -136,7 +136,7 @@ def _on_plain_target(
     all_flags = CompileTarget.of(kind, arch, (*kept, *flags)).compiler_flags(None)
     setup = TrialSettings(all_flags, kind, failed.program.limits)
     run = yield from search.trials.run(
-        failed.program.model, failed.call.inputs, setup, name, function=failed.function
+        failed.program.model, failed.inputs, setup, name, function=failed.function
     )
     return None if run.failure else (Reference(name, setup), run.outputs)
 
@@ -150,8 +150,6 @@ class PartJudge:
     def tolerance(self) -> Tolerance:
         """Give each type's default tolerance, or the case's `rtol` if that is looser. The case's
         `atol` suits its outputs alone, and a tighter `rtol` would blame mere rounding.
-
-        Its `atol` suits its outputs alone, and a tighter `rtol` would blame mere rounding.
         """
         verify, call = self.search.failed.verify, self.search.failed.call
         assert verify and call

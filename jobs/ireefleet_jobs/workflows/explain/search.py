@@ -247,6 +247,10 @@ class Search:
         if isinstance(context, tuple):
             raise FlowError(f"The search cannot start. {context[1].message}")
         self.trials = TrialRunner(failed, context, self.compiles)
+
+    def outline(self) -> Flow[None]:
+        """Read the failed function as a graph, and learn its inputs."""
+        failed, context = self.failed, self.trials.context
         request = OutlineRequest(
             software=context.toolchain | context.framework,
             model=failed.program.model,
@@ -257,12 +261,13 @@ class Search:
         if outlined.failure:
             raise FlowError(f"It cannot be taken apart. {outlined.failure.message}")
         self.planner, self.suspect = CutPlanner(outlined.graph), outlined.suspect
+        self.values = {}
         if not (count := len(self.planner.candidates)):
             raise FlowError("It has no operation that could be tried by itself.")
         if failed.call:
             if len(failed.call.inputs) != len(outlined.graph.inputs):
                 raise FlowError("It cannot be taken apart, since it takes tuples.")
-            self.learn(outlined.graph.inputs, failed.call.inputs)
+            self.learn(outlined.graph.inputs, failed.inputs)
         yield from self.update(ops_before=count, ops_after=count)
 
     @property

@@ -41,8 +41,16 @@ _ROOM = 2
 
 def explain_wrong_numbers(search: Search) -> Flow[None]:
     judge = PartJudge(search, (yield from _traced_reference(search)))
-    if not ((yield from _each_alone(judge)) or (yield from _neighbours(judge))):
-        yield from _as_a_whole(judge)
+    if not ((yield from finds_wrong_operations(judge)) or (yield from explains_as_a_whole(judge))):
+        raise FlowError(
+            "Each operation is right, and the error is more than rounding explains, but it does "
+            "not come back when the program is written out anew. It may come and go."
+        )
+
+
+def finds_wrong_operations(judge: PartJudge) -> Flow[bool]:
+    """Blame the operations that are wrong alone or with their neighbours, if there are any."""
+    return (yield from _each_alone(judge)) or (yield from _neighbours(judge))
 
 
 def _traced_reference(search: Search) -> Flow[Reference]:
@@ -119,16 +127,12 @@ def _neighbours(judge: PartJudge) -> Flow[bool]:
     return False
 
 
-def _as_a_whole(judge: PartJudge) -> Flow[None]:
+def explains_as_a_whole(judge: PartJudge) -> Flow[bool]:
     """What is left is rounding, or a fault that needs many operations or dynamic sizes."""
     search = judge.search
     if (yield from explain_drift(judge)):
-        return
-    if not (yield from _shrink(judge, search.planner.live, is_static=search.failed.is_pinned)):
-        raise FlowError(
-            "Each operation is right, and the error is more than rounding explains, but it does "
-            "not come back when the program is written out anew. It may come and go."
-        )
+        return True
+    return (yield from _shrink(judge, search.planner.live, is_static=search.failed.is_pinned))
 
 
 def _shrink(judge: PartJudge, operations: Sequence[int], *, is_static: bool) -> Flow[bool]:
@@ -167,6 +171,8 @@ def explain_drift(judge: PartJudge) -> Flow[bool]:
     """Whether rounding explains the result."""
     search, planner = judge.search, judge.search.planner
     outputs, own = planner.graph.outputs, own_outputs(search)
+    if search.failed.step:  # Its further outputs are what it writes to the buffers.
+        outputs = outputs[: len(own)]
     if not search.values.keys() >= set(outputs):
         return False
     found = yield from against_the_case(search, own, [search.values[v] for v in outputs])

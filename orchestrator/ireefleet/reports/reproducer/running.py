@@ -11,7 +11,13 @@ import numpy as np
 
 from ireefleet.reports.files import Member
 from ireefleet_jobs.iree.flags import spell_thresholds
-from ireefleet_jobs.protocol.calls import ModuleCall, calls_of, module_flags, parameter_files
+from ireefleet_jobs.protocol.calls import (
+    ModuleCall,
+    calls_of,
+    input_files,
+    module_flags,
+    parameter_files,
+)
 from ireefleet_jobs.protocol.running import VerifyRequest
 from ireefleet_jobs.results.report import Output, as_stored
 from ireefleet_jobs.tensors import numerics
@@ -28,9 +34,7 @@ def script_named(name: str) -> Member:
 
 def _numerics() -> Member:
     """The very arithmetic that gave the verdict, made to stand alone."""
-    source = inspect.getsource(numerics)
-    lazy_import = "import numpy as np"
-    return "numerics.py", [source.replace(lazy_import, "import numpy as np").encode()]
+    return "numerics.py", [inspect.getsource(numerics).encode()]
 
 
 @dataclass
@@ -63,9 +67,9 @@ class RunScript:
 
     def members(self) -> Iterator[Member]:
         """Yield the files. Each tensor is made as it is sent, so no large one is held."""
+        for name, (tensor, dtype) in input_files(self.calls).items():
+            yield name, self._bytes_of(tensor, dtype)
         for call in self.calls:
-            for name, (tensor, dtype) in call.input_files().items():
-                yield name, self._bytes_of(tensor, dtype)
             for index, expected in enumerate(call.call.expect or ()):
                 if not isinstance(expected, IgnoredOutput):
                     yield expected_file(call, index), self._bytes_of(expected, expected.type.dtype)

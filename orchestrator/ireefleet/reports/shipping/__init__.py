@@ -38,10 +38,12 @@ def shipped_files(
                 )
                 files[name] = archive.digest
             names[archive.digest] = name
-        has_script = module.example is not None and _ASYNCHRONOUS not in module.flags
+        has_script = bool(module.example or module.decoding) and _ASYNCHRONOUS not in module.flags
         if has_script:
-            script = CallingScript(module, own[0], names, f"{stem}.npz", read)
-            files |= {f"{stem}.py": script.text().encode(), f"{stem}.npz": script.tensors()}
+            script = CallingScript(module, own[0], names, stem, read)
+            files[f"{stem}.py"] = script.text().encode()
+            files |= {f"{stem}.npz": script.tensors()} if module.example else {}
+            files |= {f"{stem}.tokenizer/{n}": digest for n, digest in module.preprocessor.items()}
         script_name = f"{stem}.py" if has_script else None
         files[f"{stem}.json"] = manifest(report.job, module, own, names, script_name)
     return files
@@ -105,6 +107,8 @@ def manifest(
         "not_passed": {case: each for case, each in cases.items() if each != Outcome.PASSED},
         "script": script,
     }
+    if module.decoding:
+        described["decoding"] = module.decoding.model_dump(mode="json")
     return json.dumps(described, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
