@@ -274,7 +274,7 @@ class CompileTarget:
 
     @property
     def is_ours_to_tune(self) -> bool:
-        """Whether a generating module gets our flags for a CPU, and tiled weights."""
+        """Whether a generating module is arranged for a CPU, and gets our flags for that."""
         return self.backend.kind == Cpu.kind and not self.stock
 
     @property

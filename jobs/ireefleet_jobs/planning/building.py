@@ -58,6 +58,8 @@ class ModelBuild:
     compiled: Compiled | None = None
     conversions: tuple[tuple[str, str], ...] = ()
     pins: tuple[PinnedFunction, ...] = ()
+    flags: tuple[str, ...] = ()
+    """All that the compiler was given."""
 
     @property
     def step(self) -> Step:
@@ -160,7 +162,7 @@ def compile_for(
     build = replace(build, pending=architecture.pending)
     if architecture.failure:
         return replace(build, compiled=Compiled(failure=architecture.failure))
-    build = yield from compile_with(context, build, architecture.flags)
+    build = yield from _compile_unless_our_flags_fail(context, build, architecture.flags)
     failure = build.failure
     if failure and failure.outcome is Outcome.CRASH:
         request = ReproduceRequest(**_compiler_call(context, build), flags=architecture.flags)
@@ -171,11 +173,30 @@ def compile_for(
     return build
 
 
+def _compile_unless_our_flags_fail(
+    context: BuildContext, imported: ModelBuild, flags: tuple[str, ...]
+) -> Flow[ModelBuild]:
+    """A failure that only our own choice of flags brings about is no verdict on the program."""
+    build = yield from compile_with(context, imported, flags)
+    ours = context.added_for_generating(flags)
+    if not (ours and build.failure and build.failure.blames_program):
+        return build
+    plain = yield from compile_with(context, imported, tuple(f for f in flags if f not in ours))
+    if plain.failure:
+        return plain if not plain.failure.blames_program else build
+    warning = (
+        "It was built without the flags that ireefleet adds for generating, so it may be slower. "
+        f"With them, it does not compile: {build.failure.summary}"
+    )
+    return replace(plain, pending=plain.pending.noting(warning))
+
+
 def compile_with(
     context: BuildContext, build: ModelBuild, flags: tuple[str, ...]
 ) -> Flow[ModelBuild]:
     """Compile what was imported, with exactly these flags."""
     imported = build.imported
+    build = replace(build, flags=flags)
     request = CompileRequest(
         **_compiler_call(context, build),
         flags=flags,

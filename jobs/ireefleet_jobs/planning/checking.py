@@ -112,7 +112,7 @@ def check_case(
         if not (keeps_outputs or verified.answer.failure):
             pending = pending.noting(outputs=[])
     if prompt:
-        pending = yield from with_generation(context, pending, prompt, verified.answer)
+        pending = yield from with_generation(context, build, pending, prompt, verified.answer)
     if failure := verified.answer.failure:
         failure = failure if answers else _owning_up_to_inputs(failure, calls)
         failure = naming_its_step(failure, request.execution)

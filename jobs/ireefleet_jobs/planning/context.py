@@ -1,12 +1,12 @@
 """What the flows of one program on one target share, and the choice of their software."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ireefleet_jobs.base.faults import Failure
 from ireefleet_jobs.base.outcomes import Step
 from ireefleet_jobs.devices.inventory import CodeTarget, Needs, toolchain_software
-from ireefleet_jobs.iree.backends import CompileTarget
+from ireefleet_jobs.iree.backends import GENERATING_ON_A_CPU, CompileTarget
 from ireefleet_jobs.iree.toolchains import Toolchain
 from ireefleet_jobs.planning.flow import FindPlacements, Flow, FoundPlacements
 from ireefleet_jobs.protocol.building import Compiled
@@ -69,6 +69,11 @@ class BuildContext:
             if is_for_no_device
             else compile_target
         )
+
+    def added_for_generating(self, flags: Sequence[str]) -> list[str]:
+        """Pick those of a compile's flags that we have added because its model generates text."""
+        stated = (*self.target.flags, *self.program.flags)
+        return [each for each in flags if each in GENERATING_ON_A_CPU and each not in stated]
 
     def task(
         self,

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from ireefleet_jobs.base.faults import Failure, Fault
-from ireefleet_jobs.iree.backends import GENERATING_ON_A_CPU
 from ireefleet_jobs.planning.building import ModelBuild
 from ireefleet_jobs.planning.context import BuildContext
 from ireefleet_jobs.planning.flow import Flow
@@ -27,7 +26,7 @@ def as_published(model: Model) -> Model:
     """Give the model without the layout for one kind of device, so that all share a reference."""
     if not model.generator:
         return model
-    return model.replace(generator=model.generator.replace(is_tiled=False))
+    return model.replace(generator=model.generator.replace(is_for_a_cpu=False))
 
 
 def generate_in_framework(
@@ -65,7 +64,11 @@ def generate_in_framework(
 
 
 def with_generation(
-    context: BuildContext, pending: PendingResult, prompt: Prompt, verified: Verified
+    context: BuildContext,
+    build: ModelBuild,
+    pending: PendingResult,
+    prompt: Prompt,
+    verified: Verified,
 ) -> Flow[PendingResult]:
     """Add what the module wrote. The verdict never depends on that."""
     tokens, theirs = verified.tokens, prompt.reference_tokens
@@ -77,8 +80,6 @@ def with_generation(
     answer = pending.fields.get("answer") or ModelAnswer(
         got=_listed(tokens), expected=_listed(theirs)
     )
-    flags = context.compile_target_for(context.target).flags
-    stated = (*context.target.flags, *context.program.flags)
     agreeing = sum(ours == right for ours, right in zip(verified.choices, theirs, strict=True))
     generation = Generation(
         text=answer.got,
@@ -86,7 +87,7 @@ def with_generation(
         tokens=len(tokens),
         agreement=agreeing / len(theirs),
         first_difference=first_difference(tokens, theirs),
-        flags=[each for each in GENERATING_ON_A_CPU if each in flags and each not in stated],
+        flags=context.added_for_generating(build.flags),
     )
     return pending.noting(answer=answer, generation=generation)
 

@@ -72,8 +72,8 @@ def with_samples_prepared(
     if model.generator:
         if limits := next((done.answer.limits for done in finished if done.answer.limits), None):
             shape, cases = sized_for(cases, model.generator.cache_length, limits)
-            is_tiled = context.compile_target_for(context.target).is_ours_to_tune
-            model = model.replace(generator=shape.replace(is_tiled=is_tiled))
+            is_for_a_cpu = context.compile_target_for(context.target).is_ours_to_tune
+            model = model.replace(generator=shape.replace(is_for_a_cpu=is_for_a_cpu))
     elif model.is_traced_here:
         calls = (call for case in cases for call in case.calls)
         model = model.replace(input_types=input_types_of(calls, model.input_types))

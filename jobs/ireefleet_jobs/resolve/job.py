@@ -35,8 +35,8 @@ class GeneratorShape(Value):
     cache_length: int | None = None
     source: TensorType | None = None
     """What its encoder takes, if it has one."""
-    is_tiled: bool = False
-    """Its weights are laid out in the order in which a CPU reads them."""
+    is_for_a_cpu: bool = False
+    """Its weights and its attention are arranged so that a CPU reads the least, and in order."""
 
 
 class Model(Value):

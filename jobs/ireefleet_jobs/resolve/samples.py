@@ -12,6 +12,7 @@ from ireefleet_jobs.resolve.job import Files, JobCase, Model, Sample, SampleFile
 from ireefleet_jobs.spec.frontends import HUB_CONFIG
 from ireefleet_jobs.spec.job_spec import Case, Program
 from ireefleet_jobs.spec.samples import (
+    CONFIG_OF_THE_GENERATOR,
     LARGEST_FILE,
     LONGEST_TEXT,
     SampleKind,
@@ -102,6 +103,6 @@ def resolve_preprocessor(
     else:
         return None
     named = {f"{_PREPROCESSOR}/{posixpath.basename(name)}": each for name, each in files.items()}
-    if model.generator:  # A prompt must fit this model, whichever one the tokenizer is from.
-        named[f"{_PREPROCESSOR}/{HUB_CONFIG}"] = model.main_digest
+    if model.generator and named.get(f"{_PREPROCESSOR}/{HUB_CONFIG}") != model.main_digest:
+        named[f"{_PREPROCESSOR}/{CONFIG_OF_THE_GENERATOR}"] = model.main_digest
     return Model(frontend="hf", name=_PREPROCESSOR, files=named, task=program.task)

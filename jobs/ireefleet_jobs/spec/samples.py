@@ -13,6 +13,8 @@ LARGEST_FILE = 256 << 20
 MOST_NEW_TOKENS = 2048
 """The logits of each are kept for the verdict, at up to 1 MB a token."""
 LONGEST_CACHE = 1 << 17
+CONFIG_OF_THE_GENERATOR = "generator_config.json"
+"""Among the files of another model's tokenizer: the config of the model that a prompt must fit."""
 
 
 class SampleKind(StrEnum):

@@ -61,8 +61,9 @@ def test_a_module_with_no_kernels_goes_to_the_machine_that_was_asked_for(run):
 
 
 def test_several_calls_are_refused_by_name(run):
-    result = only(run(job_of(adds(1.0), {"calls": [RIGHT, RIGHT]}, target=EMULATED)))
+    result = only(report := run(job_of(adds(1.0), {"calls": [RIGHT, RIGHT]}, target=EMULATED)))
     assert (result.code, "keep state across calls" in result.message) == ("unsupported", True)
+    assert "compile" not in report.steps
 
 
 def test_a_crash_is_the_programs(run):

@@ -103,6 +103,7 @@ def test_what_the_tools_cannot_do_is_refused_by_name_and_satisfies_no_xfail(run)
     assert (result.outcome, result.code) == ("unplaceable", "unsupported")
     assert (result.as_expected, report.exit_status) == (False, 3)
     assert "cannot keep state across calls" in result.message
+    assert "compile" not in report.steps
 
     asserting = """func.func @wrong() {
       %0 = util.unfoldable_constant dense<1> : tensor<2xi32>

@@ -106,7 +106,7 @@ class HuggingFace(Torch):
         made = lower(export.programs, conversion, archive_from=self.archive_from)
         name, dtype = type(export.module.model).__name__, conversion.source.model.dtype
         steps = [f"{name} in {dtype}, with a cache of {export.decoding.cache_length:,} tokens"]
-        steps += ["weights tiled for a CPU"] if export.is_tiled else []
+        steps += ["arranged for a CPU"] if export.is_for_a_cpu else []
         return replace(
             made,
             steps=[*steps, *made.steps],

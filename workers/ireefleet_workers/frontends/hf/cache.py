@@ -1,8 +1,9 @@
 """A model's cache of keys and values, as a few tensors of a fixed length.
 
 The keys and values of all layers lie in one tensor of `[heads, positions, width]`, or in one for
-each width. A step reads that as it was, and writes its new rows once, at its end. So IREE can
-change the tensor in place, where a write in each layer would make it copy the whole.
+each width. A step reads that as it was, with its new rows laid over it, and writes those rows once,
+at its end. IREE 3.14 still copies the tensor twice in each call, as it does in every form of the
+write that was tried, so a longer cache makes each token slower.
 """
 
 from collections.abc import Sequence
@@ -109,11 +110,11 @@ class _GrowingLayer(_FixedLayer):
         return self._start.reshape(())
 
     def _merged(self, old: Any, new: Any) -> Any:
-        count = new.shape[2]
-        offsets = torch.arange(self._length) - self._start
-        is_new = (offsets >= 0) & (offsets < count)
-        spread = new if count == 1 else new.index_select(2, offsets.clamp(0, count - 1))
-        return torch.where(is_new[:, None], spread, old.to(new.dtype))
+        """Lay the new rows over the old ones. By products, since Vulkan cannot compile `where`."""
+        positions = self._start + torch.arange(new.shape[2])
+        is_at = (torch.arange(self._length)[:, None] == positions).to(new.dtype)
+        spread = is_at * new if new.shape[2] == 1 else is_at @ new
+        return old.to(new.dtype) * (1 - is_at.sum(1, keepdim=True)) + spread
 
 
 def open_cache(layout: CacheLayout, buffers: Sequence[Any], start: Any = None) -> Any:
@@ -132,7 +133,9 @@ def with_rows(buffer: Any, rows: Any, start: Any) -> Any:
     """Give a buffer with these rows from `start` on. No `start` makes it write past its end."""
     heads, length, width = buffer.shape
     count = rows.shape[1]
-    positions = start.clamp(0, length - count) + torch.arange(count)
-    places = (torch.arange(heads)[:, None] * length + positions).reshape(-1)
+    # In 32 bits, since IREE cannot compile this for Vulkan's usual profile in 64.
+    rows_of_heads, offsets = (torch.arange(each, dtype=torch.int32) for each in (heads, count))
+    positions = start.clamp(0, length - count).to(torch.int32) + offsets
+    places = (rows_of_heads[:, None] * length + positions).reshape(-1)
     flat = buffer.reshape(-1, width).index_put((places,), rows.reshape(-1, width).to(buffer.dtype))
     return flat.reshape(buffer.shape)

@@ -18,6 +18,7 @@ from ireefleet_jobs.resolve.job import GeneratorShape
 from ireefleet_jobs.tensors.signatures import Argument, Function
 from ireefleet_jobs.tensors.types import Array, as_array
 from ireefleet_workers.frontends import Reference, Source
+from ireefleet_workers.frontends.hf.attention import group_attention
 from ireefleet_workers.frontends.hf.loading import (
     TensorsOnly,
     load_model,
@@ -123,13 +124,13 @@ class GeneratorExport:
     def __init__(self, source: Source) -> None:
         self._source = source
         assert source.model.generator
-        self.is_tiled = source.model.generator.is_tiled
+        self.is_for_a_cpu = source.model.generator.is_for_a_cpu
         try:
             self._load_and_check()
         except UnsupportedError:
-            if not self.is_tiled:
+            if not self.is_for_a_cpu:
                 raise
-            self.is_tiled = False  # Its code may read the weights of its layers.
+            self.is_for_a_cpu = False  # Its code may read the weights of its layers.
             self._load_and_check()
         if source.model.dtype != "f32":
             del self.module, self._steps  # Their memory is needed.
@@ -177,8 +178,9 @@ class GeneratorExport:
         checked_trace(self._steps, self.decoding, array, run)
 
     def _steps_as_compiled(self, steps: Steps) -> Steps:
-        if self.is_tiled:
+        if self.is_for_a_cpu:
             tile_weights(steps.model)
+            group_attention(steps.model)
         return steps
 
 

@@ -16,7 +16,7 @@ from ireefleet_jobs.protocol.prompts import PROMPT
 from ireefleet_jobs.protocol.samples import PromptLimits
 from ireefleet_jobs.resolve.job import Sample
 from ireefleet_jobs.spec.frontends import HUB_CONFIG
-from ireefleet_jobs.spec.samples import ModelTask, is_tokenizer_file
+from ireefleet_jobs.spec.samples import CONFIG_OF_THE_GENERATOR, ModelTask, is_tokenizer_file
 from ireefleet_jobs.tensors.signatures import Argument
 from ireefleet_jobs.tensors.types import Array, as_array, dtype_of
 from ireefleet_workers.frontends.hf.examples import decoder_tokens, has_processor
@@ -44,6 +44,8 @@ class Preprocessor:
 
     @cached_property
     def config(self) -> Any:
+        if (self._folder / CONFIG_OF_THE_GENERATOR).exists():
+            return self._load(transformers.AutoConfig, CONFIG_OF_THE_GENERATOR)
         has_one = (self._folder / HUB_CONFIG).exists()
         return self._load(transformers.AutoConfig) if has_one else transformers.PreTrainedConfig()
 
@@ -159,10 +161,10 @@ class Preprocessor:
     def _processor(self) -> Any:
         return self._load(transformers.AutoProcessor)
 
-    def _load(self, kind: Any) -> Any:
+    def _load(self, kind: Any, file: str = "") -> Any:
         try:
             return kind.from_pretrained(
-                self._folder, local_files_only=True, trust_remote_code=False
+                self._folder / file, local_files_only=True, trust_remote_code=False
             )
         except MemoryError:
             raise

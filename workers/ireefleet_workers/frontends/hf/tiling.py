@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-_COLUMNS = 16
+_COLUMNS = 8
+"""IREE then works on a few panels at once, and a core reads several streams faster than one."""
 _FEWEST_ELEMENTS = 1 << 10
 
 

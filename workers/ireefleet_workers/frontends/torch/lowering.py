@@ -215,14 +215,18 @@ def _drop_constants(program: Any) -> None:
 def _archive_weights(programs: Iterable[Any], archive: Path, archive_from: int) -> bool:
     from iree.turbine import aot
 
-    named = (
-        (spec.target, program.state_dict[spec.target])
-        for program in programs
-        for spec in program.graph_signature.input_specs
-        if spec.kind == InputKind.PARAMETER
-    )
-    large = {id(each): (name, each) for name, each in named if each.numel() >= _FEWEST_ARCHIVED}
-    if sum(each.nbytes for _, each in large.values()) < archive_from:
+    large: dict[int, tuple[str, Any]] = {}
+    for program in programs:
+        stored = dict(program.state_dict) | dict(program.constants)
+        for spec in program.graph_signature.input_specs:
+            tensor = stored.get(spec.target)
+            if not isinstance(tensor, torch.Tensor) or tensor.numel() < _FEWEST_ARCHIVED:
+                continue
+            if spec.kind == InputKind.PARAMETER or tensor.dtype == torch.bfloat16:
+                large[id(tensor)] = spec.target, tensor
+    # Turbine writes a large tensor into the module through numpy, which has no bf16.
+    has_bf16 = any(each.dtype == torch.bfloat16 for _, each in large.values())
+    if not has_bf16 and sum(each.nbytes for _, each in large.values()) < archive_from:
         return False
     builder = aot.ParameterArchiveBuilder()
     for name, weight in large.values():
