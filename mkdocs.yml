@@ -22,6 +22,7 @@ nav:
       - models.md
       - hugging-face.md
       - real-inputs.md
+      - generating.md
       - shipping.md
       - writing-jobs.md
       - checks.md

@@ -24,9 +24,9 @@ from ireefleet_jobs.tensors.comparison import (
 )
 from ireefleet_jobs.tensors.literals import show_values
 from ireefleet_jobs.tensors.numerics import (
+    deviation_of_errors,
     in_chunks,
     metrics_of,
-    root_mean_square_error,
     scale_of,
     select_alike,
     unmet_limits,
@@ -244,7 +244,7 @@ class OutputChecker:
             )
         elif asked_for:
             error = f"{_distance(got, want).largest:.3g} in an element"
-            error += f", and {root_mean_square_error(got, want):.3g} as the root mean square"
+            error += f", with a standard deviation of {deviation_of_errors(got, want):.3g}"
             self._add(_WRONG_VALUES, f"{name}: it is off by {error}. {asked_for.reason}")
         else:
             why = f"\n{_NO_METRIC}" if self.tolerance.accept else ""
@@ -302,8 +302,8 @@ class LooserRule:
     reason: str
     most_inexact: float = 1.0
     """The share of elements that may need this rule."""
-    rms: float | None = None
-    """The most that the root mean square of the errors may be."""
+    deviation: float | None = None
+    """The most that the standard deviation of the errors may be."""
     is_asked_for: bool = False
     """The job chose the precision that makes it needed."""
 
@@ -311,7 +311,7 @@ class LooserRule:
         """`inexact` is the number of elements that break the usual rule."""
         if inexact > math.ceil(self.most_inexact * want.size):
             return False
-        if self.rms is not None and root_mean_square_error(got, want) > self.rms:
+        if self.deviation is not None and deviation_of_errors(got, want) > self.deviation:
             return False
         atol = self.rtol * scale_of(want) if self.atol is None else self.atol
         return compare_values(got, want, Bounds(self.rtol, atol)) is None
@@ -350,11 +350,10 @@ def looser_rules(output: Argument, tolerance: Tolerance) -> list[LooserRule]:
 
 
 def _at_half_precision(leeway: Leeway) -> LooserRule:
-    reason = (
-        f"PyTorch's own error in {leeway.precision} allows {leeway.atol:.3g} in an element, and "
-        f"{leeway.rms:.3g} as the root mean square"
-    )
-    return LooserRule(0, leeway.atol, reason, rms=leeway.rms, is_asked_for=True)
+    reason = f"PyTorch's own error in {leeway.precision} allows {leeway.atol:.3g} in an element"
+    if leeway.deviation is not None:
+        reason += f", and a standard deviation of {leeway.deviation:.3g}"
+    return LooserRule(0, leeway.atol, reason, deviation=leeway.deviation, is_asked_for=True)
 
 
 class Deviation(Value):

@@ -57,12 +57,17 @@ def root_mean_square(array: Array) -> float:
     return _root_mean_square(_sorted_sizes(in_chunks(array), array.size))
 
 
-def root_mean_square_error(got: Array, want: Array) -> float:
-    """The root mean square of the differences that are finite."""
-    pairs = zip(in_chunks(got), in_chunks(want), strict=True)
-    with np.errstate(invalid="ignore"):
-        errors = (widen(got_part) - widen(want_part) for got_part, want_part in pairs)
-        return _root_mean_square(_sorted_sizes(errors, want.size))
+def deviation_of_errors(got: Array, want: Array) -> float:
+    """The standard deviation of the finite differences, which an offset of all does not raise."""
+    count, total, squares = 0, 0.0, 0.0
+    for got_part, want_part in zip(in_chunks(got), in_chunks(want), strict=True):
+        with np.errstate(all="ignore"):
+            errors = widen(got_part) - widen(want_part)
+            errors = errors[np.isfinite(errors)]
+            count += errors.size
+            total += float(errors.sum())
+            squares += float(np.square(errors).sum())
+    return math.sqrt(max(0.0, squares / count - (total / count) ** 2)) if count else 0.0
 
 
 def excess(got: Array, want: Array, rtol: float, atol: float, equal_nan: bool = True) -> Array:

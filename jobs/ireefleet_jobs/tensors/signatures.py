@@ -41,8 +41,8 @@ class Leeway(Value):
     """The share of elements that may need this tolerance."""
     precision: str = ""
     """Set if it is rather how far the answer moves when the reference computes in this type."""
-    rms: float | None = None
-    """The most that the root mean square of the errors may be."""
+    deviation: float | None = None
+    """The most that the standard deviation of the errors may be."""
 
 
 class Selection(Value):

@@ -26,6 +26,8 @@ class Traits(Value):
     is_inherent: bool = False
     """No other inputs would determine it."""
     leeway: Leeway | None = None
+    is_mostly_lost: bool = False
+    """Its leeway at half precision is so wide that only a grossly wrong answer fails."""
     selection: Selection | None = None
 
 
@@ -65,6 +67,9 @@ def doubt_about(
         if each.undetermined:
             reason = f"{name} {each.undetermined}"
             return Doubt(reason, is_fatal=True, is_of_the_inputs=not each.is_inherent)
+        if each.is_mostly_lost and tolerance.is_default:
+            reason = f"PyTorch itself loses most of {name} at this precision. Use a wider --dtype"
+            return Doubt(reason, is_fatal=True, is_of_the_inputs=False)
         if each.peak is None and (each.has_nan or are_inputs_ours):
             return Doubt(f"the reference gives no finite value for {name}", is_fatal=True)
     if not are_inputs_ours:

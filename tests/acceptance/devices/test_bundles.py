@@ -209,3 +209,18 @@ def test_it_carries_the_tensors_of_its_samples(fleet, bare, tmp_path):
     fleet.bundle(bundle := tmp_path / "job.pyz", job, pythons=ONLY_THIS)
     assert bare(bundle).returncode == 0
     assert [each.outcome for each in report_beside(bundle).results] == ["passed"]
+
+
+@pytest.mark.long
+def test_it_generates_text_with_no_framework(bare, cli, tmp_path):
+    import tiny_models
+
+    folder, prompt = tiny_models.decoder(tmp_path / "llama"), tiny_models.prompt(40)
+    options = (f"--prompt={prompt}", "--benchmark", f"--python={THIS_PYTHON}")
+    made = cli("devices", "bundle", "llama.pyz", folder, "--target=cpu", *options)
+    assert made.returncode == 0, made.stderr
+    ran = bare(tmp_path / "llama.pyz")
+    assert ran.returncode == 0, ran.stdout
+    (result,) = report_beside(tmp_path / "llama.pyz").results
+    assert result.generation.text == tiny_models.own_text(folder, prompt, 32)
+    assert result.generation.tokens_per_second > 0

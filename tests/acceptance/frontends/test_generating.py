@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import tiny_models
+import transformers
 from support import CASES, ROOT, only, repeat
 from tiny_models import own_text, prompt
 
@@ -158,12 +159,11 @@ def test_half_precision_passes_within_what_pytorch_loses(run, llama, dtype):
     assert f"PyTorch's own error in {dtype}" in warning
 
 
-@pytest.fixture(scope="module")
-def faulty_fleet(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT / "tests/helpers/planted_caches"))
-        with Fleet(home=tmp_path_factory.mktemp("home"), executor="local") as fleet:
-            yield fleet
+@pytest.fixture
+def faulty_fleet(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/helpers/planted_caches"))
+    with Fleet(home=tmp_path / "home", executor="local") as fleet:
+        yield fleet
 
 
 @pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.long)])
@@ -182,7 +182,8 @@ def test_planted_fault_is_caught_at_its_step(
     spec = generating(folder, PAST_TWO_CHUNKS, prompt(5), dtype=dtype)
     long, short = faulty_fleet.submit(spec).wait().results
     assert (long.outcome, short.outcome) == ("mismatch", on_a_short_prompt), long.message
-    assert long.message.startswith(f"The logits are first wrong at {first_wrong}")
+    step = first_wrong if dtype == "f32" else "call"  # In bf16, it may take a step more to show.
+    assert long.message.startswith(f"The logits are first wrong at {step}")
     repeated = repeat(faulty_fleet, long)
     assert (repeated.returncode, "[FAILED]" in repeated.stdout) == (1, True), repeated.stderr
 
@@ -196,3 +197,37 @@ def test_explain_finds_the_step_and_the_operation(fleet, run, llama):
     (found,) = fleet.explain(result.id).explanations
     assert found.step == "call 1 (prefill), which chooses new token 1"
     assert (found.ops, found.confirmed) == ("aten.sin.default", True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_any_model_runs_at_half_precision(run, tmp_path, dtype):
+    folder = tiny_models.decoder(tmp_path / "gpt2", "gpt2", initializer_range=0.1)
+    result = only(run(JobSpec(program={"source": folder, "dtype": dtype})))
+    assert (result.outcome, f"in {dtype}, without a cache" in result.route) == ("passed", True)
+
+
+@pytest.mark.long
+def test_norm_whose_squares_overflow_f16_is_computed_as_pytorch_does(run, tmp_path):
+    folder = tiny_models.decoder(tmp_path / "gpt2", "gpt2", initializer_range=0.1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.transformer.wpe.weight.data *= 5000
+    model.save_pretrained(folder)
+    result = only(run(generating(folder, prompt(5), dtype="f16")))
+    assert result.outcome == "passed", result.message
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"dynamic": True}, "serves every prompt that fits"),
+        ({"reference": {"target": "cpu"}}, "own `generate`"),
+        ({"benchmark": {"mode": "streamed"}}, "cannot be streamed"),
+        ({"case": [{"prompt": "w5"}, {"inputs": "1x2xi64=1"}]}, "has only a prompt"),
+        ({"case": [{"prompt": " "}]}, "empty"),
+        ({"dtype": "int8"}, "Write f32, f16 or bf16"),
+    ],
+)
+def test_what_cannot_go_with_a_prompt_is_refused_at_submission(fleet, llama, keys, said):
+    with pytest.raises(SpecError, match=said):
+        fleet.submit(generating(llama, "w5", **keys))

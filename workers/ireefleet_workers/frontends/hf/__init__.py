@@ -16,6 +16,7 @@ from ireefleet_workers.frontends import Conversion, Converted, Reference, Source
 from ireefleet_workers.frontends.hf.examples import example_inputs
 from ireefleet_workers.frontends.hf.generator import GeneratingReference, GeneratorExport
 from ireefleet_workers.frontends.hf.loading import TensorsOnly, load_model, require_stored_weights
+from ireefleet_workers.frontends.hf.widening import widen_inside
 from ireefleet_workers.frontends.torch import Torch, TorchReference, to_tensor
 from ireefleet_workers.frontends.torch.exporting import export
 from ireefleet_workers.frontends.torch.lowering import lower, paths_in
@@ -133,7 +134,7 @@ class HuggingFace(Torch):
                     cause=f"PyTorch cannot export it: {type(error).__name__}",
                 ) from None
             require_stored_weights(module, program)
-            self._latest = source.path, module, program
+            self._latest = source.path, module, widen_inside(program)
         return self._latest[1:]
 
 

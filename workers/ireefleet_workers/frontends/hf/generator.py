@@ -27,6 +27,7 @@ from ireefleet_workers.frontends.hf.loading import (
 from ireefleet_workers.frontends.hf.own_generate import OwnGenerate, OwnRun
 from ireefleet_workers.frontends.hf.steps import Steps, steps_of
 from ireefleet_workers.frontends.hf.tiling import tile_weights
+from ireefleet_workers.frontends.hf.widening import widen_inside
 from ireefleet_workers.frontends.torch import to_tensor
 from ireefleet_workers.frontends.torch.lowering import function_of
 from ireefleet_workers.runner.decoding import choose, new_tokens
@@ -146,7 +147,7 @@ class GeneratorExport:
         with _as_our_limit(type(self.module.model).__name__):
             program = self._steps.export(function, in_place=in_place)
         require_stored_weights(self.module, program)
-        return program
+        return widen_inside(program)
 
     def functions(self) -> list[Function]:
         functions = []

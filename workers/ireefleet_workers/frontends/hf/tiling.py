@@ -23,12 +23,13 @@ class TiledLinear(torch.nn.Module):  # type: ignore[misc]
         self.out_features = columns
 
     def forward(self, x: Any) -> Any:
+        """Compute in f32. IREE widens each weight as it reads it, so none is held twice."""
         count, depth, _ = self.weight.shape
-        rows = x.reshape(1, -1, depth)
-        products = torch.bmm(rows.expand(count, -1, -1), self.weight)
+        rows = x.reshape(1, -1, depth).float()
+        products = torch.bmm(rows.expand(count, -1, -1), self.weight.float())
         y = products.transpose(0, 1).reshape(rows.shape[1], -1)[:, : self.out_features]
         y = y.reshape(*x.shape[:-1], self.out_features)
-        return y if self.bias is None else y + self.bias
+        return (y if self.bias is None else y + self.bias.float()).to(x.dtype)
 
 
 class _TiledEmbedding(torch.nn.Embedding):  # type: ignore[misc]

@@ -215,21 +215,23 @@ def _drop_constants(program: Any) -> None:
 def _archive_weights(programs: Iterable[Any], archive: Path, archive_from: int) -> bool:
     from iree.turbine import aot
 
-    large: dict[int, tuple[str, Any]] = {}
+    chosen: dict[int, tuple[str, Any]] = {}
     for program in programs:
         stored = dict(program.state_dict) | dict(program.constants)
         for spec in program.graph_signature.input_specs:
             tensor = stored.get(spec.target)
-            if not isinstance(tensor, torch.Tensor) or tensor.numel() < _FEWEST_ARCHIVED:
+            if not isinstance(tensor, torch.Tensor):
                 continue
-            if spec.kind == InputKind.PARAMETER or tensor.dtype == torch.bfloat16:
-                large[id(tensor)] = spec.target, tensor
-    # Turbine writes a large tensor into the module through numpy, which has no bf16.
-    has_bf16 = any(each.dtype == torch.bfloat16 for _, each in large.values())
-    if not has_bf16 and sum(each.nbytes for _, each in large.values()) < archive_from:
+            is_large = spec.kind == InputKind.PARAMETER and tensor.numel() >= _FEWEST_ARCHIVED
+            # Turbine cannot write a large bf16 constant, and IREE cannot convert a small one.
+            if is_large or (tensor.dtype == torch.bfloat16 and tensor.dim()):
+                chosen[id(tensor)] = spec.target, tensor
+    tensors = [tensor for _, tensor in chosen.values()]
+    must = any(t.dtype == torch.bfloat16 and t.numel() > _FEWEST_ARCHIVED for t in tensors)
+    if not must and sum(each.nbytes for each in tensors) < archive_from:
         return False
     builder = aot.ParameterArchiveBuilder()
-    for name, weight in large.values():
+    for name, weight in chosen.values():
         aot.ExternalTensorTrait(external_scope=PARAMETER_SCOPE, external_name=name).set(weight)
         builder.add_tensor(name, weight)
     builder.save(archive)
