@@ -85,8 +85,12 @@ def bind_case(
     if case.problem:
         raise InputError(case.problem)
     calls: list[BoundCall] = []
-    for call in case.calls:
-        calls.append(_bind(call, functions, built, calls))
+    for number, call in enumerate(case.calls, start=1):
+        try:
+            calls.append(_bind(call, functions, built, calls))
+        except InputError as error:
+            place = f"In call {number}: " if len(case.calls) > 1 else ""
+            raise InputError(f"{place}{error}") from None
     return tuple(calls)
 
 
@@ -187,7 +191,7 @@ def _passed(place: OutputPlace, giver: Function, argument: Argument) -> PassedOu
     names = [each.name for each in giver.outputs]
     index = names.index(place.output) if place.output in names else place.output
     if isinstance(index, str) or index >= len(names):
-        raise InputError(f"there is no output {place.output!r} of {giver}, counted from 0")
+        raise InputError(f"there is no output {place.output!r} of {giver}")
     output = giver.outputs[index]
     if not output.type:
         raise InputError(f"output {place.output!r} of {giver.name} is no tensor or number")

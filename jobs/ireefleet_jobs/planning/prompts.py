@@ -79,7 +79,7 @@ def _too_long(case: JobCase, needed: int, most: int, *, is_stated: bool) -> str:
     room = f"the cache holds {most:,}" if is_stated else f"the model has {most:,} positions"
     advice = "Raise --cache-length, shorten" if is_stated else "Shorten"
     return (
-        f"The prompt is too long: with {case.max_new_tokens:,} new tokens it takes {needed:,}, and "
+        f"It is too long: the prompt and {case.max_new_tokens:,} new tokens take {needed:,}, and "
         f"{room}. {advice} the prompt, or lower --max-new-tokens."
     )
 

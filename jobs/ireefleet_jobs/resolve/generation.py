@@ -73,8 +73,8 @@ def _require_only_prompts(program: Program) -> None:
             stated = (key for key in _NOT_FOR_A_PROMPT if getattr(case, key) not in (None, ()))
             if key := next(stated, None):
                 raise SpecError(
-                    "the program generates text, so each case has only a prompt. Remove this, or "
-                    "move the case to a program of its own.",
+                    "the program generates text, so each case has only a prompt, and is checked "
+                    "against the model's own `generate`. Remove this.",
                     (key,),
                 )
             if not case.sample_name:
@@ -89,6 +89,6 @@ def _require_own_reference(owner: Program | Case) -> None:
         )
     if owner.benchmark and owner.benchmark.mode == "streamed":
         raise SpecError(
-            "each token needs the one before it, so they cannot be streamed. Time it with sync.",
+            "each token needs the one before it, so they cannot be streamed. Drop --streamed.",
             ("benchmark", "mode"),
         )

@@ -117,7 +117,9 @@ class Timing(Value):
     def method(self) -> str:
         """Describe how it was timed: its hardware, its mode and its threads."""
         threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
-        return f"{self.hardware}, {self.mode}{threads}" + (f", {self.part}" if self.part else "")
+        return f"{self.hardware}, {self.mode}{threads}" + (
+            f", for {self.part}" if self.part else ""
+        )
 
 
 class CompileCost(Value):

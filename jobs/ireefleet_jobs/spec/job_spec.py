@@ -36,7 +36,14 @@ from ireefleet_jobs.spec.fields import (
 )
 from ireefleet_jobs.spec.frontends import FRONTENDS, names_a_model
 from ireefleet_jobs.spec.labels import Labels
-from ireefleet_jobs.spec.samples import LONGEST_CACHE, MOST_NEW_TOKENS, ModelTask, checked_text
+from ireefleet_jobs.spec.samples import (
+    LONGEST_CACHE,
+    MOST_NEW_TOKENS,
+    ModelTask,
+    SampleKind,
+    checked_text,
+    kind_of_sample,
+)
 from ireefleet_jobs.spec.tensors import Tensors
 
 _IMPORT_TYPES = {"v1": "v1", "signature_def": "v1", "v2": "v2", "object_graph": "v2"}
@@ -357,6 +364,12 @@ class Case(Call):
     """Why its expected outputs could not be had. Its result is an error that says so."""
 
     @property
+    def is_a_text(self) -> bool:
+        """Whether its sample is one text, and nothing else."""
+        has_text = self.text or kind_of_sample(self.sample or "") is SampleKind.TEXT
+        return bool(has_text) and not (self.image or self.audio or self.context)
+
+    @property
     def sample_name(self) -> str:
         """Name its sample, by the files and the start of the text. Empty if it has none."""
         parts = [os.path.basename(path) for path in (self.sample, self.image, self.audio) if path]  # noqa: PTH119
@@ -464,8 +477,8 @@ class Program(Spec):
         """Whether any of its keys is one that only a program that generates text has."""
         if self.max_new_tokens or self.cache_length:
             return True
-        if not self.case:
-            return self.task is ModelTask.TEXT_GENERATION
+        if self.task is ModelTask.TEXT_GENERATION and all(case.is_a_text for case in self.case):
+            return True
         return any(case.prompt or case.max_new_tokens for case in self.case)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, PlainValidator, SerializeAsAny, StrictInt
 
-from ireefleet_jobs.base.errors import SpecError, at
+from ireefleet_jobs.base.errors import SpecError, at, suggest
 from ireefleet_jobs.base.text import shorten
 from ireefleet_jobs.spec.fields import NestedError, Spec
 from ireefleet_jobs.tensors.types import as_array
@@ -79,6 +79,11 @@ def _tensor(value: object) -> object:
         return value
     if isinstance(value, Mapping):
         kind = next((kind for key, kind in _KINDS_BY_KEY.items() if key in value), Random)
+        if value and kind is Random and value.keys().isdisjoint(Random.model_fields):
+            key = str(next(iter(value)))
+            raise SpecError(
+                f"unknown key '{key}'. {suggest(key, ['random', *_KINDS_BY_KEY])}", (key,)
+            )
         return kind.of({str(key): each for key, each in value.items()})
     if isinstance(value, np.ndarray | np.generic):
         return value

@@ -89,6 +89,8 @@ class CompiledModule:
         """
         if not self._module.decoding:
             raise RequestError('It does not generate text. Compile it with task="text-generation".')
+        if sum(each is not None for each in (prompt, audio, image)) != 1:
+            raise RequestError("Give `generate` one prompt, or else one `audio` or one `image`.")
         case = Case.of(
             {"prompt": prompt, "audio": audio, "image": image, "max_new_tokens": max_new_tokens}
         )

@@ -37,7 +37,7 @@ class TextGenerator:
             prompt = self._prompt_of(case)
             require_room(self._rules, prompt, most)
         except (OSError, ValueError) as error:
-            raise RequestError(f"It cannot generate from that: {error}") from None
+            raise RequestError(f"Nothing was generated. {error}") from None
         tokens = ModuleSteps(self._loaded, self._rules).generate(prompt, most)
         return self._preprocessor.text_of(tokens)
 

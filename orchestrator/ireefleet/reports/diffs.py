@@ -1,7 +1,7 @@
 """The sections and the words of a diff, which every format shares, and their form in a terminal."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -113,6 +113,11 @@ def side_words(job_id: str, side: DiffSide) -> str:
     return f"job {job_id} ({side.name}) {show_labels(side.labels)}".rstrip()
 
 
+def _count_cases(times: Iterable[TimedCase]) -> int:
+    """A case that generates text has two times."""
+    return len({(each.label, each.before, each.after) for each in times})
+
+
 def tally_of_changes(diff: Diff) -> str:
     """Word a tally, such as `1 broke, 2 added. Of 9 cases in both, 3 fail as before.`"""
     failing = sum(change.is_unexpected_failure for change in diff.of_kind(ChangeKind.ADDED))
@@ -128,10 +133,11 @@ def tally_of_changes(diff: Diff) -> str:
         sentences[-1] += f", of which {diff.still_failing:,} {verb} as before"
     if diff.unchecked:
         sentences.append(f"{counted(len(diff.unchecked), 'case')} could not be compared")
-    if same := sum(each.comparison.verdict is Speed.SAME for each in diff.times):
+    others = (each for each in diff.times if each.comparison.verdict is not Speed.SAME)
+    if same := _count_cases(diff.times) - _count_cases(others):
         sentences.append(f"The time is the same for {counted(same, 'case')}")
     if diff.doubtful:
-        sentences.append(f"The time is in doubt for {counted(len(diff.doubtful), 'case')}")
+        sentences.append(f"The time is in doubt for {counted(_count_cases(diff.doubtful), 'case')}")
     return ". ".join(sentences) + "."
 
 

@@ -22,7 +22,7 @@ from ireefleet_jobs.results.causes import cause_of
 from ireefleet_jobs.results.explanation import Explanation, name_of
 from ireefleet_jobs.results.report import AttemptLog, Result
 from ireefleet_jobs.tensors.literals import show_values
-from ireefleet_jobs.tensors.sources import IgnoredOutput, Opener
+from ireefleet_jobs.tensors.sources import IgnoredOutput, NamedBuffer, Opener, PassedOutput
 from ireefleet_jobs.workflows.explain.failed_result import FailedResult
 
 _HEADING = """#!/bin/sh
@@ -250,16 +250,27 @@ def job_file_text(
         scopes = (each.scope for each in execution.parameters)
         if archives := dict(zip(scopes, parameter_files(execution), strict=True)):
             program["parameters"] = archives
-        calls = [_call(each, running) for each in running.calls]
+        buffers: dict[str, str] = {}
+        calls = [_call(each, running, buffers) for each in running.calls]
         case = calls[0] if len(calls) == 1 else {"calls": calls}
+        case |= {"buffers": buffers} if buffers else {}
         stated = tolerance.model_dump(include={"rtol", "atol"}, exclude_none=True)
         program["case"] = [case | stated]
     limits = failed.program.limits.model_dump(exclude={"device_timeout"})
     return tomlkit.dumps({"limits": limits, "target": [target], "program": [program]})
 
 
-def _call(call: ModuleCall, running: RunScript) -> dict[str, Any]:
-    inputs = [spell_input(each, {}) for each in call.encoded(running.open)["inputs"]]
+def _call(call: ModuleCall, running: RunScript, buffers: dict[str, str]) -> dict[str, Any]:
+    """Write a call as a job file states it, and add the named buffers that it takes."""
+    inputs: list[object] = []
+    for given, encoded in zip(call.call.inputs, call.encoded(running.open)["inputs"], strict=True):
+        if isinstance(given, PassedOutput):
+            inputs.append({"output": given.output, "call": given.call})
+        elif isinstance(given, NamedBuffer):
+            buffers[given.name] = spell_input(encoded, {})
+            inputs.append({"buffer": given.name})
+        else:
+            inputs.append(spell_input(encoded, {}))
     table = {"function": call.built.name, "inputs": inputs}
     if call.call.expect is not None:
         table["expect"] = [

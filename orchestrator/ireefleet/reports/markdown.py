@@ -7,6 +7,7 @@ from ireefleet.reports import modules
 from ireefleet.reports.diffs import difference_lines, sections, side_words, tally_of_changes
 from ireefleet.reports.wording import (
     answer_of,
+    generation_of,
     needs_attention,
     tally_of,
     time_of,
@@ -69,7 +70,9 @@ def _summary(report: Report) -> list[str]:
 
 
 def _samples(report: Report) -> Iterator[str]:
-    answered = [(r.label, answer_of(r)) for r in report.results if r.answer]
+    answered = [
+        (r.label, " ".join([answer_of(r), *generation_of(r)])) for r in report.results if r.answer
+    ]
     yield from table("Answers", ("Case", "Answer"), answered if len(answered) <= 20 else ())
     for summary in (each for each in report.samples[:MOST_ROWS] if each.samples > 1):
         yield plain(str(summary))

@@ -16,11 +16,8 @@ _LAST = ("owner", "code", "is_flaky", "emulated", "build", "pinned_to")
 _OF_A_MODULE = ("size", "peak_memory", "load_ms")
 _OF_AN_ANSWER = ("answer", "expected_answer")
 _OF_A_GENERATION = (
-    "tokens",
-    "agreement",
-    "first_difference",
-    "first_token_ms",
-    "tokens_per_second",
+    *("tokens", "agreement", "first_difference", "first_token_ms", "tokens_per_second"),
+    *("reference_first_token_ms", "reference_tokens_per_second"),
 )
 
 

@@ -6,6 +6,7 @@ from ireefleet.reports.diffs import render_gate
 from ireefleet.reports.modules import module_rows
 from ireefleet.reports.printing import ByStream, Line, Rendered, TextTable
 from ireefleet.reports.wording import (
+    added_flags_of,
     answer_of,
     generation_of,
     method_of,
@@ -271,6 +272,8 @@ def _routes(results: Sequence[Result]) -> Iterator[Line]:
         yield Line()
     for program, route in routes:
         yield Line(f"{program} was imported by {route}", "dim")
+    for flags in filter(None, dict.fromkeys(map(added_flags_of, results))):
+        yield Line(flags, "dim")
 
 
 def _samples(report: Report) -> Rendered:

@@ -44,7 +44,8 @@ def owner_of(result: Result) -> str:
     if result.code == Fault.UNSUPPORTED:
         return f"not checked: {result.code}"
     if result.code == Fault.BAD_SOURCE:
-        return f"the file's fault: {result.code}"
+        whose = "sample" if result.step == Step.PREPARE else "file"
+        return f"the {whose}'s fault: {result.code}"
     return f"{_WHOSE[result.owner]} fault: {result.code}" if result.owner else ""
 
 
@@ -118,9 +119,12 @@ def generation_of(result: Result) -> list[str]:
                 f"{who} takes {show_duration(first / 1e3)} to the first token, and then gives "
                 f"{rate:,.1f} tokens a second."
             )
-    if found.flags:
-        lines.append(f"For generating, it was built with {' '.join(found.flags)}")
     return lines
+
+
+def added_flags_of(result: Result) -> str:
+    flags = result.generation.flags if result.generation else []
+    return f"For generating, {result.program} was built with {' '.join(flags)}" if flags else ""
 
 
 def worst_samples(report: Report, summary: SampleSummary) -> list[tuple[str, str, str, str]]:

@@ -17,7 +17,7 @@ _OF_FILE_MANAGERS = ("thumbs.db", "desktop.ini", "__macosx")
 
 def cases_of_samples(path: Path) -> list[Case]:
     if not path.exists():
-        raise ValueError(f"{path} does not exist. Name a folder of samples.")
+        raise ValueError(f"{path} does not exist. Name a folder of samples, or a .txt file.")
     if path.is_dir():
         found = (_of_file(each, path) for each in _files_below(path))
     elif kind_of_sample(path.name) is SampleKind.TEXT:

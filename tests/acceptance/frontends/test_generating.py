@@ -47,7 +47,7 @@ def test_module_writes_the_text_of_the_models_own_generate(checked, llama):
 def test_prompt_that_is_one_token_too_long_fails_alone(checked):
     too_long = checked.results[-1]
     assert (too_long.outcome, too_long.step) == ("error", "prepare")
-    assert "takes 89, and the cache holds 88. Raise --cache-length" in too_long.message
+    assert "take 89, and the cache holds 88. Raise --cache-length" in too_long.message
 
 
 def test_both_times_are_taken_beside_the_framework_and_kept_in_history(fleet, run, checked, llama):
@@ -60,7 +60,7 @@ def test_both_times_are_taken_beside_the_framework_and_kept_in_history(fleet, ru
     assert found.first_token_ms == timing.first_token.median_ms
     assert found.reference_tokens_per_second > 0
     assert timing.first_token.reference_ms > 0
-    parts = [series.method.rpartition(", ")[2] for series in fleet.history("timed")]
+    parts = [series.method.rpartition(", for ")[2] for series in fleet.history("timed")]
     assert sorted(parts) == ["a token", "the first token"]
 
 
@@ -76,7 +76,7 @@ def test_shipped_script_checks_itself_and_generates(fleet_cli, checked, llama, t
     assert written.stdout.strip() == own_text(llama, prompt(40), 9)
     refused = call(prompt(80))
     assert (refused.returncode, refused.stdout) == (1, "")
-    assert "The prompt is too long" in refused.stderr
+    assert "the cache holds 88" in refused.stderr
 
 
 def test_compiled_module_generates_in_this_process(fleet, checked, llama):
@@ -91,7 +91,7 @@ def test_compiled_module_generates_in_this_process(fleet, checked, llama):
 
 def test_encoder_and_decoder_write_their_own_text(run, tmp_path):
     folder = tiny_models.t5(tmp_path / "t5")
-    report = run(generating(folder, prompt(5), prompt(40)))
+    report = run(generating(folder, prompt(5), prompt(40), task="text-generation"))
     for result, length in zip(report.results, (5, 40), strict=True):
         assert result.outcome == "passed", result.message
         assert result.generation.text == own_text(folder, prompt(length), 12)

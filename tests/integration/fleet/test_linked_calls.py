@@ -41,7 +41,9 @@ def test_buffers_stay_on_a_gpu(run, vulkan):
 def test_reproducer_follows_the_links(fleet, run, last, status):
     result = only(run(job_of(SOURCE, linked(last))))
     assert result.outcome == ("mismatch" if status else "passed")
-    assert repeat(fleet, result).returncode == status
+    repeated = repeat(fleet, result)
+    assert (repeated.returncode, "leaked" in repeated.stderr) == (status, False)
+    assert "call 5 (add)" in repeated.stdout
 
 
 def test_shipped_script_follows_the_links(fleet_cli, run, tmp_path):
@@ -88,6 +90,7 @@ def test_output_that_does_not_fit_is_refused(run, first, passed, said):
         ({"inputs": [{"output": 0}]}, "no call comes before this one"),
         ({"calls": [{}, {"inputs": [{"output": 0, "call": 1}]}]}, "Calls count from 0"),
         ({"inputs": [{"buffer": "sun"}], "buffers": {"sum": "2xf32=0"}}, "Did you mean 'sum'"),
+        ({"inputs": [{"bufer": "sum"}]}, "Did you mean 'buffer'"),
         ({"inputs": [SUM], "buffers": {"sum": "0"}}, "a buffer needs a type"),
         ({"inputs": [SUM], "buffers": ["2xf32=0"]}, "give each a name"),
         ({"calls": [{}, {"expect": [{"output": 0}]}]}, "only an input can be"),
@@ -97,3 +100,10 @@ def test_output_that_does_not_fit_is_refused(run, first, passed, said):
 def test_link_that_leads_nowhere_is_refused_at_submission(fleet, case, said):
     with pytest.raises(SpecError, match=said):
         fleet.submit(job_of(SOURCE, case))
+
+
+def test_explanations_folder_has_a_job_with_the_same_links(fleet, run, tmp_path):
+    result = only(run(job_of(SOURCE, linked("2xf32=0 26"))))
+    (found,) = fleet.explain(result.id, out=tmp_path).explanations
+    assert "Call 5 needs what earlier calls left on the device" in found.message
+    assert only(run(f"{found.folder}/job.toml")).wrong_outputs == result.wrong_outputs

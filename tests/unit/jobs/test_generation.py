@@ -3,6 +3,7 @@
 import pytest
 from made_up import report, timed
 
+from ireefleet.reports.diffs import tally_of_changes
 from ireefleet_jobs.changes.diffing import diff_reports
 from ireefleet_jobs.changes.retiming import doubtful_pairs
 from ireefleet_jobs.planning.generation import first_difference
@@ -67,6 +68,7 @@ def test_either_time_fails_a_gate(token_ms, first_ms, slower):
     )
     assert [each.detail.partition(" was ")[0] for each in diff.of_kind("slower")] == slower
     assert diff.exit_status("slower") == len(slower)
+    assert ("The time is the same for 1 case" in tally_of_changes(diff)) == (not slower)
     assert [each.part for each in diff.times] == ["a token", "the first token"]
 
 

@@ -14,6 +14,8 @@ Rules = Mapping[str, Any]
 Step = Callable[..., Any]
 """Calls a function by its name, with these arrays and then the buffers. Gives its logits."""
 
+_BUILD_AGAIN = "build the module with a longer cache, if the model has more positions."
+
 
 def new_tokens(
     step: Step, rules: Rules, prompt: Any, most: int, fed: Sequence[int] = ()
@@ -45,13 +47,13 @@ def require_room(rules: Rules, prompt: Any, most: int) -> None:
         raise ValueError("The prompt is empty. Write something.")
     if prompt.size > rules["source_length"] > 0:
         raise ValueError(
-            f"The prompt has {prompt.size:,} tokens, and the encoder takes "
-            f"{rules['source_length']:,}. Shorten it, or compile with a larger cache_length."
+            f"The prompt is too long: it has {prompt.size:,} tokens, and the encoder takes "
+            f"{rules['source_length']:,}. Shorten it, or {_BUILD_AGAIN}"
         )
     if (needed := (len(rules["opening"]) or prompt.size) + most) > rules["cache_length"]:
         raise ValueError(
-            f"The prompt is too long: with {most:,} new tokens it takes {needed:,}, and the cache "
-            f"holds {rules['cache_length']:,}. Ask for fewer, or raise cache_length."
+            f"It is too long: the prompt and {most:,} new tokens take {needed:,}, and the cache "
+            f"holds {rules['cache_length']:,}. Ask for fewer, or {_BUILD_AGAIN}"
         )
 
 

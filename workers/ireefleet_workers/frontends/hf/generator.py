@@ -21,6 +21,7 @@ from ireefleet_workers.frontends import Reference, Source
 from ireefleet_workers.frontends.hf.attention import group_attention
 from ireefleet_workers.frontends.hf.loading import (
     TensorsOnly,
+    class_of,
     load_model,
     require_stored_weights,
 )
@@ -51,6 +52,15 @@ class Trace:
 
 class _StopError(Exception):
     """Ends a trace before a step."""
+
+
+def load_generator(
+    source: Source, dtype: str = "f32", attention: str | None = "eager"
+) -> TensorsOnly:
+    """A class that generates stays, whatever the task: as a causal model, BART has no encoder."""
+    named = class_of(source.path)
+    task = None if named and named.can_generate() else source.model.task
+    return load_model(source.path, task, dtype, attention)
 
 
 def trace_of(
@@ -103,7 +113,7 @@ class GeneratingReference(Reference):
     def __init__(self, source: Source) -> None:
         self._source = source
         self.dtype = source.model.dtype
-        module = load_model(source.path, source.model.task)
+        module = load_generator(source)
         self.own = OwnGenerate(module)
         self.steps = _steps(module, source)
 
@@ -112,7 +122,7 @@ class GeneratingReference(Reference):
         source = self._source
         if self.dtype == "f32":
             return self.steps
-        return _steps(load_model(source.path, source.model.task, self.dtype), source)
+        return _steps(load_generator(source, self.dtype), source)
 
 
 class GeneratorExport:
@@ -135,7 +145,7 @@ class GeneratorExport:
             self._load_and_check()
         if source.model.dtype != "f32":
             del self.module, self._steps  # Their memory is needed.
-            self.module = load_model(source.path, source.model.task, source.model.dtype)
+            self.module = load_generator(source, source.model.dtype)
             self._steps = self._steps_as_compiled(_steps(self.module, source))
         self.decoding = self.decoding.replace(buffers=self._steps.buffers)
 
@@ -161,7 +171,7 @@ class GeneratorExport:
     def _load_and_check(self) -> None:
         shape = self._source.model.generator
         assert shape
-        self.module = load_model(self._source.path, self._source.model.task)
+        self.module = load_generator(self._source)
         own = OwnGenerate(self.module)
         self.warnings = [*self.module.warnings, *own.warnings]
         steps = _steps(self.module, self._source)

@@ -18,8 +18,12 @@ from ireefleet_jobs.tensors.types import Array, TensorType, as_array, raw_bytes
 from ireefleet_workers.frontends import Reference, Source
 from ireefleet_workers.frontends.hf.answers import AnswerReader
 from ireefleet_workers.frontends.hf.examples import literal
-from ireefleet_workers.frontends.hf.generator import GeneratingReference, checked_trace, trace_of
-from ireefleet_workers.frontends.hf.loading import load_model
+from ireefleet_workers.frontends.hf.generator import (
+    GeneratingReference,
+    checked_trace,
+    load_generator,
+    trace_of,
+)
 from ireefleet_workers.frontends.hf.own_generate import OwnGenerate, OwnRun
 from ireefleet_workers.frontends.hf.preprocessor import Preprocessor
 from ireefleet_workers.frontends.precision import loss_at_precision
@@ -132,7 +136,7 @@ def time_tokens(source: Source, request: Header, data: list[bytearray]) -> Respo
     """Time the model's own `generate` as people run it, at the module's precision."""
     prompt = Prompt.model_validate(request["prompt"])
     array, count = prompt.tensor.type.view(data[0]), timed_tokens(prompt.max_new_tokens)
-    own = OwnGenerate(load_model(source.path, source.model.task, source.model.dtype, None))
+    own = OwnGenerate(load_generator(source, source.model.dtype, attention=None))
     sampler = TokenSampler(lambda: own.run(array, count, is_timed=True).moments)
     seconds = request["seconds"]
     rounds = rounds_for(seconds, request["fewest"], sampler.estimate)
