@@ -17,8 +17,8 @@ from ireefleet_jobs.workflows.explain.wrong_numbers import (
 )
 
 _BETWEEN_THE_STEPS = (
-    "Given the reference's cache, each operation of this step and of those before it is right, and "
-    "so is the step as a whole. So the fault is in how the module keeps its cache between calls."
+    "Given the reference's cache, each operation is right in this call, in the one before it and "
+    "in the first. So the fault seems to be in how the module keeps its cache between calls."
 )
 
 
