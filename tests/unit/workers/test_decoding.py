@@ -85,3 +85,13 @@ def test_precision_that_loses_the_answer_proves_nothing():
     assert loss_at_precision([LOGITS], [LOGITS + noise(1, 1)], "bf16")["is_mostly_lost"]
     with pytest.raises(UnsupportedError, match="Use --dtype bf16"):
         loss_at_precision([LOGITS], [LOGITS * np.nan], "f16")
+
+
+@pytest.mark.parametrize(
+    ("values", "is_lost"),
+    [([-80, -81, -79.5], True), ([-4, 0.5, 3], False), ([-80], False)],
+    ids=["a-constant-would-pass", "far-apart", "one-value"],
+)
+def test_few_values_prove_nothing_if_the_tolerance_spans_them(values, is_lost):
+    right = [np.float32(values)]
+    assert loss_at_precision(right, right, "bf16").get("is_mostly_lost", False) == is_lost

@@ -47,7 +47,7 @@ def loss_at_precision(
             last_bit = float(info.eps) * scale_of(want)
             largest = max(largest, last_bit * (2 if is_few else 1), float(np.abs(got - want).max()))
             deviation = max(deviation, last_bit / 4, deviation_of_errors(got, want))
-            spreads.append(scale_of(want) if is_few else float(want.std()))
+            spreads.append(_spread_of_few(want) if is_few else float(want.std()))
     leeway = Leeway(
         atol=_TIMES_THE_LARGEST * largest,
         most_inexact=1,
@@ -57,3 +57,9 @@ def loss_at_precision(
     if spreads and (leeway.deviation or leeway.atol) > _TOO_MUCH * float(np.median(spreads)) > 0:
         return {"leeway": leeway, "is_mostly_lost": True}
     return {"leeway": leeway}
+
+
+def _spread_of_few(want: Array) -> float:
+    """How far off a zero or any other constant would be. Equal values have only their size."""
+    scale = scale_of(want)
+    return min(scale, float(want.std()) or scale)
