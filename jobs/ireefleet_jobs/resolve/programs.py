@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ireefleet_jobs.base.errors import InputError, SpecError, at, forgiving, suggest
@@ -222,8 +222,8 @@ def resolve_case(context: ResolveContext, case: Case, program: Program) -> JobCa
 class _Links:
     """What the inputs of one call may name."""
 
-    buffers: Mapping[str, NamedBuffer] = field(default_factory=dict)
-    earlier_calls: int = 0
+    buffers: Mapping[str, NamedBuffer]
+    earlier_calls: int
 
     def follow(self, link: EarlierOutput | Buffer) -> NamedBuffer | OutputPlace:
         if isinstance(link, Buffer):

@@ -33,7 +33,7 @@ def script_named(name: str) -> Member:
 
 
 def _numerics() -> Member:
-    """The very arithmetic that gave the verdict, made to stand alone."""
+    """The very arithmetic that gave the verdict."""
     return "numerics.py", [inspect.getsource(numerics).encode()]
 
 

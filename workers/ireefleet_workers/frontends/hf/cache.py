@@ -2,8 +2,8 @@
 
 The keys and values of all layers lie in one tensor of `[heads, positions, width]`, or in one for
 each width. A step reads that as it was, with its new rows laid over it, and writes those rows once,
-at its end. IREE 3.14 still copies the tensor twice in each call, as it does in every form of the
-write that was tried, so a longer cache makes each token slower.
+at its end. IREE 3.14 still copies the tensor twice in each call, so a longer cache makes each token
+slower.
 """
 
 from collections.abc import Sequence

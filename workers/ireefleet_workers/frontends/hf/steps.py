@@ -3,7 +3,6 @@
 Nothing here knows a model by its name. What differs between models is found by calling them.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +48,7 @@ class Steps:
         self.cache_length = shape.cache_length
         self.chunk = min(CHUNK, shape.cache_length)
         self._dtype = module.dtype
-        self._takes = inspect.signature(self.model.forward).parameters
+        self._takes = module.takes
 
     def new_buffers(self) -> list[Any]:
         return [zeros(each) for each in self.buffers.values()]
@@ -101,7 +100,7 @@ class Steps:
         }
         logits = self.model(
             **{f"{self._prefix}input_ids": tokens, self._cache_key: self._whole(own, buffers)},
-            **{name: value for name, value in optional.items() if name in self._takes},
+            **{name: value for name, value in optional.items() if self._takes(name)},
             **more,
             use_cache=True,
             return_dict=True,
