@@ -2,17 +2,19 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from ireefleet.base.settings import Settings
 from ireefleet.client.fleet import Fleet
 from ireefleet.store import Store, disks
-from ireefleet_jobs.base.errors import FleetError, UnavailableError
+from ireefleet_jobs.base.errors import FleetError, UnavailableError, WaitTimeoutError
 from ireefleet_jobs.base.units import show_size
 from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.devices.inventory import describe_devices
+from ireefleet_jobs.devices.inventory import Device, describe_devices
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
 from ireefleet_jobs.spec.job_spec import Case, JobSpec, Program
@@ -27,6 +29,7 @@ _DRIVER_ADVICE = {
     "rocm": "It needs an AMD GPU and ROCm.",
     "metal": "It needs a Mac.",
 }
+_CHECK_PATIENCE = 60
 _DOUBLE = """
 func.func @double(%x: tensor<2xf32>) -> tensor<2xf32> {
   %0 = arith.addf %x, %x : tensor<2xf32>
@@ -37,7 +40,7 @@ func.func @double(%x: tensor<2xf32>) -> tensor<2xf32> {
 class Diagnosis(Value):
     subject: str
     status: Literal["ok", "missing", "broken"]
-    """What is missing limits what can be done; what is broken stops everything."""
+    """What is missing limits what can be done; what is broken is there, but does not work."""
     detail: str
 
 
@@ -61,10 +64,10 @@ def examine(settings: Settings, open_server: Callable[[], Fleet] | None) -> Iter
             yield Diagnosis(subject=name, status="ok", detail="installed")
         else:
             yield Diagnosis(subject=name, status="missing", detail=install_command(name))
-    devices = probe_this_machine().devices
+    devices = [device for device in probe_this_machine().devices if not device.is_emulated]
     for kind in BACKENDS:
-        if names := [d.name for d in devices if d.kind == kind and not d.is_emulated]:
-            yield Diagnosis(subject=kind, status="ok", detail=", ".join(names))
+        if of_the_kind := [device for device in devices if device.kind == kind]:
+            yield _check(kind, partial(_describe_sound_devices, of_the_kind, settings))
         else:
             detail = f"Compiles, but cannot run. {_DRIVER_ADVICE[kind]}"
             yield Diagnosis(subject=kind, status="missing", detail=detail)
@@ -96,8 +99,21 @@ def _describe_store(settings: Settings) -> str:
     return described
 
 
-def _run_trial_job(settings: Settings) -> str:
-    case = Case(inputs=["2xf32=1 2"], expect=["2xf32=2 4"])
+def _describe_sound_devices(devices: Sequence[Device], settings: Settings) -> str:
+    """GPUs must pass their check. The trial job tries the CPU."""
+    if gpus := [device.id for device in devices if BACKENDS[device.kind].is_gpu]:
+        with _trial_fleet(settings) as fleet:
+            with suppress(WaitTimeoutError):  # One that is busy or hangs says so itself.
+                fleet.check(*gpus, timeout=_CHECK_PATIENCE)
+            for each in fleet.devices():
+                if each.id in gpus and each.evidence:
+                    raise UnavailableError(f"{each.id}: {each.evidence}")
+    return ", ".join(device.name for device in devices)
+
+
+@contextmanager
+def _trial_fleet(settings: Settings) -> Iterator[Fleet]:
+    """One that leaves the user's store as it is."""
     with (
         tempfile.TemporaryDirectory(prefix="ireefleet-") as home,
         Fleet(
@@ -108,6 +124,12 @@ def _run_trial_job(settings: Settings) -> str:
             attach=settings.attach,
         ) as fleet,
     ):
+        yield fleet
+
+
+def _run_trial_job(settings: Settings) -> str:
+    case = Case(inputs=["2xf32=1 2"], expect=["2xf32=2 4"])
+    with _trial_fleet(settings) as fleet:
         job = fleet.submit(JobSpec(program=(Program(source=_DOUBLE, case=(case,)),)))
         (result,) = job.wait(timeout=120).results
     if not result.as_expected:

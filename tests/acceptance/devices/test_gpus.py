@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 
 import pytest
@@ -51,6 +52,22 @@ def test_every_case_passes_at_the_first_try_and_every_gpu_is_used(
     assert verify_attempts(cli, report.job) == ["done"] * 24
     assert gpus.used() == set(range(count))
     assert set(gpus.fates()) == {"ran"}
+
+
+def test_a_modules_memory_on_cuda_includes_its_inputs(cli, tmp_path):
+    tensor_bytes = 4 << 20
+    (tmp_path / "twice.mlir").write_text(twice(tensor_bytes // 4))
+    result = only(run(cli, Gpus(tmp_path / "gpus", 1), "twice.mlir", "--target=cuda"))
+    assert result.run.peak_memory == pytest.approx(2 * tensor_bytes, rel=0.01)
+
+
+def test_doctor_calls_a_gpu_ok_only_if_it_passes_its_check(cli, tmp_path):
+    gpus = Gpus(tmp_path / "gpus", 2)
+    assert re.search(r"cuda +ok", cli("doctor", env=gpus.environment).stdout)
+    gpus.strike(1, "wrong")
+    examined = cli("doctor", env=gpus.environment)
+    assert examined.returncode == 1
+    assert re.search(r"cuda +broken .*failed the known-good suite", examined.stdout)
 
 
 def test_code_is_built_for_what_an_old_driver_loads(cli, tmp_path):

@@ -239,7 +239,7 @@ static void matmul(int n, float *x, float *y, float *out) {
 }
 static void row_sums(int n, int32_t *x, int32_t *out, void *unused) {
   memset(out, 0, n * sizeof *out);
-  for (int i = 0; i < n * n; i++) out[i / n] += x[i];
+  for (int i = 0; i < n * 4; i++) out[i / 4] += x[i];
 }
 static const struct { const char *name; int buffers; void *code; } kernels[] = {
     {"twice", 2, twice}, {"multiply_add", 3, multiply_add}, {"matmul", 3, matmul}, {"row_sums", 2, row_sums}};

@@ -17,10 +17,11 @@ _ELEMENTS = {"float32": 0x21000020, "int32": 0x10000020}
 def _cases() -> dict[str, tuple[list[Any], Any]]:
     ramp = np.arange(32 * 32, dtype=np.int32).reshape(32, 32)
     x, y = (ramp % 13 - 6).astype(np.float32), (ramp % 7 - 3).astype(np.float32)
+    rows = ramp.reshape(256, 4)
     return {
         "multiply_add": ([x, y], x * y + x),
         "matmul": ([x, y], (x[:, :, None] * y).sum(axis=1)),
-        "row_sums": ([ramp], ramp.sum(axis=1, dtype=np.int32)),
+        "row_sums": ([rows], rows.sum(axis=1, dtype=np.int32)),
     }
 
 

@@ -26,17 +26,24 @@ class CostMeter:
         self._file_bytes = sum(map(os.path.getsize, paths))
         self._device = device
         self._at_start = _start_anew() if is_cpu else None
-        self._allocated = self._allocated_so_far()
+        self._allocated = self._allocated_when_loaded = self._allocated_so_far()
+        self._uncounted = 0
         self._clock = time.process_time if is_cpu else time.thread_time  # A driver's threads spin.
         self._began = self._clock()
         self._load_seconds = 0.0
 
     def note_loaded(self) -> None:
         self._load_seconds = self._clock() - self._began
+        self._allocated_when_loaded = self._allocated_so_far()
+
+    def note_inputs(self, size: int) -> None:
+        """CUDA's allocator counts only what comes from its pools, and inputs do not."""
+        counted = self._allocated_so_far() - self._allocated_when_loaded
+        self._uncounted = max(size - counted, 0)
 
     def figures(self) -> Header:
         if self._at_start is None:
-            peak = self._allocated_so_far() - self._allocated
+            peak = self._allocated_so_far() - self._allocated + self._uncounted
         else:
             now = _memory_sizes()
             of_files = sum(now[kind] - self._at_start[kind] for kind in ("RssFile", "RssShmem"))

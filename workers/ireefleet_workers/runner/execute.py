@@ -139,6 +139,7 @@ def _run(request: Header, buffers: list[bytearray]) -> tuple[Header, list[Buffer
     imports = [log.module()]
     meter = CostMeter(request, device, is_cpu=is_cpu)
     loaded = LoadedModule(request, buffers, imports=imports, when_loaded=meter.note_loaded)
+    meter.note_inputs(sum(map(len, buffers)))
     outputs, assertions = list[list[Header]](), list[list[Header]]()
     cost = None
     for results in loaded.invoke_each(loaded.calls):
