@@ -37,8 +37,8 @@ class Backend:
         stated = value_of(flags, self.arch_flag) or arch
         return None if stated == "host" else stated
 
-    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
-        """`is_host` says that the target asked for the device's own, and not for the default."""
+    def arch_for(self, device: Device) -> str:
+        """What to compile for when no architecture is given and the code is to run there."""
         return self.baseline
 
     def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
@@ -51,6 +51,10 @@ class Backend:
     def driver_flags(self, code: CodeTarget, device: Device) -> list[str]:
         """What to add so that the device's driver can load code which would else be like this."""
         return []
+
+    def workarounds(self, arch: str) -> tuple[str, ...]:
+        """Flags that avoid a fault of the architecture's drivers. Older compilers may lack them."""
+        return ()
 
     def family(self, device: Device) -> str:
         """What `each-arch` tells devices apart by."""
@@ -102,7 +106,7 @@ class Cpu(Backend):
             return None
         return super().stated_arch(arch, flags) or triple or ("generic" if features else None)
 
-    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+    def arch_for(self, device: Device) -> str:
         return device.arch
 
     def arch_flags(self, arch: str, device: Device | None, flags: Sequence[str]) -> list[str]:
@@ -157,7 +161,7 @@ class Cuda(Backend):
 
     FEATURES = "--iree-cuda-target-features"
 
-    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+    def arch_for(self, device: Device) -> str:
         return device.arch
 
     def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
@@ -186,25 +190,35 @@ class Vulkan(Backend):
     baseline = "vp_android_baseline_2022"
     usual_archs = r"vp_\w+|[rc]dna\d|gfx\w{3,4}|sm_\d{2,3}|valhall\d?|adreno|turing|ampere|ada"
 
+    BUFFER_ADDRESSES = "--iree-vulkan-dispatch-abi=bda"
     _VENDORS = (
-        ("nvidia", r"sm_|pascal|volta|turing|ampere|ada|rtx"),
+        ("nvidia", r"sm_|pascal|volta|turing|ampere|ada|rtx|a100"),
         ("amd", r"gfx|[rc]dna"),
         ("arm", r"valhall|mali"),
         ("qualcomm", r"adreno"),
     )
 
-    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
-        return device.facts.get("vulkan_target", self.baseline) if is_host else self.baseline
+    def arch_for(self, device: Device) -> str:
+        return device.facts.get("vulkan_target", self.baseline)
 
     def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
-        has_its_own = is_devices and arch != self.baseline
-        return (*nvidia.with_older(arch), self.baseline) if has_its_own else ()
+        if is_devices and arch != self.baseline:
+            return (*nvidia.with_older(arch), self.baseline)
+        return nvidia.with_older(arch) if self._vendor_of(arch) == "nvidia" else ()
+
+    def workarounds(self, arch: str) -> tuple[str, ...]:
+        # With descriptors, IREE marks a kernel's inputs as NonWritable. NVIDIA's driver then gets
+        # stale values from an output that the kernel reads back, as sums and convolutions do.
+        return (self.BUFFER_ADDRESSES,) if self._vendor_of(arch) == "nvidia" else ()
+
+    def _vendor_of(self, arch: str) -> str | None:
+        return next((vendor for vendor, archs in self._VENDORS if re.match(archs, arch)), None)
 
     def family(self, device: Device) -> str:
         return device.name  # Each driver compiles the code again, in a way of its own.
 
     def lacks(self, device: Device, code: CodeTarget) -> str:
-        vendor = next((v for v, archs in self._VENDORS if re.match(archs, code.arch)), None)
+        vendor = self._vendor_of(code.arch)
         if vendor and vendor != device.facts.get("vendor"):
             return f"is no {vendor} GPU"
         own = device.facts.get("vulkan_target", "")
@@ -221,7 +235,7 @@ class Rocm(Backend):
     baseline = "gfx942"
     usual_archs = r"gfx\w{3,4}|[rc]dna\d|mi\d{3}x?"
 
-    def arch_for(self, device: Device, *, is_host: bool = False) -> str:
+    def arch_for(self, device: Device) -> str:
         return device.arch
 
     def lacks(self, device: Device, code: CodeTarget) -> str:
@@ -284,7 +298,7 @@ class CompileTarget:
     def arch_on(self, device: Device | None) -> str:
         if self.arch or not device:
             return self.arch or self.backend.baseline
-        return self.backend.arch_for(device, is_host=self.is_host)
+        return self.backend.arch_for(device)
 
     @property
     def has_own_arch_flag(self) -> bool:
@@ -298,11 +312,12 @@ class CompileTarget:
         return candidates[:1] if self.has_own_arch_flag else candidates
 
     def compiler_flags(
-        self, device: Device | None, known: KnownArch | None = None
+        self, device: Device | None, known: KnownArch | None = None, workarounds: Sequence[str] = ()
     ) -> tuple[str, ...]:
         """Ours, then the user's, with `host` resolved to the device that will run the code.
 
-        `known` is the first of the candidates that the compiler knows.
+        `known` is the first of the candidates that the compiler knows, and `workarounds` are
+        those of the backend's that it has.
         """
         backend = self.backend
         if self.stock and not _names_the_host(self.flags):
@@ -320,7 +335,7 @@ class CompileTarget:
             return layer(aimed, theirs, as_given=True)
         choice = () if value_of(theirs, _BACKENDS) else backend.device_flags
         for_driver = backend.driver_flags(known.code, device) if known and device else []
-        return layer([*choice, *aimed, *for_driver, *backend.fixed_flags], theirs)
+        return layer([*choice, *aimed, *for_driver, *workarounds, *backend.fixed_flags], theirs)
 
 
 def _names_the_host(flags: Sequence[str]) -> bool:

@@ -511,19 +511,23 @@ def settle_architecture(
     device: Device | None,
 ) -> Flow[ArchChoice]:
     known, candidates = None, wanted.candidates(device)
+    workarounds: tuple[str, ...] = ()
     if candidates:
         request = ProbeRequest(
-            software=context.compiler, kind=wanted.backend.kind, candidates=candidates
+            software=context.compiler,
+            kind=wanted.backend.kind,
+            candidates=candidates,
+            flags=wanted.backend.workarounds(candidates[0]),
         )
         done: FinishedTask[Probed] = yield context.task(
             request, candidates[0], context.compiler_needs
         )
         if done.answer.failure:
             return ArchChoice(pending.after(done), failure=done.answer.failure)
-        known = done.answer.known
+        known, workarounds = done.answer.known, done.answer.flags
     if known and not device and context.target.run and not context.job.bundling:
         device = yield from _with_oldest_driver(context, known)
-    flags = wanted.compiler_flags(device, known)
+    flags = wanted.compiler_flags(device, known, workarounds)
     arch = known.name if known else wanted.arch_on(device)
     pending = pending.noting(*_warnings(wanted, arch, known, device, flags), arch=arch)
     return ArchChoice(pending, flags, _doubt(wanted, is_unknown=bool(candidates) and not known))

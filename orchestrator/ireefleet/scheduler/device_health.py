@@ -252,7 +252,9 @@ class DeviceHealth:
             return None
         why = failure.message if is_offline else f"Its check could not finish: {failure.message}"
         if failure.code is Fault.MEMORY_REFUSED and record.device.card:
-            why = f"It is busy: other programs leave it no room for its check. {failure.message}"
+            why = (
+                f"It is busy: other programs seem to leave no room for its check. {failure.message}"
+            )
         code = _IF_UNCHECKABLE.get(failure.policy.owner, Fault.DEVICE_GONE)
         self._capacity.uncheckable[device_id] = Failure.of(
             code, f"{device_id} takes no work. {why}"

@@ -1,9 +1,13 @@
 """Generated graphs are valid, and their right outputs are beyond doubt."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+import psutil
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -173,6 +177,25 @@ def test_what_onnx_leaves_open_is_refused_although_both_references_agree(
 
     assert results(sound)
     assert results(doubtful) is None
+
+
+def test_a_node_whose_output_would_be_huge_is_refused_without_making_it():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 18]>
+        g (float[2] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }"""
+    )
+    random = np.random.default_rng(0)
+
+    def results(rows):
+        inputs = {"x": np.float32([1, 2]), "shape": np.int64([rows, 2])}
+        return right_results(model, {n: Known.given(a, random) for n, a in inputs.items()}, random)
+
+    assert results(3)
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets this process's peak.
+    before = psutil.Process().memory_info().rss
+    assert results(1 << 26) is None
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert (int(peak[1]) << 10) - before < 100 << 20
 
 
 @pytest.mark.parametrize(

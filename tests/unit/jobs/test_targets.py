@@ -104,11 +104,12 @@ def test_code_for_one_architecture_or_family_goes_to_no_later_gpu(arch, fitting)
     assert [gpu for gpu in gpus if placements_for(needs, nodes(nvidia(gpu)))] == fitting.split()
 
 
-def test_vulkans_host_is_the_devices_own_target_which_goes_to_no_older_gpu():
+@pytest.mark.parametrize("arch", [None, "host"])
+def test_vulkan_is_built_for_the_devices_own_target_which_goes_to_no_older_gpu(arch):
     ada, turing = vulkan("NVIDIA GeForce RTX 4090"), vulkan("Tesla T4")
-    candidates = CompileTarget.of("vulkan", "host", []).candidates(ada)
+    candidates = CompileTarget.of("vulkan", arch, []).candidates(ada)
     assert (candidates[0], candidates[-1]) == ("sm_89", "vp_android_baseline_2022")
-    assert CompileTarget.of("vulkan", None, []).arch_on(ada) == "vp_android_baseline_2022"
+    assert CompileTarget.of("vulkan", arch, []).arch_on(None) == "vp_android_baseline_2022"
     sites = placements_for(Needs(code=CodeTarget(kind="vulkan", arch="sm_89")), nodes(ada, turing))
     assert [site.device for site in sites] == [ada]
 

@@ -61,6 +61,12 @@ def test_a_kernel_that_is_too_large_to_launch_is_no_lack_of_memory():
     assert codes == ["memory_refused", "refused"]
 
 
+def test_a_gpu_too_full_for_vulkan_to_open_is_short_of_memory_and_not_faulty():
+    """As an H100 said it, with driver 580."""
+    status = "FAILED_PRECONDITION; [vkCreateDevice] VK_ERROR_INITIALIZATION_FAILED"
+    assert refusal(f"Error creating device: {status}").failure.code == "memory_refused"
+
+
 def test_an_index_that_fails_is_not_one_that_lacks_the_release():
     said = "Could not fetch URL https://index.example/iree/: {} Client Error: x - skipping"
     assert [bool(_UNREACHABLE.search(said.format(code))) for code in (403, 404)] == [True, False]

@@ -25,8 +25,12 @@ _ADVICE = {
     ),
     "version mismatch": "Compile it again with this release of IREE.",
 }
-_NO_ROOM = re.compile(r"RESOURCE_EXHAUSTED|CUDA_ERROR_DEVICE_UNAVAILABLE")
-"""The code of IREE's status, and CUDA's for a GPU in exclusive mode that another process has."""
+_NO_ROOM = re.compile(
+    r"RESOURCE_EXHAUSTED|CUDA_ERROR_DEVICE_UNAVAILABLE"
+    r"|\[vkCreateDevice\] VK_ERROR_INITIALIZATION_FAILED"
+)
+"""The code of IREE's status, CUDA's for a GPU in exclusive mode that another process has, and what
+NVIDIA's Vulkan driver says if a GPU's memory is too full to open it."""
 _TOO_LARGE_A_KERNEL = re.compile(
     r"LAUNCH_OUT_OF_RESOURCES|LaunchOutOfResources|available per-worker"
 )

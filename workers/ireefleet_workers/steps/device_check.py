@@ -11,7 +11,7 @@ from pathlib import Path
 from ireefleet_jobs.base.faults import Fault
 from ireefleet_jobs.base.value import Digest, digest_of
 from ireefleet_jobs.devices.inventory import Device
-from ireefleet_jobs.iree.backends import CompileTarget
+from ireefleet_jobs.iree.backends import CompileTarget, Vulkan
 from ireefleet_jobs.iree.toolchains import CPU_TOOL
 from ireefleet_jobs.protocol.running import DeviceChecked, DeviceCheckRequest
 from ireefleet_workers.attached.devices import unprobed_device
@@ -108,7 +108,9 @@ def _suite_for(device: Device, attempt: Attempt) -> Digest | None:
     if attempt.prebuilt:
         path = attempt.prebuilt.suite_for(device)
         return _hold(attempt.as_file(path.read_bytes()), attempt) if path else None
-    compile_target = CompileTarget.of(device.kind, None, ())
+    # Vulkan's portable code, so that no fault of IREE's for one vendor's GPUs quarantines them all.
+    arch = Vulkan.baseline if device.kind == Vulkan.kind else None
+    compile_target = CompileTarget.of(device.kind, arch, ())
     flags = compile_target.compiler_flags(
         device, first_known(device.kind, compile_target.candidates(device), attempt)
     )

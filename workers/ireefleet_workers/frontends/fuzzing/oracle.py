@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ _DRIFT = 8
 _TOUCHY_FORMULA = re.compile("Normalization|Reduce(L|SumSquare)")
 """ONNX defines these by a variance whose two terms can cancel, or by a sum that can overflow."""
 _DISTURBANCES = 4
+_MOST_MEMORY = 64 << 20
 _SMALLEST, _LARGEST = 1e-2, 1e4
 """For the largest magnitude in a tensor."""
 
@@ -100,12 +102,19 @@ def right_results(
     ]
 
 
+@cache
 def _options() -> Any:
+    """With little memory: a shape among a node's inputs may ask for an output of gigabytes."""
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    onnxruntime.create_and_register_allocator(
+        onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT),
+        onnxruntime.OrtArenaCfg({"max_mem": _MOST_MEMORY}),
+    )
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.use_env_allocators", "1")
     return options
 
 
