@@ -15,7 +15,7 @@ demo: .venv/has-demo
 
 # One file that runs SOURCES on a GPU machine which has only Python and a driver.
 SOURCES ?= jobs/examples/vulkan.toml
-TARGETS ?= cuda:sm_80 vulkan
+TARGETS ?= cuda:sm_80 vulkan:sm_80
 bundle: .venv/has-demo
 	@mkdir -p dist
 	$(BIN)/ireefleet devices bundle dist/gpu.pyz $(SOURCES) $(TARGETS:%=--target %) --only-compiled

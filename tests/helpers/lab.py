@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 from services import Server, kill, suspend
-from support import IREEFLEET, eventually, those_of
+from support import IREEFLEET, eventually, runners_among, those_of
 
 _CLONE_NEWNET = 0x40000000
 _LIBC = ctypes.CDLL(None)
@@ -64,8 +64,7 @@ class Machine:
         return those_of(below, lambda each: text in " ".join(each.cmdline()))
 
     def runners(self):
-        forked = self.processes("ireefleet_workers.runner")
-        return those_of(forked, lambda each: each.is_running() and each.parent() in forked)
+        return runners_among(self.processes())
 
     def path(self, name):
         return Path(f"/proc/{self._process.pid}/root{self.folder}/{name}")

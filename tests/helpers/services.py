@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 import psutil
-from support import IREEFLEET, apart, eventually, processes_of, those_of
+from support import IREEFLEET, apart, eventually, processes_of, runners_among, those_of
 
 from ireefleet import Fleet
 from ireefleet.executors.ray.access import why_unreachable
@@ -244,8 +244,7 @@ class Server(ServerClients):
         return those_of(processes_of(self.home), lambda each: text in " ".join(each.cmdline()))
 
     def runners(self):
-        forked = self.processes("ireefleet_workers.runner")
-        return those_of(forked, lambda each: each.is_running() and each.parent() in forked)
+        return runners_among(self.processes())
 
     def crash(self):
         """Every process at once, as when the machine loses power."""

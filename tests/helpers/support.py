@@ -131,6 +131,14 @@ def those_of(processes, holds):
     return found
 
 
+def runners_among(processes):
+    """Without the fork server, whose command line they share."""
+    forked = those_of(
+        processes, lambda each: "ireefleet_workers.runner" in " ".join(each.cmdline())
+    )
+    return those_of(forked, lambda each: each.is_running() and each.parent() in forked)
+
+
 def processes_of(home):
     """All that a command with this home started: they inherit its folder for temporary files."""
     folder = temporary_folder(home)
