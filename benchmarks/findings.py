@@ -73,7 +73,9 @@ def _is_python(process):
 def _repeats(folder):
     path = ":".join(map(str, [*stock_tools(), Path(sys.executable).parent, os.environ["PATH"]]))
     done = subprocess.run(
-        ["sh", f"{folder}/repro.sh"], env=os.environ | {"PATH": path}, capture_output=True
+        ["timeout", "5m", "sh", f"{folder}/repro.sh"],
+        env=os.environ | {"PATH": path},
+        capture_output=True,
     )
     return done.returncode == 1
 

@@ -61,6 +61,7 @@ class Generated(Answer):
 
 class GenerateRequest(Request):
     step = Step.GENERATE
+    revision = 2
     answer_type = Generated
     rank = 4
     uses_toolchain = False

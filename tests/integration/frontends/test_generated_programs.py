@@ -140,11 +140,13 @@ LAST_MINIMUM = ("int64", "y = ArgMin<select_last_index = 1>(x)")
         ([("float", "y = LayerNormalization(x, x)")], "f4", [1, 4], [9, 10]),
         ([("float16", "y = ReduceL2(x)")], "f2", [30, 40], [300, 400]),
         ([("float", "y = ReduceLogSumExp(x)")], "f4", [1, 4], [1, 900]),
+        ([("float16", "y = LRN<size = 3>(x)")], "f2", [[[[10, 40]]]], [[[[100, 288]]]]),
     ],
     ids=[
         *("overflow", "out of range", "rounding", "no number", "constant", "by zero"),
         *("a computed tie", "a tie of zeros", "a computed zero"),
         *("a variance that cancels", "that of a layer", "squares past f16", "powers past f64"),
+        "squares of neighbours",
     ],
 )
 def test_a_node_whose_result_is_open_to_doubt_is_refused(nodes, dtype, sound, doubtful):

@@ -32,6 +32,7 @@ _DRIFT = 8
 """By this factor a long sum may be further off."""
 _TOUCHY_FORMULA = re.compile("Normalization|Reduce(L|SumSquare)")
 """ONNX defines these by a variance whose two terms can cancel, or by a sum that can overflow."""
+_SUMS_SQUARES = re.compile("LRN|Lp|Normalization|Reduce(L2|SumSquare)")
 _DISTURBANCES = 4
 _MOST_MEMORY = 64 << 20
 _SMALLEST, _LARGEST = 1e-2, 1e4
@@ -94,7 +95,7 @@ def right_results(
         return None
     if _overflows(model, exact, results) or _writes_twice(node, exact):
         return None
-    if _has_doubtful_boxes(node, exact):
+    if _has_doubtful_boxes(node, exact) or _has_large_squares(node, exact):
         return None
     return [
         Known(result, second, _with_noise(others, random), is_coarse)
@@ -208,6 +209,13 @@ def _has_doubtful_boxes(node: Any, inputs: Mapping[str, Array]) -> bool:
     boxes, scores = (inputs[name] for name in node.input[:2])
     has_sizes = any(each.name == "center_point_box" and each.i for each in node.attribute)
     return bool(has_sizes and boxes[..., 2:].min() < 0) or not np.diff(np.sort(scores)).all()
+
+
+def _has_large_squares(node: Any, inputs: Mapping[str, Array]) -> bool:
+    """Whether a sum of squares may overflow. ONNX does not say that it is kept in a wider type."""
+    if not _SUMS_SQUARES.search(node.op_type) or (data := inputs[node.input[0]]).dtype.kind != "f":
+        return False
+    return bool(np.square(data, dtype=np.float64).sum() > np.finfo(data.dtype).max)
 
 
 def _with_noise(arrays: Sequence[Array], random: np.random.Generator) -> Sequence[Array]:
