@@ -3,8 +3,8 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +14,7 @@ from ireefleet.store import Store, disks
 from ireefleet_jobs.base.errors import FleetError, UnavailableError, WaitTimeoutError
 from ireefleet_jobs.base.units import show_size
 from ireefleet_jobs.base.value import Value
-from ireefleet_jobs.devices.inventory import Device, describe_devices
+from ireefleet_jobs.devices.inventory import Device, Health, describe_devices
 from ireefleet_jobs.iree.backends import BACKENDS
 from ireefleet_jobs.spec.frontends import FRONTENDS, install_command
 from ireefleet_jobs.spec.job_spec import Case, JobSpec, Program
@@ -64,10 +64,17 @@ def examine(settings: Settings, open_server: Callable[[], Fleet] | None) -> Iter
             yield Diagnosis(subject=name, status="ok", detail="installed")
         else:
             yield Diagnosis(subject=name, status="missing", detail=install_command(name))
+    with ExitStack() as stack:  # Opened within a check, so that a failure is a diagnosis too.
+        open_trial = cache(lambda: stack.enter_context(_trial_fleet(settings)))
+        yield from _examine_devices(open_trial)
+        yield _check("a trial job", lambda: _run_trial_job(open_trial()))
+
+
+def _examine_devices(open_trial: Callable[[], Fleet]) -> Iterator[Diagnosis]:
     devices = [device for device in probe_this_machine().devices if not device.is_emulated]
     for kind in BACKENDS:
         if of_the_kind := [device for device in devices if device.kind == kind]:
-            yield _check(kind, partial(_describe_sound_devices, of_the_kind, settings))
+            yield _check(kind, partial(_describe_sound_devices, of_the_kind, open_trial))
         else:
             detail = f"Compiles, but cannot run. {_DRIVER_ADVICE[kind]}"
             yield Diagnosis(subject=kind, status="missing", detail=detail)
@@ -75,7 +82,6 @@ def examine(settings: Settings, open_server: Callable[[], Fleet] | None) -> Iter
         yield Diagnosis(subject="emulation", status="missing", detail=lack)
     else:
         yield Diagnosis(subject="emulation", status="ok", detail="--emulate runs cpu:aarch64")
-    yield _check("a trial job", lambda: _run_trial_job(settings))
 
 
 def _check(subject: str, describe: Callable[[], str]) -> Diagnosis:
@@ -99,15 +105,16 @@ def _describe_store(settings: Settings) -> str:
     return described
 
 
-def _describe_sound_devices(devices: Sequence[Device], settings: Settings) -> str:
+def _describe_sound_devices(devices: Sequence[Device], open_trial: Callable[[], Fleet]) -> str:
     """GPUs must pass their check. The trial job tries the CPU."""
     if gpus := [device.id for device in devices if BACKENDS[device.kind].is_gpu]:
-        with _trial_fleet(settings) as fleet:
-            with suppress(WaitTimeoutError):  # One that is busy or hangs says so itself.
-                fleet.check(*gpus, timeout=_CHECK_PATIENCE)
-            for each in fleet.devices():
-                if each.id in gpus and each.evidence:
-                    raise UnavailableError(f"{each.id}: {each.evidence}")
+        fleet = open_trial()
+        with suppress(WaitTimeoutError):  # Then it is not healthy either.
+            fleet.check(*gpus, timeout=_CHECK_PATIENCE)
+        for each in fleet.devices():
+            if each.id in gpus and each.health is not Health.HEALTHY:
+                why = each.evidence or f"Its check did not end within {_CHECK_PATIENCE} s."
+                raise UnavailableError(f"{each.id}: {why}")
     return ", ".join(device.name for device in devices)
 
 
@@ -127,11 +134,10 @@ def _trial_fleet(settings: Settings) -> Iterator[Fleet]:
         yield fleet
 
 
-def _run_trial_job(settings: Settings) -> str:
+def _run_trial_job(fleet: Fleet) -> str:
     case = Case(inputs=["2xf32=1 2"], expect=["2xf32=2 4"])
-    with _trial_fleet(settings) as fleet:
-        job = fleet.submit(JobSpec(program=(Program(source=_DOUBLE, case=(case,)),)))
-        (result,) = job.wait(timeout=120).results
+    job = fleet.submit(JobSpec(program=(Program(source=_DOUBLE, case=(case,)),)))
+    (result,) = job.wait(timeout=120).results
     if not result.as_expected:
         raise UnavailableError(f"{result.outcome} at {result.step}: {result.message}")
     return "compiled, and passed on the CPU"

@@ -4,13 +4,15 @@ import json
 import os
 import re
 import threading
+from contextlib import closing
 
 import pytest
 from services import Server
 from standin import MANY, Gpus, twice
 from support import adds, apart, eventually, job_of, only, temporary_folder
 
-from ireefleet import Fleet, Report
+from ireefleet import Fleet, Report, doctor
+from ireefleet.base.settings import Settings
 from ireefleet_workers.machine import locks
 
 CUDA = {"device": "cuda"}
@@ -68,6 +70,17 @@ def test_doctor_calls_a_gpu_ok_only_if_it_passes_its_check(cli, tmp_path):
     examined = cli("doctor", env=gpus.environment)
     assert examined.returncode == 1
     assert re.search(r"cuda +broken .*failed the known-good suite", examined.stdout)
+
+
+def test_doctor_does_not_call_a_gpu_ok_that_hangs(tmp_path, monkeypatch):
+    gpus = Gpus(tmp_path / "gpus", 1)
+    gpus.strike(0, "hung")
+    for name, value in gpus.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(doctor, "_CHECK_PATIENCE", 3)
+    with closing(doctor.examine(Settings(tmp_path / "home"), None)) as diagnoses:
+        cuda = next(each for each in diagnoses if each.subject == "cuda")
+    assert (cuda.status, "did not end" in cuda.detail) == ("broken", True)
 
 
 def test_code_is_built_for_what_an_old_driver_loads(cli, tmp_path):
