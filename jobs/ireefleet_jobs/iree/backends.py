@@ -199,7 +199,9 @@ class Vulkan(Backend):
     )
 
     def arch_for(self, device: Device) -> str:
-        return device.facts.get("vulkan_target", self.baseline)
+        # A card of NVIDIA's needs its workaround even if its model is unknown.
+        oldest = Cuda.baseline if device.facts.get("vendor") == "nvidia" else self.baseline
+        return device.facts.get("vulkan_target", oldest)
 
     def candidates(self, arch: str, *, is_devices: bool) -> tuple[str, ...]:
         if is_devices and arch != self.baseline:

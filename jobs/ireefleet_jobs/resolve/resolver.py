@@ -76,7 +76,14 @@ def for_bundle(job: Job, own_toolchain: str) -> Job:
     if not any(target.run and not job.for_program(p).import_only for p, target in pairs):
         raise SpecError("it runs nothing, so it needs no bundle. Use `ireefleet run`.")
     for program, target in pairs:
-        if program.compile_target_for(target).is_host:
+        wanted = program.compile_target_for(target)
+        if target.run and wanted.backend.kind == "vulkan" and not (wanted.arch or wanted.is_host):
+            raise SpecError(
+                f"{target.name} needs an architecture in a bundle, since NVIDIA's GPUs give wrong "
+                "numbers with Vulkan's default. Name one, as in --target vulkan:sm_80, or for any "
+                f"other GPU, vulkan:{wanted.backend.baseline}."
+            )
+        if wanted.is_host:
             raise SpecError(
                 f"{target.name} is built for `host`, but a bundle is compiled before its device is "
                 "known. Name an architecture, as in --target cuda:sm_90 or --target cpu:znver4."

@@ -23,6 +23,8 @@ from ireefleet.reports.files import zipped
 
 ONLY_THIS = [THIS_PYTHON]
 
+PHONES = "vp_android_baseline_2022"
+
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
@@ -55,7 +57,7 @@ def report_beside(bundle):
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
     folder = tmp_path_factory.mktemp("many")
-    targets = ("--target=cuda:sm_90", "--target=vulkan", f"--python={THIS_PYTHON}")
+    targets = ("--target=cuda:sm_90", f"--target=vulkan:{PHONES}", f"--python={THIS_PYTHON}")
     made = Cli(folder / "home", folder)("devices", "bundle", "many.pyz", MANY, *targets)
     assert made.returncode == 0, made.stderr
     return folder / "many.pyz"
@@ -164,6 +166,7 @@ def test_a_server_can_prepare_it_and_what_does_not_compile_can_be_skipped(bare, 
     ("job", "said"),
     [
         (job_of(twice(64), target={"device": "cuda", "arch": "host"}), "Name an architecture"),
+        (job_of(twice(64), target={"device": "vulkan"}), "as in --target vulkan:sm_80"),
         (job_of(adds(1.0), target={"toolchain": "3.11.0"}), "carries the installed"),
         (job_of(adds(1.0), target={"run": False}), "runs nothing"),
         (job_of(adds(1.0), {"benchmark": {"profile": True}}), "asks for a profile"),

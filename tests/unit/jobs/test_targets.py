@@ -114,6 +114,14 @@ def test_vulkan_is_built_for_the_devices_own_target_which_goes_to_no_older_gpu(a
     assert [site.device for site in sites] == [ada]
 
 
+def test_vulkan_code_for_an_unknown_card_of_nvidias_gets_the_workaround():
+    unknown, target = vulkan("NVIDIA GeForce GTX 1080"), CompileTarget.of("vulkan", None, [])
+    assert "vulkan_target" not in unknown.facts
+    arch = target.candidates(unknown)[0]
+    assert target.backend.workarounds(arch) == ("--iree-vulkan-dispatch-abi=bda",)
+    assert placements_for(Needs(code=CodeTarget(kind="vulkan", arch=arch)), nodes(unknown))
+
+
 def test_ptx_goes_only_to_a_gpu_that_is_as_new():
     needs = Needs(code=CodeTarget(kind="cuda", arch="sm_80"))
     assert placements_for(needs, nodes(nvidia("9.0")))
