@@ -42,6 +42,11 @@ def sign_in(page, token, path="/"):
         page.keyboard.press("Enter")
 
 
+def marked_row(page):
+    """The row that a link led to, whether or not the page has renewed it since."""
+    return page.locator("tr:target, tr.marked")
+
+
 _OUT_OF_SIGHT = """() => [
     ...[document.documentElement, ...document.querySelectorAll(".scroll")]
         .filter((each) => each.scrollWidth > each.clientWidth + 1),

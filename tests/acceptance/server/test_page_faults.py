@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 import recorded_times
-from browsing import faults_of, page_of, sign_in
+from browsing import faults_of, marked_row, page_of, sign_in
 from playwright.sync_api import expect
 from services import Server, signed_in
 from support import CASES, EXAMPLES, adds, eventually, job_of, matmul, only
@@ -86,9 +86,9 @@ def test_the_keyboard_leads_from_the_queue_to_a_results_device_and_toolchain(pag
     sign_in(page, server.TOKEN, "/?name=by keyboard")
     for name in ("by keyboard", "ran", result.device_id):
         press(name)
-    expect(page.locator("tr:target")).to_contain_text(result.device_id)
+    expect(marked_row(page)).to_contain_text(result.device_id)
     press(f"iree {result.toolchain}")
-    expect(page.locator("tr:target")).to_contain_text(result.toolchain)
+    expect(marked_row(page)).to_contain_text(result.toolchain)
 
 
 def test_compare_pairs_a_copy_on_another_target_and_knows_a_job_that_waits(page, server, remote):

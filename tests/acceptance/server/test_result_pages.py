@@ -2,13 +2,14 @@
 
 import io
 import re
+import time
 import uuid
 import zipfile
 
 import numpy as np
 import pytest
 from boards import lay_out_build, replace_program
-from browsing import faults_of, page_of, sign_in
+from browsing import faults_of, marked_row, page_of, sign_in
 from playwright.sync_api import expect
 from services import Server, signed_in
 from support import CASES, adds, eventually, identity, job_of, matmul, only
@@ -202,14 +203,19 @@ def test_two_clicks_drain_once_and_the_form_keeps_its_ticks_and_its_files(
     with own_server.fleet() as fleet, page_of(browser, own_server.url) as page:
         (cpu,) = eventually(lambda: [d.id for d in fleet.devices() if d.id.endswith("/cpu")])
         sign_in(page, own_server.TOKEN, f"/devices#{cpu}")
-        row = page.locator("tr:target")
-        box = row.get_by_role("button", name="Drain").bounding_box()
-        for _ in range(2):
-            page.mouse.click(box["x"] + 8, box["y"] + 8)
-            page.wait_for_timeout(300)
+        row = marked_row(page)
+        page.clock.pause_at(time.time() + 60)  # However slow the machine, the clicks are close.
+        page.reload()
+        with page.expect_navigation():
+            row.get_by_role("button", name="Drain").click()
         expect(row).to_contain_text("does not import or compile either")
+        restore = row.get_by_role("button", name="Restore")
+        restore.click(force=True)
+        expect(restore).to_be_disabled()
         assert [each.id for each in fleet.devices() if each.is_drained] == [cpu]
-        row.get_by_role("button", name="Restore").click()
+        page.clock.resume()
+        with page.expect_navigation():
+            restore.click()
         row.get_by_role("button", name="Check").click()
         eventually(lambda: "check requested" in str([d.history for d in fleet.devices()]))
 
@@ -231,6 +237,23 @@ def test_two_clicks_drain_once_and_the_form_keeps_its_ticks_and_its_files(
         expect(page.get_by_role("main")).to_contain_text("a succeeded")
         expect(page.locator("#matrix thead th")).to_have_text(["Case", "vmvx"])
         assert "changed" not in [e.what for device in fleet.devices() for e in device.history]
+
+
+def test_the_row_that_a_link_led_to_stays_marked_while_the_page_changes(browser, own_server):
+    with own_server.fleet() as fleet, page_of(browser, own_server.url) as page:
+        (cpu,) = eventually(lambda: [d.id for d in fleet.devices() if d.id.endswith("/cpu")])
+        sign_in(page, own_server.TOKEN, f"/devices#{cpu}")
+        row = page.locator(f"tr[id='{cpu}']")
+        mark = page.evaluate(
+            "(id) => getComputedStyle(document.getElementById(id)).backgroundColor", cpu
+        )
+        expect(page.locator("tbody tr").filter(has_not_text=cpu).first).not_to_have_css(
+            "background-color", mark
+        )
+        for change, button in ((fleet.drain, "Restore"), (fleet.restore, "Drain")):
+            change(cpu)
+            expect(row.get_by_role("button", name=button)).to_be_visible()
+            expect(row).to_have_css("background-color", mark)
 
 
 def test_a_long_name_fits_a_phone(page, server, remote):

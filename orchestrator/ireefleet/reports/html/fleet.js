@@ -7,6 +7,7 @@ function swap(old, fresh) {
   const keyOf = (fold) => fold.dataset.key ?? fold.firstElementChild.textContent;
   const wasOpen = new Map(all(old, "details").map((fold) => [keyOf(fold), fold.open]));
   for (const fold of all(fresh, "details")) fold.open = wasOpen.get(keyOf(fold)) ?? fold.open;
+  keepMark(old, fresh);
   if (old.innerHTML === fresh.innerHTML) return;
   keepTicks(all(old, "[type=checkbox]"), fresh);
   const nameOf = (element) => element.ariaLabel ?? element.outerHTML;
@@ -15,6 +16,15 @@ function swap(old, fresh) {
   old.replaceWith(fresh);
   all(fresh, ".scroll").forEach((each, index) => (each.scrollLeft = scrolled[index] ?? 0));
   all(fresh, FOCUSABLE).find((each) => nameOf(each) === focused)?.focus({ preventScroll: true });
+}
+
+// The row that a link led to stays marked. `:target` alone never matches its replacement.
+function keepMark(old, fresh) {
+  const marked = document.querySelector(":target") ?? old.querySelector(".marked");
+  if (!marked) return;
+  for (const part of [old, fresh]) {
+    part.querySelector(`#${CSS.escape(marked.id)}`)?.classList.add("marked");
+  }
 }
 
 // A ticked target stays even if its device has gone, so that no job goes to another unnoticed.
