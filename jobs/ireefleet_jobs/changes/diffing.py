@@ -72,6 +72,10 @@ def diff_reports(
         known=sorted(found.known, key=lambda each: each.since.jobs),
         is_mostly_removed=removed > earlier_cases / 2,
         measured=sorted(found.costs.measured),
+        outputs_not_kept=sum(
+            _may_differ(old, new) and not (_has_outputs(before, old) and _has_outputs(after, new))
+            for old, new in both
+        ),
         changes=_by_urgency(found.changes),
         differences=differences(before.setup, after.setup, both),
         unchecked=sorted(found.unchecked, key=lambda each: not each.may_hide_a_change),
@@ -100,12 +104,7 @@ class _Findings:
         if finding := compare_verdicts(old, new):
             self.add(pair, finding)
         elif old and new and is_failure(new.standing):
-            since = old.failing_since or Onset(job=self._earlier_job)
-            since = max(
-                new.failing_since or since,
-                since.replace(jobs=since.jobs + 1),
-                key=lambda each: each.jobs,
-            )
+            since = _earlier_onset(old.failing_since or Onset(job=self._earlier_job), new)
             self.known.append(
                 KnownFailure(**_place(pair), now=verdict_words(new), cause=new.cause, since=since)
             )
@@ -186,6 +185,26 @@ class _Findings:
             times = f"was {show_duration(was / 1e3)}, now {show_duration(now / 1e3)}"
             detail = f"{timing.part} {times}: {ratio_words(comparison)}".lstrip()
             self.add(pair, Changed(ChangeKind(comparison.verdict.value), detail))
+
+
+def _earlier_onset(of_old: Onset, new: Result) -> Onset:
+    """A branch's own line may have more jobs than its baseline's, and yet begin later."""
+    of_old, of_new = of_old.replace(jobs=of_old.jobs + 1), new.failing_since
+    if of_new and of_new.at and of_old.at and of_new.job != of_old.job:
+        return of_new if of_new.at < of_old.at else of_old
+    return of_new if of_new and of_new.jobs >= of_old.jobs else of_old
+
+
+def _may_differ(old: Result, new: Result) -> bool:
+    """Whether both gave outputs, from another module or on other inputs."""
+    is_same = (old.artifact, old.fingerprint) == (new.artifact, new.fingerprint)
+    return old.outcome == new.outcome == Outcome.PASSED and not is_same
+
+
+def _has_outputs(report: Report, result: Result) -> bool:
+    """Whether it has all that it gave. A function that only checks itself gives none."""
+    setup = report.setup.programs.get(result.program) if report.setup else None
+    return bool(result.outputs or (setup and setup.keeps_outputs))
 
 
 def ratio_words(comparison: Comparison) -> str:

@@ -211,6 +211,8 @@ class DiffContext(Value):
     """Over half of the earlier job's cases are gone."""
     measured: list[ChangeKind] = []
     """The kinds of higher cost that could have been seen, since both jobs have such figures."""
+    outputs_not_kept: int = 0
+    """How many cases passed in both with other code or inputs, and lack outputs to compare."""
     differences: list[Difference]
     unchecked: list[Unchecked]
     times: list[TimedCase]
@@ -257,6 +259,11 @@ class Diff(DiffContext):
         for kind in _HIGHER_COSTS:
             if kind in fail_on and kind not in self.measured:
                 found.append(f"The jobs have no like figures that could show {kind}.")
+        if ChangeKind.DIFFERENT in fail_on and self.outputs_not_kept:
+            found.append(
+                f"The outputs of {counted(self.outputs_not_kept, 'case')} may differ, and were not "
+                "kept. Run both jobs with --keep-outputs."
+            )
         if ChangeKind.SLOWER in fail_on and not self.times:
             found.append("No case was timed in both jobs, so no slowdown could be seen.")
         if ChangeKind.SLOWER in fail_on and any(each.may_be_slower for each in self.times):

@@ -16,6 +16,7 @@ class ProgramSetup(Value, extra="allow"):
     checks: Digest = ""
     """Of its inputs, its expected outputs and its tolerances. Empty where that is not known."""
     flags: tuple[str, ...] = ()
+    keeps_outputs: bool = False
 
 
 class TargetSetup(Value):
@@ -32,12 +33,12 @@ class Setup(Value):
     @staticmethod
     def of(job: Job) -> "Setup":
         return Setup(
-            programs={program.name: _of_program(program) for program in job.programs},
+            programs={program.name: _of_program(job, program) for program in job.programs},
             targets={t.label: TargetSetup(flags=t.flags, files=t.files) for t in job.targets},
         )
 
 
-def _of_program(program: JobProgram) -> ProgramSetup:
+def _of_program(job: Job, program: JobProgram) -> ProgramSetup:
     weights = (each.digest for each in program.parameters)
     loaded = (_digest([each.stable_json()]) for each in (*program.modules, *program.random_weights))
     files = sorted({*program.model.files.values(), *program.files.values(), *weights, *loaded})
@@ -46,6 +47,7 @@ def _of_program(program: JobProgram) -> ProgramSetup:
         source=files[0] if len(files) == 1 else _digest(files),
         checks=_digest(each.stable_json(include=fields) for each in program.cases or (program,)),
         flags=program.flags,
+        keeps_outputs=job.for_program(program).keep_outputs,
     )
 
 

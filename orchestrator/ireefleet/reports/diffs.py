@@ -127,7 +127,7 @@ def tally_of_changes(diff: Diff) -> str:
     kinds = Counter(change.kind for change in diff.changes)
     parts = [f"{count:,} {names.get(kind, kind)}" for kind, count in kinds.items()]
     is_whole = diff.is_finished and not diff.unchecked and not diff.doubtful
-    sentences = [", ".join(parts) or ("Nothing changed" if is_whole else "No change was found")]
+    sentences = [", ".join(parts) or ("No result changed" if is_whole else "No change was found")]
     sentences.append(f"The jobs share {counted(diff.compared, 'case')}")
     if diff.still_failing:
         verb = "fails" if diff.still_failing == 1 else "fail"

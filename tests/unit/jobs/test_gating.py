@@ -14,6 +14,8 @@ from ireefleet.reports.terminal import render_report
 from ireefleet_jobs.changes.diffing import diff_reports
 from ireefleet_jobs.changes.gating import gated
 from ireefleet_jobs.results.changes import Comparison, Onset
+from ireefleet_jobs.results.report import Output
+from ireefleet_jobs.results.setup import ProgramSetup, Setup
 
 MIB = 1 << 20
 FIVE = [result(program=name) for name in "abcde"]
@@ -137,6 +139,34 @@ def test_the_same_code_is_never_slower_whatever_the_machine_did():
     assert gate([timed(1, "old")], [timed(2, "old")], ["slower"]).exit_status == 0
 
 
+@pytest.mark.parametrize("jobs_of_the_branch", [2, 9])
+def test_a_failure_that_the_baseline_had_is_not_dated_from_the_branch(jobs_of_the_branch):
+    main = Onset(job="main", at="2026-03-01T03:00:00Z")
+    branch = Onset(job="branch", at="2026-03-02T03:00:00Z", jobs=jobs_of_the_branch)
+    judged = gate([KNOWN.replace(failing_since=main)], [KNOWN.replace(failing_since=branch)])
+    assert [each.since.job for each in judged.diff.known] == ["main"]
+
+
+def test_a_gate_on_other_outputs_does_not_pass_if_it_had_none_to_compare():
+    old, new = result(artifact="old"), result(artifact="new")
+    kept = [Output(type="f32", artifact="the same bytes")]
+    for before in (old, old.replace(outputs=kept)):
+        judged = gate([before], [new], ["different"])
+        assert judged.exit_status == 3
+        assert "1 case may differ" in judged.gate.message
+        assert "--keep-outputs" in judged.gate.message
+    with_outputs = ([each.replace(outputs=kept)] for each in (old, new))
+    assert gate(*with_outputs, ["different"]).exit_status == 0
+    assert gate([old], [old], ["different"]).exit_status == 0
+    assert gate([old], [new]).exit_status == 0
+
+
+def test_a_function_with_no_outputs_has_none_that_could_differ():
+    setup = Setup(programs={"p": ProgramSetup(source="s", keeps_outputs=True)}, targets={})
+    sides = (report(result(artifact=name)).replace(setup=setup) for name in ("old", "new"))
+    assert diff_reports(*sides).exit_status("different") == 0
+
+
 def test_a_known_failure_passes_and_stays_in_view_with_its_age():
     old = KNOWN.replace(failing_since=Onset(job="first", at="2026-03-01T03:00:00Z", jobs=4))
     judged = gate([old, *FIVE], [KNOWN, *FIVE])
@@ -158,7 +188,7 @@ def test_running_jobs_pair_nothing_by_being_alone_and_never_say_that_nothing_cha
     before, after = (report(each, state="running") for each in FIVE[:2])
     found = diff_reports(before, after)
     assert (found.compared, found.exit_status()) == (0, 4)
-    assert not any("Nothing changed" in line.text for line in render_diff(found))
+    assert not any("No result changed" in line.text for line in render_diff(found))
 
 
 def test_a_note_on_one_comparison_names_its_program():
