@@ -33,6 +33,7 @@ _TOOLS = re.compile(
 )
 DISPATCH_FILE = "dispatch.mlir"
 _LONGEST_SOURCE, _LONGEST_LOG, _MOST_ELEMENTS = 12_000, 4000, 64
+_SIGNS_OF_NO_MEMORY = ("It used more than", "RESOURCE_EXHAUSTED", "bad_alloc", "out of memory")
 _UNCONFIRMED = (
     "**No operation was confirmed to be at fault. Make sure that IREE is, before you file this.**"
 )
@@ -107,37 +108,50 @@ class ExplanationFolder:
         is_judged_after = self._result.outcome == Outcome.MISMATCH and len(running) > 1
         earlier = len(building) + is_judged_after if self._result.step == Step.VERIFY else 0
         commands = [*building, *running]
-        lines += [f"failed() {{\n  status=$?\n  printf '%s\\n' \"$said\"\n  {self._recognition()}"]
-        lines += ["  echo 'It fails, but in another way.'\n  exit 2\n}", "set -x"]
+        lines.append("failed() {\n  status=$?\n  printf '%s\\n' \"$said\"")
+        if test := recognition(self._result, self._logs):
+            lines += [f"  {test}", "  echo 'It fails, but in another way.'"]
+        else:
+            lines.append("  echo 'It fails, but nothing shows whether this is the same fault.'")
+        lines += ["  exit 2\n}", "set -x"]
         lines += (f"{each} || exit 2" for each in commands[:earlier])
         lines += (  # A trace of the assignment would print all that was said once more.
             f"{{ said=$(exec 2>&1; {each}) || failed; }} 2>/dev/null" for each in commands[earlier:]
         )
         return "\n".join([*lines, *closing, ""])
 
-    def _recognition(self) -> str:
-        """Exits with 1 if a failure is this one, and not that of a missing file or a flag."""
-        sign = ""
-        match self._result.outcome:
-            case Outcome.CRASH:
-                return '[ "$status" -gt 128 ] && exit 1'
-            case Outcome.TIMEOUT:
-                return '[ "$status" = 124 ] && exit 1'
-            case Outcome.MISMATCH | Outcome.DISAGREED:
-                sign = "[FAILED]"
-            case Outcome.ERROR:
-                printed = "\n".join(each.log for each in self._logs)
-                phrases = re.split(r"\b[TN_]\b|…", cause_of(self._result.summary))
-                sign = max(
-                    (p.strip() for p in phrases if p.strip() in printed), key=len, default=""
-                )
-        return f"case $said in *{shlex.quote(sign)}*) exit 1 ;; esac"
-
     def _dispatch_command(self) -> str:
         if not (self._explanation.dispatch and self._compile):
             return ""
         arguments = [DISPATCH_FILE, *self._compile.flags, COMPILE_ONE_DISPATCH, "-o", "/dev/null"]
         return shlex.join(["iree-compile", *arguments])
+
+
+def recognition(result: Result, logs: Sequence[AttemptLog]) -> str:
+    """Give a line of shell that exits with 1 if a failure is this one, or none if none could tell.
+
+    A missing file, package or flag must not count as the fault.
+    """
+    signs: Sequence[str] = ()
+    match result.outcome:
+        case Outcome.CRASH:
+            return '[ "$status" -gt 128 ] && exit 1'
+        case Outcome.TIMEOUT:
+            return '[ "$status" = 124 ] && exit 1'
+        case Outcome.MISMATCH | Outcome.DISAGREED:
+            signs = ["[FAILED]"]
+        case Outcome.OUT_OF_MEMORY:
+            signs = _SIGNS_OF_NO_MEMORY
+        case Outcome.ERROR:
+            printed = "\n".join(each.log for each in logs if each.log)
+            phrases = map(str.strip, re.split(r"\b[TN_]\b|…", cause_of(result.summary)))
+            signs = sorted((each for each in phrases if each and each in printed), key=len)[-1:]
+            is_silent = not any(each.log for each in logs if each.step == Step.COMPILE)
+            if not signs and result.step == Step.COMPILE and is_silent:
+                # The compiler said nothing, so the last words are the shell's trace of its command.
+                return "case $said in *' -o ../module.vmfb') exit 1 ;; esac"
+    patterns = "|".join(f"*{shlex.quote(sign)}*" for sign in signs)
+    return f"case $said in {patterns}) exit 1 ;; esac" if signs else ""
 
 
 def issue_text(

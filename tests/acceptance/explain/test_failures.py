@@ -1,5 +1,6 @@
 """Errors, crashes and hangs of IREE 3.14, buried among sound operations."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,28 @@ def test_what_cannot_be_explained_gets_a_plain_message(explain, source, said):
     found = explain(source)
     assert (found.culprits, found.is_answered) == ([], False)
     assert said in found.message
+
+
+def test_a_script_takes_no_other_failure_for_that_of_a_silent_compiler(explain, repro):
+    signal, frames = "!torch.vtensor<[?,2,1],f32>", "!torch.vtensor<[?,?,2,2],f32>"
+    step, window = "!torch.vtensor<[],si64>", "!torch.vtensor<[2],f32>"
+    found = explain(f"""func.func @main(%s: {step}, %x: {signal}, %w: {window}) -> {frames}
+      attributes {{torch.onnx_meta.opset_version = 21 : si64}} {{
+      %y = torch.operator "onnx.STFT"(%x, %s, %w) : ({signal}, {step}, {window}) -> {frames}
+      return %y : {frames}
+    }}""")
+    assert "exited with 1 and no module" in Path(found.folder, "README.txt").read_text()
+    assert repro(found.folder) == 1
+    assert repro(found.folder, lambda copy: next(copy.glob("source/*.mlir")).unlink()) == 2
+
+
+def test_a_script_that_has_no_sign_of_its_fault_says_that_it_cannot_tell(explain, repro, tmp_path):
+    whole = (BURIED / "no_compile.onnx").read_bytes()
+    (tmp_path / "cut.onnx").write_bytes(whole[: len(whole) // 2])
+    found = explain(tmp_path / "cut.onnx")
+    assert "ml_dtypes onnx\n" in Path(found.folder, "README.txt").read_text()
+    tools = Path(sys.executable).parent
+    assert repro(found.folder, lambda copy: (copy / "model/cut.onnx").unlink(), tools) == 2
 
 
 def model_of(tmp_path, inputs, output, body, weights=""):

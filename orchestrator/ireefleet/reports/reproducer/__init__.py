@@ -4,6 +4,7 @@ The script fails if and only if the result did. Where no stock command can show 
 so and exits with 2.
 """
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -30,6 +31,11 @@ _PUBLIC_IMPORTERS = {
     "onnx": "iree-import-onnx {} -o imported.mlir",
     "tflite": "tosa-converter-for-tflite {} --bytecode -o imported.mlirbc",
     "tensorflow": "iree-import-tf {} --tf-savedmodel-exported-names= -o imported.mlirbc",
+}
+_PACKAGES_OF_IMPORTERS = {
+    "onnx": ["onnx"],
+    "tflite": ["tosa-converter-for-tflite"],
+    "tensorflow": ["iree-tools-tf", "tensorflow"],
 }
 _SET_RUNTIME = (
     "Set RUNTIME to the command that starts iree-run-module for the device, such as: "
@@ -217,10 +223,13 @@ class Reproducer:
             setting_up = f"export PATH=BUILD/tools:$PATH  # {used.name}, build {result.build}\n  "
             setting_up += "pip install numpy"
         purpose = ", to import it" if used and used.build else ""
+        further = ["ml_dtypes"]
+        if self.importing and not self.compiling:
+            further += _PACKAGES_OF_IMPORTERS.get(self.importing.model.frontend, ())
         lines = [
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,
-            f"\nTo repeat it:\n  {setting_up} ml_dtypes\n  sh repro.sh\n",
+            f"\nTo repeat it:\n  {setting_up} {' '.join(further)}\n  sh repro.sh\n",
             *(f"{name}: build {build}{purpose}" for name, build in builds.items()),
             f"Architecture: {result.arch or '-'}\nDevice: {result.device_id or '-'}",
         ]
@@ -242,6 +251,11 @@ class Reproducer:
             lines.append(
                 "\nThe files other_*.bin hold what the other devices gave. The script fails while "
                 "this device differs from them, and cannot tell which side is right."
+            )
+        if any(re.search(r"(^|x)ui\d", output.type) for output in result.outputs):
+            lines.append(
+                "\nIREE's tools take unsigned outputs as signed ones with the same bits, so they "
+                "print a byte of 250 as -6."
             )
         if any(name.startswith("crash/") for name in result.files):
             lines.append(
