@@ -62,7 +62,7 @@ def test_sentences_share_one_dynamic_module_whose_script_runs(fleet_cli, tmp_pat
 
     assert manifest["functions"][0]["inputs"][0]["limits"][0]["most"] == 32
     script = runpy.run_path(str(tmp_path / "ship/ner.cpu.py"))
-    with pytest.raises(ValueError, match=r"has the shape \(1, 33\)"):
+    with pytest.raises(ValueError, match=r"shape \(1, 33\), where main takes \(.*, \d to 32\)"):
         script["call"](script["load"](), "main", *[np.ones((1, 33), np.int64)] * 3)
 
 
