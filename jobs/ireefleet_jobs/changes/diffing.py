@@ -196,8 +196,8 @@ def _earlier_onset(of_old: Onset, new: Result) -> Onset:
 
 
 def _may_differ(old: Result, new: Result) -> bool:
-    """Whether both gave outputs, from another module or on other inputs."""
-    is_same = (old.artifact, old.fingerprint) == (new.artifact, new.fingerprint)
+    """Whether both gave outputs, from other code or on other inputs."""
+    is_same = is_same_code(old, new) and old.fingerprint == new.fingerprint
     return old.outcome == new.outcome == Outcome.PASSED and not is_same
 
 

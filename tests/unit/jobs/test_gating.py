@@ -158,6 +158,7 @@ def test_a_gate_on_other_outputs_does_not_pass_if_it_had_none_to_compare():
     with_outputs = ([each.replace(outputs=kept)] for each in (old, new))
     assert gate(*with_outputs, ["different"]).exit_status == 0
     assert gate([old], [old], ["different"]).exit_status == 0
+    assert gate([old], [old.replace(toolchain="3.12.0")], ["different"]).exit_status == 3
     assert gate([old], [new]).exit_status == 0
 
 
