@@ -4,10 +4,9 @@ The script fails if and only if the result did. Where no stock command can show 
 so and exits with 2.
 """
 
-import re
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ireefleet.reports.files import Member, Reader
 from ireefleet.reports.reproducer.running import RunScript, script_named
@@ -25,17 +24,26 @@ from ireefleet_jobs.protocol.tasks import Request
 from ireefleet_jobs.resolve.job import Files, JobLimits
 from ireefleet_jobs.results.report import AttemptLog, Result
 from ireefleet_jobs.tensors.sources import Opener
+from ireefleet_jobs.tensors.types import TensorType
 
 R = TypeVar("R", bound=Request)
+
+
+class _Importer(NamedTuple):
+    command: str = ""
+    packages: tuple[str, ...] = ()
+
+
 _PUBLIC_IMPORTERS = {
-    "onnx": "iree-import-onnx {} -o imported.mlir",
-    "tflite": "tosa-converter-for-tflite {} --bytecode -o imported.mlirbc",
-    "tensorflow": "iree-import-tf {} --tf-savedmodel-exported-names= -o imported.mlirbc",
-}
-_PACKAGES_OF_IMPORTERS = {
-    "onnx": ["onnx"],
-    "tflite": ["tosa-converter-for-tflite"],
-    "tensorflow": ["iree-tools-tf", "tensorflow"],
+    "mlir": _Importer("iree-compile {} --compile-to=input -o /dev/null"),
+    "onnx": _Importer("iree-import-onnx {} -o imported.mlir", ("onnx",)),
+    "tflite": _Importer(
+        "tosa-converter-for-tflite {} --bytecode -o imported.mlirbc", ("tosa-converter-for-tflite",)
+    ),
+    "tensorflow": _Importer(
+        "iree-import-tf {} --tf-savedmodel-exported-names= -o imported.mlirbc",
+        ("iree-tools-tf", "tensorflow"),
+    ),
 }
 _SET_RUNTIME = (
     "Set RUNTIME to the command that starts iree-run-module for the device, such as: "
@@ -64,6 +72,7 @@ class Reproducer:
                 f"is nothing to repeat. See `ireefleet logs {result.id}`, or retry the job."
             )
         self._is_ready_module = self.importing.model.frontend == "vmfb"
+        self._importer = _PUBLIC_IMPORTERS.get(self.importing.model.frontend, _Importer())
         self._compare = self._last(CompareRequest) if result.outcome == Outcome.DISAGREED else None
 
     @property
@@ -170,12 +179,9 @@ class Reproducer:
             return [self._compile_command(self.compiling, "source", "module.vmfb")]
         if self._is_ready_module:
             return [f"cp {model} module.vmfb", "iree-dump-module module.vmfb >/dev/null"]
-        importer = _PUBLIC_IMPORTERS.get(self.importing.model.frontend, "")
-        if self.importing.model.frontend == "mlir":
-            importer = "iree-compile {} --compile-to=input -o /dev/null"
-        if not importer or self.importing.model.name.endswith((".py", ".keras")):
+        if not self._importer.command or self.importing.model.name.endswith((".py", ".keras")):
             return []
-        return [importer.format(model)]
+        return [self._importer.command.format(model)]
 
     def _run_commands(self, running: RunScript) -> list[str]:
         (program, *arguments), *others = running.commands()
@@ -223,9 +229,7 @@ class Reproducer:
             setting_up = f"export PATH=BUILD/tools:$PATH  # {used.name}, build {result.build}\n  "
             setting_up += "pip install numpy"
         purpose = ", to import it" if used and used.build else ""
-        further = ["ml_dtypes"]
-        if self.importing and not self.compiling:
-            further += _PACKAGES_OF_IMPORTERS.get(self.importing.model.frontend, ())
+        further = ["ml_dtypes", *(() if self.compiling else self._importer.packages)]
         lines = [
             f"{result.label}: {result.outcome} at {result.step}",
             result.message,
@@ -252,7 +256,7 @@ class Reproducer:
                 "\nThe files other_*.bin hold what the other devices gave. The script fails while "
                 "this device differs from them, and cannot tell which side is right."
             )
-        if any(re.search(r"(^|x)ui\d", output.type) for output in result.outputs):
+        if any(TensorType.parse(each.type).dtype.kind == "uint" for each in result.outputs):
             lines.append(
                 "\nIREE's tools take unsigned outputs as signed ones with the same bits, so they "
                 "print a byte of 250 as -6."
